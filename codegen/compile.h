@@ -1,0 +1,48 @@
+/* The compiler as the command line sees it: a graph in, a plan out, and the plan in each of its printed forms. */
+#ifndef TCC_CODEGEN_COMPILE_H
+#define TCC_CODEGEN_COMPILE_H
+
+#include "ir/passes.h"
+
+typedef enum { OVERLAP_AUTO, OVERLAP_NONE, OVERLAP_RING, OVERLAP_PEER, OVERLAP_KERNEL } Overlap;
+
+typedef struct {
+    const Target *target;
+    Overlap overlap;
+    bool unoptimised; /* -O0 */
+    bool verify;      /* check the IR between passes */
+    bool explain;     /* keep the passes' notes, for print_explanation */
+    bool multimem;    /* allow reduction inside the switch */
+    ContextParallel context_parallel;
+    int64_t memory_limit; /* bytes of workspace; 0 for no limit */
+} CompileOptions;
+
+/* What the host twin counted, on the busiest rank. */
+typedef struct {
+    int64_t kernel_launches, matmul_calls, kernel_bytes, bytes_sent;
+    double sector_efficiency;
+} Measured;
+
+typedef struct {
+    int64_t kernels, matmuls, collectives, kernel_bytes, bytes_sent, workspace_bytes;
+    int64_t estimated_ns, exposed_comm_ns;
+} Totals;
+
+typedef struct Plan Plan;
+
+/* NULL after reporting an error. The plan lives in `arena`. */
+Plan *compile(Arena *arena, const Graph *graph, const CompileOptions *options, Diag *diag);
+
+const Graph *plan_spmd(const Plan *plan); /* the partitioned graph, whose ports have no `auto` left */
+Totals plan_totals(const Plan *plan);
+
+/* `header_name` is what the .cu includes; with NULL it holds the header's text itself. */
+void print_cuda(Text *out, const Plan *plan, const char *header_name);
+void print_header(Text *out, const Plan *plan);
+void print_report(Text *out, const Plan *plan, const Measured *measured); /* measured may be NULL */
+void print_explanation(Text *out, const Plan *plan);
+void print_plan_ir(Text *out, const Plan *plan);
+void print_dot(Text *out, const Plan *plan);
+void print_trace(Text *out, const Plan *plan);
+
+#endif

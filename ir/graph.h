@@ -1,0 +1,182 @@
+/* The graph IR. One form serves the user's graph, the graph of core ops and one rank's program.
+ * Nodes stand in an order in which each follows its operands, and refer to each other by index. */
+#ifndef TCC_IR_GRAPH_H
+#define TCC_IR_GRAPH_H
+
+#include "ir/op.h"
+#include "ir/type.h"
+#include "lib/diag.h"
+
+enum { MAX_AXES = 8, NO_NODE = -1 };
+
+typedef enum { BALANCE_NONE, BALANCE_HEAD_TAIL, BALANCE_INPUT } Balance;
+
+typedef struct {
+    const char *name;
+    int size;
+    Balance balance;
+    int balance_input; /* index into Graph.inputs */
+} Axis;
+
+typedef struct {
+    int count;
+    Axis axes[MAX_AXES];
+} Mesh;
+
+/* Mesh axes by index, major first. */
+typedef struct {
+    int8_t count, axes[MAX_AXES];
+} AxisList;
+
+/* A sharding as a file states it. Propagation has a stronger form of its own. */
+typedef struct {
+    bool is_auto;
+    AxisList dims[MAX_FILE_DIMS];
+    AxisList partial;
+    Pos pos;
+} DeclaredSharding;
+
+/* The ranks that take part in a collective: those that differ only along `axes`, or else the lists in `ranks`. */
+typedef struct {
+    AxisList axes;
+    int size;         /* members of one group */
+    const int *ranks; /* NULL, or every rank of the mesh, group after group */
+} Group;
+
+/* How much of a padded dim is real on this rank: clamp(total - position * block, 0, block), where position is the
+ * rank's over `axes`. total == 0 means that all of it is real. */
+typedef struct {
+    int64_t total, block;
+    AxisList axes;
+} Extent;
+
+/* Part of an exchange: rows along dim 0 that go from one member of the group to another, or to itself. */
+typedef struct {
+    int from, to;
+    int64_t from_row, to_row, rows;
+} Transfer;
+
+/* A contraction, as an einsum over numbered labels. Each label is in at least two of a, b and the result, once in
+ * each, and has one size. */
+typedef struct {
+    int8_t a[MAX_DIMS], b[MAX_DIMS], result[MAX_DIMS];
+    int8_t result_rank;
+    int8_t extent_label; /* the contracted label to which `extent` applies */
+    Extent extent;
+} Contraction;
+
+typedef union {
+    double f;  /* float dtypes. A 16-bit literal holds an f32 value; any other constant is rounded to its dtype */
+    int64_t i; /* integers and bool */
+} Scalar;
+
+typedef enum { REDUCE_SUM, REDUCE_MAX, REDUCE_MIN, REDUCE_MEAN } ReduceOp;
+
+/* What an op needs beyond its operands and its result's type. Dim indices are never negative, defaults are filled in,
+ * and fields that an op does not use are zero. */
+typedef struct Attrs {
+    int dim;               /* also all_to_all's split_dim */
+    int concat_dim;        /* all_to_all */
+    uint32_t dims;         /* reductions, argmax included: a bit for each reduced dim */
+    bool keepdim;          /* reductions */
+    bool soft;             /* cast to a 16-bit float that a pass made: it need not round */
+    bool literal;          /* constant that was a number in `args`: keeps f32 precision in a 16-bit dtype */
+    bool tanh;             /* gelu */
+    bool causal, masked;   /* attention */
+    bool has_min, has_max; /* clamp */
+    int8_t perm[MAX_DIMS]; /* transpose */
+    int64_t start, step;   /* slice; pad's `before` is in start. The result's shape gives the other end */
+    int64_t correction;    /* var */
+    int index;             /* result: which one */
+    int root;              /* reduce, broadcast */
+    ReduceOp reduce;       /* collectives, accumulate */
+    double eps, scale;     /* norms; attention */
+    Scalar min, max;       /* clamp */
+    Scalar value;          /* constant that fills its shape; pad */
+    const Scalar *values;  /* constant with a value for each element, row-major; else NULL */
+    const Contraction *contraction; /* contract, einsum */
+    Group group;                    /* collectives, axis_index */
+    int transfer_count;
+    const Transfer *transfers; /* exchange; permute uses only `from` and `to` */
+} Attrs;
+
+/* When a node of a pipelined program runs. Without a pipeline, everything is in SECTION_BEFORE. */
+typedef enum { SECTION_BEFORE, SECTION_FORWARD, SECTION_BACKWARD, SECTION_AFTER, SECTION_COUNT } Section;
+
+typedef struct Node {
+    Op op;
+    Dtype dtype;
+    Shape shape;
+    int arg_count;
+    const int *args;
+    const Attrs *attrs; /* never NULL once in a graph; shared, so never changed in place */
+    const char *name;   /* the user's node that this one is, or that it helps to compute. Not unique after read */
+    Pos pos;
+    const DeclaredSharding *sharding; /* the user's constraint, or NULL */
+    const char *why;                  /* collectives: the sentence for `explain` */
+    int instance;                     /* equal nodes merge only if these are equal too; recomputed copies differ */
+    int stage;
+    Section section;
+    bool recompute, backward;
+} Node;
+
+/* How `tcc check` draws an input: x-range, x-values and x-sorted. */
+typedef struct {
+    bool has_range, sorted;
+    double low, high;
+    int value_count;
+    const Scalar *values;
+} InputHints;
+
+/* An input or an output. In a manual-mode graph its node has the shape of one rank's padded block. */
+typedef struct {
+    const char *name;
+    int node;
+    Dtype dtype;
+    Shape shape; /* global */
+    DeclaredSharding sharding;
+    bool has_strides;               /* else the block is dense, in the order of `layout` */
+    int8_t layout[MAX_FILE_DIMS];   /* outermost first; always filled in */
+    int64_t strides[MAX_FILE_DIMS]; /* in elements */
+    int alias;                      /* outputs: index into Graph.inputs, or -1 */
+    int microbatch_dim;             /* inputs: or -1 */
+    InputHints hints;
+    Pos pos;
+} Port;
+
+typedef struct {
+    bool enabled, gpipe;
+    int axis, microbatches;
+} Pipeline;
+
+typedef struct Graph {
+    Arena *arena;
+    const char *name;
+    Mesh mesh;
+    bool manual;
+    Pipeline pipeline;
+    Vec(Node) nodes;
+    Vec(Port) inputs;
+    Vec(Port) outputs;
+} Graph;
+
+/* Appends a node whose type is already set, copying its `args`. NULL attrs become all zeros. Pointers to nodes do not
+ * survive it. */
+int graph_add(Graph *graph, Node node);
+/* A graph with the same name, mesh, pipeline and ports and no nodes, for a pass to fill. */
+Graph *graph_like(Arena *arena, const Graph *graph);
+static inline Node *graph_node(const Graph *graph, int index) { return &graph->nodes.items[index]; }
+static inline Node *graph_arg(const Graph *graph, const Node *node, int i) { return graph_node(graph, node->args[i]); }
+static inline int64_t node_bytes(const Node *node) { return shape_elements(&node->shape) * dtype_bytes(node->dtype); }
+
+int mesh_ranks(const Mesh *mesh);
+int mesh_stride(const Mesh *mesh, int axis); /* ranks between neighbours along it */
+int axes_size(const Mesh *mesh, const AxisList *axes);
+int axes_position(const Mesh *mesh, const AxisList *axes, int rank);
+int group_position(const Mesh *mesh, const Group *group, int rank);
+int group_member(const Mesh *mesh, const Group *group, int rank, int position); /* a rank in `rank`'s group */
+
+Shape port_local_shape(const Mesh *mesh, const Port *port);
+void port_strides(const Mesh *mesh, const Port *port, int64_t strides[MAX_FILE_DIMS]); /* of a rank's buffer */
+
+#endif

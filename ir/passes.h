@@ -1,0 +1,37 @@
+/* The passes from graph to graph. Each returns a new graph in `context->arena`, or NULL after reporting an error. */
+#ifndef TCC_IR_PASSES_H
+#define TCC_IR_PASSES_H
+
+#include "ir/graph.h"
+#include "ir/target.h"
+
+typedef enum { CONTEXT_AUTO, CONTEXT_GATHER, CONTEXT_ALL_TO_ALL } ContextParallel;
+
+typedef struct {
+    Arena *arena;
+    Diag *diag;
+    const Target *target;
+    ContextParallel context_parallel;
+    struct Shardings *shardings; /* from propagate, for partition */
+    Text *notes;                 /* if not NULL, passes add lines for `explain` */
+} PassContext;
+
+/* Leaves core ops only: gradients are written out, and recomputed values have their copies. */
+Graph *decompose(PassContext *context, const Graph *graph);
+/* Merges equal nodes, folds trivial ones and drops those that no output needs. Inputs all stay. */
+Graph *simplify(PassContext *context, const Graph *graph);
+/* Chooses a sharding for every value of a global graph, and settles the `auto` ports. */
+Graph *propagate(PassContext *context, const Graph *graph);
+/* One rank's program: a manual-mode graph. One that is manual already passes through. */
+Graph *partition(PassContext *context, const Graph *graph);
+/* Leaves collectives only in the forms that NCCL has, none of them over a group of one:
+ *   all_gather      [1, ...] to [p, ...] along dim 0
+ *   reduce_scatter  [p, ...] to [1, ...] along dim 0
+ *   all_to_all      [p, ...] to [p, ...], split and concatenated along dim 0
+ *   all_reduce, broadcast, exchange, and a reduce whose result is padding off the root
+ * `reduce` is a sum, or a max or min of integers. axis_index names axes, never lists of ranks. */
+Graph *lower_collectives(PassContext *context, const Graph *graph);
+/* Rewrites the attend ops as contractions and a softmax. */
+Graph *lower_attention(PassContext *context, const Graph *graph);
+
+#endif

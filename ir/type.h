@@ -1,0 +1,28 @@
+/* Dtypes and shapes. */
+#ifndef TCC_IR_TYPE_H
+#define TCC_IR_TYPE_H
+
+#include "lib/arena.h"
+
+/* In the order of the runtime's tcc_dtype. */
+typedef enum { DT_F32, DT_BF16, DT_F16, DT_F8E4M3, DT_F8E5M2, DT_I32, DT_I64, DT_BOOL, DT_COUNT } Dtype;
+
+enum { MAX_FILE_DIMS = 8, MAX_DIMS = 16 }; /* passes split dims, so the IR allows more than a file does */
+
+typedef struct {
+    int rank;
+    int64_t dims[MAX_DIMS];
+} Shape;
+
+const char *dtype_name(Dtype dtype); /* as the format spells it: "bf16" */
+int dtype_bytes(Dtype dtype);
+static inline bool dtype_is_float(Dtype dtype) { return dtype <= DT_F8E5M2; }
+static inline bool dtype_is_fp8(Dtype dtype) { return dtype == DT_F8E4M3 || dtype == DT_F8E5M2; }
+static inline bool dtype_is_half(Dtype dtype) { return dtype == DT_BF16 || dtype == DT_F16; }
+static inline bool dtype_is_integer(Dtype dtype) { return dtype == DT_I32 || dtype == DT_I64; }
+
+int64_t shape_elements(const Shape *shape);
+bool shape_equal(const Shape *a, const Shape *b);
+const char *shape_text(Arena *arena, const Shape *shape); /* "[2, 64]" */
+
+#endif

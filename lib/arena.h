@@ -1,0 +1,51 @@
+/* Memory that comes zeroed and goes all at once, and growable arrays in it. */
+#ifndef TCC_LIB_ARENA_H
+#define TCC_LIB_ARENA_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct Arena {
+    struct ArenaBlock *blocks;
+    char *next, *end;
+} Arena;
+
+/* Never returns NULL: when memory runs out, the program says so and exits with status 1. */
+void *arena_alloc(Arena *arena, size_t count, size_t size);
+void *arena_copy(Arena *arena, const void *data, size_t size);
+char *arena_strdup(Arena *arena, const char *text);
+char *arena_printf(Arena *arena, const char *format, ...) __attribute__((format(printf, 2, 3)));
+void arena_free(Arena *arena);
+
+#define arena_array(arena, type, count) ((type *)arena_alloc(arena, (size_t)(count), sizeof(type)))
+#define arena_new(arena, type) arena_array(arena, type, 1)
+
+/* A zeroed Vec is empty. Pushing may move the items. */
+#define Vec(type)                                                                                                      \
+    struct {                                                                                                           \
+        type *items;                                                                                                   \
+        int count, capacity;                                                                                           \
+    }
+typedef Vec(int) IntVec;
+
+void *vec_grow(Arena *arena, void *items, int *capacity, size_t item_size);
+/* The value is evaluated first, so it may read the vector but must not push to it. */
+#define vec_push(arena, vec, ...)                                                                                      \
+    do {                                                                                                               \
+        __typeof__(*(vec)->items) pushed_[1] = {__VA_ARGS__};                                                          \
+        if ((vec)->count == (vec)->capacity)                                                                           \
+            (vec)->items = vec_grow(arena, (vec)->items, &(vec)->capacity, sizeof pushed_);                            \
+        (vec)->items[(vec)->count++] = pushed_[0];                                                                     \
+    } while (0)
+#define FOR_EACH(item, vec)                                                                                            \
+    for (__typeof__((vec).items) item = (vec).items; item && item < (vec).items + (vec).count; item++)
+
+#define COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
+
+static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static inline int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, multiple) * multiple; }
+
+#endif

@@ -1,0 +1,18 @@
+/* Users' text stays text: whatever carries a name into an output goes through one of these. */
+#ifndef TCC_LIB_ESCAPE_H
+#define TCC_LIB_ESCAPE_H
+
+#include "lib/map.h"
+
+const char *escape_json(Arena *arena, const char *text);     /* with its quotes */
+const char *escape_c_string(Arena *arena, const char *text); /* with its quotes; no trigraphs */
+const char *escape_comment(Arena *arena, const char *text);  /* safe inside a block comment */
+const char *escape_terminal(Arena *arena, const char *text); /* no control codes */
+
+/* Letters, digits and single underscores only. It may still be a keyword or begin with a digit, so it serves after a
+ * prefix. */
+const char *identifier_stem(Arena *arena, const char *text);
+/* A name that C, C++, CUDA and their usual headers leave free and that is not yet in `taken`, to which it is added. */
+const char *unique_identifier(Map *taken, const char *text);
+
+#endif

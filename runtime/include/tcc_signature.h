@@ -1,0 +1,51 @@
+/* What a compiled graph takes and returns. Needs no CUDA header. */
+#ifndef TCC_SIGNATURE_H
+#define TCC_SIGNATURE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define TCC_MAX_DIMS 8
+#define TCC_MAX_AXES 8
+
+typedef enum { TCC_F32, TCC_BF16, TCC_F16, TCC_F8E4M3, TCC_F8E5M2, TCC_I32, TCC_I64, TCC_BOOL } tcc_dtype;
+typedef enum { TCC_BALANCE_NONE, TCC_BALANCE_HEAD_TAIL, TCC_BALANCE_INPUT } tcc_balance;
+
+typedef struct {
+    const char *name;
+    int size;
+    tcc_balance balance;
+    int balance_input; /* the tensor that holds the permutation */
+} tcc_axis;
+
+/* Mesh axes by index, major first. */
+typedef struct {
+    int8_t count, axes[TCC_MAX_AXES];
+} tcc_axes;
+
+typedef struct {
+    const char *name;
+    tcc_dtype dtype;
+    int dims;
+    int64_t shape[TCC_MAX_DIMS];       /* of the whole tensor */
+    int64_t local_shape[TCC_MAX_DIMS]; /* of a rank's block, padding included */
+    int64_t strides[TCC_MAX_DIMS];     /* of a rank's block, in elements */
+    int64_t bytes;                     /* that a rank's buffer must have */
+    tcc_axes sharding[TCC_MAX_DIMS];
+    tcc_axes partial;
+    int alias;          /* an output's input, or -1 */
+    const char *stages; /* NULL without a pipeline; else '1' for each stage that uses it, '0' where it may be NULL */
+} tcc_tensor;
+
+typedef struct {
+    size_t size;
+    const char *name;
+    uint64_t fingerprint; /* of this interface */
+    int ranks, axis_count;
+    const tcc_axis *axes;
+    int pipeline_axis; /* or -1 */
+    int input_count, output_count;
+    const tcc_tensor *tensors; /* inputs, then outputs */
+} tcc_signature;
+
+#endif

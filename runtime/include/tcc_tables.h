@@ -1,0 +1,183 @@
+/* The tables that a generated file hands to libtccrt. Generated code fills them by position, and a zero field means
+ * "none". The compiler states what runs and in which order; the runtime derives every wait between streams from the
+ * bytes that the steps read and write. */
+#ifndef TCC_TABLES_H
+#define TCC_TABLES_H
+
+#include "tcc_runtime.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TCC_TABLES_VERSION 1
+#define TCC_MAX_STEP_BUFFERS 24
+#define TCC_MAX_LOOPS 3
+
+typedef enum {
+    TCC_NO_BUFFER, /* row 0 of each buffer table */
+    TCC_ARGUMENT,  /* the caller's pointer number `argument` */
+    TCC_WORKSPACE, /* holds nothing from one run to the next */
+    TCC_SYMMETRIC, /* likewise, but peers may map it */
+    TCC_COUNTERS,  /* zeroed by create; whatever uses it leaves it zero again */
+    TCC_CONSTANT,  /* create copies `data` to the device */
+} tcc_space;
+
+/* For microbatch i the buffer begins at offset + (i % copies) * copy_stride in its space; without copies, at offset.
+ * Sizes are in bytes. Offsets are multiples of 256, except in arguments and in parts of a larger buffer. */
+typedef struct {
+    const char *name;
+    tcc_space space;
+    int64_t offset, bytes;
+    int argument;
+    int copies;
+    int64_t copy_stride;
+    const void *data;
+} tcc_buffer;
+
+/* Passed by value, after the buffers, to a kernel that asks for it. */
+typedef struct {
+    int rank, microbatch;
+} tcc_place;
+
+/* The ranks that differ only along `axes`, or else the lists of `size` ranks in `ranks`, which cover the mesh. */
+typedef struct {
+    tcc_axes axes;
+    int size;
+    const int *ranks;
+} tcc_group;
+
+/* A step's buffers are the kernel's pointer arguments: first `reads` that it only reads, then `writes` that it writes
+ * and may read. Grid and block have one dim. */
+typedef struct {
+    const void *function; /* TCC_KERNEL(name) */
+    int64_t blocks;
+    int threads, shared_bytes;
+    int reads, writes;
+    int takes_place;
+} tcc_kernel;
+
+/* In elements. One of `row` and `column` is 1; the other is the leading dim. */
+typedef struct {
+    int64_t offset, row, column, batch;
+} tcc_matrix;
+
+/* Repeats a matmul with each operand moved by so many elements. Where d moves by 0, the products add up in it: the
+ * addend and the bias then count once, and there is no activation. */
+typedef struct {
+    int64_t count;
+    int64_t a, b, d, c, bias, scale_a, scale_b;
+} tcc_loop;
+
+/* This rank's true size of a padded dim: clamp(total - position * block, 0, block), by its position over `axes`. */
+typedef struct {
+    int64_t total, block;
+    tcc_axes axes;
+} tcc_extent;
+
+typedef enum { TCC_NO_ACTIVATION, TCC_GELU_TANH } tcc_activation;
+typedef enum { TCC_NO_SCALES, TCC_TENSOR_SCALES, TCC_ROW_SCALES /* m values for a, n for b */ } tcc_scaling;
+enum { TCC_MATMUL_A, TCC_MATMUL_B, TCC_MATMUL_D, TCC_MATMUL_C, TCC_MATMUL_BIAS, TCC_MATMUL_SCALE_A, TCC_MATMUL_SCALE_B };
+
+/* d[m,n] = activation(scale_a * scale_b * a[m,k] b[k,n] + c[m,n] + bias[n]), with the step's buffers in the order of
+ * the enum above. d and c have column == 1 and d's dtype; c may be d itself. The compiler keeps cuBLASLt's rules. */
+typedef struct {
+    tcc_dtype a_dtype, b_dtype, d_dtype;
+    int64_t m, n, k, batch;
+    tcc_matrix a, b, d, c;
+    tcc_activation activation;
+    tcc_scaling scaling;
+    tcc_extent k_extent;           /* if total is not 0, replaces k; it may be 0 on a rank */
+    tcc_loop slots, pieces;        /* in a collective matmul: over the group's members, and within one's slot */
+    tcc_loop loops[TCC_MAX_LOOPS]; /* over the dims that one call cannot take */
+    int accumulates;               /* for each microbatch but the first, d is its own addend */
+} tcc_matmul;
+
+typedef enum {
+    TCC_ALL_GATHER,     /* count in, size * count out */
+    TCC_REDUCE_SCATTER, /* size * count in, count out */
+    TCC_ALL_TO_ALL,     /* size * count in and out */
+    TCC_ALL_REDUCE,
+    TCC_REDUCE, /* writes only on the root */
+    TCC_BROADCAST,
+    TCC_EXCHANGE, /* by `transfers` */
+    TCC_SEND,     /* to the member `root`; the step has only a source */
+    TCC_RECEIVE,  /* from the member `root`; the step has only a destination */
+} tcc_collective_kind;
+
+typedef enum { TCC_SUM, TCC_MAX, TCC_MIN } tcc_reduce_op;
+
+/* Members by position in the group; offsets and counts in elements. `from` may equal `to`. */
+typedef struct {
+    int from, to;
+    int64_t from_offset, to_offset, count;
+} tcc_transfer;
+
+/* The step's buffers are {source, destination}, which do not overlap. */
+typedef struct {
+    tcc_collective_kind kind;
+    const tcc_group *group;
+    tcc_dtype dtype;
+    int64_t count;
+    tcc_reduce_op reduce;
+    int root;
+    tcc_strategy strategy;
+    int keeps_own_slot; /* an overlapped gather: later steps read the destination, so the own slot is copied there */
+    int transfer_count;
+    const tcc_transfer *transfers;
+} tcc_collective;
+
+/* Kernels and matmuls run in order on the caller's stream, and collectives in order on a stream of the plan's.
+ *
+ * A row with TCC_JOINED belongs to the step of the row before it. A step of several rows computes what its rows would
+ * compute one after another, and is one of:
+ *   - collectives, independent of each other: one NCCL group;
+ *   - all-gathers with a strategy, then matmuls: slot s of each matmul needs only slot s of each gather, and reads the
+ *     rank's own slot from the gather's source;
+ *   - matmuls that write one buffer, then an all-to-all of it with a strategy: slot s of the matmuls writes slot s of
+ *     that buffer, and the rank's own slot goes straight to the destination. Nothing else reads the source.
+ * With `pieces`, each slot of each collective is that many equal runs of memory, and piece i needs or makes run i. */
+typedef enum { TCC_STEP_KERNEL = 1, TCC_STEP_MATMUL, TCC_STEP_COLLECTIVE, TCC_JOINED = 16 } tcc_step_kind;
+
+typedef struct {
+    const char *name;
+    int kind;
+    const void *what; /* a tcc_kernel, tcc_matmul or tcc_collective, which steps may share */
+    int buffers[TCC_MAX_STEP_BUFFERS];
+} tcc_step;
+
+/* Rows [first, first + count) of a stage's steps, for one microbatch. */
+typedef struct {
+    int first, count, microbatch;
+} tcc_turn;
+
+typedef struct {
+    int buffer_count;
+    const tcc_buffer *buffers;
+    int step_count;
+    const tcc_step *steps;
+    int64_t workspace_bytes, symmetric_bytes, counter_bytes;
+    int turn_count; /* with none, the steps run once */
+    const tcc_turn *turns;
+} tcc_stage;
+
+typedef struct {
+    int tables_version;
+    uint64_t fingerprint; /* of the whole program: all ranks must have the same */
+    const tcc_signature *signature;
+    int arch; /* the least that the program needs: 80, 89, 90 */
+    int stage_count;
+    const tcc_stage *stages; /* a rank runs the one at its position along the pipeline's axis */
+} tcc_program;
+
+/* What NAME_create, NAME_run, NAME_wait and NAME_destroy call. A NAME_plan is a tcc_plan. */
+tcc_status tcc_plan_create(tcc_plan **plan, const tcc_program *program, ncclComm_t world, const tcc_options *options);
+tcc_status tcc_plan_run(tcc_plan *plan, const void *const *args, cudaStream_t stream);
+tcc_status tcc_plan_wait(tcc_plan *plan, cudaStream_t stream, int timeout_ms);
+void tcc_plan_destroy(tcc_plan *plan);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
