@@ -65,35 +65,30 @@ typedef struct {
     Extent extent;
 } Contraction;
 
-typedef union {
-    double f;  /* float dtypes. A 16-bit literal holds an f32 value; any other constant is rounded to its dtype */
-    int64_t i; /* integers and bool */
-} Scalar;
-
 typedef enum { REDUCE_SUM, REDUCE_MAX, REDUCE_MIN, REDUCE_MEAN } ReduceOp;
 
 /* What an op needs beyond its operands and its result's type. Dim indices are never negative, defaults are filled in,
  * and fields that an op does not use are zero. */
 typedef struct Attrs {
-    int dim;               /* also all_to_all's split_dim */
-    int concat_dim;        /* all_to_all */
-    uint32_t dims;         /* reductions, argmax included: a bit for each reduced dim */
-    bool keepdim;          /* reductions */
-    bool soft;             /* cast to a 16-bit float that a pass made: it need not round */
-    bool literal;          /* constant that was a number in `args`: keeps f32 precision in a 16-bit dtype */
-    bool tanh;             /* gelu */
-    bool causal, masked;   /* attention */
-    bool has_min, has_max; /* clamp */
-    int8_t perm[MAX_DIMS]; /* transpose */
-    int64_t start, step;   /* slice; pad's `before` is in start. The result's shape gives the other end */
-    int64_t correction;    /* var */
-    int index;             /* result: which one */
-    int root;              /* reduce, broadcast */
-    ReduceOp reduce;       /* collectives, accumulate */
-    double eps, scale;     /* norms; attention */
-    Scalar min, max;       /* clamp */
-    Scalar value;          /* constant that fills its shape; pad */
-    const Scalar *values;  /* constant with a value for each element, row-major; else NULL */
+    int dim;                        /* also all_to_all's split_dim */
+    int concat_dim;                 /* all_to_all */
+    uint32_t dims;                  /* reductions, argmax included: a bit for each reduced dim */
+    bool keepdim;                   /* reductions */
+    bool soft;                      /* cast to a 16-bit float that a pass made: it need not round */
+    bool literal;                   /* constant that was a number in `args`: keeps f32 precision in a 16-bit dtype */
+    bool tanh;                      /* gelu */
+    bool causal, masked;            /* attention */
+    bool has_min, has_max;          /* clamp */
+    int8_t perm[MAX_DIMS];          /* transpose */
+    int64_t start, step;            /* slice; pad's `before` is in start. The result's shape gives the other end */
+    int64_t correction;             /* var */
+    int index;                      /* result: which one */
+    int root;                       /* reduce, broadcast */
+    ReduceOp reduce;                /* collectives, accumulate */
+    double eps, scale;              /* norms; attention */
+    Scalar min, max;                /* clamp */
+    Scalar value;                   /* constant that fills its shape; pad */
+    const Scalar *values;           /* constant with a value for each element, row-major; else NULL */
     const Contraction *contraction; /* contract, einsum */
     Group group;                    /* collectives, axis_index */
     int transfer_count;

@@ -14,12 +14,23 @@ typedef struct {
     int64_t dims[MAX_DIMS];
 } Shape;
 
+typedef union {
+    double f;  /* float dtypes. A 16-bit literal holds an f32 value; any other constant is rounded to its dtype */
+    int64_t i; /* integers and bool */
+} Scalar;
+
 const char *dtype_name(Dtype dtype); /* as the format spells it: "bf16" */
 int dtype_bytes(Dtype dtype);
 static inline bool dtype_is_float(Dtype dtype) { return dtype <= DT_F8E5M2; }
 static inline bool dtype_is_fp8(Dtype dtype) { return dtype == DT_F8E4M3 || dtype == DT_F8E5M2; }
 static inline bool dtype_is_half(Dtype dtype) { return dtype == DT_BF16 || dtype == DT_F16; }
 static inline bool dtype_is_integer(Dtype dtype) { return dtype == DT_I32 || dtype == DT_I64; }
+
+/* The nearest value of a float dtype, as a cast gives it. */
+double dtype_round(Dtype dtype, double value);
+/* One element in memory: dtype_bytes(dtype) bytes. Storing rounds a float and wraps an integer. */
+void scalar_store(Dtype dtype, Scalar value, void *element);
+Scalar scalar_load(Dtype dtype, const void *element);
 
 int64_t shape_elements(const Shape *shape);
 bool shape_equal(const Shape *a, const Shape *b);

@@ -39,7 +39,7 @@ void *vec_grow(Arena *arena, void *items, int *capacity, size_t item_size);
         (vec)->items[(vec)->count++] = pushed_[0];                                                                     \
     } while (0)
 #define FOR_EACH(item, vec)                                                                                            \
-    for (__typeof__((vec).items) item = (vec).items; item && item < (vec).items + (vec).count; item++)
+    for (__typeof__(*(vec).items) *item = (vec).items; item && item < (vec).items + (vec).count; item++)
 
 #define COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 

@@ -4,6 +4,10 @@
 
 #include "lib/map.h"
 
+/* The bytes of the UTF-8 character that begins `text`, or 0 if it is malformed. */
+size_t utf8_length(const char *text, size_t available);
+bool is_control(const char *character, size_t length);
+
 const char *escape_json(Arena *arena, const char *text);     /* with its quotes */
 const char *escape_c_string(Arena *arena, const char *text); /* with its quotes; no trigraphs */
 const char *escape_comment(Arena *arena, const char *text);  /* safe inside a block comment */

@@ -1,0 +1,83 @@
+#include "ir/graph.h"
+
+#include <string.h>
+
+int graph_add(Graph *graph, Node node) {
+    static const Attrs no_attrs;
+    if (!node.attrs) node.attrs = &no_attrs;
+    node.args = arena_copy(graph->arena, node.args, (size_t)node.arg_count * sizeof *node.args);
+    vec_push(graph->arena, &graph->nodes, node);
+    return graph->nodes.count - 1;
+}
+
+Graph *graph_like(Arena *arena, const Graph *graph) {
+    Graph *like = arena_new(arena, Graph);
+    *like = (Graph){
+        .arena = arena, .name = graph->name, .mesh = graph->mesh, .manual = graph->manual, .pipeline = graph->pipeline};
+    FOR_EACH (port, graph->inputs) vec_push(arena, &like->inputs, *port);
+    FOR_EACH (port, graph->outputs) vec_push(arena, &like->outputs, *port);
+    return like;
+}
+
+int mesh_ranks(const Mesh *mesh) { return mesh_stride(mesh, -1); }
+
+int mesh_stride(const Mesh *mesh, int axis) {
+    int stride = 1;
+    for (int a = axis + 1; a < mesh->count; a++) stride *= mesh->axes[a].size;
+    return stride;
+}
+
+int axes_size(const Mesh *mesh, const AxisList *axes) {
+    int size = 1;
+    for (int i = 0; i < axes->count; i++) size *= mesh->axes[axes->axes[i]].size;
+    return size;
+}
+
+static int coordinate(const Mesh *mesh, int axis, int rank) {
+    return rank / mesh_stride(mesh, axis) % mesh->axes[axis].size;
+}
+
+int axes_position(const Mesh *mesh, const AxisList *axes, int rank) {
+    int position = 0;
+    for (int i = 0; i < axes->count; i++)
+        position = position * mesh->axes[axes->axes[i]].size + coordinate(mesh, axes->axes[i], rank);
+    return position;
+}
+
+static int place_in_lists(const Group *group, int rank) {
+    int place = 0;
+    while (group->ranks[place] != rank) place++;
+    return place;
+}
+
+int group_position(const Mesh *mesh, const Group *group, int rank) {
+    return group->ranks ? place_in_lists(group, rank) % group->size : axes_position(mesh, &group->axes, rank);
+}
+
+int group_member(const Mesh *mesh, const Group *group, int rank, int position) {
+    if (group->ranks) return group->ranks[place_in_lists(group, rank) / group->size * group->size + position];
+    for (int i = group->axes.count - 1; i >= 0; i--) {
+        int axis = (unsigned char)group->axes.axes[i], size = mesh->axes[axis].size;
+        rank += (position % size - coordinate(mesh, axis, rank)) * mesh_stride(mesh, axis);
+        position /= size;
+    }
+    return rank;
+}
+
+Shape port_local_shape(const Mesh *mesh, const Port *port) {
+    Shape local = port->shape;
+    for (int d = 0; d < local.rank; d++)
+        local.dims[d] = ceil_div(local.dims[d], axes_size(mesh, &port->sharding.dims[d]));
+    return local;
+}
+
+void port_strides(const Mesh *mesh, const Port *port, int64_t strides[MAX_FILE_DIMS]) {
+    memcpy(strides, port->strides, sizeof port->strides);
+    if (port->has_strides) return;
+    Shape local = port_local_shape(mesh, port);
+    int64_t stride = 1;
+    for (int i = local.rank - 1; i >= 0; i--) {
+        strides[port->layout[i]] = stride;
+        stride *= local.dims[port->layout[i]];
+    }
+}
