@@ -1,0 +1,52 @@
+# libtccrt for GPUs, the same with the host twin, and their tests. The including Makefile defines BUILD, CC, CXX,
+# CFLAGS, CXXFLAGS and SANITIZE.
+CUDA_HOME ?= /usr/local/cuda
+NVCC ?= $(wildcard $(CUDA_HOME)/bin/nvcc)
+
+# The twin's headers stand in for the vendors' by coming first.
+TWIN_INCLUDES := -Iruntime/host/include -Iruntime/include
+TWIN_CXX := -x c++ -std=c++17 -fno-exceptions -fno-rtti -fno-strict-aliasing -Wno-unknown-pragmas
+TWIN_LIBS := -lpthread -ldl -lm
+CUDA_INCLUDES := -Iruntime/include -isystem $(CUDA_HOME)/include
+CUDA_LIBS := -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 -lcublasLt -lnccl -lcudart -lstdc++ -lpthread -ldl -lm
+CUDA_ARCHS := -gencode arch=compute_80,code=[sm_80,compute_80] -gencode arch=compute_90,code=sm_90
+
+runtime_sources = $(filter-out %_test.c %_test.cu,$(wildcard $(1)))
+RUNTIME_SOURCES := $(call runtime_sources,runtime/*.c runtime/*.cu runtime/checkpoint/*.c)
+TWIN_OBJECTS := $(patsubst %,$(BUILD)/twin/%.o,$(RUNTIME_SOURCES) $(call runtime_sources,runtime/host/*.c))
+CUDA_OBJECTS := $(patsubst %,$(BUILD)/cuda/%.o,$(RUNTIME_SOURCES) $(call runtime_sources,runtime/cuda/*.c))
+RUNTIME_LIBRARIES := $(BUILD)/lib/libtccrt-host.a $(if $(NVCC),$(BUILD)/lib/libtccrt.a)
+
+RUNTIME_TEST_SOURCES := $(wildcard runtime/*_test.c runtime/*_test.cu runtime/*/*_test.c runtime/*/*_test.cu)
+RUNTIME_TESTS := $(addprefix $(BUILD)/,$(basename $(RUNTIME_TEST_SOURCES)))
+
+$(BUILD)/twin/%.c.o: %.c
+	@mkdir -p $(@D)
+	$(CC) $(CFLAGS) $(SANITIZE) -fPIC -I. $(TWIN_INCLUDES) -MMD -MP -c $< -o $@
+
+$(BUILD)/twin/%.cu.o: %.cu
+	@mkdir -p $(@D)
+	$(CXX) $(CXXFLAGS) $(SANITIZE) $(TWIN_CXX) -fPIC -I. $(TWIN_INCLUDES) -MMD -MP -c $< -o $@
+
+$(BUILD)/cuda/%.c.o: %.c
+	@mkdir -p $(@D)
+	$(CC) $(filter-out -fsanitize% --coverage,$(CFLAGS)) -fPIC -I. $(CUDA_INCLUDES) -MMD -MP -c $< -o $@
+
+$(BUILD)/cuda/%.cu.o: %.cu
+	@mkdir -p $(@D)
+	$(NVCC) -O2 $(CUDA_ARCHS) -Werror all-warnings -Xcompiler -fPIC -I. -Iruntime/include -MMD -MP -c $< -o $@
+
+$(BUILD)/lib/libtccrt-host.a: $(TWIN_OBJECTS)
+$(BUILD)/lib/libtccrt.a: $(CUDA_OBJECTS)
+$(BUILD)/lib/libtccrt-host.a $(BUILD)/lib/libtccrt.a:
+	@mkdir -p $(@D)
+	rm -f $@ && $(AR) qcs $@ $^
+
+define runtime_test
+$(BUILD)/$(basename $(1)): $(BUILD)/twin/$(1).o $(BUILD)/lib/libtccrt-host.a
+	@mkdir -p $$(@D)
+	$$(CXX) $$(CXXFLAGS) $$(SANITIZE) $$^ $$(TWIN_LIBS) -o $$@
+endef
+$(foreach source,$(RUNTIME_TEST_SOURCES),$(eval $(call runtime_test,$(source))))
+
+-include $(TWIN_OBJECTS:.o=.d) $(CUDA_OBJECTS:.o=.d) $(RUNTIME_TEST_SOURCES:%=$(BUILD)/twin/%.d)
