@@ -1,11 +1,12 @@
 # libtccrt for GPUs, the same with the host twin, and their tests. The including Makefile defines BUILD, CC, CXX,
 # CFLAGS, CXXFLAGS and SANITIZE.
+CXXFLAGS ?= $(CFLAGS)
 CUDA_HOME ?= /usr/local/cuda
 NVCC ?= $(wildcard $(CUDA_HOME)/bin/nvcc)
 
 # The twin's headers stand in for the vendors' by coming first.
 TWIN_INCLUDES := -Iruntime/host/include -Iruntime/include
-TWIN_CXX := -x c++ -std=c++17 -fno-exceptions -fno-rtti -fno-strict-aliasing -Wno-unknown-pragmas
+TWIN_CXX := -x c++ -std=c++17 -fno-exceptions -fno-rtti -fno-strict-aliasing -ffp-contract=off -Wno-unknown-pragmas
 TWIN_LIBS := -lpthread -ldl -lm
 CUDA_INCLUDES := -Iruntime/include -isystem $(CUDA_HOME)/include
 CUDA_LIBS := -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 -lcublasLt -lnccl -lcudart -lstdc++ -lpthread -ldl -lm
@@ -22,15 +23,15 @@ RUNTIME_TESTS := $(addprefix $(BUILD)/,$(basename $(RUNTIME_TEST_SOURCES)))
 
 $(BUILD)/twin/%.c.o: %.c
 	@mkdir -p $(@D)
-	$(CC) $(CFLAGS) $(SANITIZE) -fPIC -I. $(TWIN_INCLUDES) -MMD -MP -c $< -o $@
+	$(CC) $(STRICT) $(CFLAGS) $(SANITIZE) -fPIC -I. $(TWIN_INCLUDES) -MMD -MP -c $< -o $@
 
 $(BUILD)/twin/%.cu.o: %.cu
 	@mkdir -p $(@D)
-	$(CXX) $(CXXFLAGS) $(SANITIZE) $(TWIN_CXX) -fPIC -I. $(TWIN_INCLUDES) -MMD -MP -c $< -o $@
+	$(CXX) -Wall -Wextra -Werror $(CXXFLAGS) $(SANITIZE) $(TWIN_CXX) -fPIC -I. $(TWIN_INCLUDES) -MMD -MP -c $< -o $@
 
 $(BUILD)/cuda/%.c.o: %.c
 	@mkdir -p $(@D)
-	$(CC) $(filter-out -fsanitize% --coverage,$(CFLAGS)) -fPIC -I. $(CUDA_INCLUDES) -MMD -MP -c $< -o $@
+	$(CC) $(STRICT) $(filter-out -fsanitize% --coverage,$(CFLAGS)) -fPIC -I. $(CUDA_INCLUDES) -MMD -MP -c $< -o $@
 
 $(BUILD)/cuda/%.cu.o: %.cu
 	@mkdir -p $(@D)
