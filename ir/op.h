@@ -2,7 +2,7 @@
 #ifndef TCC_IR_OP_H
 #define TCC_IR_OP_H
 
-#include <stdbool.h>
+#include "ir/type.h"
 
 /* clang-format off */
 typedef enum {
@@ -73,9 +73,47 @@ typedef enum {
     CLASS_COMPOSITE,
 } OpClass;
 
+/* The keys that a node may have in a file beside its name, op and args. */
+/* clang-format off */
+typedef enum {
+    ATTR_DTYPE, ATTR_VALUE, ATTR_SHAPE, ATTR_DIM, ATTR_DIMS, ATTR_KEEPDIM, ATTR_CORRECTION, ATTR_PERM, ATTR_START,
+    ATTR_STOP, ATTR_STEP, ATTR_BEFORE, ATTR_AFTER, ATTR_SIZE, ATTR_MIN, ATTR_MAX, ATTR_APPROXIMATE, ATTR_SPEC, ATTR_EPS,
+    ATTR_CAUSAL, ATTR_SCALE, ATTR_AXES, ATTR_GROUPS, ATTR_REDUCE, ATTR_ROOT, ATTR_SPLIT_DIM, ATTR_CONCAT_DIM, ATTR_PAIRS,
+    /* Only after "internal.", which may stand before any op's name. */
+    ATTR_SOFT, ATTR_LITERAL, ATTR_MASKED, ATTR_INDEX, ATTR_EXTENT, ATTR_TRANSFERS,
+    ATTR_COUNT, FIRST_INTERNAL_ATTR = ATTR_SOFT
+} Attribute;
+/* clang-format on */
+typedef uint64_t AttributeSet;
+#define ATTR(name) ((AttributeSet)1 << ATTR_##name)
+
+typedef enum {
+    FLOATS = 1 << DT_F32 | 1 << DT_BF16 | 1 << DT_F16,
+    FP8 = 1 << DT_F8E4M3 | 1 << DT_F8E5M2,
+    INTEGERS = 1 << DT_I32 | 1 << DT_I64,
+    BOOLS = 1 << DT_BOOL,
+    NUMBERS = FLOATS | INTEGERS,
+    ORDERED = NUMBERS | BOOLS,
+    ANY_DTYPE = ORDERED | FP8,
+} DtypeSet;
+
+struct Graph;
+struct Node;
+/* Completes the node's type from its operands. Returns NULL, or what is wrong. */
+typedef const char *TypeRule(const struct Graph *graph, struct Node *node);
+
 typedef struct {
     const char *name; /* as a file spells it; internal ops begin with "internal." */
     OpClass class;
+    /* A letter an operand, a capital if it is optional. v: a value, all of one dtype that is in `dtypes`; i: integers;
+     * b: bool; f: f32; q: fp8; x: anything. A last * repeats the letter before it. */
+    const char *operands;
+    DtypeSet dtypes;
+    TypeRule *type;
+    AttributeSet needs, takes; /* required and optional */
+    int default_dim;
+    double default_eps;
+    int extra_results;
     /* Elementwise: the C for one element, with $0, $1, $2 for operands, which are plain variables or literals of type
      * float, int32_t, int64_t or bool. `c_integer` replaces `c` where the operands are integers, if it is set. A cast
      * has neither: it is tcc_convert<To>(x) between those four types, and then tcc_round<T> for a narrow float. */
@@ -84,5 +122,19 @@ typedef struct {
 } OpInfo;
 
 extern const OpInfo op_table[OP_COUNT];
+extern const char *const attribute_names[ATTR_COUNT];
+
+/* Operand i's letter, in lower case, or 0 past the last that the op takes. */
+char operand_role(Op op, int i);
+
+/* Sets the dtype and shape of a node whose operands are in `graph`. Returns NULL, or what is wrong with the node.
+ * What the operands do not settle, the caller sets first:
+ *   the dtype  of input, constant, iota, cast, contract, matmul, linear, einsum and scaled_matmul;
+ *   the shape  of input, constant, iota, reshape and expand;
+ *   shape.dims[dim]  of slice, pad, dynamic_slice and exchange (whose dim is 0). */
+const char *infer_type(const struct Graph *graph, struct Node *node);
+
+/* Widens `shape` as NumPy would to take `other` too. False if they do not fit. */
+bool broadcast_with(Shape *shape, const Shape *other);
 
 #endif

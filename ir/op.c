@@ -1,0 +1,137 @@
+#include "ir/op_type.h"
+
+/* clang-format off */
+const char *const attribute_names[ATTR_COUNT] = {
+    "dtype", "value", "shape", "dim", "dims", "keepdim", "correction", "perm", "start", "stop", "step", "before",
+    "after", "size", "min", "max", "approximate", "spec", "eps", "causal", "scale", "axes", "groups", "reduce", "root",
+    "split_dim", "concat_dim", "pairs", "soft", "literal", "masked", "index", "extent", "transfers",
+};
+
+#define OP(name_, class_, operands_, dtypes_, rule) \
+    .name = (name_), .class = CLASS_##class_, .operands = (operands_), .dtypes = (dtypes_), .type = type_##rule
+#define ELEMENTWISE(name, operands, dtypes, c_, cost_) \
+    OP(name, ELEMENTWISE, operands, dtypes, elementwise), .c = (c_), .cost = (cost_)
+#define COMPARISON(name, c_) OP(name, ELEMENTWISE, "vv", ORDERED, comparison), .c = (c_), .cost = 1
+#define OVER_DIMS (ATTR(DIMS) | ATTR(KEEPDIM))
+#define IN_GROUP (ATTR(AXES) | ATTR(GROUPS))
+#define ATTENDING (ATTR(CAUSAL) | ATTR(SCALE) | ATTR(MASKED))
+
+const OpInfo op_table[OP_COUNT] = {
+    [OP_INPUT] = {OP("internal.input", SOURCE, "", 0, plain)},
+    [OP_CONSTANT] = {OP("constant", SOURCE, "", 0, plain), .needs = ATTR(VALUE) | ATTR(DTYPE),
+        .takes = ATTR(SHAPE) | ATTR(LITERAL)},
+    [OP_IOTA] = {OP("iota", SOURCE, "", 0, iota), .needs = ATTR(SHAPE) | ATTR(DIM), .takes = ATTR(DTYPE)},
+    [OP_AXIS_INDEX] = {OP("axis_index", SOURCE, "", 0, index_scalar), .takes = IN_GROUP},
+
+    [OP_NEG] = {ELEMENTWISE("neg", "v", NUMBERS, "tcc_neg($0)", 1)},
+    [OP_ABS] = {ELEMENTWISE("abs", "v", NUMBERS, "fabsf($0)", 1), .c_integer = "tcc_abs($0)"},
+    [OP_SIGN] = {ELEMENTWISE("sign", "v", NUMBERS, "tcc_sign($0)", 3)},
+    [OP_RELU] = {ELEMENTWISE("relu", "v", NUMBERS, "tcc_relu($0)", 2)},
+    [OP_EXP] = {ELEMENTWISE("exp", "v", FLOATS, "expf($0)", 8)},
+    [OP_LOG] = {ELEMENTWISE("log", "v", FLOATS, "logf($0)", 20)},
+    [OP_SQRT] = {ELEMENTWISE("sqrt", "v", FLOATS, "sqrtf($0)", 8)},
+    [OP_RSQRT] = {ELEMENTWISE("rsqrt", "v", FLOATS, "rsqrtf($0)", 4)},
+    [OP_SIN] = {ELEMENTWISE("sin", "v", FLOATS, "sinf($0)", 30)},
+    [OP_COS] = {ELEMENTWISE("cos", "v", FLOATS, "cosf($0)", 30)},
+    [OP_TANH] = {ELEMENTWISE("tanh", "v", FLOATS, "tanhf($0)", 16)},
+    [OP_ERF] = {ELEMENTWISE("erf", "v", FLOATS, "erff($0)", 20)},
+    [OP_SIGMOID] = {ELEMENTWISE("sigmoid", "v", FLOATS, "tcc_sigmoid($0)", 16)},
+    [OP_SILU] = {ELEMENTWISE("silu", "v", FLOATS, "tcc_silu($0)", 16)},
+    [OP_FLOOR] = {ELEMENTWISE("floor", "v", FLOATS, "floorf($0)", 1)},
+    [OP_CEIL] = {ELEMENTWISE("ceil", "v", FLOATS, "ceilf($0)", 1)},
+    [OP_ROUND] = {ELEMENTWISE("round", "v", FLOATS, "rintf($0)", 1)},
+    [OP_ADD] = {ELEMENTWISE("add", "vv", NUMBERS, "$0 + $1", 1), .c_integer = "tcc_add($0, $1)"},
+    [OP_SUB] = {ELEMENTWISE("sub", "vv", NUMBERS, "$0 - $1", 1), .c_integer = "tcc_sub($0, $1)"},
+    /* A product that is never fused into an addition has the same bits in every kernel that recomputes it. */
+    [OP_MUL] = {ELEMENTWISE("mul", "vv", NUMBERS, "__fmul_rn($0, $1)", 1), .c_integer = "tcc_mul($0, $1)"},
+    [OP_DIV] = {ELEMENTWISE("div", "vv", NUMBERS, "tcc_div($0, $1)", 8), .c_integer = "tcc_floor_div($0, $1)"},
+    [OP_MOD] = {ELEMENTWISE("mod", "vv", NUMBERS, "tcc_mod($0, $1)", 30), .c_integer = "tcc_floor_mod($0, $1)"},
+    [OP_POW] = {ELEMENTWISE("pow", "vv", FLOATS, "powf($0, $1)", 60)},
+    [OP_MAXIMUM] = {ELEMENTWISE("maximum", "vv", ORDERED, "tcc_max($0, $1)", 2)},
+    [OP_MINIMUM] = {ELEMENTWISE("minimum", "vv", ORDERED, "tcc_min($0, $1)", 2)},
+    [OP_EQ] = {COMPARISON("eq", "$0 == $1")},
+    [OP_NE] = {COMPARISON("ne", "$0 != $1")},
+    [OP_LT] = {COMPARISON("lt", "$0 < $1")},
+    [OP_LE] = {COMPARISON("le", "$0 <= $1")},
+    [OP_GT] = {COMPARISON("gt", "$0 > $1")},
+    [OP_GE] = {COMPARISON("ge", "$0 >= $1")},
+    [OP_AND] = {ELEMENTWISE("and", "vv", BOOLS, "$0 && $1", 1)},
+    [OP_OR] = {ELEMENTWISE("or", "vv", BOOLS, "$0 || $1", 1)},
+    [OP_NOT] = {ELEMENTWISE("not", "v", BOOLS, "!$0", 1)},
+    [OP_WHERE] = {ELEMENTWISE("where", "bvv", ANY_DTYPE, "$0 ? $1 : $2", 1)},
+    [OP_CAST] = {OP("cast", ELEMENTWISE, "v", ANY_DTYPE, plain), .needs = ATTR(DTYPE), .takes = ATTR(SOFT), .cost = 1},
+    [OP_GELU_ERF] = {ELEMENTWISE("internal.gelu_erf", "v", FLOATS, "tcc_gelu_erf($0)", 24)},
+    [OP_GELU_TANH] = {ELEMENTWISE("internal.gelu_tanh", "v", FLOATS, "tcc_gelu_tanh($0)", 22)},
+    [OP_ORDER_KEY] = {OP("internal.order_key", ELEMENTWISE, "f", 0, key), .c = "tcc_order_key($0)", .cost = 4},
+    [OP_FROM_KEY] = {OP("internal.from_key", ELEMENTWISE, "v", 1 << DT_I32, key), .c = "tcc_from_key($0)", .cost = 2},
+
+    [OP_SUM] = {OP("sum", REDUCTION, "vB", NUMBERS, reduction), .takes = OVER_DIMS},
+    [OP_MAX] = {OP("max", REDUCTION, "vB", ORDERED, reduction), .takes = OVER_DIMS},
+    [OP_MIN] = {OP("min", REDUCTION, "vB", ORDERED, reduction), .takes = OVER_DIMS},
+    [OP_ARGMAX] = {OP("argmax", REDUCTION, "vB", NUMBERS, reduction), .needs = ATTR(DIM), .takes = ATTR(KEEPDIM),
+        .extra_results = 1},
+    [OP_WELFORD] = {OP("internal.welford", REDUCTION, "fB", 0, reduction), .takes = OVER_DIMS, .extra_results = 1},
+    [OP_MAX_SUM_EXP] = {OP("internal.max_sum_exp", REDUCTION, "fB", 0, reduction), .takes = OVER_DIMS,
+        .extra_results = 1},
+
+    [OP_RESHAPE] = {OP("reshape", VIEW, "v", ANY_DTYPE, reshape), .needs = ATTR(SHAPE)},
+    [OP_TRANSPOSE] = {OP("transpose", VIEW, "v", ANY_DTYPE, transpose), .takes = ATTR(PERM)},
+    [OP_EXPAND] = {OP("expand", VIEW, "v", ANY_DTYPE, expand), .needs = ATTR(SHAPE)},
+    [OP_SLICE] = {OP("slice", VIEW, "v", ANY_DTYPE, slice), .needs = ATTR(DIM),
+        .takes = ATTR(START) | ATTR(STOP) | ATTR(STEP)},
+    [OP_CONCAT] = {OP("concat", INDEX, "v*", ANY_DTYPE, concat), .needs = ATTR(DIM)},
+    [OP_PAD] = {OP("pad", INDEX, "v", ANY_DTYPE, pad), .needs = ATTR(DIM),
+        .takes = ATTR(BEFORE) | ATTR(AFTER) | ATTR(VALUE)},
+    [OP_DYNAMIC_SLICE] = {OP("dynamic_slice", INDEX, "vi", ANY_DTYPE, dynamic_slice), .needs = ATTR(DIM) | ATTR(SIZE)},
+    [OP_DYNAMIC_UPDATE] = {OP("dynamic_update", INDEX, "vvi", ANY_DTYPE, dynamic_update), .needs = ATTR(DIM)},
+    [OP_TAKE] = {OP("take", INDEX, "vi", ANY_DTYPE, take), .takes = ATTR(DIM)},
+    [OP_INDEX_ADD] = {OP("index_add", INDEX, "viv", NUMBERS, index_add), .takes = ATTR(DIM)},
+    [OP_GATHER] = {OP("gather", INDEX, "vi", ANY_DTYPE, gather), .needs = ATTR(DIM)},
+    [OP_SCATTER] = {OP("scatter", INDEX, "viv", ANY_DTYPE, scatter), .needs = ATTR(DIM)},
+
+    [OP_CONTRACT] = {OP("internal.contract", CONTRACTION, "xxFF", 0, contract), .needs = ATTR(SPEC) | ATTR(DTYPE),
+        .takes = ATTR(EXTENT)},
+    [OP_ATTEND] = {OP("internal.attend", ATTENTION, "vvvXXX", FLOATS, attention), .takes = ATTENDING,
+        .extra_results = 1},
+    [OP_ATTEND_DQ] = {OP("internal.attend_dq", ATTENTION, "vvvvffXXX", FLOATS, attention), .takes = ATTENDING},
+    [OP_ATTEND_DKV] = {OP("internal.attend_dkv", ATTENTION, "vvvvffXXX", FLOATS, attention), .takes = ATTENDING,
+        .extra_results = 1},
+    [OP_RESULT] = {OP("internal.result", RESULT, "x", 0, result), .needs = ATTR(INDEX)},
+
+    [OP_ALL_REDUCE] = {OP("all_reduce", COLLECTIVE, "v", ORDERED, collective), .takes = IN_GROUP | ATTR(REDUCE)},
+    [OP_REDUCE] = {OP("reduce", COLLECTIVE, "v", ORDERED, collective), .needs = ATTR(ROOT),
+        .takes = IN_GROUP | ATTR(REDUCE)},
+    [OP_BROADCAST] = {OP("broadcast", COLLECTIVE, "v", ANY_DTYPE, collective), .needs = ATTR(ROOT), .takes = IN_GROUP},
+    [OP_ALL_GATHER] = {OP("all_gather", COLLECTIVE, "v", ANY_DTYPE, all_gather), .needs = ATTR(DIM), .takes = IN_GROUP},
+    [OP_REDUCE_SCATTER] = {OP("reduce_scatter", COLLECTIVE, "v", ORDERED, reduce_scatter), .needs = ATTR(DIM),
+        .takes = IN_GROUP | ATTR(REDUCE)},
+    [OP_ALL_TO_ALL] = {OP("all_to_all", COLLECTIVE, "v", ANY_DTYPE, all_to_all),
+        .needs = ATTR(SPLIT_DIM) | ATTR(CONCAT_DIM), .takes = IN_GROUP},
+    [OP_PERMUTE] = {OP("permute", COLLECTIVE, "v", ANY_DTYPE, collective), .needs = ATTR(PAIRS), .takes = IN_GROUP},
+    [OP_EXCHANGE] = {OP("internal.exchange", COLLECTIVE, "v", ANY_DTYPE, exchange),
+        .needs = ATTR(SIZE) | ATTR(TRANSFERS), .takes = IN_GROUP},
+
+    [OP_MICROBATCH_INDEX] = {OP("internal.microbatch_index", PIPELINE, "", 0, index_scalar)},
+    [OP_MICROBATCH] = {OP("internal.microbatch", PIPELINE, "v", ANY_DTYPE, microbatch), .needs = ATTR(DIM)},
+    [OP_ACCUMULATE] = {OP("internal.accumulate", PIPELINE, "v", ORDERED, plain), .takes = ATTR(REDUCE)},
+    [OP_COLLECT] = {OP("internal.collect", PIPELINE, "v", ANY_DTYPE, collect), .needs = ATTR(DIM)},
+    [OP_SEND] = {OP("internal.send", PIPELINE, "v", ANY_DTYPE, plain)},
+
+    [OP_GELU] = {OP("gelu", COMPOSITE, "v", FLOATS, plain), .takes = ATTR(APPROXIMATE)},
+    [OP_CLAMP] = {OP("clamp", COMPOSITE, "v", NUMBERS, clamp), .takes = ATTR(MIN) | ATTR(MAX)},
+    [OP_MEAN] = {OP("mean", COMPOSITE, "v", FLOATS, reduction), .takes = OVER_DIMS},
+    [OP_VAR] = {OP("var", COMPOSITE, "v", FLOATS, reduction), .takes = OVER_DIMS | ATTR(CORRECTION)},
+    [OP_MATMUL] = {OP("matmul", COMPOSITE, "vv", FLOATS, matmul), .takes = ATTR(DTYPE)},
+    [OP_LINEAR] = {OP("linear", COMPOSITE, "vvV", FLOATS, linear), .takes = ATTR(DTYPE)},
+    [OP_EINSUM] = {OP("einsum", COMPOSITE, "vv", FLOATS, einsum), .needs = ATTR(SPEC), .takes = ATTR(DTYPE)},
+    [OP_SCALED_MATMUL] = {OP("scaled_matmul", COMPOSITE, "qqff", 0, scaled_matmul), .takes = ATTR(DTYPE)},
+    [OP_SOFTMAX] = {OP("softmax", COMPOSITE, "v", FLOATS, plain), .takes = ATTR(DIM), .default_dim = -1},
+    [OP_LOG_SOFTMAX] = {OP("log_softmax", COMPOSITE, "v", FLOATS, plain), .takes = ATTR(DIM), .default_dim = -1},
+    [OP_RMS_NORM] = {OP("rms_norm", COMPOSITE, "vV", FLOATS, norm), .takes = ATTR(EPS), .default_eps = 1e-6},
+    [OP_LAYER_NORM] = {OP("layer_norm", COMPOSITE, "vVV", FLOATS, norm), .takes = ATTR(EPS), .default_eps = 1e-5},
+    [OP_CROSS_ENTROPY] = {OP("cross_entropy", COMPOSITE, "vi", FLOATS, cross_entropy)},
+    [OP_ATTENTION] = {OP("attention", COMPOSITE, "vvvB", FLOATS, attention), .takes = ATTR(CAUSAL) | ATTR(SCALE)},
+    [OP_GRAD] = {OP("grad", COMPOSITE, "vxV", FLOATS | FP8, grad)},
+    [OP_STOP_GRADIENT] = {OP("stop_gradient", COMPOSITE, "v", ANY_DTYPE, plain)},
+};
+/* clang-format on */

@@ -1,0 +1,72 @@
+/* The arithmetic of the graph format on float, int32_t, int64_t and bool, where C's own differs from it.
+ * A second operand has a type of its own, so that it may be a literal; the result has the first one's. */
+#ifndef TCC_MATH_CUH
+#define TCC_MATH_CUH
+
+#include "tcc_device.cuh"
+
+#define TCC_MATH __device__ __forceinline__
+
+/* Integers wrap. The compiler narrows the unsigned 64-bit arithmetic again for 32-bit operands. */
+template <class T, class U> TCC_MATH T tcc_add(T a, U b) { return (T)((uint64_t)a + (uint64_t)b); }
+template <class T, class U> TCC_MATH T tcc_sub(T a, U b) { return (T)((uint64_t)a - (uint64_t)b); }
+template <class T, class U> TCC_MATH T tcc_mul(T a, U b) { return (T)((uint64_t)a * (uint64_t)b); }
+template <class T> TCC_MATH T tcc_neg(T a) { return (T)(0 - (uint64_t)a); }
+TCC_MATH float tcc_add(float a, float b) { return a + b; }
+TCC_MATH float tcc_neg(float a) { return -a; }
+template <class T> TCC_MATH T tcc_abs(T a) { return a < 0 ? tcc_neg(a) : a; }
+template <class T> TCC_MATH T tcc_sign(T a) { return (T)((a > 0) - (a < 0)); }
+
+template <class T, class U> TCC_MATH T tcc_floor_div(T a, U divisor) {
+    T b = (T)divisor;
+    if (b == 0 || b == -1) return b ? tcc_neg(a) : 0;
+    T quotient = a / b;
+    return quotient - (quotient * b != a && (a < 0) != (b < 0));
+}
+
+template <class T, class U> TCC_MATH T tcc_floor_mod(T a, U divisor) {
+    T b = (T)divisor;
+    if (b == 0 || b == -1) return 0;
+    T rest = a % b;
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+/* A function, since compilers warn of a division by a literal zero. */
+TCC_MATH float tcc_div(float a, float b) { return a / b; }
+
+TCC_MATH float tcc_mod(float a, float b) {
+    float rest = fmodf(a, b);
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+/* NaN in either operand gives NaN. */
+template <class T, class U> TCC_MATH T tcc_max(T a, U b) { return a > (T)b ? a : (T)b; }
+template <class T, class U> TCC_MATH T tcc_min(T a, U b) { return a < (T)b ? a : (T)b; }
+TCC_MATH float tcc_max(float a, float b) { return a > b || a != a ? a : b; }
+TCC_MATH float tcc_min(float a, float b) { return a < b || a != a ? a : b; }
+template <class T> TCC_MATH T tcc_relu(T a) { return a < 0 ? (T)0 : a; }
+
+TCC_MATH float tcc_sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+TCC_MATH float tcc_silu(float x) { return x / (1.0f + expf(-x)); }
+TCC_MATH float tcc_gelu_erf(float x) { return __fmul_rn(0.5f * x, 1.0f + erff(x * 0.70710678f)); }
+TCC_MATH float tcc_gelu_tanh(float x) {
+    return __fmul_rn(0.5f * x, 1.0f + tanhf(x * fmaf(0.035677408f * x, x, 0.79788456f)));
+}
+
+/* An integer that sorts as the float does, with every NaN greatest. */
+TCC_MATH int32_t tcc_order_key(float x) {
+    int32_t bits = __float_as_int(x);
+    return x != x ? INT32_MAX : bits ^ (bits >> 31 & INT32_MAX);
+}
+TCC_MATH float tcc_from_key(int32_t key) { return __int_as_float(key ^ (key >> 31 & INT32_MAX)); }
+
+/* From float to an integer: truncates and saturates, with NaN to 0. The rest is as in C. */
+template <class To, class From> TCC_MATH To tcc_convert(From x) { return (To)x; }
+template <> __device__ __forceinline__ int32_t tcc_convert<int32_t, float>(float x) {
+    return x != x ? 0 : x >= 2147483648.0f ? INT32_MAX : x <= -2147483648.0f ? INT32_MIN : (int32_t)x;
+}
+template <> __device__ __forceinline__ int64_t tcc_convert<int64_t, float>(float x) {
+    return x != x ? 0 : x >= 9223372036854775808.0f ? INT64_MAX : x <= -9223372036854775808.0f ? INT64_MIN : (int64_t)x;
+}
+
+#endif
