@@ -33,6 +33,12 @@ $(OBJECTS): $(BUILD)/%.o: %.c
 	@mkdir -p $(@D)
 	$(CC) $(STRICT) $(CPPFLAGS) $(CFLAGS) -I. -I$(BUILD) -MMD -MP -c $< -o $@
 
+# Each target's file becomes {"name", "text"}, without its comments.
+$(BUILD)/ir/target.o: $(BUILD)/targets.inc
+$(BUILD)/targets.inc: $(sort $(wildcard configs/*.yaml))
+	@mkdir -p $(@D)
+	for file in $^; do echo "{\"$$(basename $$file .yaml)\","; sed 's/ *#.*//; s/.*/"&\\n"/' $$file; echo '},'; done > $@
+
 $(COMPILER): $(COMPILER_OBJECTS)
 	@rm -f $@
 	$(AR) rcs $@ $^

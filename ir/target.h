@@ -21,5 +21,6 @@ typedef struct {
 
 /* `which` is a built-in name or a path. */
 bool target_load(Arena *arena, const char *which, Target *target, Diag *diag);
+bool target_parse(Arena *arena, const char *text, size_t length, Target *target, Diag *diag);
 
 #endif

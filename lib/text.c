@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-static void reserve(Text *text, size_t extra) {
+void text_reserve(Text *text, size_t extra) {
     if (text->length + extra < text->capacity) return;
     text->capacity = 2 * text->capacity + extra + 64;
     char *moved = arena_alloc(text->arena, text->capacity, 1);
@@ -12,7 +12,7 @@ static void reserve(Text *text, size_t extra) {
 }
 
 void text_append(Text *text, const char *bytes, size_t length) {
-    reserve(text, length);
+    text_reserve(text, length);
     if (length) memcpy(text->data + text->length, bytes, length);
     text->length += length;
     text->data[text->length] = '\0';
@@ -23,10 +23,10 @@ void text_add(Text *text, const char *string) { text_append(text, string, strlen
 void text_vprintf(Text *text, const char *format, va_list args) {
     va_list again;
     va_copy(again, args);
-    reserve(text, 0);
+    text_reserve(text, 0);
     size_t length = (size_t)vsnprintf(text->data + text->length, text->capacity - text->length, format, args);
     if (text->length + length >= text->capacity) {
-        reserve(text, length);
+        text_reserve(text, length);
         vsnprintf(text->data + text->length, length + 1, format, again);
     }
     va_end(again);

@@ -12,6 +12,7 @@ typedef struct {
     size_t length, capacity;
 } Text;
 
+void text_reserve(Text *text, size_t extra);
 void text_append(Text *text, const char *bytes, size_t length);
 void text_add(Text *text, const char *string);
 void text_printf(Text *text, const char *format, ...) __attribute__((format(printf, 2, 3)));

@@ -1,0 +1,22 @@
+# No real GPU: so small and so free of latency that small graphs take the paths of large ones. For tests.
+name: tiny
+arch: 90
+sms: 4
+threads_per_sm: 1024
+shared_bytes_per_sm: 4096
+shared_bytes_per_block: 4096
+l2_bytes: 16*1024
+memory_bytes: 4*1000*1000*1000
+memory_gb_per_s: 100
+f32_gflops: 100
+half_gflops: 400
+fp8_gflops: 800
+launch_ns: 0
+gpus_per_node: 8
+link_gb_per_s: 10
+link_latency_ns: 0
+network_gb_per_s: 2
+network_latency_ns: 0
+copy_gb_per_s: 12
+copy_latency_ns: 0
+multimem: 1
