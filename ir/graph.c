@@ -54,7 +54,7 @@ int group_position(const Mesh *mesh, const Group *group, int rank) {
     return group->ranks ? place_in_lists(group, rank) % group->size : axes_position(mesh, &group->axes, rank);
 }
 
-int group_member(const Mesh *mesh, const Group *group, int rank, int position) {
+int group_rank(const Mesh *mesh, const Group *group, int rank, int position) {
     if (group->ranks) return group->ranks[place_in_lists(group, rank) / group->size * group->size + position];
     for (int i = group->axes.count - 1; i >= 0; i--) {
         int axis = (unsigned char)group->axes.axes[i], size = mesh->axes[axis].size;

@@ -169,7 +169,7 @@ int mesh_stride(const Mesh *mesh, int axis); /* ranks between neighbours along i
 int axes_size(const Mesh *mesh, const AxisList *axes);
 int axes_position(const Mesh *mesh, const AxisList *axes, int rank);
 int group_position(const Mesh *mesh, const Group *group, int rank);
-int group_member(const Mesh *mesh, const Group *group, int rank, int position); /* a rank in `rank`'s group */
+int group_rank(const Mesh *mesh, const Group *group, int rank, int position); /* a rank in `rank`'s group */
 
 Shape port_local_shape(const Mesh *mesh, const Port *port);
 void port_strides(const Mesh *mesh, const Port *port, int64_t strides[MAX_FILE_DIMS]); /* of a rank's buffer */
