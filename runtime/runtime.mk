@@ -20,6 +20,8 @@ RUNTIME_LIBRARIES := $(BUILD)/lib/libtccrt-host.a $(if $(NVCC),$(BUILD)/lib/libt
 
 RUNTIME_TEST_SOURCES := $(wildcard runtime/*_test.c runtime/*_test.cu runtime/*/*_test.c runtime/*/*_test.cu)
 RUNTIME_TESTS := $(addprefix $(BUILD)/,$(basename $(RUNTIME_TEST_SOURCES)))
+PRODUCTS += $(RUNTIME_LIBRARIES)
+TEST_PROGRAMS += $(RUNTIME_TESTS)
 
 $(BUILD)/twin/%.c.o: %.c
 	@mkdir -p $(@D)

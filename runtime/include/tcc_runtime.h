@@ -37,9 +37,32 @@ typedef struct {
     int timeout_ms; /* for create, if `world` is nonblocking, and for a kernel that waits on a peer; ten minutes */
     int local_rank;
     tcc_local_world *local_world; /* with `world` NULL */
+    /* Device memory of the caller's, aligned to 256 bytes, of at least the signature's workspace_bytes. Plans that
+     * never run at the same time may share it. */
+    void *workspace;
+    size_t workspace_bytes;
+    int replay_graph;      /* run launches one CUDA graph, and makes a new one for arguments that it has not seen */
+    int nvtx_ranges;       /* a range for each step, with its name */
+    int communication_sms; /* keeps so many SMs for NCCL, with green contexts */
+    /* For each step, which of cuBLASLt's suggestions its matmuls take: 0 is the first, and one too high the last. */
+    const uint8_t *matmul_algorithms;
+    size_t matmul_algorithm_count;
 } tcc_options;
 
 typedef struct tcc_plan tcc_plan;
+
+/* A NAME_plan is a tcc_plan. Its steps are those of this rank's stage, in the order of the report. */
+typedef struct {
+    const char *name;
+    tcc_strategy asked, strategy; /* they differ where create fell back */
+    const char *why;              /* and then this is the reason */
+} tcc_step_info;
+
+int tcc_plan_step_count(const tcc_plan *plan);
+tcc_step_info tcc_plan_step(const tcc_plan *plan, int step);
+
+/* Runs the plan a step at a time, waits, and gives each step's milliseconds, summed over microbatches. Collective. */
+tcc_status tcc_plan_time_steps(tcc_plan *plan, const void *const *args, cudaStream_t stream, float *milliseconds);
 
 /* This thread's message for the last call that failed. */
 const char *tcc_last_error(void);

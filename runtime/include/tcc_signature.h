@@ -46,6 +46,7 @@ typedef struct {
     int pipeline_axis; /* or -1 */
     int input_count, output_count;
     const tcc_tensor *tensors; /* inputs, then outputs */
+    int64_t workspace_bytes;   /* the most that a rank needs */
 } tcc_signature;
 
 #endif

@@ -13,6 +13,7 @@ extern "C" {
 #define TCC_TABLES_VERSION 1
 #define TCC_MAX_STEP_BUFFERS 24
 #define TCC_MAX_LOOPS 3
+#define TCC_MAX_PEERS 16
 
 typedef enum {
     TCC_NO_BUFFER, /* row 0 of each buffer table */
@@ -40,6 +41,17 @@ typedef struct {
     int rank, microbatch;
 } tcc_place;
 
+/* Where a kernel finds the members of its group. tcc_peers.cuh uses it. */
+typedef struct {
+    const char *data[TCC_MAX_PEERS];
+    uint32_t *flags[TCC_MAX_PEERS]; /* all NULL if the runtime orders the ranks itself */
+    uint32_t *own_flags, *alarm;
+    int size, position, timeout_ms;
+} tcc_peers;
+
+/* The words of a step's flags: a count of its runs, a count of finished blocks, then rows of one word a member. */
+enum { TCC_FLAG_EPOCH, TCC_FLAG_BLOCKS, TCC_FLAG_ROWS };
+
 /* The ranks that differ only along `axes`, or else the lists of `size` ranks in `ranks`, which cover the mesh. */
 typedef struct {
     tcc_axes axes;
@@ -55,6 +67,10 @@ typedef struct {
     int threads, shared_bytes;
     int reads, writes;
     int takes_place;
+    /* With a group it also takes a tcc_peers, last, to read each member's copy of the step's buffer number
+     * `peer_buffer`, which is TCC_SYMMETRIC and not written. tcc_peers.cuh says how. */
+    const tcc_group *group;
+    int peer_buffer;
 } tcc_kernel;
 
 /* In elements. One of `row` and `column` is 1; the other is the leading dim. */
@@ -77,7 +93,15 @@ typedef struct {
 
 typedef enum { TCC_NO_ACTIVATION, TCC_GELU_TANH } tcc_activation;
 typedef enum { TCC_NO_SCALES, TCC_TENSOR_SCALES, TCC_ROW_SCALES /* m values for a, n for b */ } tcc_scaling;
-enum { TCC_MATMUL_A, TCC_MATMUL_B, TCC_MATMUL_D, TCC_MATMUL_C, TCC_MATMUL_BIAS, TCC_MATMUL_SCALE_A, TCC_MATMUL_SCALE_B };
+enum {
+    TCC_MATMUL_A,
+    TCC_MATMUL_B,
+    TCC_MATMUL_D,
+    TCC_MATMUL_C,
+    TCC_MATMUL_BIAS,
+    TCC_MATMUL_SCALE_A,
+    TCC_MATMUL_SCALE_B
+};
 
 /* d[m,n] = activation(scale_a * scale_b * a[m,k] b[k,n] + c[m,n] + bias[n]), with the step's buffers in the order of
  * the enum above. d and c have column == 1 and d's dtype; c may be d itself. The compiler keeps cuBLASLt's rules. */
@@ -136,7 +160,10 @@ typedef struct {
  *     rank's own slot from the gather's source;
  *   - matmuls that write one buffer, then an all-to-all of it with a strategy: slot s of the matmuls writes slot s of
  *     that buffer, and the rank's own slot goes straight to the destination. Nothing else reads the source.
- * With `pieces`, each slot of each collective is that many equal runs of memory, and piece i needs or makes run i. */
+ * With `pieces`, each slot of each collective is that many equal runs of memory, and piece i needs or makes run i.
+ * Beyond `ring`, the collectives' destinations are TCC_SYMMETRIC. A lone all-reduce or reduce of a TCC_SYMMETRIC source
+ * may have a strategy too: `kernel` reads all of each peer's copy (one-shot), and `peer`, for an all-reduce to a
+ * TCC_SYMMETRIC destination, reduces a part on each rank and then collects the parts (two-shot). */
 typedef enum { TCC_STEP_KERNEL = 1, TCC_STEP_MATMUL, TCC_STEP_COLLECTIVE, TCC_JOINED = 16 } tcc_step_kind;
 
 typedef struct {

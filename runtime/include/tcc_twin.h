@@ -28,6 +28,8 @@ typedef struct {
     int64_t shared_bytes_per_sm, shared_bytes_per_block, l2_bytes, memory_bytes;
     uint64_t without_peer_access; /* bit d: device d can map no other's memory */
     uint64_t held_back;           /* bit d: device d and its thread move only when nothing else can */
+    /* The time that an event records. The twin has no clock of its own, so without this all events are at 0. */
+    double (*clock_ms)(int device);
 } tcc_twin_config;
 
 /* Starts afresh: forgets the error and the counters. Call it while no rank runs. */
@@ -35,7 +37,7 @@ void tcc_twin_configure(const tcc_twin_config *config);
 
 /* Calls `rank_main` on one thread a rank, with device `rank % devices` current, and returns when all have. The threads
  * take turns, in the seed's order, so they may wait for each other only inside CUDA, NCCL and libtccrt. Threads that a
- * program starts itself work too, but their order does not repeat and a deadlock takes some seconds to find. */
+ * program starts itself work too, but their order does not repeat and a deadlock takes a minute to find. */
 void tcc_twin_run_ranks(int ranks, void (*rank_main)(int rank, void *context), void *context);
 
 /* The first fault found, or NULL. After one, queued work is dropped and calls fail, except those that free. */

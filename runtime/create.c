@@ -1,0 +1,236 @@
+/* Making and ending a plan. What can fail on one rank alone is followed by a vote, so that all ranks fail together. */
+#include "runtime/gemm.h"
+
+enum { DEFAULT_TIMEOUT_MS = 600000 };
+
+static tcc_status read_options(tcc_plan *plan, const tcc_options *options) {
+    if (options && options->size < sizeof options->size)
+        return tcc_fail(TCC_ERROR_ARGUMENT, "set the options' size to sizeof(tcc_options)");
+    for (size_t i = sizeof *options; options && i < options->size; i++)
+        if (((const char *)options)[i]) return tcc_fail(TCC_ERROR_UNSUPPORTED, "an option is newer than this libtccrt");
+    if (options) memcpy(&plan->options, options, options->size < sizeof *options ? options->size : sizeof *options);
+    if (plan->options.timeout_ms <= 0) plan->options.timeout_ms = DEFAULT_TIMEOUT_MS;
+    if (plan->options.replay_graph && tcc_shares_device(plan))
+        return tcc_fail(TCC_ERROR_ARGUMENT, "ranks that share a device cannot replay graphs");
+    return TCC_OK;
+}
+
+static tcc_status read_world(tcc_plan *plan) {
+    int size = 0, device = 0;
+    TRY_NCCL(ncclCommCount(plan->world, &size));
+    TRY_NCCL(ncclCommUserRank(plan->world, &plan->rank));
+    TRY_NCCL(ncclCommCuDevice(plan->world, &device));
+    if (size != plan->ranks)
+        return tcc_fail(TCC_ERROR_ARGUMENT, "the communicator has %d ranks, and '%s' was compiled for %d", size,
+                        plan->program->signature->name, plan->ranks);
+    if (device != plan->device)
+        return tcc_fail(TCC_ERROR_ARGUMENT, "the communicator is on device %d, and device %d is current", device,
+                        plan->device);
+    return TCC_OK;
+}
+
+static tcc_status find_rank(tcc_plan *plan) {
+    tcc_options *options = &plan->options;
+    TRY_CUDA(cudaGetDevice(&plan->device));
+    if (plan->world && options->local_world)
+        return tcc_fail(TCC_ERROR_ARGUMENT, "give a communicator or a local world, not both");
+    if (plan->world) {
+        TRY(read_world(plan));
+    } else if (options->local_world) {
+        plan->rank = options->local_rank;
+    } else if (plan->ranks > 1) {
+        return tcc_fail(TCC_ERROR_ARGUMENT, "'%s' was compiled for %d ranks, and needs a communicator",
+                        plan->program->signature->name, plan->ranks);
+    }
+    if (plan->rank < 0 || plan->rank >= plan->ranks)
+        return tcc_fail(TCC_ERROR_ARGUMENT, "no rank %d among %d", plan->rank, plan->ranks);
+    if (plan->ranks == 1 && !options->local_world) {
+        TRY(tcc_local_world_create(&plan->own_world, 1));
+        options->local_world = plan->own_world;
+    }
+    plan->transport = options->local_world ? &tcc_local_transport : &tcc_nccl_transport;
+    const tcc_signature *signature = plan->program->signature;
+    tcc_axes pipeline = {plan->program->stage_count > 1, {(int8_t)signature->pipeline_axis}};
+    plan->stage = &plan->program->stages[tcc_position_along(signature, plan->rank, pipeline)];
+    return TCC_OK;
+}
+
+static tcc_status inspect_device(tcc_plan *plan) {
+    int major = 0, minor = 0;
+    TRY_CUDA(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, plan->device));
+    TRY_CUDA(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, plan->device));
+    TRY_CUDA(cudaDeviceGetAttribute(&plan->sms, cudaDevAttrMultiProcessorCount, plan->device));
+    TRY_CUDA(cudaDeviceGetAttribute(&plan->most_shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, plan->device));
+    plan->arch = 10 * major + minor;
+    return TCC_OK;
+}
+
+/* Collectives get the highest priority, so that their few blocks start ahead of a matmul's many. */
+static tcc_status create_streams(tcc_plan *plan) {
+    int least = 0, greatest = 0, reserved = plan->options.communication_sms;
+    if (reserved < 0 || reserved >= plan->sms)
+        return tcc_fail(TCC_ERROR_ARGUMENT, "cannot keep %d of %d SMs for communication", reserved, plan->sms);
+    if (reserved && !(plan->partition = tcc_platform_partition(plan->device, reserved, &plan->sms)))
+        return tcc_fail(TCC_ERROR_UNSUPPORTED, "this GPU or driver cannot keep %d SMs apart in a green context",
+                        reserved);
+    TRY_CUDA(cudaDeviceGetStreamPriorityRange(&least, &greatest));
+    for (int lane = 0; lane < LANES; lane++) {
+        cudaStream_t *stream = &plan->streams[lane];
+        if (plan->partition) {
+            TRY_CUDA(tcc_platform_partition_stream(plan->partition, lane == LANE_COMM, stream));
+        } else {
+            TRY_CUDA(cudaStreamCreateWithPriority(stream, cudaStreamNonBlocking, lane == LANE_COMM ? greatest : least));
+        }
+    }
+    return TCC_OK;
+}
+
+static tcc_status prepare_to_vote(tcc_plan *plan) {
+    TRY_HOST_MEMORY(plan->bases = calloc((size_t)BASE_ARGUMENTS + (size_t)plan->tensor_count, sizeof *plan->bases));
+    TRY(inspect_device(plan));
+    TRY(create_streams(plan));
+    if (plan->ranks > 1) TRY_CUDA(cudaMalloc((void **)&plan->votes, TCC_VOTE_BYTES * ((size_t)plan->ranks + 1)));
+    TRY(tcc_add_team(plan, NULL));
+    return plan->transport->open(plan, plan->teams.items);
+}
+
+static tcc_status prepare_memory(tcc_plan *plan) {
+    if (plan->arch < plan->program->arch)
+        return tcc_fail(TCC_ERROR_UNSUPPORTED, "'%s' needs sm_%d and device %d is sm_%d: compile for it with --target",
+                        plan->program->signature->name, plan->program->arch, plan->device, plan->arch);
+    TRY(tcc_add_program_teams(plan));
+    return tcc_allocate_buffers(plan);
+}
+
+static tcc_status agree_on_program(tcc_plan *plan, tcc_status status) {
+    uint64_t *all = calloc((size_t)plan->ranks, sizeof *all);
+    TRY_HOST_MEMORY(all);
+    status = tcc_agree(plan, status, &plan->program->fingerprint, all, sizeof *all);
+    for (int rank = 1; rank < plan->ranks && !status; rank++)
+        if (all[rank] != all[0])
+            status = tcc_fail(TCC_ERROR_MISMATCH,
+                              "ranks 0 and %d were built from different graphs, or with different flags", rank);
+    free(all);
+    return status;
+}
+
+static tcc_status prepare_actions(tcc_plan *plan) {
+    TRY(tcc_lower(plan));
+    TRY(tcc_derive_waits(plan));
+    int most_spans = 0, cublas_lanes = 1;
+    for (const tcc_action *action = plan->actions.items; action < plan->actions.items + plan->actions.count; action++) {
+        most_spans = (int)tcc_max(most_spans, action->span_count);
+        if (action->lane == LANE_SIDE) cublas_lanes = 2;
+    }
+    TRY_HOST_MEMORY(plan->regions = calloc((size_t)most_spans + 1, sizeof *plan->regions));
+    TRY_HOST_MEMORY(plan->events = calloc((size_t)plan->event_count + 1, sizeof(cudaEvent_t)));
+    for (int i = 0; i <= plan->event_count; i++)
+        TRY_CUDA(cudaEventCreateWithFlags(&plan->events[i], cudaEventDisableTiming));
+    TRY(tcc_allocate(plan, BASE_ZEROS, plan->zero_bytes, true));
+    return tcc_allocate(plan, BASE_CUBLAS, cublas_lanes * plan->cublas_bytes, false);
+}
+
+/* Gives each buffer of an action's messages a place in `scratch`, or only counts if that is NULL. */
+static int64_t place_in_scratch(const tcc_plan *plan, const tcc_action *action, char *scratch) {
+    int64_t used = 0;
+    for (int i = 0; action->kind == ACTION_MESSAGES && i < action->span_count; i++) {
+        tcc_message *message = &plan->messages.items[action->messages.first + i / 2];
+        if (scratch) *(i % 2 ? &message->to : &message->from) = scratch + used;
+        used += tcc_round_up(plan->spans.items[action->first_span + i].bytes + 1, TCC_ALIGNMENT);
+    }
+    return used;
+}
+
+/* NCCL connects peers and allocates at a collective's first use, which a run must not. It is given scratch memory, as
+ * there are no arguments yet, and a shared workspace may be in use. */
+static tcc_status warm_up(tcc_plan *plan, char *scratch) {
+    for (const tcc_action *action = plan->actions.items; action < plan->actions.items + plan->actions.count; action++) {
+        if (!place_in_scratch(plan, action, scratch)) continue;
+        const char *name = plan->steps.items[action->step].name;
+        tcc_platform_begin_step(name, NULL, 0, false);
+        tcc_status status = plan->transport->exchange(plan, &plan->messages.items[action->messages.first],
+                                                      action->messages.count, plan->streams[LANE_COMM]);
+        tcc_platform_end_step(false);
+        TRY(tcc_in_step(status, name));
+    }
+    return TCC_OK;
+}
+
+static tcc_status allocate_scratch(tcc_plan *plan) {
+    int64_t bytes = 0;
+    for (int i = 0; i < plan->actions.count && plan->transport == &tcc_nccl_transport; i++)
+        bytes = tcc_max(bytes, place_in_scratch(plan, &plan->actions.items[i], NULL));
+    if (bytes) TRY_CUDA(cudaMalloc((void **)&plan->scratch, (size_t)bytes));
+    return TCC_OK;
+}
+
+static tcc_status build(tcc_plan *plan, const tcc_options *options) {
+    TRY(read_options(plan, options));
+    TRY(find_rank(plan));
+    TRY(prepare_to_vote(plan));
+    TRY(agree_on_program(plan, prepare_memory(plan)));
+    for (int i = 1; i < plan->teams.count; i++) TRY(plan->transport->open(plan, &plan->teams.items[i]));
+    TRY(tcc_map_peers(plan));
+    tcc_status status = prepare_actions(plan);
+    TRY(tcc_agree(plan, status ? status : allocate_scratch(plan), NULL, NULL, 0));
+    if (plan->scratch) TRY(warm_up(plan, plan->scratch));
+    TRY(tcc_await_stream(plan, plan->streams[LANE_COMM], plan->options.timeout_ms));
+    if (plan->scratch) cudaFree(plan->scratch);
+    plan->scratch = NULL;
+    return TCC_OK;
+}
+
+tcc_status tcc_plan_create(tcc_plan **result, const tcc_program *program, ncclComm_t world,
+                           const tcc_options *options) {
+    if (!result || !program) return tcc_fail(TCC_ERROR_ARGUMENT, "the place for the plan is null");
+    *result = NULL;
+    if (program->tables_version != TCC_TABLES_VERSION)
+        return tcc_fail(TCC_ERROR_UNSUPPORTED,
+                        "the generated file has tables of version %d, and this libtccrt reads version %d: "
+                        "link the one that came with its tcc",
+                        program->tables_version, TCC_TABLES_VERSION);
+    tcc_plan *plan = calloc(1, sizeof *plan);
+    TRY_HOST_MEMORY(plan);
+    plan->program = program, plan->world = world, plan->ranks = program->signature->ranks;
+    plan->tensor_count = program->signature->input_count + program->signature->output_count;
+    tcc_status status = build(plan, options);
+    if (!status) {
+        *result = plan;
+        return TCC_OK;
+    }
+    tcc_break_plan(plan);
+    tcc_plan_destroy(plan);
+    return status;
+}
+
+static void free_device_objects(tcc_plan *plan) {
+    tcc_free_gemms(plan);
+    for (int base = 0; base < BASE_ARGUMENTS; base++)
+        if (plan->allocations[base]) cudaFree(plan->allocations[base]);
+    if (plan->votes) cudaFree(plan->votes);
+    if (plan->scratch) cudaFree(plan->scratch);
+    if (plan->alarm) cudaFreeHost(plan->alarm);
+    for (int i = 0; plan->events && i <= plan->event_count; i++)
+        if (plan->events[i]) cudaEventDestroy(plan->events[i]);
+    for (int lane = 0; lane < LANES; lane++)
+        if (plan->streams[lane]) cudaStreamDestroy(plan->streams[lane]);
+    if (plan->partition) tcc_platform_free_partition(plan->partition);
+    tcc_local_world_destroy(plan->own_world);
+}
+
+void tcc_plan_destroy(tcc_plan *plan) {
+    if (!plan) return;
+    if (!plan->broken && tcc_await_stream(plan, plan->streams[LANE_COMM], plan->options.timeout_ms))
+        tcc_break_plan(plan);
+    tcc_free_graphs(plan);
+    tcc_unmap_peers(plan);
+    if (plan->transport) plan->transport->close(plan);
+    free_device_objects(plan);
+    for (int i = 0; i < plan->actions.count; i++)
+        if (plan->actions.items[i].kind == ACTION_LAUNCH) free(plan->actions.items[i].launch.last_parameter);
+    for (int i = 0; i < plan->teams.count; i++) free(plan->teams.items[i].ranks);
+    void *const owned[] = {
+        plan->teams.items,    plan->bases,       plan->constant_offsets, plan->actions.items,  plan->spans.items,
+        plan->messages.items, plan->steps.items, plan->regions,          (void *)plan->events, plan};
+    for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) free(owned[i]);
+}

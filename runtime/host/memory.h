@@ -1,0 +1,69 @@
+/* Device memory, and races between streams. Each allocation lists who used which of its bytes, and at which tick; a
+ * new use races with a listed one that overlaps it, unless its stream's clock has passed that tick. */
+#ifndef TCC_HOST_MEMORY_H
+#define TCC_HOST_MEMORY_H
+
+#include "runtime/host/stream.h"
+
+/* `count` runs of `width` bytes, `stride` apart. */
+typedef struct {
+    uintptr_t begin;
+    int64_t width, stride, count;
+} twin_range;
+
+typedef struct {
+    twin_range range;
+    bool written;
+    int stream, device;
+    uint32_t tick;
+    const char *step;
+} twin_use;
+
+/* What the last write of a flag tells the thread that sees it. */
+typedef struct {
+    const void *word;
+    twin_clock clock;
+} twin_flag;
+
+enum { TWIN_HOST = -1 };
+
+typedef struct {
+    char *begin;
+    int64_t bytes;
+    int device;    /* or TWIN_HOST */
+    bool imported; /* from another process */
+    int file;      /* through which other processes map it, or -1 */
+    TWIN_LIST(twin_use) uses;
+    TWIN_LIST(twin_flag) flags;
+} twin_allocation;
+
+static inline twin_range twin_bytes(const void *begin, int64_t bytes) {
+    return (twin_range){(uintptr_t)begin, bytes, bytes, 1};
+}
+static inline uintptr_t twin_range_end(twin_range r) {
+    return r.begin + (uintptr_t)((r.count - 1) * r.stride + r.width);
+}
+bool twin_ranges_overlap(twin_range a, twin_range b);
+
+/* The allocation that holds the address, or NULL. */
+twin_allocation *twin_find_allocation(uintptr_t address);
+bool twin_can_reach(int device, const twin_allocation *allocation);
+/* In a dry run only the start of each allocation holds data. */
+bool twin_is_backed(const void *begin, int64_t bytes);
+
+/* Says where an address is, as "'x' + 16" if it is in one of the operation's buffers. The text lasts until the next
+ * call. */
+const char *twin_locate(const twin_op *op, uintptr_t address);
+
+/* Checks the bounds of a use by a library call, checks it for races, and lists it. False after a fault. */
+bool twin_use_range(const twin_op *op, twin_range range, bool written);
+/* Lists a use that a kernel has checked itself. */
+bool twin_list_use(const twin_op *op, twin_allocation *allocation, twin_range range, bool written);
+bool twin_report_race(const twin_op *op, uintptr_t address, bool written, const twin_use *earlier);
+
+/* Any copy of one word may be a signal: a kernel that waits for the new value learns `clock`. */
+void twin_set_flag(void *word, const void *value, const twin_clock *clock);
+/* NULL where nothing is watched. */
+twin_clock *twin_flag_clock(const void *word);
+
+#endif

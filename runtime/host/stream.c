@@ -1,0 +1,267 @@
+#include "runtime/host/stream.h"
+
+/* By id. A free id keeps its last tick, which its next stream goes on from. */
+typedef struct {
+    cudaStream_t stream;
+    uint32_t last_tick;
+} stream_slot;
+
+static TWIN_LIST(stream_slot) slots;
+
+static size_t op_bytes(size_t work_bytes, int region_count) {
+    return sizeof(twin_op) + work_bytes + sizeof(tcc_region) * (size_t)region_count;
+}
+
+twin_op *twin_new_op(const twin_op_kind *kind, size_t work_bytes) {
+    const twin_thread *self = twin.self;
+    work_bytes = (work_bytes + 15) / 16 * 16;
+    twin_op *op = twin_zeroed(op_bytes(work_bytes, self->region_count));
+    op->kind = kind, op->step = self->step, op->region_count = self->region_count, op->work_bytes = work_bytes;
+    if (op->region_count) memcpy(op->work + work_bytes, self->regions, sizeof(tcc_region) * (size_t)op->region_count);
+    return op;
+}
+
+twin_op *twin_copy_op(const twin_op *op) {
+    size_t bytes = op_bytes(op->work_bytes, op->region_count);
+    return memcpy(twin_resize(NULL, bytes), op, bytes);
+}
+
+void twin_free_op(twin_op *op) {
+    if (op->state) op->kind->release(op);
+    twin_clock_clear(&op->host);
+    free(op);
+}
+
+cudaStream_t twin_new_stream(int device) {
+    int id = 0;
+    while (id < slots.count && slots.items[id].stream) id++;
+    if (id == slots.count) *TWIN_PUSH(slots) = (stream_slot){0};
+    cudaStream_t stream = slots.items[id].stream = twin_zeroed(sizeof *stream);
+    stream->id = id, stream->device = device;
+    twin_clock_set(&stream->clock, id, slots.items[id].last_tick);
+    twin_count_object(TWIN_STREAM, 1);
+    return stream;
+}
+
+cudaStream_t twin_stream(cudaStream_t stream) {
+    if (stream) return stream;
+    twin_device *device = &twin.devices[twin.self->device];
+    if (!device->default_stream) {
+        device->default_stream = twin_new_stream(twin.self->device);
+        twin_count_object(TWIN_STREAM, -1);
+    }
+    return device->default_stream;
+}
+
+static void pop(cudaStream_t stream) {
+    twin_op *op = stream->first;
+    stream->first = op->next;
+    twin.devices[stream->device].finished++;
+    twin_free_op(op);
+}
+
+static void free_if_over(cudaStream_t stream) {
+    if (!stream->destroyed || stream->first) return;
+    slots.items[stream->id] = (stream_slot){NULL, twin_clock_at(&stream->clock, stream->id)};
+    twin_clock_join(&twin.devices[stream->device].retired, &stream->clock);
+    twin_clock_clear(&stream->clock);
+    free(stream);
+}
+
+static void append(cudaStream_t stream, twin_op *op) {
+    op->stream = stream;
+    op->sequence = twin.devices[stream->device].enqueued++;
+    twin_clock_join(&op->host, &twin.self->clock);
+    *(stream->first ? &stream->last->next : &stream->first) = op;
+    stream->last = op;
+}
+
+void twin_release_mark(twin_mark *mark) {
+    if (!mark || --mark->references) return;
+    twin_clock_clear(&mark->clock);
+    free(mark);
+}
+
+static void release_mark(twin_op *op) { twin_release_mark(op->state); }
+
+static twin_progress reach_mark(twin_op *op) {
+    twin_mark *mark = op->state;
+    twin_clock_join(&mark->clock, &op->stream->clock);
+    mark->reached = true;
+    if (twin.config.clock_ms) mark->time_ms = twin.config.clock_ms(op->stream->device);
+    return TWIN_DONE;
+}
+
+static twin_progress wait_for_mark(twin_op *op) {
+    twin_mark *mark = op->state;
+    if (!mark->reached) return TWIN_STUCK;
+    twin_clock_join(&op->stream->clock, &mark->clock);
+    return TWIN_DONE;
+}
+
+static const twin_op_kind mark_kind = {"an event", reach_mark, release_mark};
+static const twin_op_kind wait_kind = {"a wait for an event", wait_for_mark, release_mark};
+
+static twin_op *mark_op(const twin_op_kind *kind, twin_mark *mark) {
+    twin_op *op = twin_new_op(kind, 0);
+    op->state = mark;
+    mark->references++;
+    return op;
+}
+
+static void order_after(cudaStream_t stream, cudaStream_t earlier) {
+    twin_mark *mark = twin_zeroed(sizeof *mark);
+    append(earlier, mark_op(&mark_kind, mark));
+    append(stream, mark_op(&wait_kind, mark));
+}
+
+/* The default stream and the streams made without cudaStreamNonBlocking take turns. */
+static void order_with_default_stream(cudaStream_t stream) {
+    cudaStream_t legacy = twin.devices[stream->device].default_stream;
+    if (legacy && stream->waits_for_default) order_after(stream, legacy);
+    for (int id = 0; stream == legacy && id < slots.count; id++) {
+        cudaStream_t other = slots.items[id].stream;
+        if (other && other->device == stream->device && other->waits_for_default) order_after(stream, other);
+    }
+}
+
+void twin_enqueue(cudaStream_t stream, twin_op *op) {
+    if (stream->capture) {
+        twin_capture_op(stream, op);
+        return;
+    }
+    order_with_default_stream(stream);
+    append(stream, op);
+    twin_yield();
+}
+
+twin_mark *twin_enqueue_mark(cudaStream_t stream) {
+    twin_mark *mark = twin_zeroed(sizeof *mark);
+    mark->references = 1;
+    twin_enqueue(stream, mark_op(&mark_kind, mark));
+    return mark;
+}
+
+void twin_enqueue_wait(cudaStream_t stream, twin_mark *mark) { twin_enqueue(stream, mark_op(&wait_kind, mark)); }
+
+static bool advance(cudaStream_t stream) {
+    twin_op *op = stream->first;
+    const twin_device *device = &twin.devices[stream->device];
+    if (!op || twin.failed || (device->one_queue && op->sequence != device->finished)) return false;
+    if (!op->started) {
+        twin_clock_join(&stream->clock, &op->host);
+        stream->clock.ticks[stream->id]++;
+        op->started = true;
+    }
+    twin_progress progress = op->kind->advance(op);
+    if (progress == TWIN_DONE) pop(stream);
+    return progress != TWIN_STUCK;
+}
+
+bool twin_advance_a_stream(bool held_back_too) {
+    for (int i = 0, first = (int)twin_random((uint32_t)slots.count); i < slots.count; i++) {
+        cudaStream_t stream = slots.items[(first + i) % slots.count].stream;
+        if (!stream || (!held_back_too && twin_has_bit(twin.config.held_back, stream->device))) continue;
+        if (!advance(stream)) continue;
+        while (twin_random(4) && advance(stream)) continue;
+        free_if_over(stream);
+        return true;
+    }
+    return false;
+}
+
+void twin_describe_streams(char *message) {
+    for (int id = 0; id < slots.count; id++) {
+        const twin_op *op = slots.items[id].stream ? slots.items[id].stream->first : NULL;
+        if (!op || !op->started || op->kind == &wait_kind) continue;
+        twin_append(message, "; device %d waits in %s", op->stream->device, op->kind->name);
+        if (op->step) twin_append(message, " of '%s'", op->step);
+    }
+}
+
+void twin_reset_streams(void) {
+    for (int id = 0; id < slots.count; id++) {
+        cudaStream_t stream = slots.items[id].stream;
+        if (!stream) continue;
+        while (stream->first) pop(stream);
+        if (stream == twin.devices[stream->device].default_stream) stream->destroyed = true;
+        free_if_over(stream);
+    }
+}
+
+static bool is_reached(void *mark) { return ((twin_mark *)mark)->reached; }
+
+cudaError_t twin_finish_mark(const char *where, twin_mark *mark) {
+    mark->references++;
+    bool reached = twin_await(where, is_reached, mark, 0);
+    twin_clock_join(&twin.self->clock, &mark->clock);
+    twin_release_mark(mark);
+    return reached ? cudaSuccess : cudaErrorLaunchFailure;
+}
+
+cudaError_t twin_finish_stream(const char *where, cudaStream_t stream) {
+    twin_mark *mark = twin_enqueue_mark(stream);
+    cudaError_t error = twin_finish_mark(where, mark);
+    twin_release_mark(mark);
+    return error;
+}
+
+static bool is_idle(void *device) { return ((twin_device *)device)->finished == ((twin_device *)device)->enqueued; }
+
+cudaError_t twin_finish_device(const char *where, int device) {
+    if (!twin_await(where, is_idle, &twin.devices[device], 0)) return cudaErrorLaunchFailure;
+    twin_clock_join(&twin.self->clock, &twin.devices[device].retired);
+    for (int id = 0; id < slots.count; id++) {
+        cudaStream_t stream = slots.items[id].stream;
+        if (stream && stream->device == device) twin_clock_join(&twin.self->clock, &stream->clock);
+    }
+    return cudaSuccess;
+}
+
+static cudaError_t create(cudaStream_t *stream, unsigned flags) {
+    *stream = twin_new_stream(twin.self->device);
+    (*stream)->waits_for_default = !(flags & cudaStreamNonBlocking);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreate(cudaStream_t *stream) {
+    CUDA_CALL;
+    return create(stream, cudaStreamDefault);
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned int flags) {
+    CUDA_CALL;
+    return create(stream, flags);
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned int flags, int priority) {
+    (void)priority;
+    CUDA_CALL;
+    return create(stream, flags);
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+    TWIN_LOCKED;
+    if (!stream) return CUDA_REFUSE(cudaErrorInvalidResourceHandle, "the default stream cannot be destroyed");
+    stream->destroyed = true;
+    stream->waits_for_default = false;
+    twin_count_object(TWIN_STREAM, -1);
+    free_if_over(stream);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    CUDA_CALL;
+    CUDA_OUTSIDE_CAPTURE(twin_stream(stream));
+    return twin_finish_stream(__func__, twin_stream(stream));
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+    CUDA_CALL;
+    stream = twin_stream(stream);
+    CUDA_OUTSIDE_CAPTURE(stream);
+    if (stream->first) twin_poll_pause();
+    if (stream->first) return cudaErrorNotReady;
+    twin_clock_join(&twin.self->clock, &stream->clock);
+    return cudaSuccess;
+}

@@ -1,0 +1,63 @@
+/* For a kernel that reads a buffer of each rank of its group, such as an all-reduce fused with what follows it:
+ *
+ *     tcc_peers_arrive(peers);
+ *     ... tcc_load_coherent<8>(tcc_peer<tcc_bf16>(peers, member) + i) ...
+ *     tcc_peers_leave(peers);
+ *
+ * Every thread calls both, in blocks of whole warps. No block waits for another of its own launch, so it does not
+ * matter which are resident. Flags only grow, by one for each run, so runs and graph replays need no reset between
+ * them. */
+#ifndef TCC_PEERS_CUH
+#define TCC_PEERS_CUH
+
+#include "tcc_device.cuh"
+#include "tcc_tables.h"
+
+template <class T> TCC_INLINE const T *tcc_peer(const tcc_peers &peers, int member) {
+    return (const T *)peers.data[member];
+}
+
+TCC_INLINE int tcc_flag_index(const tcc_peers &peers, int row, int member) {
+    return TCC_FLAG_ROWS + row * peers.size + member;
+}
+
+TCC_INLINE void tcc_tell_member(const tcc_peers &peers, int row, int member, uint32_t epoch) {
+    /* Constant indices keep the parameter out of local memory. */
+    uint32_t *flags = nullptr;
+#pragma unroll
+    for (int i = 0; i < TCC_MAX_PEERS; i++) flags = i == member ? peers.flags[i] : flags;
+    tcc_signal(flags + tcc_flag_index(peers, row, peers.position), epoch);
+}
+
+TCC_INLINE void tcc_await_member(const tcc_peers &peers, int row, int member, uint32_t epoch) {
+    tcc_await(peers.own_flags + tcc_flag_index(peers, row, member), epoch, peers.alarm, peers.timeout_ms);
+}
+
+/* Returns when every member's buffer is complete. */
+TCC_INLINE void tcc_peers_arrive(const tcc_peers &peers) {
+    if (!peers.own_flags) return;
+    int member = (int)threadIdx.x;
+    if (member < peers.size) {
+        uint32_t epoch = tcc_get_coherent(peers.own_flags + TCC_FLAG_EPOCH) + 1;
+        tcc_tell_member(peers, 0, member, epoch);
+        tcc_await_member(peers, 0, member, epoch);
+    }
+    tcc_sync_block();
+}
+
+/* Keeps the launch from ending, and so this rank's buffer from changing, until every member has read it. */
+TCC_INLINE void tcc_peers_leave(const tcc_peers &peers) {
+    if (!peers.own_flags) return;
+    tcc_sync_block();
+    if (threadIdx.x != 0) return;
+    uint32_t epoch = tcc_get_coherent(peers.own_flags + TCC_FLAG_EPOCH) + 1;
+    tcc_fence_device();
+    if (tcc_atomic_add(peers.own_flags + TCC_FLAG_BLOCKS, 1) != gridDim.x - 1) return;
+    tcc_fence_device();
+    tcc_put(peers.own_flags + TCC_FLAG_BLOCKS, 0u);
+    tcc_put(peers.own_flags + TCC_FLAG_EPOCH, epoch);
+    for (int member = 0; member < peers.size; member++) tcc_tell_member(peers, 1, member, epoch);
+    for (int member = 0; member < peers.size; member++) tcc_await_member(peers, 1, member, epoch);
+}
+
+#endif

@@ -1,0 +1,104 @@
+/* Messages by NCCL. Each team has a communicator of the plan's own, nonblocking so that it can be aborted. */
+#include "runtime/plan.h"
+
+#include <stdatomic.h>
+
+typedef struct {
+    ncclComm_t comm, *result; /* a split is over when its result is there too */
+    ncclResult_t state;
+} comm_wait;
+
+static ncclResult_t state_of(ncclComm_t comm) {
+    ncclResult_t state = ncclSuccess, result = ncclCommGetAsyncError(comm, &state);
+    return result != ncclSuccess ? result : state;
+}
+
+static bool has_settled(void *context) {
+    comm_wait *wait = context;
+    wait->state = state_of(wait->comm);
+    if (wait->state == ncclSuccess && wait->result && !*(volatile ncclComm_t *)wait->result) return false;
+    return wait->state != ncclInProgress;
+}
+
+static tcc_status settle(const tcc_plan *plan, ncclComm_t comm, ncclComm_t *result, const char *call) {
+    comm_wait wait = {comm, result, ncclSuccess};
+    bool settled = tcc_platform_await(has_settled, &wait, plan->options.timeout_ms);
+    TRY(tcc_check_nccl(wait.state, call));
+    if (settled) return TCC_OK;
+    return tcc_fail(TCC_ERROR_TIMEOUT, "%s: rank %d waited %d ms: another rank has failed or is late", call, plan->rank,
+                    plan->options.timeout_ms);
+}
+
+/* NCCL may write the result of a split after we have given up on it and freed the plan. */
+static ncclComm_t *lasting_slot(void) {
+    enum { SLOTS = 4096 };
+    static ncclComm_t slots[SLOTS];
+    static atomic_uint next;
+    return &slots[atomic_fetch_add(&next, 1) % SLOTS];
+}
+
+static tcc_status open_team(tcc_plan *plan, tcc_team *team) {
+    ncclComm_t parent = team == plan->teams.items ? plan->world : plan->teams.items[0].comm, *result = lasting_slot();
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    *result = NULL;
+    TRY_NCCL(ncclCommSplit(parent, team->ranks[0], team->position, result, &config));
+    tcc_status status = settle(plan, parent, result, "ncclCommSplit");
+    team->comm = *result;
+    return status ? status : settle(plan, team->comm, NULL, "ncclCommSplit");
+}
+
+static tcc_status call(const tcc_plan *plan, const tcc_message *message, cudaStream_t stream) {
+    static const ncclDataType_t types[] = {ncclFloat32,    ncclBfloat16, ncclFloat16, ncclFloat8e4m3,
+                                           ncclFloat8e5m2, ncclInt32,    ncclInt64,   ncclUint8};
+    static const ncclRedOp_t ops[] = {ncclSum, ncclMax, ncclMin};
+    ncclComm_t comm = plan->teams.items[message->team].comm;
+    ncclDataType_t type = types[message->dtype];
+    ncclRedOp_t op = message->dtype == TCC_BOOL && message->reduce == TCC_SUM ? ncclMax : ops[message->reduce];
+    size_t count = (size_t)message->count;
+    char *from = message->from, *to = message->to;
+    switch (message->kind) {
+    case TCC_ALL_GATHER: TRY_NCCL(ncclAllGather(from, to, count, type, comm, stream)); break;
+    case TCC_REDUCE_SCATTER: TRY_NCCL(ncclReduceScatter(from, to, count, type, op, comm, stream)); break;
+    case TCC_ALL_REDUCE: TRY_NCCL(ncclAllReduce(from, to, count, type, op, comm, stream)); break;
+    case TCC_REDUCE: TRY_NCCL(ncclReduce(from, to, count, type, op, message->peer, comm, stream)); break;
+    case TCC_BROADCAST: TRY_NCCL(ncclBroadcast(from, to, count, type, message->peer, comm, stream)); break;
+    case TCC_SEND: TRY_NCCL(ncclSend(from, count, type, message->peer, comm, stream)); break;
+    default: TRY_NCCL(ncclRecv(to, count, type, message->peer, comm, stream)); break;
+    }
+    return TCC_OK;
+}
+
+static tcc_status exchange(tcc_plan *plan, const tcc_message *messages, int count, cudaStream_t stream) {
+    TRY_NCCL(ncclGroupStart());
+    tcc_status status = TCC_OK;
+    for (int i = 0; i < count && !status; i++) status = call(plan, &messages[i], stream);
+    ncclResult_t result = ncclGroupEnd();
+    TRY(status);
+    TRY(tcc_check_nccl(result, "ncclGroupEnd"));
+    /* Until it has settled, the work is not on the stream. */
+    for (int i = 0; i < count && result == ncclInProgress; i++)
+        if (!i || messages[i].team != messages[i - 1].team)
+            TRY(settle(plan, plan->teams.items[messages[i].team].comm, NULL, "ncclGroupEnd"));
+    return TCC_OK;
+}
+
+static tcc_status check(tcc_plan *plan) {
+    for (int i = 0; i < plan->teams.count; i++)
+        if (plan->teams.items[i].comm)
+            TRY(tcc_check_nccl(state_of(plan->teams.items[i].comm), "ncclCommGetAsyncError"));
+    return TCC_OK;
+}
+
+static void close_teams(tcc_plan *plan) {
+    for (int i = plan->teams.count - 1; i >= 0; i--) {
+        ncclComm_t comm = plan->teams.items[i].comm;
+        if (!comm) continue;
+        plan->broken = plan->broken || tcc_check_nccl(ncclCommFinalize(comm), "ncclCommFinalize") ||
+                       settle(plan, comm, NULL, "ncclCommFinalize");
+        (plan->broken ? ncclCommAbort : ncclCommDestroy)(comm);
+        plan->teams.items[i].comm = NULL;
+    }
+}
+
+const tcc_transport tcc_nccl_transport = {open_team, exchange, check, close_teams};

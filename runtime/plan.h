@@ -1,0 +1,211 @@
+/* A plan is one rank's steps, lowered at create to a flat list of actions, each one call on one of three streams. Each
+ * action lists the bytes that it touches, and from those alone waits.c derives the events between the streams. */
+#ifndef TCC_PLAN_H
+#define TCC_PLAN_H
+
+#include "runtime/platform.h"
+#include "runtime/status.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <tcc_tables.h>
+
+#define TCC_ALIGNMENT 256
+#define TCC_ARGUMENT_ALIGNMENT 16
+
+#define TCC_LIST(T)                                                                                                    \
+    struct {                                                                                                           \
+        T *items; /* NOLINT(bugprone-macro-parentheses) */                                                             \
+        int count, capacity;                                                                                           \
+    }
+/* Returns from the caller if there is no memory. */
+#define TCC_APPEND(list, ...)                                                                                          \
+    do {                                                                                                               \
+        if ((list).count == (list).capacity) {                                                                         \
+            void *grown = realloc((list).items, sizeof(__typeof__(*(list).items)) * (2 * (size_t)(list).count + 8));   \
+            TRY_HOST_MEMORY(grown);                                                                                    \
+            (list).items = grown, (list).capacity = 2 * (list).count + 8;                                              \
+        }                                                                                                              \
+        (list).items[(list).count] = __VA_ARGS__;                                                                      \
+        (list).count++;                                                                                                \
+    } while (0)
+
+static inline int64_t tcc_min(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t tcc_max(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t tcc_round_up(int64_t x, int64_t unit) { return (x + unit - 1) / unit * unit; }
+
+static inline int tcc_element_bytes(tcc_dtype dtype) {
+    static const int bytes[] = {4, 2, 2, 1, 1, 4, 8, 1};
+    return bytes[dtype];
+}
+
+/* The caller's stream, one for collectives, and one for every other chunk of a collective matmul. */
+typedef enum { LANE_MAIN, LANE_COMM, LANE_SIDE, LANES } tcc_lane;
+
+/* What offsets count from. Argument i is BASE_ARGUMENTS + i. */
+enum {
+    BASE_ADDRESS, /* 0: flags and peers' memory, which signals order and events do not */
+    BASE_WORKSPACE,
+    BASE_SYMMETRIC,
+    BASE_COUNTERS,
+    BASE_CONSTANTS,
+    BASE_GATHERED, /* the members' buffers, for a kernel that cannot map them */
+    BASE_ZEROS,
+    BASE_CUBLAS,
+    BASE_ARGUMENTS,
+};
+
+typedef struct {
+    const char *name;
+    int64_t offset, bytes;
+    int base;
+    bool written;
+    bool unordered; /* other actions stand for it in waits.c */
+} tcc_span;
+
+/* One NCCL call: not an all-to-all or an exchange, which are sends and receives. `peer` is the root where there is one.
+ */
+typedef struct {
+    tcc_collective_kind kind;
+    int team, peer;
+    tcc_dtype dtype;
+    tcc_reduce_op reduce;
+    int64_t count;
+    char *from, *to; /* set at each run */
+} tcc_message;
+
+enum { MATMUL_OPERANDS = TCC_MATMUL_SCALE_B + 1 };
+
+typedef enum { ACTION_NOTHING, ACTION_LAUNCH, ACTION_MATMUL, ACTION_MESSAGES, ACTION_COPY } tcc_action_kind;
+
+typedef struct {
+    tcc_action_kind kind;
+    tcc_lane lane;
+    int step; /* or -1 */
+    int first_span, span_count;
+    bool hides_spans; /* from the twin: they say what a signal orders, not what it touches */
+    int after;        /* an action to wait for whatever the spans say; 0 is the start of the run */
+    int waits[LANES]; /* the event to wait for from each other lane, or -1 */
+    int event;        /* to record after it, or -1 */
+    union {
+        struct {
+            const void *function;
+            int64_t blocks;
+            int threads, shared_bytes;
+            int pointers; /* its first spans are its first parameters */
+            bool takes_place;
+            tcc_place place;
+            void *last_parameter; /* owned, or NULL */
+        } launch;
+        struct {
+            int gemm;
+            int64_t offsets[MATMUL_OPERANDS]; /* of each operand in its span, in bytes */
+        } matmul;
+        struct {
+            int first, count; /* two spans each: from, to */
+        } messages;
+    };
+} tcc_action;
+
+/* This rank's group of a tcc_group. */
+typedef struct {
+    const tcc_group *group;
+    int size, position;
+    int *ranks;
+    ncclComm_t comm;
+    bool wants_peers, has_peers;
+} tcc_team;
+
+typedef struct {
+    tcc_status (*open)(tcc_plan *plan, tcc_team *team);
+    /* The messages may depend on each other in any order, as in an NCCL group. */
+    tcc_status (*exchange)(tcc_plan *plan, const tcc_message *messages, int count, cudaStream_t stream);
+    tcc_status (*check)(tcc_plan *plan);
+    void (*close)(tcc_plan *plan);
+} tcc_transport;
+
+extern const tcc_transport tcc_nccl_transport, tcc_local_transport;
+
+typedef struct {
+    char *memory; /* its flags, then its symmetric buffers */
+    bool imported;
+} tcc_peer_mapping;
+
+struct tcc_plan {
+    const tcc_program *program;
+    const tcc_stage *stage;
+    tcc_options options;
+    int rank, ranks, tensor_count;
+    int device, arch, sms, most_shared_bytes;
+    bool broken; /* work may be stuck: nothing is to be waited for */
+
+    const tcc_transport *transport;
+    ncclComm_t world;
+    tcc_local_world *own_world; /* of a single rank */
+    TCC_LIST(tcc_team) teams;   /* the first is of all ranks */
+    char *votes, *scratch;      /* on the device, for create */
+
+    uintptr_t *bases;
+    void *allocations[BASE_ARGUMENTS];
+    int64_t *constant_offsets; /* by buffer */
+    int64_t flag_bytes, flag_bytes_used, zero_bytes, cublas_bytes;
+    tcc_peer_mapping *peers; /* by rank */
+    bool peers_in_other_processes;
+    uint32_t *alarm; /* mapped host memory; set, it ends every kernel's wait */
+
+    TCC_LIST(tcc_action) actions;
+    TCC_LIST(tcc_span) spans;
+    TCC_LIST(tcc_message) messages;
+    TCC_LIST(tcc_step_info) steps;
+    tcc_region *regions; /* room for any action's */
+
+    struct tcc_gemms *gemms;
+    cudaStream_t streams[LANES]; /* the main one only for graphs, and where SMs are reserved */
+    struct tcc_partition *partition;
+    int event_count;
+    cudaEvent_t *events; /* with one to spare, for tcc_order_streams */
+    struct tcc_graphs *graphs;
+};
+
+static inline char *tcc_address(const tcc_plan *plan, const tcc_span *span) {
+    return (char *)(plan->bases[span->base] + (uintptr_t)span->offset); // NOLINT(performance-no-int-to-ptr)
+}
+
+static inline bool tcc_shares_device(const tcc_plan *plan) { return plan->options.local_world && plan->ranks > 1; }
+
+/* teams.c */
+int tcc_position_along(const tcc_signature *signature, int rank, tcc_axes axes);
+tcc_status tcc_add_team(tcc_plan *plan, const tcc_group *group);
+tcc_status tcc_add_program_teams(tcc_plan *plan);
+int tcc_team_of(const tcc_plan *plan, const tcc_group *group);
+
+/* agree.c */
+#define TCC_VOTE_BYTES 256
+/* Collective. If `status` is a failure on any rank, fails on all. Otherwise `all` gets each rank's `bytes`. */
+tcc_status tcc_agree(tcc_plan *plan, tcc_status status, const void *mine, void *all, size_t bytes);
+tcc_status tcc_await_stream(tcc_plan *plan, cudaStream_t stream, int timeout_ms);
+
+/* memory.c */
+tcc_status tcc_allocate(tcc_plan *plan, int base, int64_t bytes, bool zeroed);
+tcc_status tcc_allocate_buffers(tcc_plan *plan);
+
+/* symmetric.c. Mapping is collective, and leaves `has_peers` alike on all ranks. */
+tcc_status tcc_allocate_symmetric(tcc_plan *plan);
+tcc_status tcc_map_peers(tcc_plan *plan);
+void tcc_unmap_peers(tcc_plan *plan);
+
+/* lower.c, waits.c */
+tcc_status tcc_lower(tcc_plan *plan);
+tcc_status tcc_derive_waits(tcc_plan *plan);
+
+/* run.c. Enqueues actions [first, end), with the arguments that `bases` holds. */
+tcc_status tcc_enqueue(tcc_plan *plan, int first, int end, cudaStream_t stream);
+tcc_status tcc_bind_arguments(tcc_plan *plan, const void *const *args);
+tcc_status tcc_order_streams(const tcc_plan *plan, cudaStream_t first, cudaStream_t then);
+void tcc_break_plan(tcc_plan *plan);
+
+/* replay.c */
+tcc_status tcc_replay(tcc_plan *plan, cudaStream_t stream);
+void tcc_free_graphs(tcc_plan *plan);
+
+#endif

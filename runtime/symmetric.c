@@ -1,0 +1,127 @@
+/* Symmetric memory: one allocation a rank, of flags and then buffers, which the members of a team map from each other.
+ * Threads of one process use peer access, and other processes of the machine CUDA's IPC handles. */
+#include "runtime/plan.h"
+
+#include <stdio.h>
+#include <unistd.h>
+
+typedef struct {
+    uint64_t machine, process;
+    char *memory;
+    int device;
+    bool exported;
+    cudaIpcMemHandle_t handle;
+} peer_offer;
+
+static bool uses_flags(const tcc_step *step) {
+    int kind = step->kind & ~TCC_JOINED;
+    if (kind == TCC_STEP_KERNEL) return ((const tcc_kernel *)step->what)->group;
+    return kind == TCC_STEP_COLLECTIVE && ((const tcc_collective *)step->what)->strategy >= TCC_STRATEGY_PEER;
+}
+
+/* An upper bound: a step takes at most four sets of flags, each with a row for its start, its end and each piece. */
+static int64_t count_flag_bytes(const tcc_stage *stage) {
+    int64_t steps = 0, pieces = 1;
+    for (int turn = 0; turn < tcc_max(1, stage->turn_count); turn++) {
+        tcc_turn rows = stage->turn_count ? stage->turns[turn] : (tcc_turn){0, stage->step_count, 0};
+        for (int i = rows.first; i < rows.first + rows.count; i++) {
+            const tcc_step *step = &stage->steps[i];
+            steps += uses_flags(step);
+            if ((step->kind & ~TCC_JOINED) == TCC_STEP_MATMUL)
+                pieces = tcc_max(pieces, ((const tcc_matmul *)step->what)->pieces.count);
+        }
+    }
+    return tcc_round_up(steps * 4 * (TCC_FLAG_ROWS + TCC_MAX_PEERS * (2 + pieces)) * 4, TCC_ALIGNMENT);
+}
+
+tcc_status tcc_allocate_symmetric(tcc_plan *plan) {
+    plan->flag_bytes = count_flag_bytes(plan->stage);
+    TRY(tcc_allocate(plan, BASE_SYMMETRIC, plan->flag_bytes + plan->stage->symmetric_bytes, false));
+    plan->bases[BASE_SYMMETRIC] += (uintptr_t)plan->flag_bytes;
+    if (!plan->flag_bytes) return TCC_OK;
+    /* On the stream of the votes that follow, so no peer can signal before it is done. */
+    TRY_CUDA(cudaMemsetAsync(plan->allocations[BASE_SYMMETRIC], 0, (size_t)plan->flag_bytes, plan->streams[LANE_COMM]));
+    TRY_CUDA(cudaHostAlloc((void **)&plan->alarm, sizeof *plan->alarm, cudaHostAllocMapped));
+    *plan->alarm = 0;
+    return TCC_OK;
+}
+
+static uint64_t hash_text(uint64_t hash, const char *text) {
+    while (*text) hash = (hash ^ (unsigned char)*text++) * 0x100000001b3;
+    return hash;
+}
+
+/* Containers may share a host name or a process id, so each is hashed with something that they do not. */
+static void identify(peer_offer *offer) {
+    char name[256] = "", boot[64] = "", pid_space[64] = "";
+    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+    if (!file || !fgets(boot, sizeof boot, file)) gethostname(name, sizeof name - 1);
+    if (file) fclose(file);
+    if (readlink("/proc/self/ns/pid", pid_space, sizeof pid_space - 1) < 0) gethostname(name, sizeof name - 1);
+    offer->machine = hash_text(hash_text(1, name), boot);
+    offer->process = hash_text(offer->machine, pid_space) + (uint64_t)getpid();
+}
+
+/* A refusal here is a reason to fall back, not an error. */
+static bool succeeds(cudaError_t error) {
+    if (error != cudaSuccess) cudaGetLastError();
+    return error == cudaSuccess || error == cudaErrorPeerAccessAlreadyEnabled;
+}
+
+static bool map_rank(tcc_plan *plan, const peer_offer *offers, int rank) {
+    const peer_offer *mine = &offers[plan->rank], *theirs = &offers[rank];
+    tcc_peer_mapping *mapping = &plan->peers[rank];
+    if (mapping->memory || !mine->memory) return true;
+    if (theirs->process == mine->process) {
+        if (theirs->device == mine->device || succeeds(cudaDeviceEnablePeerAccess(theirs->device, 0)))
+            mapping->memory = theirs->memory;
+    } else if (theirs->machine == mine->machine && theirs->exported) {
+        void *memory = NULL;
+        mapping->imported = succeeds(cudaIpcOpenMemHandle(&memory, theirs->handle, cudaIpcMemLazyEnablePeerAccess));
+        if (mapping->imported) mapping->memory = memory;
+    }
+    return mapping->memory;
+}
+
+static tcc_status map_teams(tcc_plan *plan, peer_offer *offers, bool *mapped) {
+    peer_offer mine = {.memory = plan->allocations[BASE_SYMMETRIC], .device = plan->device};
+    identify(&mine);
+    TRY(tcc_agree(plan, TCC_OK, &mine, offers, sizeof mine));
+    for (int rank = 0; rank < plan->ranks; rank++)
+        plan->peers_in_other_processes |= offers[rank].process != mine.process;
+    if (plan->peers_in_other_processes) {
+        mine.exported = plan->flag_bytes && succeeds(cudaIpcGetMemHandle(&mine.handle, mine.memory));
+        TRY(tcc_agree(plan, TCC_OK, &mine, offers, sizeof mine));
+    }
+    for (tcc_team *team = plan->teams.items; team < plan->teams.items + plan->teams.count; team++) {
+        if (!team->wants_peers) continue;
+        bool all_mine = true;
+        for (int i = 0; i < team->size && all_mine && plan->flag_bytes; i++)
+            all_mine = map_rank(plan, offers, team->ranks[i]);
+        TRY(tcc_agree(plan, TCC_OK, &all_mine, mapped, sizeof all_mine));
+        team->has_peers = !memchr(mapped, false, (size_t)plan->ranks);
+    }
+    return TCC_OK;
+}
+
+tcc_status tcc_map_peers(tcc_plan *plan) {
+    bool wanted = false;
+    for (int i = 0; i < plan->teams.count; i++) wanted |= plan->teams.items[i].wants_peers;
+    if (!wanted) return TCC_OK;
+    plan->peers = calloc((size_t)plan->ranks, sizeof *plan->peers);
+    peer_offer *offers = calloc((size_t)plan->ranks, sizeof *offers);
+    bool *mapped = calloc((size_t)plan->ranks, sizeof *mapped);
+    tcc_status status = plan->peers && offers && mapped ? map_teams(plan, offers, mapped) : tcc_out_of_memory();
+    free(offers);
+    free(mapped);
+    return status;
+}
+
+void tcc_unmap_peers(tcc_plan *plan) {
+    if (!plan->peers) return;
+    for (int rank = 0; rank < plan->ranks; rank++)
+        if (plan->peers[rank].imported) cudaIpcCloseMemHandle(plan->peers[rank].memory);
+    free(plan->peers);
+    /* Memory must not be freed while another process maps it. */
+    if (plan->peers_in_other_processes && !plan->broken) tcc_agree(plan, TCC_OK, NULL, NULL, 0);
+}
