@@ -131,9 +131,7 @@ int build_where(Builder *b, int condition, int x, int y) {
 }
 
 int build_where_else(Builder *b, int condition, int x, double otherwise) {
-    Dtype dtype = dtype_of(b, x);
-    if (dtype_is_fp8(dtype)) x = build_cast(b, x, DT_F32);
-    return build_cast(b, build_where(b, condition, x, build_number(b, dtype_of(b, x), otherwise)), dtype);
+    return build_where(b, condition, x, build_number(b, dtype_of(b, x), otherwise));
 }
 
 int build_cast(Builder *b, int x, Dtype dtype) {

@@ -97,6 +97,9 @@ typedef enum {
     ANY_DTYPE = ORDERED | FP8,
 } DtypeSet;
 
+/* In which of its value operands an op is linear, so that a pending sum may pass through it. */
+typedef enum { LINEAR_IN_NONE, LINEAR_JOINTLY, LINEAR_IN_EACH, LINEAR_IN_FIRST } Linearity;
+
 struct Graph;
 struct Node;
 /* Completes the node's type from its operands. Returns NULL, or what is wrong. */
@@ -119,6 +122,10 @@ typedef struct {
      * has neither: it is tcc_convert<To>(x) between those four types, and then tcc_round<T> for a narrow float. */
     const char *c, *c_integer;
     int cost; /* elementwise: rough instructions for one element */
+    Linearity linear;
+    /* Elementwise: each operand's gradient in prefix notation, or NULL if it is zero. a, b and c are the operands, y is
+     * the result and d its gradient; "=" names what follows it t. */
+    const char *gradient[3];
 } OpInfo;
 
 extern const OpInfo op_table[OP_COUNT];

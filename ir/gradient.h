@@ -1,0 +1,48 @@
+/* The parts of decompose that make the backward pass. */
+#ifndef TCC_IR_GRADIENT_H
+#define TCC_IR_GRADIENT_H
+
+#include "ir/build.h"
+#include "lib/map.h"
+
+enum { BACKWARD_INSTANCE = 1 };
+
+/* What a gradient rule is given. Its builder has the tags of the node's backward work. */
+typedef struct {
+    Builder *b;
+    int index;
+    Node node;
+    int d, d_second; /* the gradients of its results; one of them may be NO_NODE */
+    int shared;      /* the rule's own, from one operand to the next; NO_NODE at first */
+} Derivation;
+
+bool has_gradient_rule(const Node *node);
+/* What a node adds to the gradient of one operand, in that operand's type, or NO_NODE for nothing. */
+int operand_gradient(Derivation *step, int operand);
+
+typedef struct {
+    int visit;     /* the last backward pass that reached the node */
+    int gradient;  /* in that pass, or NO_NODE */
+    int second;    /* the gradient of its second result */
+    bool active;   /* it depends on a value whose gradient is wanted */
+    bool is_fixed; /* a stop_gradient */
+} Adjoint;
+
+typedef struct {
+    Builder *b;
+    Diag *diag;
+    Arena *scratch;
+    Vec(Adjoint) adjoints; /* by node */
+    int visit;
+} Differentiator;
+
+/* x, through which no gradient passes. */
+int stop_gradient(Differentiator *state, int x);
+/* Appends one backward pass for the `grad` node that is the builder's origin, and replaces each of `xs` by its
+ * gradient. dy may be NO_NODE. */
+bool differentiate(Differentiator *state, int y, int dy, int *xs, int count);
+
+/* Makes backward nodes read copies of the values that are marked `recompute`. */
+Graph *copy_recomputed(Arena *arena, const Graph *graph);
+
+#endif

@@ -1,0 +1,251 @@
+/* Folds trivial nodes, merges equal ones and drops those that no output needs.
+ *
+ * Every fold gives the very bits that the node would have had, or skips a rounding that the format lets it skip. So
+ * x * 1 goes, and x + 0 stays for floats, where it changes -0. A broadcast is moved past the elementwise ops that read
+ * it, which broadcast anyway. */
+#include "ir/build.h"
+#include "ir/passes.h"
+#include "lib/map.h"
+
+#include <math.h>
+
+typedef struct {
+    Builder b;
+    Arena scratch;
+    Map known;
+    Vec(int64_t) key;
+} Simplifier;
+
+static const Node *at(const Simplifier *s, int index) { return graph_node(s->b.graph, index); }
+
+static void key_add(Simplifier *s, int64_t word) { vec_push(&s->scratch, &s->key, word); }
+
+static void key_add_bytes(Simplifier *s, const void *bytes, size_t size) {
+    key_add(s, (int64_t)size);
+    for (size_t done = 0; done < size; done += sizeof(int64_t)) {
+        int64_t word = 0;
+        memcpy(&word, (const char *)bytes + done, (size_t)min64((int64_t)(size - done), sizeof word));
+        key_add(s, word);
+    }
+}
+
+static void key_add_contraction(Simplifier *s, const Node *node) {
+    const Contraction *labels = node->attrs->contraction;
+    key_add_bytes(s, labels->a, (size_t)at(s, node->args[0])->shape.rank);
+    key_add_bytes(s, labels->b, (size_t)at(s, node->args[1])->shape.rank);
+    key_add_bytes(s, labels->result, (size_t)labels->result_rank);
+    key_add(s, labels->extent.total * (INT8_MAX + 1) + labels->extent_label);
+    key_add(s, labels->extent.block);
+    key_add_bytes(s, labels->extent.axes.axes, (size_t)labels->extent.axes.count);
+}
+
+static void key_add_group(Simplifier *s, const Attrs *attrs) {
+    key_add(s, (int64_t)attrs->group.size << 32 | attrs->root);
+    key_add_bytes(s, attrs->group.axes.axes, (size_t)attrs->group.axes.count);
+    key_add_bytes(s, attrs->group.ranks, attrs->group.ranks ? sizeof(int) * (size_t)mesh_ranks(&s->b.graph->mesh) : 0);
+    key_add_bytes(s, attrs->transfers, sizeof(Transfer) * (size_t)attrs->transfer_count);
+}
+
+static bool commutes(Op op) {
+    return op == OP_ADD || op == OP_MUL || op == OP_EQ || op == OP_NE || op == OP_AND || op == OP_OR;
+}
+
+static void make_key(Simplifier *s, const Node *node) {
+    const Attrs *a = node->attrs;
+    s->key.count = 0;
+    int flags = a->keepdim | a->soft << 1 | a->literal << 2 | a->causal << 3 | a->masked << 4 | (int)a->reduce << 5;
+    key_add(s, (int64_t)node->op | (int64_t)node->dtype << 8 | node->shape.rank << 12 | flags << 20 |
+                   (int64_t)node->section << 28 | (int64_t)node->arg_count << 32);
+    key_add(s, (int64_t)node->instance << 32 | node->stage);
+    bool swap = commutes(node->op) && node->args[0] > node->args[1];
+    for (int i = 0; i < node->arg_count; i++) key_add(s, node->args[swap ? 1 - i : i]);
+    if (op_table[node->op].class == CLASS_ELEMENTWISE) return;
+    for (int d = 0; d < node->shape.rank; d++) key_add(s, node->shape.dims[d]);
+    key_add(s, (int64_t)a->dims << 32 | a->dim | a->concat_dim << 8 | a->index << 16);
+    if (node->op == OP_SLICE || node->op == OP_PAD) key_add_bytes(s, (int64_t[]){a->start, a->step}, 16);
+    if (node->op == OP_CONSTANT || node->op == OP_PAD) key_add(s, a->value.i);
+    if (node->op == OP_TRANSPOSE) key_add_bytes(s, a->perm, (size_t)node->shape.rank);
+    if (op_table[node->op].class == CLASS_ATTENTION) key_add_bytes(s, &a->scale, sizeof a->scale);
+    if (a->values) key_add_bytes(s, a->values, sizeof(Scalar) * (size_t)shape_elements(&node->shape));
+    if (a->contraction) key_add_contraction(s, node);
+    if (a->group.size) key_add_group(s, a);
+}
+
+/* Settles the node that was just added: it stays, or gives way to an equal one. Of the two names, the one that sorts
+ * first stays, whichever node came first. */
+static int merged(Simplifier *s, int index) {
+    Graph *graph = s->b.graph;
+    Node *node = graph_node(graph, index);
+    if (!node->arg_count) node->instance = 0;
+    make_key(s, node);
+    int *slot = map_slot(&s->known, s->key.items, sizeof(int64_t) * (size_t)s->key.count);
+    if (*slot == MAP_ABSENT || *slot == index) return *slot = index;
+    Node *equal = graph_node(graph, *slot);
+    if (equal->backward == node->backward && strcmp(node->name, equal->name) < 0) {
+        equal->name = node->name;
+        equal->pos = node->pos;
+        equal->why = node->why;
+    }
+    equal->backward &= node->backward;
+    if (index == graph->nodes.count - 1) graph->nodes.count--;
+    return *slot;
+}
+
+static bool is_fill(const Node *node) { return node->op == OP_CONSTANT && !node->attrs->values; }
+
+static bool is_number(const Node *node, int number) {
+    if (!is_fill(node)) return false;
+    Scalar value = node->attrs->value;
+    return dtype_is_float(node->dtype) ? value.f == number && !signbit(value.f) : value.i == number;
+}
+
+static int refilled(Simplifier *s, int fill, Shape shape) {
+    Node copy = *at(s, fill);
+    copy.shape = shape;
+    return merged(s, graph_add(s->b.graph, copy));
+}
+
+static int expanded(Simplifier *s, int x, Shape shape) {
+    if (shape_equal(&at(s, x)->shape, &shape)) return x;
+    return is_fill(at(s, x)) ? refilled(s, x, shape) : merged(s, build_expand(&s->b, x, shape));
+}
+
+static int fold_cast(Simplifier *s, const Node *node) {
+    const Node *x = at(s, node->args[0]);
+    bool rounds = dtype_is_half(node->dtype) && !node->attrs->soft;
+    if (x->dtype == node->dtype && (!rounds || x->op == OP_INPUT)) return node->args[0];
+    if (x->op == OP_CAST && x->dtype == DT_F32 && dtype_is_float(node->dtype)) {
+        const Node *source = at(s, x->args[0]);
+        if (source->dtype == node->dtype && (!rounds || source->op == OP_INPUT)) return x->args[0];
+    }
+    if (!is_fill(x) || dtype_is_float(x->dtype) != dtype_is_float(node->dtype)) return NO_NODE;
+    Scalar value = x->attrs->value;
+    if (node->attrs->soft) return merged(s, build_number(&s->b, node->dtype, value.f));
+    if (dtype_is_float(node->dtype))
+        value.f = dtype_round(node->dtype, value.f);
+    else if (node->dtype != DT_I64)
+        return NO_NODE;
+    return merged(s, build_fill(&s->b, node->dtype, (Shape){0}, value));
+}
+
+/* In f32, as the device would. A double holds any of these exactly enough to round it once more. */
+static int fold_arithmetic(Simplifier *s, const Node *node) {
+    if (!dtype_is_float(node->dtype)) return NO_NODE;
+    for (int i = 0; i < node->arg_count; i++)
+        if (!is_fill(at(s, node->args[i]))) return NO_NODE;
+    double a = at(s, node->args[0])->attrs->value.f, b = at(s, node->args[node->arg_count - 1])->attrs->value.f, value;
+    switch (node->op) {
+    case OP_NEG: value = -a; break;
+    case OP_ADD: value = a + b; break;
+    case OP_SUB: value = a - b; break;
+    case OP_MUL: value = a * b; break;
+    case OP_DIV: value = b != 0 ? a / b : NAN; break;
+    default: return NO_NODE;
+    }
+    return isfinite(value) && fabs(value) < 1e38 ? merged(s, build_number(&s->b, node->dtype, value)) : NO_NODE;
+}
+
+static int fold_identity(const Simplifier *s, const Node *node) {
+    const Node *first = at(s, node->args[0]);
+    Op op = node->op;
+    if (op == OP_WHERE && is_fill(first)) return node->args[first->attrs->value.i ? 1 : 2];
+    if ((op == OP_NEG || op == OP_NOT) && first->op == op) return first->args[0];
+    bool adds_exactly = op == OP_SUB || op == OP_OR || (op == OP_ADD && !dtype_is_float(node->dtype));
+    if (!adds_exactly && op != OP_MUL && op != OP_DIV && op != OP_AND) return NO_NODE;
+    if (is_number(at(s, node->args[1]), !adds_exactly)) return node->args[0];
+    return commutes(op) && is_number(first, !adds_exactly) ? node->args[1] : NO_NODE;
+}
+
+static int elementwise(Simplifier *s, const Node *original, const int *map) {
+    Node node = *original;
+    int args[3] = {0};
+    node.args = args;
+    node.shape = (Shape){0};
+    for (int i = 0; i < node.arg_count; i++) {
+        const Node *arg = at(s, args[i] = map[original->args[i]]);
+        if (arg->op == OP_EXPAND && !arg->sharding) args[i] = arg->args[0];
+        if (is_fill(arg) && arg->shape.rank) args[i] = refilled(s, args[i], (Shape){0});
+        node.shape = shape_broadcast(node.shape, at(s, args[i])->shape);
+    }
+    int result = node.op == OP_CAST ? fold_cast(s, &node) : fold_identity(s, &node);
+    if (result == NO_NODE) result = fold_arithmetic(s, &node);
+    if (result == NO_NODE) result = merged(s, graph_add(s->b.graph, node));
+    return expanded(s, result, original->shape);
+}
+
+static int transposed(Simplifier *s, int x, const int8_t *perm) {
+    const Node *inner = at(s, x);
+    int8_t combined[MAX_DIMS];
+    if (inner->op == OP_TRANSPOSE) {
+        for (int d = 0; d < inner->shape.rank; d++) combined[d] = inner->attrs->perm[perm[d]];
+        perm = combined;
+        x = inner->args[0];
+    }
+    int result = build_transpose(&s->b, x, perm);
+    return result == x ? x : merged(s, result);
+}
+
+static int view(Simplifier *s, const Node *node, const int *map) {
+    int x = map[node->args[0]];
+    const Node *inner = at(s, x);
+    if (is_fill(inner)) return refilled(s, x, node->shape);
+    if (node->op == OP_TRANSPOSE) return transposed(s, x, node->attrs->perm);
+    if (shape_equal(&inner->shape, &node->shape)) return x;
+    if (node->op == OP_SLICE) {
+        bool undoes_pad = inner->op == OP_PAD && inner->attrs->start == node->attrs->start && node->attrs->step == 1 &&
+                          shape_equal(&at(s, inner->args[0])->shape, &node->shape);
+        return undoes_pad ? inner->args[0] : merged(s, build_copy(&s->b, node, map));
+    }
+    if (inner->op == node->op && !inner->sharding) x = inner->args[0];
+    if (node->op == OP_EXPAND) return expanded(s, x, node->shape);
+    int result = build_reshape(&s->b, x, node->shape);
+    return result == x ? x : merged(s, result);
+}
+
+static int simplify_node(Simplifier *s, const Node *node, const int *map) {
+    s->b.origin = *node;
+    if (node->op == OP_INPUT || node->sharding) return build_copy(&s->b, node, map);
+    if (op_table[node->op].class == CLASS_ELEMENTWISE) return elementwise(s, node, map);
+    if (op_table[node->op].class == CLASS_VIEW) return view(s, node, map);
+    if (node->op == OP_CONCAT && node->arg_count == 1) return map[node->args[0]];
+    return merged(s, build_copy(&s->b, node, map));
+}
+
+static bool *needed_nodes(Arena *scratch, const Graph *graph) {
+    bool *needed = arena_array(scratch, bool, graph->nodes.count);
+    FOR_EACH (port, graph->inputs) needed[port->node] = true;
+    FOR_EACH (port, graph->outputs) needed[port->node] = true;
+    for (int i = graph->nodes.count - 1; i >= 0; i--) {
+        const Node *node = graph_node(graph, i);
+        for (int k = 0; needed[i] && k < node->arg_count; k++) needed[node->args[k]] = true;
+    }
+    return needed;
+}
+
+/* In place: the nodes and their operand lists are this pass's own. */
+static Graph *drop_unused(Simplifier *s) {
+    Graph *graph = s->b.graph;
+    const bool *needed = needed_nodes(&s->scratch, graph);
+    int *map = arena_array(&s->scratch, int, graph->nodes.count), kept = 0;
+    for (int i = 0; i < graph->nodes.count; i++) {
+        if (!needed[i]) continue;
+        const Node *node = graph_node(graph, i);
+        for (int k = 0; k < node->arg_count; k++) ((int *)node->args)[k] = map[node->args[k]];
+        if (kept != i) *graph_node(graph, kept) = *node;
+        map[i] = kept++;
+    }
+    graph->nodes.count = kept;
+    return build_end(&s->b, map);
+}
+
+Graph *simplify(PassContext *context, const Graph *graph) {
+    Simplifier s = {.b = build_begin(context->arena, graph), .known = {.arena = &s.scratch}};
+    const bool *needed = needed_nodes(&s.scratch, graph);
+    int *map = arena_array(&s.scratch, int, graph->nodes.count);
+    for (int i = 0; i < graph->nodes.count; i++)
+        if (needed[i]) map[i] = simplify_node(&s, graph_node(graph, i), map);
+    build_end(&s.b, map);
+    Graph *result = drop_unused(&s);
+    arena_free(&s.scratch);
+    return result;
+}
