@@ -1,0 +1,108 @@
+/* Questions about a body that both the split and the emitter ask. */
+#include "codegen/body.h"
+
+static bool *body_lanes(Arena *arena, const Body *body, int width) {
+    bool *varies = arena_array(arena, bool, body->exprs.count);
+    for (int i = 0; i < body->exprs.count; i++) {
+        const Expr *expr = &body->exprs.items[i];
+        Lanes lanes = expr->index ? index_lanes(expr->index, VAR_COLUMN, width, varies) : LANES_UNIFORM;
+        /* An aligned run of indices never straddles zero. */
+        varies[i] = expr->kind == EXPR_INSIDE ? lanes == LANES_SCATTERED : lanes != LANES_UNIFORM;
+        for (int a = 0; a < EXPR_ARGS; a++) varies[i] |= expr->args[a] != NO_EXPR && varies[expr->args[a]];
+    }
+    return varies;
+}
+
+void mark_index(const Index *index, bool *needed) {
+    for (const Term *term = index->terms; term < index->terms + index->count; term++) {
+        if (term->atom->of) mark_index(term->atom->of, needed);
+        if (term->atom->kind == ATOM_VALUE) needed[term->atom->which] = true;
+    }
+}
+
+void mark_needed(const Body *body, bool *needed, const bool *known) {
+    for (int i = body->exprs.count - 1; i >= 0; i--) {
+        const Expr *expr = &body->exprs.items[i];
+        if (!needed[i] || (known && known[i])) continue;
+        if (expr->index) mark_index(expr->index, needed);
+        for (int a = 0; a < EXPR_ARGS; a++)
+            if (expr->args[a] != NO_EXPR) needed[expr->args[a]] = true;
+    }
+}
+
+int reduction_pass(const Body *body, const Reduction *reduction) {
+    int pass = body->exprs.items[reduction->value].pass;
+    return reduction->mask == NO_EXPR ? pass : (int)max64(pass, body->exprs.items[reduction->mask].pass);
+}
+
+static int last_pass(const Body *body) {
+    int last = 0;
+    FOR_EACH (reduction, body->reductions)
+        if (reduction->domain == SPAN_FULL) last = (int)max64(last, reduction_pass(body, reduction));
+    FOR_EACH (store, body->stores)
+        if (store->span == SPAN_FULL) last = (int)max64(last, body->exprs.items[store->value].pass);
+    return last;
+}
+
+int store_pass(const Plan *plan, const Body *body, const Store *store) {
+    const Buffer *buffer = plan_buffer(plan, plan->values[store->node].buffer);
+    bool overwrites_input = buffer->space == SPACE_ARGUMENT && buffer->argument < plan->graph->inputs.count;
+    return overwrites_input ? last_pass(body) : body->exprs.items[store->value].pass;
+}
+
+static void mark(bool *needed, int expr) {
+    if (expr != NO_EXPR) needed[expr] = true;
+}
+
+int stored_value(const Plan *plan, const Body *body, const Store *store) {
+    const Expr *value = &body->exprs.items[store->value];
+    bool store_rounds = value->kind == EXPR_ROUND && value->dtype == plan_node(plan, store->node)->dtype;
+    return store_rounds ? value->args[0] : store->value;
+}
+
+void mark_store(const Plan *plan, const Body *body, const Store *store, bool *needed) {
+    mark(needed, stored_value(plan, body, store));
+    mark(needed, store->guard);
+    mark_index(store->offset, needed);
+}
+
+void mark_addend(const Reduction *reduction, bool *needed) {
+    mark(needed, reduction->value);
+    mark(needed, reduction->mask);
+    mark(needed, reduction->position);
+}
+
+void mark_pass(const Plan *plan, const Body *body, int pass, bool *needed) {
+    FOR_EACH (reduction, body->reductions)
+        if (reduction->domain == SPAN_FULL && reduction_pass(body, reduction) == pass) mark_addend(reduction, needed);
+    FOR_EACH (store, body->stores)
+        if (store->span == SPAN_FULL && store_pass(plan, body, store) == pass) mark_store(plan, body, store, needed);
+}
+
+void study_body(Arena *arena, const Plan *plan, Body *body, int width) {
+    int count = body->exprs.count;
+    bool *needed = arena_array(arena, bool, count);
+    body->varies = body_lanes(arena, body, width);
+    body->needed_in = arena_array(arena, uint32_t, count);
+    body->passes = last_pass(body) + 1;
+    for (int pass = 0; pass < body->passes; pass++) {
+        memset(needed, 0, (size_t)count);
+        mark_pass(plan, body, pass, needed);
+        mark_needed(body, needed, NULL);
+        for (int i = 0; i < count; i++) body->needed_in[i] |= (uint32_t)needed[i] << pass;
+    }
+}
+
+bool is_vector_access(const Body *body, const Index *offset, int guard, int width) {
+    return index_lanes(offset, VAR_COLUMN, width, body->varies) == LANES_CONSECUTIVE &&
+           (guard == NO_EXPR || !body->varies[guard]);
+}
+
+bool waits_between_passes(const Body *body, const Tiling *tiling, int index) {
+    const Expr *expr = &body->exprs.items[index];
+    uint32_t passes = body->needed_in[index];
+    /* What every row reads alike stays in the caches. */
+    bool is_this_rows = expr->variables >> VAR_ROW & 1 || tiling->rows.size == 1;
+    return expr->kind == EXPR_LOAD && !expr->transposed && is_this_rows && passes & (passes - 1) &&
+           is_vector_access(body, expr->index, expr->args[0], tiling->width);
+}

@@ -1,0 +1,39 @@
+/* The pipeline. */
+#include "codegen/plan.h"
+#include "ir/verify.h"
+
+static const struct {
+    const char *name;
+    Graph *(*run)(PassContext *, const Graph *);
+} graph_passes[] = {
+    {"decompose", decompose},
+    {"simplify", simplify},
+    {"propagate", propagate},
+    {"partition", partition},
+    {"lower collectives", lower_collectives},
+    {"lower attention", lower_attention},
+    {"simplify", simplify},
+};
+
+static bool (*const plan_passes[])(Plan *) = {
+    legalize, overlap, choose_layouts, fuse, split, order_aliases, schedule, emit_kernels, allocate, estimate,
+};
+
+Plan *compile(Arena *arena, const Graph *graph, const CompileOptions *options, Diag *diag) {
+    Plan *plan = arena_new(arena, Plan);
+    *plan = (Plan){arena, diag, *options, options->target, .notes = {.arena = arena}};
+    PassContext context = {arena, diag, options->target, options->context_parallel,
+                           .notes = options->explain ? &plan->notes : NULL};
+    for (int i = 0; i < COUNT(graph_passes); i++) {
+        graph = graph_passes[i].run(&context, graph);
+        if (!graph || (options->verify && !graph_verify(graph, graph_passes[i].name, diag))) return NULL;
+        if (graph_passes[i].run == partition) plan->spmd = graph;
+    }
+    plan->lowered = graph;
+    plan->copied_aliases = arena_array(arena, bool, graph->outputs.count);
+    for (int i = 0; i < COUNT(plan_passes); i = plan->again ? 0 : i + 1) {
+        plan->again = false;
+        if (!plan_passes[i](plan)) return NULL;
+    }
+    return plan;
+}

@@ -1,0 +1,186 @@
+#include "codegen/cost.h"
+
+#include "codegen/matmul.h"
+#include "codegen/nest.h"
+
+/* Percentages and counts that hold for every target; the rates and latencies are the target's own. */
+enum {
+    RING_SM_SHARE = 20,     /* of the link time: matmuls slow down while NCCL's kernels hold SMs */
+    COPY_INTERFERENCE = 10, /* of the link time: copies compete with matmuls for memory and power */
+    OWN_MATMUL_SPEED = 80,  /* of cuBLASLt's: mma.sync reaches about 60% of peak where the library reaches 75% */
+    RING_STEP_LAUNCHES = 6, /* host time for one step: an NCCL group, events and the matmul */
+    PEER_STEP_LAUNCHES = 5, /* a copy, a signal, a wait and the matmul */
+    ATTENTION_SPEED = 45,   /* of cuBLASLt's */
+};
+
+static int64_t percent(int64_t ns, int64_t share) { return ns * share / 100; }
+
+int64_t gemm_ns(const Target *target, const Gemm *gemm, bool tails_overlap) {
+    static const struct {
+        int rows, columns, speed;
+    } tiles[] = {{128, 256, 100}, {256, 128, 100}, {128, 128, 92}, {64, 128, 75}, {128, 64, 75}, {64, 64, 55}};
+    int64_t elements = gemm->batch * gemm->m * gemm->n, best = MAX_COST_NS;
+    int64_t bytes =
+        (gemm->batch * gemm->m + gemm->n) * gemm->k * dtype_bytes(gemm->dtype) + elements * gemm->result_bytes;
+    for (int i = 0; i < COUNT(tiles); i++) {
+        /* Tiles shrink with the target, so that a small one ranks small products as a real one does large. */
+        int64_t shrink = target->shared_bytes_per_block < (48 << 10) ? 16 : 1;
+        int64_t rows = tiles[i].rows / shrink, columns = tiles[i].columns / shrink;
+        int64_t count = gemm->batch * ceil_div(gemm->m, rows) * ceil_div(gemm->n, columns);
+        /* With few tiles the library splits k, so idle SMs cost at most so much. */
+        int64_t paid = tails_overlap ? count : min64(round_up(count, target->sms), 4 * count);
+        int64_t flops = saturating_product(saturating_product(paid, 2 * rows * columns), gemm->k);
+        best = min64(best, matmul_ns(target, gemm->dtype, flops, 0) * 100 / tiles[i].speed);
+    }
+    int64_t one = max64(best, memory_ns(target, bytes)) + (tails_overlap ? 0 : target->launch_ns) + 1;
+    return min64(saturating_product(one, gemm->calls), MAX_COST_NS);
+}
+
+Gemm matmul_gemm(const Graph *graph, const Matmul *matmul) {
+    const Node *node = graph_node(graph, matmul->node);
+    bool rereads = matmul->slots.count && !matmul->slots.strides[MM_D];
+    for (int i = 0; i < matmul->loop_count; i++) rereads |= !matmul->loops[i].strides[MM_D];
+    return (Gemm){graph_arg(graph, node, 0)->dtype,
+                  matmul->m,
+                  matmul->n,
+                  matmul->k,
+                  matmul->batch,
+                  matmul_calls(matmul) / max64(1, matmul->slots.count),
+                  dtype_bytes(node->dtype) * (1 + rereads)};
+}
+
+int64_t matmul_step_ns(const Target *target, const Graph *graph, const Matmul *matmul) {
+    Gemm gemm = matmul_gemm(graph, matmul);
+    gemm.calls = matmul_calls(matmul);
+    return gemm_ns(target, &gemm, false);
+}
+
+static int64_t gemms_ns(const Target *target, const Gemm *gemms, int count, bool tails_overlap) {
+    int64_t ns = 0;
+    for (int i = 0; i < count; i++) ns += gemm_ns(target, &gemms[i], tails_overlap);
+    return ns;
+}
+
+int64_t site_matmuls_ns(const Target *target, const SiteShape *site) {
+    return gemms_ns(target, site->wholes, site->count, false);
+}
+
+/* One slot needs no transfer: a gather starts with it and a scatter ends with it. */
+static int64_t pipelined_ns(int members, int64_t all_matmuls, int64_t one_matmul, int64_t one_transfer) {
+    return max64(all_matmuls, (members - 1) * one_transfer + one_matmul);
+}
+
+int64_t site_ns(const Target *target, const SiteShape *site, Strategy strategy) {
+    int p = site->members;
+    int64_t sent = (p - 1) * site->slot_bytes, calls = 0;
+    if (strategy == STRATEGY_NONE) return site_matmuls_ns(target, site) + transfer_ns(site->link, sent);
+
+    for (int i = 0; i < site->count; i++) calls += site->slots[i].calls;
+    int64_t alone = gemms_ns(target, site->slots, site->count, false),
+            flowing = gemms_ns(target, site->slots, site->count, true);
+    int64_t final_sum = site->scatters ? memory_ns(target, sent) : 0;
+    Link copy = {target->copy_gb_per_s, target->copy_latency_ns};
+    if (strategy == STRATEGY_KERNEL) {
+        int64_t matmuls = site_matmuls_ns(target, site) * 100 / OWN_MATMUL_SPEED, link = transfer_ns(copy, sent);
+        return max64(matmuls, link + matmuls / p) + percent(link, COPY_INTERFERENCE) + 2 * copy.latency_ns + final_sum;
+    }
+    bool ring = strategy == STRATEGY_RING;
+    int64_t transfer = transfer_ns(ring ? site->link : copy, site->slot_bytes);
+    int64_t host = p * (calls - 1 + (ring ? RING_STEP_LAUNCHES : PEER_STEP_LAUNCHES)) * target->launch_ns;
+    int64_t device = pipelined_ns(p, (p - 1) * flowing + alone, alone, transfer);
+    int64_t interference = percent((p - 1) * transfer, ring ? RING_SM_SHARE : COPY_INTERFERENCE);
+    return max64(device + interference, host) + (ring ? 0 : 2 * copy.latency_ns) + final_sum;
+}
+
+int64_t step_bytes_sent(const Plan *plan, const Step *step) {
+    int64_t bytes = 0;
+    FOR_EACH (collective, step->collectives) bytes += node_bytes_sent(plan->graph, plan_node(plan, collective->node));
+    return bytes;
+}
+
+int64_t step_flops(const Plan *plan, const Step *step) {
+    int64_t flops = step->kind == STEP_ATTENTION ? node_flops(plan->graph, plan_node(plan, step->node)) : 0;
+    FOR_EACH (matmul, step->matmuls) flops += node_flops(plan->graph, plan_node(plan, (*matmul)->node));
+    return flops;
+}
+
+int step_copies(const Plan *plan, const Step *step, int64_t *bytes) {
+    int copies = 0;
+    *bytes = 0;
+    FOR_EACH (collective, step->collectives) {
+        const Node *node = plan_node(plan, collective->node);
+        int64_t rows = collective->keeps_own_slot;
+        for (int i = 0; node->op == OP_EXCHANGE && i < node->attrs->transfer_count; i++)
+            if (node->attrs->transfers[i].from == node->attrs->transfers[i].to)
+                rows = max64(rows, node->attrs->transfers[i].rows);
+        copies += rows > 0;
+        if (rows) *bytes += rows * (node_bytes(node) / node->shape.dims[0]);
+    }
+    return copies;
+}
+
+/* The calls that its matmuls would be, were they not cut into slots. */
+static Gemm uncut(const Graph *graph, const Matmul *matmul) {
+    Gemm gemm = matmul_gemm(graph, matmul);
+    const int64_t *strides = matmul->slots.strides;
+    *(!strides[MM_D]   ? &gemm.k
+      : !strides[MM_B] ? &gemm.m
+      : !strides[MM_A] ? &gemm.n
+                       : &gemm.batch) *= matmul->slots.count;
+    return gemm;
+}
+
+static SiteShape shape_of_site(const Plan *plan, const Step *step) {
+    const Node *first = plan_node(plan, step->collectives.items[0].node);
+    SiteShape site = {step->site->scatters, first->attrs->group.size,
+                      .link = group_link(plan->target, &plan->graph->mesh, &first->attrs->group)};
+    site.slot_bytes = step_bytes_sent(plan, step) / (site.members - 1);
+    FOR_EACH (matmul, step->matmuls) {
+        site.slots[site.count] = matmul_gemm(plan->graph, *matmul);
+        site.wholes[site.count++] = uncut(plan->graph, *matmul);
+    }
+    return site;
+}
+
+int64_t step_compute_ns(const Plan *plan, const Step *step) {
+    const Target *target = plan->target;
+    int64_t ns = 0;
+    if (step->kind == STEP_COLLECTIVE_MATMUL) {
+        SiteShape site = shape_of_site(plan, step);
+        return site_matmuls_ns(target, &site);
+    }
+    if (step->kind == STEP_ATTENTION) {
+        Dtype dtype = graph_arg(plan->graph, plan_node(plan, step->node), 0)->dtype;
+        return target->launch_ns + matmul_ns(target, dtype, step_flops(plan, step), 0) * 100 / ATTENTION_SPEED;
+    }
+    FOR_EACH (matmul, step->matmuls) ns += matmul_step_ns(target, plan->graph, *matmul);
+    FOR_EACH (nest, step->nests) {
+        const Tiling *t = &(*nest)->tiling;
+        ns += memory_ns(target, t->traffic + 2 * t->partial_bytes) + t->second_launch * target->launch_ns;
+    }
+    return ns + (step->nests.count ? target->launch_ns : 0);
+}
+
+int64_t step_ns(const Plan *plan, const Step *step) {
+    if (step->kind == STEP_COLLECTIVE_MATMUL) {
+        /* The kernel that sums a scatter's slots is a step of its own. */
+        SiteShape site = shape_of_site(plan, step);
+        site.scatters = false;
+        return site_ns(plan->target, &site, step->site->strategy);
+    }
+    return step->kind == STEP_COLLECTIVE ? step_link_ns(plan, step) : step_compute_ns(plan, step);
+}
+
+/* A group pays one latency. */
+int64_t step_link_ns(const Plan *plan, const Step *step) {
+    int64_t ns = 0, latency = 0;
+    FOR_EACH (collective, step->collectives) {
+        const Node *node = plan_node(plan, collective->node);
+        int64_t whole = collective_ns(plan->target, plan->graph, node);
+        int64_t own =
+            node->op == OP_SEND ? 0 : group_link(plan->target, &plan->graph->mesh, &node->attrs->group).latency_ns;
+        ns += whole - own;
+        latency = max64(latency, own);
+    }
+    return ns + latency;
+}

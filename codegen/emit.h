@@ -1,0 +1,31 @@
+/* What the printers of the header, the source and the reports share. */
+#ifndef TCC_CODEGEN_EMIT_H
+#define TCC_CODEGEN_EMIT_H
+
+#include "codegen/plan.h"
+
+uint64_t interface_fingerprint(const Plan *plan);
+void emit_declarations(Text *out, const Plan *plan); /* the header, within its guard */
+void emit_signature(Text *out, const Plan *plan);
+void emit_stages(Text *out, const Plan *plan); /* every table up to `stages` */
+const char *axes_initializer(Arena *arena, const AxisList *axes);
+const char *dtype_constant(Dtype dtype);
+
+const char *port_sharding_text(Arena *arena, const Mesh *mesh, const Port *port); /* "[null, tp]" */
+const char *group_text(Arena *arena, const Plan *plan, const Node *collective);   /* "over tp" */
+const char *bytes_text(Arena *arena, int64_t bytes);                              /* "1.5 MB" */
+const char *time_text(Arena *arena, int64_t ns);                                  /* microseconds, as a number */
+
+/* describe.c: a step as the report, `explain` and the pictures name it. */
+typedef struct {
+    const char *kind, *name;
+    const char *collective; /* or NULL */
+    IntVec nodes;           /* one for each of the user's names */
+    int64_t bytes_read, bytes_written, bytes_sent, flops;
+    const char *why;
+} StepFacts;
+
+StepFacts describe_step(Arena *arena, const Plan *plan, const Step *step);
+const char *collective_name(const Plan *plan, int node);
+
+#endif

@@ -1,0 +1,162 @@
+/* Writes each kernel step as a function, keeps each distinct function once, and counts what its launches move. */
+#include "codegen/traffic.h"
+#include "codegen/writer.h"
+#include "lib/escape.h"
+
+enum { NAMED_OPS = 3, LISTED_NODES = 12, COUNTER_WORDS = 32 };
+
+typedef struct {
+    Plan *plan;
+    Map by_text, names;
+    int counters; /* one buffer serves all kernels: they run in turn, and each leaves it zero */
+} Emitter;
+
+IntVec step_nodes(Arena *arena, const Plan *plan, const Step *step) {
+    IntVec nodes = {0};
+    Map seen = {.arena = arena};
+    FOR_EACH (nest, step->nests) {
+        const Body *body = (*nest)->body;
+        for (int i = 0; i < body->exprs.count + body->stores.count; i++) {
+            const Expr *expr = i < body->exprs.count ? &body->exprs.items[i] : NULL;
+            if (expr && (expr->kind == EXPR_LOAD || expr->kind == EXPR_CONSTANT)) continue;
+            int node = expr ? expr->origin : body->stores.items[i - body->exprs.count].node;
+            int *listed = map_slot_string(&seen, plan_node(plan, node)->name);
+            if (*listed == MAP_ABSENT) vec_push(arena, &nodes, node);
+            *listed = 1;
+        }
+    }
+    return nodes;
+}
+
+static const char *short_op_name(Op op) {
+    const char *name = op_table[op].name, *dot = strchr(name, '.');
+    return dot ? dot + 1 : name;
+}
+
+/* The costliest ops of the first nest, in their order. */
+static const char *describe_ops(Arena *arena, const Plan *plan, const Nest *nest) {
+    int weights[OP_COUNT] = {0};
+    Vec(Op) ops = {0};
+    FOR_EACH (expr, nest->body->exprs) {
+        bool reduces = expr->kind == EXPR_TOTAL || expr->kind == EXPR_FOLD;
+        if (!reduces && expr->kind != EXPR_OP && expr->kind != EXPR_ROUND) continue;
+        Op op = plan_node(plan, expr->kind == EXPR_FOLD ? expr->node : expr->origin)->op;
+        if (expr->kind == EXPR_ROUND && (op != OP_CAST || plan_node(plan, expr->origin)->attrs->soft)) continue;
+        if (!weights[op]) vec_push(arena, &ops, op);
+        weights[op] = reduces ? 1000 : op == OP_CAST ? 100 : 1 + op_table[op].cost;
+    }
+    Text text = {.arena = arena};
+    FOR_EACH (op, ops) {
+        int ahead = 0;
+        FOR_EACH (other, ops)
+            ahead += weights[*other] > weights[*op] || (weights[*other] == weights[*op] && other < op);
+        if (ahead < NAMED_OPS) text_printf(&text, "%s_", short_op_name(*op));
+    }
+    return ops.count ? text_string(&text) : "copy_";
+}
+
+static void add_comment(Text *text, Arena *arena, const Plan *plan, const Step *step, bool finishes) {
+    IntVec nodes = step_nodes(arena, plan, step);
+    text_add(text, finishes ? "/* The second stage of " : "/* ");
+    for (int i = 0; i < nodes.count && i < LISTED_NODES; i++)
+        text_printf(text, "%s%s", i ? ", " : "", escape_comment(arena, plan_node(plan, nodes.items[i])->name));
+    if (nodes.count > LISTED_NODES) text_printf(text, " and %d more", nodes.count - LISTED_NODES);
+    const Tiling *t = &step->nests.items[0]->tiling;
+    text_printf(text, ": %lld rows of %lld columns */\n", (long long)t->rows.size, (long long)t->columns.size);
+}
+
+static const char *parameter_list(Writer *w, Launch *launch) {
+    Text text = {.arena = w->arena};
+    for (int written = 0; written < 2; written++) {
+        FOR_EACH (parameter, w->parameters) {
+            if (parameter->written != written) continue;
+            text_printf(&text, "%s\n    %s%s *__restrict__ %s", launch->buffer_count ? "," : "",
+                        written ? "" : "const ", parameter->type, parameter->name);
+            launch->buffers[launch->buffer_count++] = parameter->buffer;
+            launch->read_count += !written;
+        }
+    }
+    if (w->takes_place) text_add(&text, ",\n    const tcc_place place");
+    launch->takes_place = w->takes_place;
+    return text_string(&text);
+}
+
+static void add_launch(Emitter *e, Writer *w, Step *step, Launch launch) {
+    Plan *plan = e->plan;
+    const char *text = phrase(w, "(%s) {\n%s}\n", parameter_list(w, &launch), text_string(&w->text));
+    const char *key = phrase(w, "%lld %d %d %s", (long long)launch.blocks, launch.threads, launch.shared_bytes, text);
+    int *index = map_slot_string(&e->by_text, key);
+    if (*index == MAP_ABSENT) {
+        *index = plan->kernels.count;
+        const char *ops = launch.finishes ? "finish_" : describe_ops(w->arena, plan, step->nests.items[0]);
+        const char *name = unique_identifier(&e->names, phrase(w, "%s%s", ops, plan_node(plan, step->node)->name));
+        Text source = {.arena = plan->arena};
+        add_comment(&source, w->arena, plan, step, launch.finishes);
+        text_printf(&source, "__global__ void __launch_bounds__(%d) %s%s", launch.threads, name,
+                    resolve_names(w, text));
+        vec_push(plan->arena, &plan->kernels, (Kernel){name, text_string(&source), launch});
+    }
+    launch.kernel = *index;
+    count_traffic(plan, step, &launch);
+    vec_push(plan->arena, &step->launches, launch);
+}
+
+static Writer new_writer(Plan *plan, Arena *arena) { return (Writer){plan, arena, {.arena = arena}, .depth = 1}; }
+
+static Scratch make_scratch(Emitter *e, const Step *step) {
+    int64_t partial_bytes = 0, counter_bytes = 0;
+    FOR_EACH (nest, step->nests) {
+        const Tiling *t = &(*nest)->tiling;
+        partial_bytes += t->partial_bytes;
+        if (t->partial_bytes || t->key_bytes) counter_bytes += 4 * COUNTER_WORDS + t->key_bytes;
+    }
+    if (counter_bytes && !e->counters)
+        e->counters = plan_add_buffer(e->plan, (Buffer){"counters", SPACE_COUNTERS, .node = NO_NODE});
+    if (counter_bytes)
+        plan_buffer(e->plan, e->counters)->bytes = max64(plan_buffer(e->plan, e->counters)->bytes, counter_bytes);
+    Scratch scratch = {.counters_buffer = e->counters};
+    const char *name = arena_printf(e->plan->arena, "%s partials", plan_node(e->plan, step->node)->name);
+    if (partial_bytes)
+        scratch.partials_buffer =
+            plan_add_buffer(e->plan, (Buffer){name, SPACE_WORKSPACE, partial_bytes, .node = NO_NODE});
+    return scratch;
+}
+
+static void emit_step(Emitter *e, Step *step) {
+    Arena arena = {0};
+    Writer w = new_writer(e->plan, &arena);
+    const Scratch first_scratch = make_scratch(e, step);
+    const Nest *lead = step->nests.items[0];
+    Scratch scratch = first_scratch;
+    Launch launch = {.threads = tiling_threads(&lead->tiling)};
+    FOR_EACH (nest, step->nests) {
+        const Tiling *t = &(*nest)->tiling;
+        const char *block = launch.blocks ? phrase(&w, "(blockIdx.x - %lld)", (long long)launch.blocks) : "blockIdx.x";
+        if (step->nests.count > 1) open_block(&w, "if (%s < %lld)", block, (long long)tiling_blocks(t));
+        emit_nest(&w, *nest, &scratch, block);
+        if (step->nests.count > 1) close_block(&w);
+        launch.blocks += tiling_blocks(t);
+        launch.shared_bytes = (int)max64(launch.shared_bytes, t->shared_bytes);
+        scratch.partials_at += t->partial_bytes / 4;
+        if (t->partial_bytes || t->key_bytes) scratch.counters_at += COUNTER_WORDS + t->key_bytes / 4;
+    }
+    add_launch(e, &w, step, launch);
+    if (lead->tiling.second_launch) {
+        w = new_writer(e->plan, &arena);
+        begin_nest(&w, lead);
+        emit_second_stage(&w, &first_scratch, true);
+        int shared_bytes = (int)min64(lead->tiling.shared_bytes, 16 + 16 * launch.threads);
+        add_launch(e, &w, step,
+                   (Launch){second_stage_blocks(&lead->tiling), launch.threads, shared_bytes, .finishes = true});
+    }
+    arena_free(&arena);
+}
+
+bool emit_kernels(Plan *plan) {
+    Emitter e = {plan, {.arena = plan->arena}, {.arena = plan->arena}, NO_BUFFER};
+    plan->kernels.count = 0;
+    for (Stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++)
+        FOR_EACH (step, stage->steps)
+            if ((*step)->kind == STEP_KERNEL) emit_step(&e, *step);
+    return true;
+}

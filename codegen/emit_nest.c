@@ -1,0 +1,412 @@
+/* The loops of a tiled nest:
+ *
+ *   for each tile of rows that the block takes      transposed loads, into shared memory
+ *     for each of the thread's rows in the tile
+ *       for each pass over the row                  then the row's totals, across its threads
+ *         for each of the thread's vectors          vector loads; the lanes; vector stores
+ *                                                   transposed stores, out of shared memory
+ *
+ * emit_finish.c has what follows them. */
+#include "codegen/writer.h"
+
+#define LL(x) ((long long)(x))
+
+/* The variables of one nest that outlive a pass. */
+typedef struct {
+    const Scratch *scratch;
+    const char **holders; /* for each expression: its tile, or its held row */
+    const char **tiles;   /* for each store */
+} Loops;
+
+static bool is_held(const Writer *w, int expr) {
+    return (w->tiling->register_steps || w->tiling->shared_steps) && waits_between_passes(w->body, w->tiling, expr);
+}
+
+static bool is_vector_load(const Writer *w, int index) {
+    const Expr *expr = &w->body->exprs.items[index];
+    if (expr->kind != EXPR_LOAD) return false;
+    return expr->transposed || (is_vector_access(w->body, expr->index, expr->args[0], w->tiling->width) &&
+                                w->tiling->width * dtype_bytes(expr->dtype) <= 16);
+}
+
+static bool is_vector_store(const Writer *w, const Store *store) {
+    return store->transposed || is_vector_access(w->body, store->offset, store->guard, w->tiling->width);
+}
+
+static bool is_in_pass(const Writer *w, const Store *store, int pass) {
+    return store->span == SPAN_FULL && store_pass(w->plan, w->body, store) == pass;
+}
+
+static const char *column_in_tile(Writer *w) {
+    return w->tiling->column_groups > 1 ? "column - first_column" : "column";
+}
+
+static void open_steps(Writer *w, bool unrolled) {
+    const Tiling *t = w->tiling;
+    const char *first = t->column_groups > 1 ? "first_column + " : "";
+    if (t->steps > 1) {
+        line(w, unrolled ? "#pragma unroll" : "#pragma unroll 4");
+        open_block(w, "for (unsigned step = 0; step < %lld; step++)", LL(t->steps));
+        line(w, "const %s column = %s(step * (%s)%d + across) * %d;", w->index_type, first, w->index_type,
+             t->row_threads, t->width);
+    } else {
+        open_block(w, "%s", "");
+        line(w, "[[maybe_unused]] const unsigned step = 0;");
+        line(w, "[[maybe_unused]] const %s column = %sacross * %d;", w->index_type, first, t->width);
+    }
+    const char *missing = w->live ? phrase(w, "!%s", w->live) : NULL;
+    if (t->columns.size % tile_columns(t)) {
+        const char *past = phrase(w, "column >= %lld", LL(t->columns.size));
+        int64_t whole_steps = t->column_groups > 1 ? 0 : t->columns.size / ((int64_t)t->row_threads * t->width);
+        if (whole_steps) past = phrase(w, "(step >= %lld && %s)", LL(whole_steps), past);
+        missing = missing ? phrase(w, "%s || %s", missing, past) : past;
+    }
+    if (missing) open_block(w, "if (!(%s))", missing);
+}
+
+static void close_steps(Writer *w, int depth) {
+    while (w->depth > depth) close_block(w);
+}
+
+static const char *vector_from_memory(Writer *w, const Expr *expr) {
+    const char *pointer = node_parameter(w, expr->node, false);
+    const char *load =
+        phrase(w, "tcc_load<%d>(&%s[%s])", w->tiling->width, pointer, index_text(w, expr->index, "column"));
+    if (expr->args[0] == NO_EXPR) return load;
+    return phrase(w, "%s ? %s : tcc_pack<%s, %d>()", expr_text(w, expr->args[0]), load, storage_type(expr->dtype),
+                  w->tiling->width);
+}
+
+static void mark_address(const Expr *expr, bool *needed) {
+    mark_index(expr->index, needed);
+    if (expr->args[0] != NO_EXPR) needed[expr->args[0]] = true;
+}
+
+static bool is_first_needed(const Writer *w, int expr, int pass) {
+    return !(w->body->needed_in[expr] & ((1u << pass) - 1));
+}
+
+/* All of a row's loads are issued before the first is used. */
+static void emit_early_loads(Writer *w, const Loops *loops, const bool *needed, int pass) {
+    bool *addresses = no_exprs(w), any = false;
+    for (int i = 0; i < w->body->exprs.count; i++) {
+        if (!needed[i] || !is_held(w, i) || !is_first_needed(w, i, pass)) continue;
+        mark_address(&w->body->exprs.items[i], addresses);
+        any = true;
+    }
+    if (!any) return;
+    bool *scope = save_scope(w);
+    int depth = w->depth;
+    open_steps(w, w->tiling->register_steps);
+    define_needed(w, addresses, LEVEL_VECTOR);
+    for (int i = 0; i < w->body->exprs.count; i++)
+        if (needed[i] && is_held(w, i) && is_first_needed(w, i, pass))
+            line(w, "%s.keep(step, %s);", loops->holders[i], vector_from_memory(w, &w->body->exprs.items[i]));
+    close_steps(w, depth);
+    restore_scope(w, scope);
+}
+
+static void emit_vector_loads(Writer *w, const Loops *loops, const bool *needed) {
+    for (int i = 0; i < w->body->exprs.count; i++) {
+        const Expr *expr = &w->body->exprs.items[i];
+        if (!needed[i] || !is_vector_load(w, i)) continue;
+        const char *pack = expr->transposed ? phrase(w, "tcc_load_shared<%d>(%s.at(row_in_tile, %s))", w->tiling->width,
+                                                     loops->holders[i], column_in_tile(w))
+                           : is_held(w, i)  ? phrase(w, "%s.at(step)", loops->holders[i])
+                                            : vector_from_memory(w, expr);
+        w->names[i] = new_name(w, plan_node(w->plan, expr->node)->name);
+        w->known[i] = w->in_array[i] = true;
+        line(w, "%s %s[%d];", compute_type(expr->dtype), w->names[i], w->tiling->width);
+        line(w, "tcc_unpack(%s, %s);", pack, w->names[i]);
+    }
+}
+
+static void emit_addends(Writer *w, Span domain, int pass) {
+    for (int i = 0; i < w->body->reductions.count; i++) {
+        const Reduction *reduction = &w->body->reductions.items[i];
+        if (reduction->domain != domain || (domain == SPAN_FULL && reduction_pass(w->body, reduction) != pass))
+            continue;
+        const char *total = reduction->span == SPAN_COLUMN ? phrase(w, "%s[step][lane]", w->totals[i]) : w->totals[i];
+        line(w, "%s = %s;", total, addend_text(w, total, reduction->value, reduction->mask, reduction->position));
+    }
+}
+
+static void emit_vector_store(Writer *w, const Loops *loops, const Store *store, const char *array) {
+    const char *pack = repack_text(w, store, array);
+    if (store->transposed) {
+        line(w, "tcc_store_shared(%s.at(row_in_tile, %s), %s);", loops->tiles[store - w->body->stores.items],
+             column_in_tile(w), pack);
+        return;
+    }
+    const char *guard = store->guard == NO_EXPR ? "" : phrase(w, "if (%s) ", expr_text(w, store->guard));
+    const char *pointer = node_parameter(w, store->node, true);
+    line(w, "%stcc_store(&%s[%s], %s);", guard, pointer, index_text(w, store->offset, "column"), pack);
+}
+
+static void emit_lanes(Writer *w, const Loops *loops, const bool *roots, int pass) {
+    const char **arrays = arena_array(w->arena, const char *, w->body->stores.count);
+    FOR_EACH (store, w->body->stores) {
+        if (!is_in_pass(w, store, pass) || !is_vector_store(w, store)) continue;
+        const Node *node = plan_node(w->plan, store->node);
+        const char *array = arrays[store - w->body->stores.items] = new_name(w, phrase(w, "%s_out", node->name));
+        line(w, "%s %s[%d];", compute_type(node->dtype), array, w->tiling->width);
+    }
+    line(w, "#pragma unroll");
+    open_block(w, "for (unsigned lane = 0; lane < %d; lane++)", w->tiling->width);
+    w->by_lane = true;
+    define_needed(w, roots, LEVEL_LANE);
+    emit_addends(w, SPAN_FULL, pass);
+    FOR_EACH (store, w->body->stores) {
+        const char *array = arrays[store - w->body->stores.items];
+        if (array)
+            line(w, "%s[lane] = %s;", array, expr_text(w, stored_value(w->plan, w->body, store)));
+        else if (is_in_pass(w, store, pass))
+            put_element(w, store, "(column + lane)");
+    }
+    w->by_lane = false;
+    close_block(w);
+    FOR_EACH (store, w->body->stores)
+        if (arrays[store - w->body->stores.items])
+            emit_vector_store(w, loops, store, arrays[store - w->body->stores.items]);
+}
+
+static void emit_pass(Writer *w, const Loops *loops, int pass) {
+    const Tiling *t = w->tiling;
+    bool *roots = no_exprs(w), *needed = no_exprs(w), *loaded = no_exprs(w), any = false;
+    mark_pass(w->plan, w->body, pass, roots);
+    for (int i = 0; i < w->body->exprs.count; i++) any |= needed[i] = w->body->needed_in[i] >> pass & 1;
+    if (!any) return;
+    define_needed(w, roots, LEVEL_ROW);
+    emit_early_loads(w, loops, needed, pass);
+
+    bool *scope = save_scope(w);
+    int depth = w->depth;
+    open_steps(w, t->register_steps || t->words[SPAN_COLUMN] || t->steps <= 4);
+    /* What is held needs no address. */
+    for (int i = 0; i < w->body->exprs.count; i++) loaded[i] = w->known[i] || is_held(w, i);
+    needed = arena_copy(w->arena, roots, (size_t)w->body->exprs.count);
+    mark_needed(w->body, needed, loaded);
+    bool *uniform = no_exprs(w);
+    for (int i = 0; i < w->body->exprs.count; i++) uniform[i] = needed[i] && level_of(w, i) < LEVEL_LANE;
+    define_needed(w, uniform, LEVEL_VECTOR);
+    emit_vector_loads(w, loops, needed);
+    emit_lanes(w, loops, roots, pass);
+    close_steps(w, depth);
+    restore_scope(w, scope);
+}
+
+static const char *first_in_row(Writer *w) { return w->live ? phrase(w, "%s && across == 0", w->live) : "across == 0"; }
+
+static void emit_row_results(Writer *w, const Loops *loops) {
+    const Tiling *t = w->tiling;
+    const char *first = first_in_row(w);
+    emit_stores(w, SPAN_ROW, false, t->column_groups > 1 ? phrase(w, "%s && first_column == 0", first) : first);
+    if (t->finish[SPAN_ROW] == FINISH_DIRECT) {
+        emit_stores(w, SPAN_ROW, true, first);
+    } else if (t->finish[SPAN_ROW]) {
+        open_block(w, "if (%s)", first);
+        emit_part(w, loops->scratch, SPAN_ROW, t->rows.size > 1 ? "row" : "0",
+                  phrase(w, "first_column / %lld", LL(tile_columns(t))));
+        close_block(w);
+    }
+    bool *addends = no_exprs(w), any = false;
+    FOR_EACH (reduction, w->body->reductions) {
+        if (reduction->domain == SPAN_ROW) mark_addend(reduction, addends);
+        any |= reduction->domain == SPAN_ROW;
+    }
+    if (!any) return;
+    define_needed(w, addends, LEVEL_ROW);
+    open_block(w, "if (%s)", first);
+    emit_addends(w, SPAN_ROW, 0);
+    close_block(w);
+}
+
+static void declare_held_rows(Writer *w, Loops *loops) {
+    const Tiling *t = w->tiling;
+    int64_t at = t->cache_at;
+    /* The widest first, so that each stays aligned. */
+    for (int bytes = 8; bytes; bytes /= 2) {
+        for (int i = 0; i < w->body->exprs.count; i++) {
+            const Expr *expr = &w->body->exprs.items[i];
+            if (!is_held(w, i) || dtype_bytes(expr->dtype) != bytes) continue;
+            loops->holders[i] = new_name(w, phrase(w, "%s_row", plan_node(w->plan, expr->node)->name));
+            line(w, "tcc_held_row<%s, %d, %d, %d> %s = {%s, {}};", storage_type(expr->dtype), t->width,
+                 t->register_steps, tiling_threads(t), loops->holders[i],
+                 t->shared_steps ? phrase(w, "tcc_shared() + %lld", LL(at)) : "nullptr");
+            at += (int64_t)t->shared_steps * tiling_threads(t) * t->width * bytes;
+        }
+    }
+}
+
+static void declare_totals(Writer *w, Span span) {
+    for (int i = 0; i < w->body->reductions.count; i++) {
+        if (w->body->reductions.items[i].span != span) continue;
+        const char *shape = span == SPAN_COLUMN ? phrase(w, "[%lld][%d]", LL(w->tiling->steps), w->tiling->width) : "";
+        line(w, "%s %s%s;", accumulator_type(w, w->body->reductions.items[i].node), w->totals[i], shape);
+    }
+}
+
+static void emit_row(Writer *w, Loops *loops) {
+    const Tiling *t = w->tiling;
+    declare_totals(w, SPAN_ROW);
+    declare_held_rows(w, loops);
+    for (int pass = 0; pass < w->body->passes; pass++) {
+        emit_pass(w, loops, pass);
+        for (int i = 0; i < w->body->reductions.count && t->row_threads > 1; i++) {
+            const Reduction *reduction = &w->body->reductions.items[i];
+            if (reduction->span == SPAN_ROW && reduction_pass(w->body, reduction) == pass)
+                line(w, "%s = tcc_reduce_row<%d, %d>(%s);", w->totals[i], t->row_threads, tiling_threads(t),
+                     w->totals[i]);
+        }
+    }
+    emit_row_results(w, loops);
+}
+
+/* How many neighbouring rows one access of a transposed tensor can take. */
+static int tile_depth(const Writer *w, const Index *offset, Dtype dtype) {
+    int depth = (int)min64(16 / dtype_bytes(dtype), w->tiling->tile_rows);
+    while (depth > 1 &&
+           (w->tiling->rows.size % depth || index_lanes(offset, VAR_ROW, depth, w->known) != LANES_CONSECUTIVE))
+        depth /= 2;
+    return depth;
+}
+
+static const char *declare_tile(Writer *w, int node, const Index *offset, int *at) {
+    const Node *tensor = plan_node(w->plan, node);
+    const char *name = new_name(w, phrase(w, "%s_tile", tensor->name));
+    line(w, "const tcc_tile<%s, %d, %d, %d, %d> %s = {tcc_shared() + %d};", storage_type(tensor->dtype),
+         w->tiling->tile_rows, tile_pitch(w->tiling), w->tiling->width, tile_depth(w, offset, tensor->dtype), name,
+         *at);
+    *at += tile_bytes(w->tiling, dtype_bytes(tensor->dtype));
+    return name;
+}
+
+/* Between a tile and memory, with neighbouring threads on neighbouring rows. */
+static void emit_transposition(Writer *w, const char *tile, int node, const Index *offset, bool stores) {
+    const Tiling *t = w->tiling;
+    int depth = tile_depth(w, offset, plan_node(w->plan, node)->dtype), groups = t->tile_rows / depth;
+    int64_t columns = min64(tile_columns(t), t->columns.size);
+    line(w, "#pragma unroll 4");
+    open_block(w, "for (unsigned i = threadIdx.x; i < %lld; i += %d)", LL(groups * columns), tiling_threads(t));
+    line(w, "const %s row = first_row + i %% %d * %d, column = %si / %d;", w->index_type, groups, depth,
+         t->column_groups > 1 ? "first_column + " : "", groups);
+    if (t->rows.size % t->tile_rows) line(w, "if (row >= %lld) continue;", LL(t->rows.size));
+    if (t->columns.size % columns) line(w, "if (column >= %lld) continue;", LL(t->columns.size));
+    const char *pointer = node_parameter(w, node, stores);
+    const char *address = phrase(w, "&%s[%s]", pointer, index_text(w, offset, "column"));
+    const char *in_tile = phrase(w, "i %% %d * %d, i / %d", groups, depth, groups);
+    if (stores)
+        line(w, "tcc_store(%s, %s.take_column(%s));", address, tile, in_tile);
+    else
+        line(w, "%s.put_column(%s, tcc_load<%d>(%s));", tile, in_tile, depth, address);
+    close_block(w);
+}
+
+static bool is_tiled_load(const Writer *w, int i) {
+    return w->body->exprs.items[i].transposed && w->body->needed_in[i];
+}
+
+static void emit_rows_of_tile(Writer *w, Loops *loops) {
+    const Tiling *t = w->tiling;
+    bool *scope = save_scope(w), repeats = t->tile_rows > t->rows_at_once;
+    const char *down = t->rows_at_once > 1 ? phrase(w, "threadIdx.x / %d", t->row_threads) : "0";
+    if (repeats) {
+        if (!t->whole_rows) line(w, "#pragma unroll");
+        open_block(w, "for (unsigned turn = 0; turn < %d; turn++)", t->tile_rows / t->rows_at_once);
+        down = phrase(w, "turn * %d + %s", t->rows_at_once, down);
+    }
+    if (t->tile_loop >= 0) {
+        line(w, "[[maybe_unused]] const unsigned row_in_tile = %s;", down);
+        down = "row_in_tile";
+    }
+    line(w, "[[maybe_unused]] const %s row = first_row + %s;", w->index_type, down);
+    if (t->rows.size % t->tile_rows) {
+        line(w, "const bool live = row < %lld;", LL(t->rows.size));
+        w->live = "live";
+    }
+    emit_row(w, loops);
+    w->live = NULL;
+    if (repeats) close_block(w);
+    restore_scope(w, scope);
+}
+
+static void emit_tiles(Writer *w, Loops *loops, const char *row_group) {
+    const Tiling *t = w->tiling;
+    const Body *body = w->body;
+    int at = t->tiles_at, loads = 0, stores = 0;
+    for (int i = 0; i < body->exprs.count; i++)
+        if (is_tiled_load(w, i) && ++loads)
+            loops->holders[i] = declare_tile(w, body->exprs.items[i].node, body->exprs.items[i].index, &at);
+    for (int i = 0; i < body->stores.count; i++)
+        if (body->stores.items[i].transposed && ++stores)
+            loops->tiles[i] = declare_tile(w, body->stores.items[i].node, body->stores.items[i].offset, &at);
+
+    bool repeats = t->row_groups * t->tile_rows < t->rows.size;
+    const char *first = t->row_groups > 1 ? phrase(w, "(%s)%s * %d", w->index_type, row_group, t->tile_rows) : "0";
+    if (repeats)
+        open_block(w, "for (%s first_row = %s; first_row < %lld; first_row += %lld)", w->index_type, first,
+                   LL(t->rows.size), LL(t->row_groups * t->tile_rows));
+    else {
+        open_block(w, "%s", "");
+        line(w, "const %s first_row = %s;", w->index_type, first);
+    }
+    for (int i = 0; i < body->exprs.count; i++)
+        if (is_tiled_load(w, i))
+            emit_transposition(w, loops->holders[i], body->exprs.items[i].node, body->exprs.items[i].index, false);
+    if (loads) line(w, "tcc_sync_block();");
+    emit_rows_of_tile(w, loops);
+    if (stores) line(w, "tcc_sync_block();");
+    for (int i = 0; i < body->stores.count; i++)
+        if (loops->tiles[i])
+            emit_transposition(w, loops->tiles[i], body->stores.items[i].node, body->stores.items[i].offset, true);
+    if ((loads || stores) && repeats) line(w, "tcc_sync_block();");
+    close_block(w);
+}
+
+/* Every block reads all the indices, and applies the rows whose target it owns. */
+static void emit_rows_in_order(Writer *w, Loops *loops, const char *row_group) {
+    const Tiling *t = w->tiling;
+    bool *scope = save_scope(w);
+    open_block(w, "for (%s row = 0; row < %lld; row++)", w->index_type, LL(t->rows.size));
+    if (t->row_groups > 1) {
+        bool *owner = no_exprs(w);
+        owner[w->body->owner] = true;
+        define_needed(w, owner, LEVEL_ROW);
+        line(w, "if ((unsigned)%s %% %lld != %s) continue;", expr_text(w, w->body->owner), LL(t->row_groups),
+             row_group);
+    }
+    emit_row(w, loops);
+    close_block(w);
+    restore_scope(w, scope);
+}
+
+/* What no row or column changes, and no total either. */
+static void define_invariants(Writer *w) {
+    bool *invariant = no_exprs(w);
+    for (int i = 0; i < w->body->exprs.count; i++)
+        invariant[i] = w->body->needed_in[i] && level_of(w, i) == LEVEL_KERNEL;
+    define_needed(w, invariant, LEVEL_KERNEL);
+}
+
+void emit_nest(Writer *w, const Nest *nest, const Scratch *scratch, const char *block) {
+    begin_nest(w, nest);
+    const Tiling *t = w->tiling;
+    Loops loops = {scratch, arena_array(w->arena, const char *, w->body->exprs.count), NULL};
+    loops.tiles = arena_array(w->arena, const char *, w->body->stores.count);
+    line(w, "const unsigned across = threadIdx.x%s;", t->rows_at_once > 1 ? phrase(w, " %% %d", t->row_threads) : "");
+    const char *row_group = t->column_groups > 1 ? phrase(w, "(%s / %lld)", block, LL(t->column_groups)) : block;
+    if (t->column_groups > 1) {
+        const char *group = t->row_groups > 1 ? phrase(w, "(%s %% %lld)", block, LL(t->column_groups)) : block;
+        line(w, "const %s first_column = (%s)%s * %lld;", w->index_type, w->index_type, group, LL(tile_columns(t)));
+    }
+    define_invariants(w);
+    emit_stores(w, SPAN_SCALAR, false, phrase(w, "%s == 0 && threadIdx.x == 0", block));
+    declare_totals(w, SPAN_COLUMN);
+    declare_totals(w, SPAN_SCALAR);
+    if (t->in_order)
+        emit_rows_in_order(w, &loops, row_group);
+    else
+        emit_tiles(w, &loops, row_group);
+    emit_totals_across_rows(w, scratch, block);
+    if ((t->partial_bytes || t->key_bytes) && !t->second_launch) emit_second_stage(w, scratch, false);
+}

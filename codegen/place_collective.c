@@ -1,0 +1,81 @@
+/* NCCL moves dense buffers. Within one member's slot any order will do, so long as both ends have the same. */
+#include "codegen/place.h"
+
+static bool has_slots(const Node *node) {
+    return node->op == OP_ALL_GATHER || node->op == OP_REDUCE_SCATTER || node->op == OP_ALL_TO_ALL ||
+           node->op == OP_EXCHANGE;
+}
+
+static int64_t slot_count(const Node *collective, const Shape *shape) {
+    return has_slots(collective) ? shape->dims[0] : 1;
+}
+
+static int64_t slot_elements(const Node *collective) {
+    return shape_elements(&collective->shape) / slot_count(collective, &collective->shape);
+}
+
+static Layout slot_order(const Node *collective, const Shape *shape, const Layout *layout) {
+    Layout inner;
+    DimLayout dims;
+    int64_t slots = slot_count(collective, shape), elements = slot_elements(collective);
+    if (!layout_by_dim(layout, shape, &dims) || !layout_of_slot(layout, slots, elements, &inner))
+        return layout_row_major(elements);
+    return inner;
+}
+
+static Layout in_slots(const Node *collective, const Shape *shape, const Layout *inner) {
+    return layout_in_slots(inner, slot_count(collective, shape), slot_elements(collective));
+}
+
+static bool can_send(const Node *collective, const Shape *shape, const Layout *layout) {
+    Layout inner = slot_order(collective, shape, layout), dense = in_slots(collective, shape, &inner);
+    return layout_equal(layout, &dense);
+}
+
+void layout_for_collective(const Plan *plan, int collective, Layout *layout) {
+    const Node *node = plan_node(plan, collective);
+    const Value *result = &plan->values[collective];
+    const Shape *shape = &graph_arg(plan->graph, node, 0)->shape;
+    bool pinned = result->buffer && can_send(node, &node->shape, result->layout);
+    Layout inner = pinned ? slot_order(node, &node->shape, result->layout) : slot_order(node, shape, layout);
+    *layout = in_slots(node, shape, &inner);
+}
+
+static Operand place_source(Plan *plan, int collective) {
+    const Node *node = plan_node(plan, collective);
+    int use = node->args[0];
+    Layout wanted = *plan->values[use].layout;
+    layout_for_collective(plan, collective, &wanted);
+    Operand places[MAX_PLACES];
+    int count = find_places(plan, use, places);
+    for (int i = 0; i < count; i++)
+        if (layout_equal(&places[i].layout, &wanted)) return places[i];
+    /* One copy is needed either way, and a gather's source is the smaller end. */
+    for (int i = 0; i < count && node->op != OP_ALL_GATHER; i++)
+        if (can_send(node, &plan_node(plan, use)->shape, &places[i].layout)) return places[i];
+    return place_use(plan, use, &wanted, "NCCL needs it dense, with each member's part in one piece");
+}
+
+static Step *step_for(Plan *plan, int node, int source) {
+    Site *site = plan->values[node].site;
+    if (site && site->scatters && (!site->step || plan->values[source].step != site->step)) {
+        plan->values[node].note = "the matmul before it cannot write its slots directly";
+        site = NULL;
+    }
+    if (!site) return plan_add_step(plan, STEP_COLLECTIVE, node);
+    if (!site->step) site->step = plan_add_step(plan, STEP_COLLECTIVE, node);
+    if (site->scatters) site->step->kind = STEP_COLLECTIVE_MATMUL;
+    site->step->site = site;
+    return site->step;
+}
+
+void place_collective(Plan *plan, int index) {
+    const Node *node = plan_node(plan, index);
+    Operand source = place_source(plan, index);
+    Layout inner = slot_order(node, &graph_arg(plan->graph, node, 0)->shape, &source.layout);
+    Layout layout = in_slots(node, &node->shape, &inner);
+    Step *step = step_for(plan, index, source.node);
+    vec_push(plan->arena, &step->collectives, (Collective){.node = index, .source = source.node});
+    vec_push(plan->arena, &step->reads, source.node);
+    place_result(plan, index, &layout, step);
+}

@@ -1,0 +1,68 @@
+#include "codegen/plan.h"
+
+void plan_count_users(Plan *plan) {
+    const Graph *graph = plan->graph;
+    plan->values = arena_array(plan->arena, Value, graph->nodes.count);
+    for (int i = 0; i < graph->nodes.count; i++) {
+        const Node *node = graph_node(graph, i);
+        plan->values[i].lent_by = plan->values[i].next_copy = plan->values[i].last_user = NO_NODE;
+        for (int a = 0; a < node->arg_count; a++) {
+            plan->values[node->args[a]].users++;
+            plan->values[node->args[a]].last_user = i;
+        }
+    }
+}
+
+int plan_add_buffer(Plan *plan, Buffer buffer) {
+    vec_push(plan->arena, &plan->buffers, buffer);
+    return plan->buffers.count - 1;
+}
+
+void plan_give_buffer(Plan *plan, int node) {
+    const Node *made = plan_node(plan, node);
+    Value *value = &plan->values[node];
+    int64_t bytes = layout_span(value->layout) * dtype_bytes(made->dtype);
+    value->buffer = plan_add_buffer(plan, (Buffer){made->name, SPACE_WORKSPACE, bytes, .node = node});
+}
+
+Step *plan_add_step(Plan *plan, StepKind kind, int node) {
+    Step *step = arena_new(plan->arena, Step);
+    *step = (Step){.kind = kind, .id = plan->steps.count, .node = node};
+    vec_push(plan->arena, &plan->steps, step);
+    return step;
+}
+
+int view_root(const Graph *graph, int node) {
+    while (node_class(graph_node(graph, node)) == CLASS_VIEW) node = graph_node(graph, node)->args[0];
+    return node;
+}
+
+bool is_library_op(const Node *node) {
+    OpClass class = node_class(node);
+    return class == CLASS_CONTRACTION || class == CLASS_COLLECTIVE || class == CLASS_ATTENTION || node->op == OP_SEND;
+}
+
+bool step_communicates(const Step *step) { return step->collectives.count > 0; }
+
+bool step_sends_from(const Plan *plan, const Step *step, int stage) {
+    const Node *node = plan_node(plan, step->node);
+    return node->op == OP_SEND && node->stage != stage;
+}
+
+IntVec step_buffers(Arena *arena, const Plan *plan, const Step *step, int stage) {
+    IntVec buffers = {0};
+    bool sends = step_sends_from(plan, step, stage), receives = !sends && plan_node(plan, step->node)->op == OP_SEND;
+    for (int i = 0; i < step->reads.count && !receives; i++)
+        vec_push(arena, &buffers, plan->values[step->reads.items[i]].buffer);
+    for (int i = 0; i < step->writes.count && !sends; i++)
+        vec_push(arena, &buffers, plan->values[step->writes.items[i]].buffer);
+    FOR_EACH (launch, step->launches)
+        for (int i = 0; i < launch->buffer_count; i++) vec_push(arena, &buffers, launch->buffers[i]);
+    return buffers;
+}
+
+const char *strategy_name(Strategy strategy) { return (const char *[]){"none", "ring", "peer", "kernel"}[strategy]; }
+
+const Graph *plan_spmd(const Plan *plan) { return plan->spmd; }
+
+Totals plan_totals(const Plan *plan) { return plan->stages[plan->busiest_stage].totals; }

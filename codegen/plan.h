@@ -1,0 +1,227 @@
+/* The plan for one rank, as the passes of this folder fill it in. compile.c has their order. */
+#ifndef TCC_CODEGEN_PLAN_H
+#define TCC_CODEGEN_PLAN_H
+
+#include "codegen/compile.h"
+#include "codegen/strides.h"
+
+enum { MAX_STEP_BUFFERS = 24, MAX_MATMUL_LOOPS = 3, NO_BUFFER = 0 };
+
+typedef enum { SPACE_NONE, SPACE_ARGUMENT, SPACE_WORKSPACE, SPACE_SYMMETRIC, SPACE_COUNTERS, SPACE_CONSTANT } Space;
+
+typedef struct {
+    const char *name;
+    Space space;
+    int64_t bytes;
+    int node;     /* the value that it was made for, or NO_NODE for a kernel's scratch */
+    int argument; /* SPACE_ARGUMENT */
+} Buffer;
+
+typedef struct Step Step;
+typedef struct Site Site;
+typedef struct Nest Nest;
+
+typedef enum {
+    MADE_INLINE,    /* computed again inside each kernel that needs it */
+    MADE_BEFORE,    /* an input or a table of constants */
+    MADE_IN_KERNEL, /* computed once, by one kernel. It needs a buffer only if another step reads it */
+    MADE_BY_STEP,   /* by a matmul, a collective or an attention kernel */
+    MADE_ABSORBED,  /* exists only inside a matmul's epilogue */
+} Made;
+
+/* What the plan knows of one node. */
+typedef struct {
+    Made made;
+    int buffer;
+    const Layout *layout; /* in its buffer; without one, the order that would suit it */
+    int users, last_user;
+    int readers;   /* the nests that read it, before any are fused */
+    int second;    /* the node for its second result, if that is used; else 0 */
+    int lent_by;   /* the use that passed its buffer up to this node, or NO_NODE */
+    int next_copy; /* a chain of the uses that hold this value in other layouts */
+    bool rounded;  /* a 16-bit value that may not stay in f32, since it is stored or compared */
+    bool unrolled; /* a reduction over so few elements that one thread does it */
+    bool alone;    /* fuses with nothing */
+    bool updates;  /* writes only some elements of a buffer that already holds the rest */
+    Step *step;
+    Site *site;
+    const char *note; /* for `explain`: why it is copied, or not overlapped */
+} Value;
+
+/* A node that has a buffer, seen through views. */
+typedef struct {
+    int node;
+    Layout layout;
+} Operand;
+
+typedef enum { STRATEGY_NONE, STRATEGY_RING, STRATEGY_PEER, STRATEGY_KERNEL } Strategy;
+
+/* Collectives and the contractions that are to run as one step with them. */
+struct Site {
+    bool scatters;
+    Strategy strategy;
+    Step *step;
+    const char *why;
+};
+
+typedef enum { MM_A, MM_B, MM_D, MM_C, MM_BIAS, MM_SCALE_A, MM_SCALE_B, MM_OPERANDS } MatmulOperand;
+
+typedef struct {
+    int64_t offset, row, column, batch;
+} Matrix;
+
+typedef struct {
+    int64_t count, strides[MM_OPERANDS];
+} MatmulLoop;
+
+/* The runtime's tcc_matmul, with nodes for buffers. */
+typedef struct {
+    int node;                 /* the contraction */
+    int holders[MM_OPERANDS]; /* NO_NODE where there is none */
+    int64_t m, n, k, batch;
+    Matrix matrices[MM_C + 1];
+    bool gelu, row_scales, accumulates;
+    bool swapped; /* a is the second operand of the contraction */
+    Extent extent;
+    MatmulLoop slots, loops[MAX_MATMUL_LOOPS];
+    int loop_count;
+} Matmul;
+
+typedef struct {
+    int node, source;
+    bool keeps_own_slot;
+} Collective;
+
+/* One launch of a generated kernel. */
+typedef struct {
+    int64_t blocks;
+    int threads, shared_bytes;
+    int read_count, buffer_count;
+    int buffers[MAX_STEP_BUFFERS];
+    bool takes_place;
+    bool finishes; /* the second stage of the launch before it */
+    int kernel;    /* index into Plan.kernels */
+    int64_t bytes_read, bytes_written;
+} Launch;
+
+typedef struct {
+    const char *name, *text;
+    Launch launch; /* the first of its launches; all have its geometry */
+} Kernel;
+
+typedef enum { STEP_KERNEL, STEP_MATMUL, STEP_COLLECTIVE, STEP_COLLECTIVE_MATMUL, STEP_ATTENTION } StepKind;
+
+typedef Vec(Step *) StepVec;
+
+/* The neighbour that a kernel would most have gained from joining, and why it did not. */
+typedef struct {
+    Step *from;
+    const char *why;
+} Apart;
+
+struct Step {
+    StepKind kind;
+    int id;   /* index into Plan.steps, until they are scheduled */
+    int node; /* gives it its name, stage and section */
+    Vec(Matmul *) matmuls;
+    Vec(Collective) collectives;
+    Site *site;
+    Vec(Nest *) nests;     /* independent of each other; each takes some blocks of the launch */
+    Vec(Operand) operands; /* attention */
+    Vec(Launch) launches;
+    IntVec reads, writes;  /* nodes that have buffers */
+    StepVec before, after; /* the steps that it depends on, and those that depend on it */
+    int level;             /* greater than that of each step before it */
+    Step *merged_into;
+    int64_t start_ns, duration_ns;
+    Apart apart;
+};
+
+/* Some of a stage's steps, for one microbatch. */
+typedef struct {
+    int first, count, microbatch;
+    int64_t start_ns;
+} Turn;
+
+/* A buffer as one stage has it. */
+typedef struct {
+    int buffer;
+    int64_t offset;
+    int copies;              /* one for each microbatch in flight; 0 for a plain buffer */
+    int first_use, last_use; /* positions among the stage's steps */
+} Placement;
+
+typedef struct {
+    StepVec steps;
+    Vec(Turn) turns;
+    Vec(Placement) buffers;
+    int64_t bytes[SPACE_CONSTANT + 1]; /* of each space */
+    Totals totals;
+} Stage;
+
+/* How far the plan goes to fit --memory-limit: each is tried if those before it were not enough. */
+typedef enum {
+    THRIFT_NONE,
+    THRIFT_WEIGHTS,
+    THRIFT_ACTIVATIONS,
+    THRIFT_NO_PREFETCH,
+    THRIFT_MOST = THRIFT_NO_PREFETCH
+} Thrift;
+
+struct Plan {
+    Arena *arena;
+    Diag *diag;
+    CompileOptions options;
+    const Target *target;
+    const Graph *spmd;    /* as partitioned */
+    const Graph *lowered; /* the same, with collectives as NCCL has them */
+    Graph *graph;         /* what the values describe */
+    Value *values;
+    bool *copied_aliases; /* for each output: it cannot be written in place, so it goes through the workspace */
+    Thrift thrift;
+    bool again; /* a pass has learnt something that an earlier one needs */
+    Vec(Buffer) buffers;
+    StepVec steps;
+    Vec(Kernel) kernels;
+    int stage_count, busiest_stage;
+    Stage *stages;
+    int64_t pipeline_ns; /* the whole of a pipelined step */
+    Text notes;
+};
+
+static inline const Node *plan_node(const Plan *plan, int node) { return graph_node(plan->graph, node); }
+static inline Buffer *plan_buffer(const Plan *plan, int buffer) { return &plan->buffers.items[buffer]; }
+static inline OpClass node_class(const Node *node) { return op_table[node->op].class; }
+
+/* Fresh values for plan->graph, with their users counted. */
+void plan_count_users(Plan *plan);
+int plan_add_buffer(Plan *plan, Buffer buffer);
+/* Gives a node a workspace buffer of its own, in the layout that its value has. */
+void plan_give_buffer(Plan *plan, int node);
+Step *plan_add_step(Plan *plan, StepKind kind, int node);
+int view_root(const Graph *graph, int node);
+bool is_library_op(const Node *node);
+bool step_communicates(const Step *step);
+/* The buffers that a step touches on this stage, each perhaps more than once. */
+IntVec step_buffers(Arena *arena, const Plan *plan, const Step *step, int stage);
+bool step_sends_from(const Plan *plan, const Step *step, int stage);    /* it is the sending end of a send */
+int step_repeats(const Plan *plan, const Step *step);                   /* in one run */
+int64_t placement_stride(const Plan *plan, const Placement *placement); /* bytes between its copies */
+const char *strategy_name(Strategy strategy);
+
+/* The passes. Those that return false have reported an error. */
+const Graph *regather(Plan *plan, const Graph *graph);
+bool legalize(Plan *plan);
+bool overlap(Plan *plan);
+bool choose_layouts(Plan *plan);
+bool fuse(Plan *plan);
+bool split(Plan *plan);
+bool order_aliases(Plan *plan);
+bool schedule(Plan *plan);
+bool schedule_pipeline(Plan *plan); /* the last part of schedule, for a pipelined graph */
+bool emit_kernels(Plan *plan);
+bool allocate(Plan *plan);
+void keep_across_turns(Plan *plan, int stage); /* the part of allocate that knows of microbatches */
+bool estimate(Plan *plan);
+
+#endif
