@@ -27,7 +27,8 @@ all: $(PRODUCTS)
 
 COMPILER_OBJECTS := $(call objects,$(COMPILER_DIRS))
 COMMAND_OBJECTS := $(call objects,cmd/tcc)
-OBJECTS := $(COMPILER_OBJECTS) $(COMMAND_OBJECTS) $(UNIT_TESTS:=.o)
+TESTING_OBJECTS := $(call objects,ir/testing)
+OBJECTS := $(COMPILER_OBJECTS) $(COMMAND_OBJECTS) $(TESTING_OBJECTS) $(UNIT_TESTS:=.o)
 
 $(OBJECTS): $(BUILD)/%.o: %.c
 	@mkdir -p $(@D)
@@ -46,7 +47,7 @@ $(COMPILER): $(COMPILER_OBJECTS)
 $(BUILD)/tcc: $(COMMAND_OBJECTS) $(COMPILER)
 	$(CC) $(CFLAGS) $(LDFLAGS) $^ $(LDLIBS) -o $@
 
-$(UNIT_TESTS): %: %.o $(COMPILER)
+$(UNIT_TESTS): %: %.o $(TESTING_OBJECTS) $(COMPILER)
 	$(CC) $(CFLAGS) $(LDFLAGS) $^ $(LDLIBS) -o $@
 
 CHOSEN_TESTS = $(filter $(BUILD)/$(T)%,$(TEST_PROGRAMS))

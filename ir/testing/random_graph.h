@@ -1,0 +1,45 @@
+/* Random graphs over all ops, with random meshes, shardings, layouts and awkward sizes. The number alone settles one.
+ */
+#ifndef TCC_IR_TESTING_RANDOM_GRAPH_H
+#define TCC_IR_TESTING_RANDOM_GRAPH_H
+
+#include "ir/graph.h"
+
+enum { MAX_SKETCH_VALUES = 96 };
+
+/* An input or a node, named v and its index. Its options are keys that shrinking may drop. */
+typedef struct {
+    const char *text, *options, *output_options;
+    Dtype dtype;
+    Shape shape;
+    bool is_input, is_output, is_dropped;
+} SketchValue;
+
+typedef struct {
+    Arena *arena;
+    uint64_t random;
+    bool exact; /* small integers, and only ops that keep them exact */
+    bool manual;
+    int microbatches, stage;
+    Mesh mesh; /* without the pipeline's axis */
+    const char *header;
+    int count;
+    SketchValue values[MAX_SKETCH_VALUES];
+} Sketch;
+
+Sketch *draw_sketch(Arena *arena, uint64_t number);
+/* As YAML. Values that nothing reads are outputs too. */
+const char *sketch_text(Arena *arena, const Sketch *sketch);
+
+/* Runs graph `number` through the passes and the evaluator. Returns NULL, or the fault and the smallest graph found
+ * that still has one. A pipeline may be refused, which sets `refused`. */
+const char *check_random_graph(Arena *arena, uint64_t number, bool *refused);
+
+/* For the generator's own files. */
+int sketch_below(Sketch *sketch, int limit);
+int64_t sketch_size(Sketch *sketch);
+int sketch_input(Sketch *sketch, Dtype dtype, Shape shape, const char *hints); /* hints may be NULL */
+/* The op, operands and attributes of a node that reads x. It may add inputs, and need not be well typed. */
+const char *draw_op(Sketch *sketch, int x);
+
+#endif
