@@ -69,6 +69,8 @@ static int add(Builder *b, Expr expr) {
     return *id = b->body->exprs.count - 1;
 }
 
+static Op op_of_reduce(ReduceOp reduce) { return reduce == REDUCE_MAX ? OP_MAXIMUM : reduce == REDUCE_MIN ? OP_MINIMUM : OP_ADD; }
+
 static Dtype dtype_of(const Builder *b, int expr) { return b->body->exprs.items[expr].dtype; }
 
 static int with_constant(Builder *b, ExprKind kind, Dtype dtype, int arg, Scalar constant) {
@@ -363,6 +365,20 @@ static int unrolled_at(Builder *b, int index, const Point *at, int guard) {
     return accumulator;
 }
 
+/* In the members' order, so that all get the same bits. */
+static int peer_sum_at(Builder *b, const Node *node, const Point *at) {
+    int source = node->args[0], total = NO_EXPR;
+    for (int member = 0; member < node->attrs->group.size; member++) {
+        Expr expr = expr_of(EXPR_LOAD, node->dtype, NO_EXPR, NO_EXPR, NO_EXPR);
+        expr.node = b->plan->values[source].held_by;
+        expr.index = offset_of(b, source, at);
+        expr.constant.i = member + 1;
+        int addend = add(b, expr);
+        total = member ? operate(b, op_of_reduce(node->attrs->reduce), node->dtype, total, addend, NO_EXPR) : addend;
+    }
+    return total;
+}
+
 static int result_of(Builder *b, int node, int accumulator) {
     const Node *result = plan_node(b->plan, node);
     return with_constant(b, EXPR_RESULT, result->dtype, accumulator, (Scalar){.i = result->op == OP_RESULT});
@@ -385,6 +401,7 @@ static int compute(Builder *b, int index, const Point *at, int guard) {
     case CLASS_VIEW: return view_at(b, node, at, guard);
     case CLASS_INDEX: return indexed_at(b, node, at, guard);
     case CLASS_REDUCTION: return result_of(b, index, unrolled_at(b, index, at, guard));
+    case CLASS_COLLECTIVE: return peer_sum_at(b, node, at);
     case CLASS_RESULT: return result_of(b, index, unrolled_at(b, node->args[0], at, guard));
     default: break;
     }
@@ -479,10 +496,9 @@ static void add_update(Builder *b, int index, const Point *at) {
 
 static int accumulate_at(Builder *b, int index, const Point *at) {
     const Node *node = plan_node(b->plan, index);
-    ReduceOp reduce = node->attrs->reduce;
     int addend = convert(b, node->dtype, value_at(b, node->args[0], at, NO_EXPR));
     int later = with_index(b, EXPR_INSIDE, DT_BOOL, index_affine(b->pool, microbatch(b), 1, -1));
-    Op op = reduce == REDUCE_MAX ? OP_MAXIMUM : reduce == REDUCE_MIN ? OP_MINIMUM : OP_ADD;
+    Op op = op_of_reduce(node->attrs->reduce);
     return choose(b, node->dtype, later, operate(b, op, node->dtype, load(b, index, at, later), addend, NO_EXPR),
                   addend);
 }

@@ -10,6 +10,9 @@ enum {
     OWN_MATMUL_SPEED = 80,  /* of cuBLASLt's: mma.sync reaches about 60% of peak where the library reaches 75% */
     RING_STEP_LAUNCHES = 6, /* host time for one step: an NCCL group, events and the matmul */
     PEER_STEP_LAUNCHES = 5, /* a copy, a signal, a wait and the matmul */
+    PEER_LOAD_SPEED = 70,   /* of a copy engine's: kernels that load from peers */
+    ONE_SHOT_LATENCY = 300, /* of a copy's: a launch and two rounds of signals */
+    TWO_SHOT_LATENCY = 430,
     ATTENTION_SPEED = 45,   /* of cuBLASLt's */
 };
 
@@ -92,9 +95,21 @@ int64_t site_ns(const Target *target, const SiteShape *site, Strategy strategy) 
     return max64(device + interference, host) + (ring ? 0 : 2 * copy.latency_ns) + final_sum;
 }
 
+static int64_t bytes_sent_by(const Graph *graph, const Node *node, Strategy strategy) {
+    bool one_shot = node->op == OP_ALL_REDUCE && strategy == STRATEGY_KERNEL;
+    return one_shot ? (node->attrs->group.size - 1) * node_bytes(node) : node_bytes_sent(graph, node);
+}
+
+int64_t reduction_ns(const Target *target, const Graph *graph, const Node *node, Strategy strategy) {
+    if (strategy == STRATEGY_NONE) return collective_ns(target, graph, node);
+    int64_t read = strategy == STRATEGY_KERNEL ? (node->attrs->group.size - 1) * node_bytes(node) : node_bytes_sent(graph, node);
+    int64_t latency = percent(target->copy_latency_ns, strategy == STRATEGY_KERNEL ? ONE_SHOT_LATENCY : TWO_SHOT_LATENCY);
+    return transfer_ns((Link){percent(target->copy_gb_per_s, PEER_LOAD_SPEED), latency}, read);
+}
+
 int64_t step_bytes_sent(const Plan *plan, const Step *step) {
-    int64_t bytes = 0;
-    FOR_EACH (collective, step->collectives) bytes += node_bytes_sent(plan->graph, plan_node(plan, collective->node));
+    int64_t bytes = step->peer_sum ? bytes_sent_by(plan->graph, plan_node(plan, step->peer_sum), STRATEGY_KERNEL) : 0;
+    FOR_EACH(collective, step->collectives) bytes += bytes_sent_by(plan->graph, plan_node(plan, collective->node), step->strategy);
     return bytes;
 }
 
@@ -166,8 +181,10 @@ int64_t step_ns(const Plan *plan, const Step *step) {
         /* The kernel that sums a scatter's slots is a step of its own. */
         SiteShape site = shape_of_site(plan, step);
         site.scatters = false;
-        return site_ns(plan->target, &site, step->site->strategy);
+        return site_ns(plan->target, &site, step->strategy);
     }
+    if (step->peer_sum) return step_compute_ns(plan, step) - plan->target->launch_ns + reduction_ns(plan->target, plan->graph, plan_node(plan, step->peer_sum), STRATEGY_KERNEL);
+    if (step->kind == STEP_COLLECTIVE && step->strategy) return reduction_ns(plan->target, plan->graph, plan_node(plan, step->node), step->strategy);
     return step->kind == STEP_COLLECTIVE ? step_link_ns(plan, step) : step_compute_ns(plan, step);
 }
 

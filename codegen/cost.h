@@ -34,6 +34,9 @@ int64_t site_matmuls_ns(const Target *target, const SiteShape *site); /* uncut, 
 /* From start to end, with what the sum of a scatter's slots adds to the kernel after it. */
 int64_t site_ns(const Target *target, const SiteShape *site, Strategy strategy);
 
+/* A lone all-reduce or reduce. */
+int64_t reduction_ns(const Target *target, const Graph *graph, const Node *node, Strategy strategy);
+
 int64_t step_ns(const Plan *plan, const Step *step);
 int64_t step_compute_ns(const Plan *plan, const Step *step); /* what it would take if communication were free */
 int64_t step_link_ns(const Plan *plan, const Step *step);    /* what its collectives would take alone */

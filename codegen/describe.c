@@ -142,7 +142,9 @@ static void explain_collective(Text *why, const Plan *plan, const Step *step, co
                        : arena_printf(why->arena, "'%s', as written at line %d", node->name, node->pos.line));
     if (collective->keeps_own_slot) sentence(why, "later steps read it too, so this rank's slot is copied in");
     const char *note = plan->values[collective->node].note;
-    if (step->kind == STEP_COLLECTIVE && note) sentence(why, "not inside a matmul: %s", note);
+    Strategy strategy = plan->values[collective->node].strategy;
+    if (strategy) sentence(why, "%s over peer memory (%s)", strategy == STRATEGY_KERNEL ? "one-shot" : "two-shot", note);
+    else if (step->kind == STEP_COLLECTIVE && note) sentence(why, "left to NCCL: %s", note);
 }
 
 static void add_node(Arena *arena, const Plan *plan, IntVec *nodes, int node) {
@@ -157,7 +159,7 @@ static void describe_library_step(Arena *arena, const Plan *plan, const Step *st
         explain_collective(why, plan, step, collective);
     }
     if (step->kind == STEP_COLLECTIVE_MATMUL)
-        sentence(why, "hidden by %s (%s)", strategy_name(step->site->strategy), step->site->why);
+        sentence(why, "hidden by %s (%s)", strategy_name(step->strategy), step->site->why);
     FOR_EACH (matmul, step->matmuls) {
         int node = (*matmul)->node;
         for (; node != (*matmul)->holders[MM_D]; node = plan->values[node].last_user)
@@ -175,7 +177,13 @@ StepFacts describe_step(Arena *arena, const Plan *plan, const Step *step) {
     Text why = {.arena = arena};
     facts.bytes_sent = step_bytes_sent(plan, step);
     facts.flops = step_flops(plan, step);
-    if (step_communicates(step)) facts.collective = collective_name(plan, step->collectives.items[0].node);
+    facts.collective_node = step_communicates(step) ? step->collectives.items[0].node : step->peer_sum;
+    facts.strategy = step->peer_sum ? STRATEGY_KERNEL : step->strategy;
+    if (facts.collective_node) facts.collective = collective_name(plan, facts.collective_node);
+    if (step->peer_sum) {
+        facts.kind = "collective";
+        explain_collective(&why, plan, step, &(Collective){.node = step->peer_sum});
+    }
     if (step->launches.count) {
         facts.name = plan->kernels.items[step->launches.items[0].kernel].name;
         facts.nodes = step_nodes(arena, plan, step);

@@ -7,7 +7,7 @@
 uint64_t interface_fingerprint(const Plan *plan);
 void emit_declarations(Text *out, const Plan *plan); /* the header, within its guard */
 void emit_signature(Text *out, const Plan *plan);
-void emit_stages(Text *out, const Plan *plan); /* every table up to `stages` */
+void emit_stages(Text *out, const Plan *plan); /* the kernels, and every table up to `stages` */
 const char *axes_initializer(Arena *arena, const AxisList *axes);
 const char *dtype_constant(Dtype dtype);
 
@@ -20,6 +20,8 @@ const char *time_text(Arena *arena, int64_t ns);                                
 typedef struct {
     const char *kind, *name;
     const char *collective; /* or NULL */
+    int collective_node;
+    Strategy strategy;
     IntVec nodes;           /* one for each of the user's names */
     int64_t bytes_read, bytes_written, bytes_sent, flops;
     const char *why;

@@ -77,14 +77,24 @@ static const char *parameter_list(Writer *w, Launch *launch) {
         }
     }
     if (w->takes_place) text_add(&text, ",\n    const tcc_place place");
+    if (w->reads_peers) text_add(&text, ",\n    const tcc_peers peers");
     launch->takes_place = w->takes_place;
     return text_string(&text);
+}
+
+static const char *group_key(Writer *w, const Group *group) {
+    Text key = {.arena = w->arena};
+    for (int i = 0; i < group->axes.count; i++) text_printf(&key, "a%d", group->axes.axes[i]);
+    for (int i = 0; group->ranks && i < mesh_ranks(&w->plan->graph->mesh); i++) text_printf(&key, "r%d", group->ranks[i]);
+    return text_string(&key);
 }
 
 static void add_launch(Emitter *e, Writer *w, Step *step, Launch launch) {
     Plan *plan = e->plan;
     const char *text = phrase(w, "(%s) {\n%s}\n", parameter_list(w, &launch), text_string(&w->text));
-    const char *key = phrase(w, "%lld %d %d %s", (long long)launch.blocks, launch.threads, launch.shared_bytes, text);
+    launch.peer_sum = w->reads_peers ? step->peer_sum : 0;
+    const char *group = launch.peer_sum ? group_key(w, &plan_node(plan, launch.peer_sum)->attrs->group) : "";
+    const char *key = phrase(w, "%lld %d %d %s %s", (long long)launch.blocks, launch.threads, launch.shared_bytes, group, text);
     int *index = map_slot_string(&e->by_text, key);
     if (*index == MAP_ABSENT) {
         *index = plan->kernels.count;
@@ -125,6 +135,7 @@ static Scratch make_scratch(Emitter *e, const Step *step) {
 static void emit_step(Emitter *e, Step *step) {
     Arena arena = {0};
     Writer w = new_writer(e->plan, &arena);
+    w.reads_peers = step->peer_sum;
     const Scratch first_scratch = make_scratch(e, step);
     const Nest *lead = step->nests.items[0];
     Scratch scratch = first_scratch;

@@ -69,9 +69,7 @@ static void close_steps(Writer *w, int depth) {
 }
 
 static const char *vector_from_memory(Writer *w, const Expr *expr) {
-    const char *pointer = node_parameter(w, expr->node, false);
-    const char *load =
-        phrase(w, "tcc_load<%d>(&%s[%s])", w->tiling->width, pointer, index_text(w, expr->index, "column"));
+    const char *load = phrase(w, "tcc_load%s", load_arguments(w, expr, phrase(w, "<%d>", w->tiling->width), "column"));
     if (expr->args[0] == NO_EXPR) return load;
     return phrase(w, "%s ? %s : tcc_pack<%s, %d>()", expr_text(w, expr->args[0]), load, storage_type(expr->dtype),
                   w->tiling->width);
@@ -399,6 +397,7 @@ void emit_nest(Writer *w, const Nest *nest, const Scratch *scratch, const char *
         const char *group = t->row_groups > 1 ? phrase(w, "(%s %% %lld)", block, LL(t->column_groups)) : block;
         line(w, "const %s first_column = (%s)%s * %lld;", w->index_type, w->index_type, group, LL(tile_columns(t)));
     }
+    if (w->reads_peers) line(w, "tcc_peers_arrive(peers);");
     define_invariants(w);
     emit_stores(w, SPAN_SCALAR, false, phrase(w, "%s == 0 && threadIdx.x == 0", block));
     declare_totals(w, SPAN_COLUMN);
@@ -408,5 +407,6 @@ void emit_nest(Writer *w, const Nest *nest, const Scratch *scratch, const char *
     else
         emit_tiles(w, &loops, row_group);
     emit_totals_across_rows(w, scratch, block);
+    if (w->reads_peers) line(w, "tcc_peers_leave(peers);");
     if ((t->partial_bytes || t->key_bytes) && !t->second_launch) emit_second_stage(w, scratch, false);
 }

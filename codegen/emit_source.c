@@ -2,19 +2,6 @@
 #include "codegen/emit.h"
 #include "lib/escape.h"
 
-static void add_kernels(Text *out, const Plan *plan) {
-    if (!plan->kernels.count) return;
-    text_add(out, "namespace kernels {\n\n");
-    FOR_EACH (kernel, plan->kernels) {
-        const Launch *launch = &kernel->launch;
-        text_printf(out, "%sconst tcc_kernel %s_launch = {\n    TCC_KERNEL(%s), %lld, %d, %d, %d, %d, %d};\n\n",
-                    kernel->text, kernel->name, kernel->name, (long long)launch->blocks, launch->threads,
-                    launch->shared_bytes, launch->read_count, launch->buffer_count - launch->read_count,
-                    launch->takes_place);
-    }
-    text_add(out, "} // namespace kernels\n\n");
-}
-
 static int least_arch(const Plan *plan) {
     int arch = 80;
     FOR_EACH (step, plan->steps)
@@ -45,12 +32,13 @@ void print_cuda(Text *out, const Plan *plan, const char *header_name) {
         text_printf(out, "#include \"%s\"\n", header_name);
     else
         emit_declarations(out, plan);
-    text_add(out, "\n#include <tcc_kernels.cuh>\n#include <tcc_tables.h>\n\n");
+    bool reads_peers = false;
+    FOR_EACH(kernel, plan->kernels) reads_peers |= kernel->launch.peer_sum;
+    text_printf(out, "\n#include <tcc_kernels.cuh>\n%s#include <tcc_tables.h>\n\n", reads_peers ? "#include <tcc_peers.cuh>\n" : "");
     text_printf(
         out, "static_assert(%s_FINGERPRINT == 0x%016llxull, \"the header is from another version of the graph\");\n\n",
         name, (unsigned long long)interface_fingerprint(plan));
     text_add(out, "namespace {\n\n");
-    add_kernels(out, plan);
     emit_stages(out, plan);
     emit_signature(out, plan);
     text_printf(

@@ -125,7 +125,7 @@ static const char *describe_collective(Tables *t, const Step *step, const Collec
     text_printf(&text, "{\n    %s, &%s, %s, %lld, %s, %d, %s, %d", sends ? "TCC_SEND" : kinds[node->op], group,
                 dtype_constant(node->dtype), LL(shape_elements(&node->shape) / (in_slots ? node->shape.dims[0] : 1)),
                 reductions[node->attrs->reduce], root,
-                strategies[step->kind == STEP_COLLECTIVE_MATMUL ? step->site->strategy : STRATEGY_NONE],
+                strategies[step->strategy],
                 collective->keeps_own_slot);
     if (transfers) text_printf(&text, ", %d, %s", node->attrs->transfer_count, transfers);
     text_add(&text, "}");
@@ -170,7 +170,7 @@ static const char *summary(Tables *t, const Step *step) {
     const char *name = collective_name(t->plan, step->collectives.items[0].node),
                *group = group_text(t->arena, t->plan, node);
     if (step->kind == STEP_COLLECTIVE) return arena_printf(t->arena, "%s %s", name, group);
-    return arena_printf(t->arena, "%s %s, hidden by %s", name, group, strategy_name(step->site->strategy));
+    return arena_printf(t->arena, "%s %s, hidden by %s", name, group, strategy_name(step->strategy));
 }
 
 static void add_step(Tables *t, const Step *step) {
@@ -258,6 +258,19 @@ static void add_stage(Tables *t, Text *out, Text *list) {
     text_add(list, "},\n");
 }
 
+static void add_kernel(Tables *t, Text *out, const Kernel *kernel) {
+    const Launch *launch = &kernel->launch;
+    text_printf(out, "%sconst tcc_kernel %s_launch = {\n    TCC_KERNEL(%s), %lld, %d, %d, %d, %d, %d", kernel->text, kernel->name, kernel->name,
+                LL(launch->blocks), launch->threads, launch->shared_bytes, launch->read_count, launch->buffer_count - launch->read_count, launch->takes_place);
+    if (launch->peer_sum) {
+        const Node *sum = plan_node(t->plan, launch->peer_sum);
+        int buffer = t->plan->values[t->plan->values[sum->args[0]].held_by].buffer, position = 0;
+        while (launch->buffers[position] != buffer) position++;
+        text_printf(out, ", &shapes::%s, %d", describe_group(t, sum), position);
+    }
+    text_add(out, "};\n\n");
+}
+
 void emit_stages(Text *out, const Plan *plan) {
     Arena arena = {0};
     Tables t = {
@@ -265,8 +278,11 @@ void emit_stages(Text *out, const Plan *plan) {
     t.buffer_names = arena_array(&arena, const char *, plan->buffers.count);
     Text stages = {.arena = &arena}, list = {.arena = &arena};
     for (t.stage = 0; t.stage < plan->stage_count; t.stage++) add_stage(&t, &stages, &list);
+    Text kernels = {.arena = &arena};
+    FOR_EACH(kernel, plan->kernels) add_kernel(&t, &kernels, kernel);
     if (t.descriptions.length)
         text_printf(out, "namespace shapes {\n\n%s\n} // namespace shapes\n\n", text_string(&t.descriptions));
+    if (kernels.length) text_printf(out, "namespace kernels {\n\n%s} // namespace kernels\n\n", text_string(&kernels));
     text_append(out, stages.data, stages.length);
     text_add(out, "/* buffers, steps, and the bytes of workspace, of symmetric memory and of counters */\n");
     text_printf(out, "const tcc_stage stages[] = {\n%s};\n\n", text_string(&list));

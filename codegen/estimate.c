@@ -11,9 +11,13 @@ static void add_step(const Plan *plan, int stage, const Step *step, Totals *tota
     bool receives = plan_node(plan, step->node)->op == OP_SEND && !step_sends_from(plan, step, stage);
     totals->kernels += repeats * (step->launches.count + step_copies(plan, step, &copied));
     totals->kernel_bytes += repeats * 2 * copied;
+    if (step->kind == STEP_COLLECTIVE && step->strategy) { /* the runtime's own kernels */
+        totals->kernels += repeats * (step->strategy == STRATEGY_PEER ? 2 : 1);
+        totals->kernel_bytes += repeats * 2 * node_bytes(plan_node(plan, step->node));
+    }
     FOR_EACH (launch, step->launches) totals->kernel_bytes += repeats * (launch->bytes_read + launch->bytes_written);
     totals->matmuls += step->matmuls.count;
-    totals->collectives += step->collectives.count;
+    totals->collectives += step->collectives.count + !!step->peer_sum;
     totals->bytes_sent += receives ? 0 : repeats * step_bytes_sent(plan, step);
     *compute_ns += repeats * step_compute_ns(plan, step);
     totals->estimated_ns = max64(totals->estimated_ns, step->start_ns + step->duration_ns);

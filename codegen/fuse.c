@@ -34,6 +34,7 @@ static int64_t tiling_cost(const Target *target, const Tiling *t) {
 
 typedef struct {
     bool alone, forward, recomputed;
+    int peer_sums;
 } Traits;
 
 static Traits traits_of(const Plan *plan, const Nest *nest) {
@@ -42,7 +43,8 @@ static Traits traits_of(const Plan *plan, const Nest *nest) {
         if (walk->kind != WALK_DOMAIN) continue;
         const Node *node = plan_node(plan, walk->node);
         traits.alone |= plan->values[walk->node].alone;
-        traits.recomputed |= node->instance != 0;
+        traits.recomputed |= is_recomputed(node);
+        traits.peer_sums += plan->values[walk->node].over_peers;
         traits.forward |= !node->backward && !node->instance;
     }
     return traits;
@@ -53,6 +55,7 @@ const char *why_not_together(const Plan *plan, const Step *a, const Step *b) {
     if (node_a->stage != node_b->stage || node_a->section != node_b->section)
         return "they run in different parts of the pipeline";
     Traits of_a = traits_of(plan, nest_of(a)), of_b = traits_of(plan, nest_of(b));
+    if (of_a.peer_sums && of_b.peer_sums) return "each waits for its peers";
     if ((of_a.recomputed && of_b.forward) || (of_b.recomputed && of_a.forward))
         return "one is recomputed for the backward pass";
     return NULL;
@@ -73,6 +76,9 @@ static const char *judge(const Plan *plan, const Nest *a, const Nest *b, Nest *j
     if (!joined) return "they walk their shared tensor in ways that do not line up";
     if (joined->operations > MAX_KERNEL_OPERATIONS || nest_buffers(plan, joined) > MAX_STEP_BUFFERS - SCRATCH_BUFFERS)
         return "the kernel would be too long";
+    FOR_EACH(walk, joined->walks)
+        if (walk->kind == WALK_READ && plan->values[walk->member].over_peers && nest_find(joined, WALK_WRITE, walk->node))
+            return "the peers read what one of them computes";
     if (!nest_overwrites_safely(plan, joined)) return "one overwrites an input that the other reads elsewhere";
     const char *fault = tile_nest(plan, joined, (TilingRequest){0}, &joined->tiling);
     if (fault) return fault;

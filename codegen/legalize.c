@@ -14,7 +14,6 @@ static int use_of(Builder *b, int x) {
     if (at_value.origin.op == OP_ACCUMULATE || at_value.origin.op == OP_COLLECT)
         at_value.origin.section = SECTION_AFTER;
     if (graph_node(b->graph, view_root(b->graph, x))->op == OP_INPUT) at_value.origin.stage = b->origin.stage;
-    at_value.origin.backward |= b->origin.backward && at_value.origin.instance;
     return build_identity(&at_value, x);
 }
 

@@ -117,7 +117,7 @@ void choose_members(Plan *plan) {
     for (int i = 0; i < graph->nodes.count; i++) {
         const Node *node = graph_node(graph, i);
         Value *value = &plan->values[i];
-        if (value->made != MADE_INLINE && value->made != MADE_IN_KERNEL) continue;
+        if ((value->made != MADE_INLINE && value->made != MADE_IN_KERNEL) || value->over_peers) continue;
         value->unrolled = node_class(node) == CLASS_REDUCTION && should_unroll(plan, node);
         if (must_be_member(plan, i)) make_member(plan, i);
 

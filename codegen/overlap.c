@@ -112,8 +112,8 @@ static const char *why_not(const Plan *plan, const Node *collective, const SiteS
     if (strategy <= STRATEGY_RING) return NULL;
     if (group_spans_nodes(plan->target, &plan->graph->mesh, &collective->attrs->group)) return "its group spans nodes";
     if (!plan->target->copy_gb_per_s) return "the target has no peer access";
-    (void)shape;
-    return "it is not built yet";
+    if (shape->members > MAX_PEERS) return "its group has more than 16 members";
+    return strategy == STRATEGY_KERNEL ? "it is not built yet" : NULL;
 }
 
 static const char *microseconds(Arena *arena, int64_t ns) {
@@ -314,6 +314,31 @@ static void find_sites(Search *s) {
     }
 }
 
+/* A small all-reduce or reduce is quicker over peer memory: `kernel` reads all of each member's operand, and `peer`
+ * reduces a part on each rank and then collects the parts. */
+static void choose_for_reduction(Plan *plan, int index) {
+    const Node *node = plan_node(plan, index);
+    Value *value = &plan->values[index];
+    SiteShape shape = shape_for(plan, node, false);
+    Overlap asked = plan->options.overlap;
+    if (asked == OVERLAP_RING || why_not(plan, node, &shape, STRATEGY_PEER) || !dtype_is_float(node->dtype)) return;
+    Text why = {.arena = plan->arena};
+    int64_t best = INT64_MAX;
+    for (Strategy strategy = STRATEGY_NONE; strategy <= STRATEGY_KERNEL; strategy++) {
+        if (strategy == STRATEGY_RING || (strategy == STRATEGY_PEER && node->op == OP_REDUCE)) continue;
+        int64_t ns = reduction_ns(plan->target, plan->graph, node, strategy);
+        text_printf(&why, "%s%s %s", strategy ? ", " : "estimated: ", strategy_name(strategy), microseconds(plan->arena, ns));
+        /* One-shot takes no launch of its own if a kernel follows. */
+        if (strategy == STRATEGY_KERNEL && node->op == OP_ALL_REDUCE) ns -= plan->target->launch_ns;
+        if (ns < best) value->strategy = strategy;
+        best = min64(best, ns);
+    }
+    value->note = text_string(&why);
+    if (asked == OVERLAP_AUTO) return;
+    value->strategy = asked == OVERLAP_PEER && node->op == OP_ALL_REDUCE ? STRATEGY_PEER : STRATEGY_KERNEL;
+    value->note = "as asked";
+}
+
 /* Returns the old nodes' new numbers; a scatter's is that of its all-to-all. */
 static int *rewrite_scatters(const Search *s) {
     const Graph *graph = s->plan->graph;
@@ -350,5 +375,7 @@ bool overlap(Plan *plan) {
             arena_copy(plan->arena, &found->site, sizeof *site);
         FOR_EACH (member, found->members) plan->values[renumbered[*member]].site = site;
     }
+    for (int i = 0; i < plan->graph->nodes.count; i++)
+        if (plan_node(plan, i)->op == OP_ALL_REDUCE || plan_node(plan, i)->op == OP_REDUCE) choose_for_reduction(plan, i);
     return true;
 }

@@ -69,13 +69,57 @@ static Step *step_for(Plan *plan, int node, int source) {
     return site->step;
 }
 
+static Buffer *buffer_of(const Plan *plan, int node) { return plan_buffer(plan, plan->values[node].buffer); }
+
+/* Peers can map the plan's own memory, but not the caller's. */
+static bool can_share(const Plan *plan, int node) {
+    Space space = plan->values[node].buffer ? buffer_of(plan, node)->space : SPACE_WORKSPACE;
+    return space == SPACE_WORKSPACE || space == SPACE_SYMMETRIC;
+}
+
+static void share(const Plan *plan, int node) { buffer_of(plan, node)->space = SPACE_SYMMETRIC; }
+
+static void place_peer_sum(Plan *plan, int index, const Operand *source) {
+    Value *value = &plan->values[index], *use = &plan->values[plan_node(plan, index)->args[0]];
+    use->held_by = source->node;
+    use->layout = keep_layout(plan, &source->layout);
+    value->over_peers = true;
+    value->made = MADE_IN_KERNEL;
+}
+
+void share_destinations(Plan *plan, Step *step) {
+    step->strategy = step->kind == STEP_COLLECTIVE_MATMUL ? step->site->strategy : step->strategy;
+    if (step->kind != STEP_COLLECTIVE_MATMUL || step->strategy <= STRATEGY_RING) return;
+    const char *fault = NULL;
+    FOR_EACH(collective, step->collectives)
+        if (!can_share(plan, collective->node)) fault = "peers cannot write to an output";
+    if (fault) {
+        step->site->why = arena_printf(plan->arena, "handed to the ring: %s cannot serve, since %s", strategy_name(step->strategy), fault);
+        step->strategy = STRATEGY_RING;
+        return;
+    }
+    FOR_EACH(collective, step->collectives) share(plan, collective->node);
+}
+
 void place_collective(Plan *plan, int index) {
     const Node *node = plan_node(plan, index);
+    Value *value = &plan->values[index];
     Operand source = place_source(plan, index);
+    if (value->strategy && (!can_share(plan, source.node) || (value->strategy == STRATEGY_PEER && !can_share(plan, index)))) {
+        value->strategy = STRATEGY_NONE;
+        value->note = "peers cannot map an input or an output";
+    }
+    if (value->strategy) share(plan, source.node);
+    if (value->strategy == STRATEGY_KERNEL && node->op == OP_ALL_REDUCE) {
+        place_peer_sum(plan, index, &source);
+        return;
+    }
     Layout inner = slot_order(node, &graph_arg(plan->graph, node, 0)->shape, &source.layout);
     Layout layout = in_slots(node, &node->shape, &inner);
     Step *step = step_for(plan, index, source.node);
     vec_push(plan->arena, &step->collectives, (Collective){.node = index, .source = source.node});
     vec_push(plan->arena, &step->reads, source.node);
     place_result(plan, index, &layout, step);
+    if (!value->site) step->strategy = value->strategy;
+    if (value->strategy == STRATEGY_PEER) share(plan, index);
 }

@@ -5,7 +5,7 @@
 #include "codegen/compile.h"
 #include "codegen/strides.h"
 
-enum { MAX_STEP_BUFFERS = 24, MAX_MATMUL_LOOPS = 3, NO_BUFFER = 0 };
+enum { MAX_STEP_BUFFERS = 24, MAX_MATMUL_LOOPS = 3, MAX_PEERS = 16, NO_BUFFER = 0 };
 
 typedef enum { SPACE_NONE, SPACE_ARGUMENT, SPACE_WORKSPACE, SPACE_SYMMETRIC, SPACE_COUNTERS, SPACE_CONSTANT } Space;
 
@@ -29,6 +29,8 @@ typedef enum {
     MADE_ABSORBED,  /* exists only inside a matmul's epilogue */
 } Made;
 
+typedef enum { STRATEGY_NONE, STRATEGY_RING, STRATEGY_PEER, STRATEGY_KERNEL } Strategy;
+
 /* What the plan knows of one node. */
 typedef struct {
     Made made;
@@ -38,13 +40,16 @@ typedef struct {
     int readers;   /* the nests that read it, before any are fused */
     int second;    /* the node for its second result, if that is used; else 0 */
     int lent_by;   /* the use that passed its buffer up to this node, or NO_NODE */
+    int held_by; /* the operand of an all-reduce over peers: the node whose buffer has it, laid out as `layout` */
     int next_copy; /* a chain of the uses that hold this value in other layouts */
     bool rounded;  /* a 16-bit value that may not stay in f32, since it is stored or compared */
     bool unrolled; /* a reduction over so few elements that one thread does it */
+    bool over_peers; /* an all-reduce that a kernel does itself, by reading each member's operand */
     bool alone;    /* fuses with nothing */
     bool updates;  /* writes only some elements of a buffer that already holds the rest */
     Step *step;
     Site *site;
+    Strategy strategy; /* of a collective that has no site */
     const char *note; /* for `explain`: why it is copied, or not overlapped */
 } Value;
 
@@ -53,8 +58,6 @@ typedef struct {
     int node;
     Layout layout;
 } Operand;
-
-typedef enum { STRATEGY_NONE, STRATEGY_RING, STRATEGY_PEER, STRATEGY_KERNEL } Strategy;
 
 /* Collectives and the contractions that are to run as one step with them. */
 struct Site {
@@ -99,6 +102,7 @@ typedef struct {
     int read_count, buffer_count;
     int buffers[MAX_STEP_BUFFERS];
     bool takes_place;
+    int peer_sum; /* as in its step */
     bool finishes; /* the second stage of the launch before it */
     int kernel;    /* index into Plan.kernels */
     int64_t bytes_read, bytes_written;
@@ -126,6 +130,8 @@ struct Step {
     Vec(Matmul *) matmuls;
     Vec(Collective) collectives;
     Site *site;
+    Strategy strategy; /* of its collectives */
+    int peer_sum; /* a kernel's all-reduce over peers, or 0 */
     Vec(Nest *) nests;     /* independent of each other; each takes some blocks of the launch */
     Vec(Operand) operands; /* attention */
     Vec(Launch) launches;
@@ -191,6 +197,7 @@ struct Plan {
 
 static inline const Node *plan_node(const Plan *plan, int node) { return graph_node(plan->graph, node); }
 static inline Buffer *plan_buffer(const Plan *plan, int buffer) { return &plan->buffers.items[buffer]; }
+static inline bool is_recomputed(const Node *node) { return node->recompute && node->instance; }
 static inline OpClass node_class(const Node *node) { return op_table[node->op].class; }
 
 /* Fresh values for plan->graph, with their users counted. */

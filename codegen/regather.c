@@ -24,7 +24,7 @@ static int gather_again(Builder *b, const Graph *graph, int index, const int *ma
         again[at] = build_copy(b, node, node->op == OP_ALL_GATHER ? map : again);
         Node *copy = graph_node(b->graph, again[at]);
         copy->instance = REGATHERED;
-        copy->backward = true;
+        copy->backward = copy->recompute = true;
         copy->section = b->origin.section;
         if (copy->why) copy->why = arena_printf(b->graph->arena, "gathered again to fit --memory-limit: %s", copy->why);
     }

@@ -54,12 +54,12 @@ static void add_step(Text *out, const Plan *plan, const Step *step) {
                 LL(repeats * facts.flops), time_text(&arena, repeats * step->duration_ns));
     if (repeats > 1) text_printf(out, "     \"repeats\": %lld,\n", LL(repeats));
     if (facts.collective) {
-        const Node *collective = plan_node(plan, step->collectives.items[0].node);
+        const Node *collective = plan_node(plan, facts.collective_node);
         AxisList stages = {1, {(int8_t)plan->graph->pipeline.axis}};
         text_printf(out, "     \"collective\": \"%s\", \"axes\": ", facts.collective);
         add_axes(out, &plan->graph->mesh, collective->op == OP_SEND ? &stages : &collective->attrs->group.axes);
         text_printf(out, ", \"strategy\": \"%s\",\n",
-                    strategy_name(step->kind == STEP_COLLECTIVE_MATMUL ? step->site->strategy : STRATEGY_NONE));
+                    strategy_name(facts.strategy));
     }
     Text why = {.arena = &arena};
     for (const char *c = facts.why; *c; c++) *c == '\n' ? text_add(&why, "; ") : text_append(&why, c, 1);

@@ -70,7 +70,7 @@ static int place_in_graph(const Plan *plan, const Step *step) {
 
 static bool is_lazy(const Schedule *s, const Step *step) {
     if (!step->after.count) return false;
-    if (node_of(s->plan, step)->instance) return true;
+    if (is_recomputed(node_of(s->plan, step))) return true;
     bool only_inputs = step->kind == STEP_KERNEL || step->kind == STEP_COLLECTIVE;
     FOR_EACH (earlier, step->before)
         only_inputs &= s->lazy[(*earlier)->id] && step->kind == STEP_COLLECTIVE && (*earlier)->kind == STEP_KERNEL;
@@ -152,7 +152,7 @@ static int step_to_fill_wait(const Schedule *s, int next, const Clocks *clocks, 
     for (int at = next + 1; at < s->count && at <= next + LOOKAHEAD; at++) {
         const Step *step = s->order[at];
         const Node *node = node_of(s->plan, step);
-        if (node->stage != waiting->stage || node->section != waiting->section || (s->lazy[step->id] && node->instance))
+        if (node->stage != waiting->stage || node->section != waiting->section || is_recomputed(node))
             continue;
         if (!step_communicates(step) && ready_ns(step, issued) <= clocks->compute_ns) return at;
         /* What a step that went ahead has made ready still starts at once. */
@@ -174,7 +174,7 @@ static void wait_late(Schedule *s, bool reorders) {
 }
 
 static bool is_small_collective(const Plan *plan, const Step *step) {
-    if (step->kind != STEP_COLLECTIVE || node_of(plan, step)->op == OP_SEND) return false;
+    if (step->kind != STEP_COLLECTIVE || step->strategy || node_of(plan, step)->op == OP_SEND) return false;
     Link link = group_link(plan->target, &plan->graph->mesh, &node_of(plan, step)->attrs->group);
     int64_t largest = 0;
     FOR_EACH (collective, step->collectives)

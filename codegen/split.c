@@ -123,6 +123,17 @@ static bool try_ride(Plan *plan, Step *rider, Step *host) {
     return true;
 }
 
+/* Large hosts come first, since their launches are needed anyway. */
+static void find_host(Plan *plan, const StepVec *kernels, int index, bool small_host) {
+    Step *rider = kernels->items[index];
+    if (rider->merged_into || rider->nests.count > 1 || rider->peer_sum || !is_small(plan, rider)) return;
+    for (int tried = 2; tried < 2 * SEARCHED_NEIGHBOURS + 2; tried++) {
+        int at = tried % 2 ? index + tried / 2 : index - tried / 2;
+        Step *host = at >= 0 && at < kernels->count ? merged_step(kernels->items[at]) : NULL;
+        if (host && !host->peer_sum && (small_host || !is_small(plan, host)) && try_ride(plan, rider, host)) return;
+    }
+}
+
 static int by_node(const void *a, const void *b) { return (*(Step *const *)a)->node - (*(Step *const *)b)->node; }
 
 static void share_launches(Plan *plan) {
@@ -134,14 +145,8 @@ static void share_launches(Plan *plan) {
         if ((*step)->kind == STEP_KERNEL) vec_push(plan->arena, &kernels, *step);
     }
     if (kernels.count) qsort(kernels.items, (size_t)kernels.count, sizeof(Step *), by_node);
-    for (int i = 0; i < kernels.count; i++) {
-        Step *rider = kernels.items[i];
-        bool settled = rider->nests.count > 1 || !is_small(plan, rider);
-        for (int tried = 2; !settled && tried < 2 * SEARCHED_NEIGHBOURS + 2; tried++) {
-            int at = tried % 2 ? i + tried / 2 : i - tried / 2;
-            settled = at >= 0 && at < kernels.count && try_ride(plan, rider, merged_step(kernels.items[at]));
-        }
-    }
+    for (int i = 0; i < kernels.count; i++) find_host(plan, &kernels, i, false);
+    for (int i = 0; i < kernels.count; i++) find_host(plan, &kernels, i, true);
     settle_steps(plan);
 }
 

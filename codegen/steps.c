@@ -87,6 +87,7 @@ static void list_accesses(Plan *plan, Step *step, const Nest *nest) {
     FOR_EACH (walk, nest->walks) {
         Value *value = &plan->values[walk->node];
         if (walk->kind == WALK_WRITE) value->step = step;
+        if (walk->kind == WALK_DOMAIN && value->over_peers) step->peer_sum = walk->node;
         if (walk != nest_find(nest, walk->kind, walk->node) || !walk_touches_memory(plan, nest, walk)) continue;
         vec_push(plan->arena, walk->kind == WALK_READ ? &step->reads : &step->writes, walk->node);
         int base = walk->kind == WALK_WRITE && value->updates ? plan_node(plan, walk->node)->args[0] : NO_NODE;

@@ -18,7 +18,7 @@ typedef struct {
     int depth;
     Vec(const char *) hints; /* for each placeholder */
     Vec(Parameter) parameters;
-    bool takes_place;
+    bool takes_place, reads_peers;
 
     /* The nest being written. */
     const Nest *nest;
@@ -52,6 +52,8 @@ const char *scalar_literal(Arena *arena, Dtype dtype, Scalar value);
 void begin_nest(Writer *w, const Nest *nest);
 const char *index_text(Writer *w, const Index *index, const char *column);
 const char *expr_text(Writer *w, int expr);
+/* What follows "tcc_load" or "tcc_get" in a load; `width` is "<8>" or "". */
+const char *load_arguments(Writer *w, const Expr *load, const char *width, const char *column);
 const char *accumulator_type(Writer *w, int node);
 const char *addend_text(Writer *w, const char *accumulator, int value, int mask, int position);
 typedef enum { LEVEL_KERNEL, LEVEL_ROW, LEVEL_VECTOR, LEVEL_LANE } Level;

@@ -66,7 +66,9 @@ int64_t transfer_ns(Link link, int64_t bytes_sent) {
 int64_t collective_ns(const Target *target, const Graph *graph, const Node *node) {
     Group stages = {.axes = {1, {(int8_t)graph->pipeline.axis}}};
     const Group *group = node->op == OP_SEND ? &stages : &node->attrs->group;
-    return transfer_ns(group_link(target, &graph->mesh, group), node_bytes_sent(graph, node));
+    Link link = group_link(target, &graph->mesh, group);
+    if (node->op == OP_ALL_REDUCE) link.latency_ns += link.latency_ns / 2; /* it goes round twice */
+    return transfer_ns(link, node_bytes_sent(graph, node));
 }
 
 int64_t memory_ns(const Target *target, int64_t bytes) { return at_rate(bytes, target->memory_gb_per_s); }
