@@ -1,0 +1,48 @@
+/* The driver: the host program behind `tcc run` and `tcc check`. It loads a compiled graph, gives each rank its blocks,
+ * runs them, and writes whole outputs. It is built twice: with twin.c for the host twin, and with gpu.c for GPUs.
+ *
+ *   run-host LIBRARY NAME [KEY=NUMBER]... [[-i INPUTS]... -o OUTPUTS]...      each -o ends one run
+ */
+#ifndef TCC_CMD_DRIVER_DRIVER_H
+#define TCC_CMD_DRIVER_DRIVER_H
+
+#include "cmd/driver/protocol.h"
+#include "lib/process.h"
+#include "tcc_checkpoint.h"
+#include "tcc_tables.h"
+
+typedef struct {
+    tcc_checkpoint *inputs;
+    int32_t *orders[TCC_MAX_AXES];
+    const char *output;
+    void **blocks; /* [rank][output], on the host */
+} Run;
+
+typedef struct {
+    Arena arena;
+    Words settings;
+    const tcc_program *program;
+    const tcc_signature *signature;
+    Vec(Run) runs;
+    ncclUniqueId id;
+    tcc_local_world *local_world;
+    int devices;
+    _Atomic bool failed;
+} Job;
+
+int64_t setting(const Job *job, const char *key, int64_t fallback);
+/* Prints the first failure of the job, since the later ones follow from it. Returns false. */
+bool fail(Job *job, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+void run_rank(int rank, void *job);
+bool write_outputs(Job *job, const Run *run);
+
+/* twin.c or gpu.c */
+void device_prepare(Job *job);
+void device_run_ranks(Job *job);
+void device_start_counting(const Job *job, int rank);
+/* What the device knows to be the cause of a failure, or NULL. */
+const char *device_fault(void);
+void device_finish(Job *job);
+
+#endif

@@ -1,0 +1,105 @@
+#include "cmd/driver/driver.h"
+#include "lib/escape.h"
+
+#include <dlfcn.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/prctl.h>
+
+int64_t setting(const Job *job, const char *key, int64_t fallback) {
+    size_t length = strlen(key);
+    FOR_EACH(word, job->settings) {
+        if (!strncmp(*word, key, length) && (*word)[length] == '=') return strtoll(*word + length + 1, NULL, 10);
+    }
+    return fallback;
+}
+
+bool fail(Job *job, const char *format, ...) {
+    if (atomic_exchange(&job->failed, true)) return false;
+    Arena scratch = {0};
+    Text message = {.arena = &scratch};
+    va_list args;
+    va_start(args, format);
+    text_vprintf(&message, format, args);
+    va_end(args);
+    fprintf(stderr, "tcc: error: %s\n", escape_terminal(&scratch, device_fault() ? device_fault() : message.data));
+    arena_free(&scratch);
+    return false;
+}
+
+/* Names every input that is missing or wrong, up to a screenful. */
+static bool check_inputs(Job *job, Run *run) {
+    enum { MOST_SHOWN = 10 };
+    const tcc_signature *signature = job->signature;
+    int wrong = 0, converted = 0;
+    for (int i = 0; i < signature->input_count; i++) {
+        const tcc_tensor *tensor = &signature->tensors[i];
+        const tcc_stored *stored = tcc_checkpoint_find(run->inputs, tensor->name);
+        const char *dtype = tcc_safetensors_dtype(tensor->dtype);
+        if (!tcc_checkpoint_has(run->inputs, signature, i)) {
+            if (wrong++ < MOST_SHOWN) fprintf(stderr, "tcc: error: %s\n", escape_terminal(&job->arena, tcc_checkpoint_error()));
+        } else if (strcmp(stored->dtype, dtype) != 0 && !converted++) {
+            fprintf(stderr, "tcc: note: converting '%s' from %s to %s\n", escape_terminal(&job->arena, tensor->name), stored->dtype, dtype);
+        }
+    }
+    if (converted > 1) fprintf(stderr, "tcc: note: and converting %d more inputs\n", converted - 1);
+    if (wrong > MOST_SHOWN) fprintf(stderr, "tcc: note: and %d more inputs are missing or wrong\n", wrong - MOST_SHOWN);
+    job->failed |= wrong > 0;
+    return !wrong && (tcc_checkpoint_orders(run->inputs, signature, run->orders) || fail(job, "%s", tcc_checkpoint_error()));
+}
+
+static bool read_arguments(Job *job, char **argv) {
+    Run *run = NULL;
+    for (; *argv; argv++) {
+        if (**argv != '-' || !argv[1]) {
+            vec_push(&job->arena, &job->settings, *argv);
+            continue;
+        }
+        if (!run || run->output) vec_push(&job->arena, &job->runs, (Run){.inputs = tcc_checkpoint_create()});
+        run = &job->runs.items[job->runs.count - 1];
+        if (!run->inputs) return fail(job, "out of memory");
+        bool is_input = !strcmp(*argv++, "-i");
+        if (is_input && !tcc_checkpoint_add(run->inputs, *argv)) return fail(job, "%s", tcc_checkpoint_error());
+        if (is_input) continue;
+        run->output = *argv;
+        run->blocks = arena_array(&job->arena, void *, job->signature->ranks * job->signature->output_count);
+        if (!check_inputs(job, run)) return false;
+    }
+    return true;
+}
+
+static bool load_program(Job *job, const char *path, const char *name) {
+    void *library = dlopen(path, RTLD_NOW);
+    job->program = library ? dlsym(library, arena_printf(&job->arena, "%s_program", name)) : NULL;
+    if (!job->program) return fail(job, "cannot load the compiled graph: %s", dlerror());
+    job->signature = job->program->signature;
+    return true;
+}
+
+static void run_job(Job *job) {
+    int ranks = job->signature->ranks;
+    device_prepare(job);
+    if (cudaGetDeviceCount(&job->devices) != cudaSuccess || !job->devices) fail(job, "there is no GPU; use --device host");
+    else if (ranks > 1 && setting(job, "share", 0)) (void)(tcc_local_world_create(&job->local_world, ranks) == TCC_OK || fail(job, "%s", tcc_last_error()));
+    else if (job->devices < ranks) fail(job, "the graph has %d ranks and this machine %d GPUs; use --mesh, --share-gpu or --device host", ranks, job->devices);
+    else if (ranks > 1 && ncclGetUniqueId(&job->id) != ncclSuccess) fail(job, "ncclGetUniqueId failed");
+    if (!job->failed) device_run_ranks(job);
+    if (job->local_world) tcc_local_world_destroy(job->local_world);
+    if (!job->failed) device_finish(job);
+}
+
+int main(int argc, char **argv) {
+    static Job job;
+    prctl(PR_SET_PDEATHSIG, SIGKILL); /* ends with the tcc that started it */
+    if (argc < 3) {                   /* asked only for the number of devices */
+        printf("%d\n", cudaGetDeviceCount(&job.devices) == cudaSuccess ? job.devices : 0);
+        return 0;
+    }
+    if (load_program(&job, argv[1], argv[2]) && read_arguments(&job, argv + 3)) run_job(&job);
+    FOR_EACH(run, job.runs) {
+        if (!job.failed) write_outputs(&job, run);
+    }
+    return job.failed;
+}

@@ -1,0 +1,11 @@
+/* What tcc and the driver agree on, beyond the command line in driver.h. */
+#ifndef TCC_CMD_DRIVER_PROTOCOL_H
+#define TCC_CMD_DRIVER_PROTOCOL_H
+
+/* The name of addend i >= 1 of a partial input. No value's name can hold that character. */
+#define ADDEND_NAME "%s\x01%d"
+
+/* The twin's driver prints a line of these for each rank, for one run. */
+enum { COUNTED_LAUNCHES, COUNTED_MATMULS, COUNTED_KERNEL_BYTES, COUNTED_SENT, COUNTED_REQUESTED, COUNTED_SECTOR_BYTES, COUNTED_FIELDS };
+
+#endif

@@ -1,0 +1,117 @@
+/* One rank's life. Each run has buffers of its own, so that runs follow each other with no wait on the host. */
+#include "cmd/driver/driver.h"
+#include "lib/clock.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct {
+    Job *job;
+    int rank, runs, tensors, timeout_ms;
+    ncclComm_t world;
+    cudaStream_t stream;
+    tcc_plan *plan;
+    void **buffers; /* [run][tensor] */
+} Rank;
+
+static bool cuda_ok(const Rank *self, cudaError_t error, const char *call) {
+    return error == cudaSuccess || fail(self->job, "rank %d: %.*s: %s", self->rank, (int)strcspn(call, "("), call, cudaGetErrorString(error));
+}
+#define CUDA(call) cuda_ok(self, call, #call)
+
+static bool tcc_ok(const Rank *self, tcc_status status) {
+    return status == TCC_OK || fail(self->job, "rank %d: %s", self->rank, tcc_last_error());
+}
+
+/* The world is nonblocking, so that a rank that never arrives is an error and not a hang. */
+static bool join_world(Rank *self) {
+    Job *job = self->job;
+    if (job->signature->ranks == 1 || job->local_world) return true;
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    ncclResult_t state = ncclCommInitRankConfig(&self->world, job->signature->ranks, job->id, self->rank, &config);
+    for (int64_t deadline = milliseconds() + self->timeout_ms; state == ncclInProgress && !job->failed && milliseconds() < deadline;)
+        if (ncclCommGetAsyncError(self->world, &state) != ncclSuccess) state = ncclInternalError;
+    if (state == ncclInProgress) return fail(job, "rank %d: the other ranks did not arrive within %d ms", self->rank, self->timeout_ms);
+    return state == ncclSuccess || fail(job, "rank %d: ncclCommInitRankConfig: %s", self->rank, ncclGetErrorString(state));
+}
+
+static bool cut_input(const Rank *self, const Run *run, int input, void *block) {
+    const tcc_signature *signature = self->job->signature;
+    const tcc_tensor *tensor = &signature->tensors[input];
+    char name[300];
+    snprintf(name, sizeof name, ADDEND_NAME, tensor->name, tcc_axes_position(signature, &tensor->partial, self->rank));
+    const tcc_stored *addend = tcc_checkpoint_find(run->inputs, name);
+    memset(block, 0xff, (size_t)tensor->bytes); /* padding is NaN in every float dtype */
+    return (addend ? tcc_cut_block(addend, signature, input, self->rank, (const int32_t *const *)run->orders, block)
+                   : tcc_checkpoint_read(run->inputs, signature, input, self->rank, block)) ||
+           fail(self->job, "%s", tcc_checkpoint_error());
+}
+
+static bool upload(const Rank *self, const Run *run, int input, void *buffer) {
+    size_t bytes = (size_t)self->job->signature->tensors[input].bytes;
+    void *block = malloc(bytes);
+    bool done = block ? cut_input(self, run, input, block) && CUDA(cudaMemcpy(buffer, block, bytes, cudaMemcpyHostToDevice)) : fail(self->job, "out of memory");
+    free(block);
+    return done;
+}
+
+static bool make_buffers(Rank *self) {
+    const Job *job = self->job;
+    const tcc_signature *signature = job->signature;
+    for (int i = 0; i < self->runs * self->tensors; i++) {
+        int run = i / self->tensors, t = i % self->tensors;
+        const tcc_tensor *tensor = &signature->tensors[t];
+        bool is_input = t < signature->input_count;
+        if (!is_input && tensor->alias >= 0) self->buffers[i] = self->buffers[i - t + tensor->alias];
+        else if (!tcc_rank_uses(signature, t, self->rank)) continue;
+        else if (!CUDA(cudaMalloc(&self->buffers[i], (size_t)tensor->bytes))) return false;
+        if (is_input && job->runs.count && !upload(self, &job->runs.items[run], t, self->buffers[i])) return false;
+    }
+    return CUDA(cudaDeviceSynchronize());
+}
+
+static bool download(const Rank *self, const Run *run, void *const *buffers) {
+    const tcc_signature *signature = self->job->signature;
+    for (int t = signature->input_count; t < self->tensors; t++) {
+        if (!tcc_rank_uses(signature, t, self->rank)) continue;
+        size_t bytes = (size_t)signature->tensors[t].bytes;
+        void *block = run->blocks[self->rank * signature->output_count + t - signature->input_count] = malloc(bytes);
+        if (!block) return fail(self->job, "out of memory");
+        if (!CUDA(cudaMemcpy(block, buffers[t], bytes, cudaMemcpyDeviceToHost))) return false;
+    }
+    return true;
+}
+
+static bool live(Rank *self) {
+    Job *job = self->job;
+    tcc_options options = {.size = sizeof options, .timeout_ms = self->timeout_ms, .local_rank = self->rank, .local_world = job->local_world};
+    if (!CUDA(cudaSetDevice(job->local_world ? 0 : self->rank % job->devices)) || !join_world(self) ||
+        !CUDA(cudaStreamCreateWithFlags(&self->stream, cudaStreamNonBlocking)) ||
+        !tcc_ok(self, tcc_plan_create(&self->plan, job->program, self->world, &options)) || !make_buffers(self))
+        return false;
+    device_start_counting(job, self->rank);
+    for (int run = 0; run < self->runs; run++)
+        if (!tcc_ok(self, tcc_plan_run(self->plan, (const void *const *)&self->buffers[run * self->tensors], self->stream))) return false;
+    if (!tcc_ok(self, tcc_plan_wait(self->plan, self->stream, self->timeout_ms))) return false;
+    for (int run = 0; run < job->runs.count; run++)
+        if (!download(self, &job->runs.items[run], &self->buffers[run * self->tensors])) return false;
+    return true;
+}
+
+void run_rank(int rank, void *context) {
+    Job *job = context;
+    const tcc_signature *signature = job->signature;
+    Arena arena = {0};
+    Rank self = {.job = job, .rank = rank, .runs = (int)max64(job->runs.count, 1), .timeout_ms = (int)setting(job, "timeout", 600000)};
+    self.tensors = signature->input_count + signature->output_count;
+    self.buffers = arena_array(&arena, void *, self.runs * self.tensors);
+    if (!live(&self)) _Exit(1); /* the other ranks may be waiting for this one */
+    tcc_plan_destroy(self.plan);
+    for (int i = 0; i < self.runs * self.tensors; i++)
+        if (i % self.tensors < signature->input_count || signature->tensors[i % self.tensors].alias < 0) cudaFree(self.buffers[i]);
+    cudaStreamDestroy(self.stream);
+    if (self.world) ncclCommDestroy(self.world);
+    arena_free(&arena);
+}

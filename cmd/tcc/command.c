@@ -1,0 +1,36 @@
+#include "cmd/tcc/command.h"
+
+#include "lib/escape.h"
+#include "lib/file.h"
+
+#include <errno.h>
+
+bool complain(Command *command, const char *format, ...) {
+    Text message = {.arena = command->arena};
+    va_list args;
+    va_start(args, format);
+    text_vprintf(&message, format, args);
+    va_end(args);
+    text_printf(&command->diag->messages, "tcc: error: %s\n", escape_terminal(command->arena, message.data));
+    return false;
+}
+
+bool load_plan(Command *command) {
+    if (!target_load(command->arena, command->target_name, &command->target, command->diag)) return false;
+    command->compile.target = &command->target;
+    command->compile.explain = command->subcommand == EXPLAIN;
+    command->graph = read_graph_file(command->arena, command->file, &command->read, command->diag);
+    command->plan = command->graph ? compile(command->arena, command->graph, &command->compile, command->diag) : NULL;
+    return command->plan;
+}
+
+bool write_output(Command *command, const char *path, const Text *text) {
+    return write_file(command->arena, path, text_string(text), text->length) ||
+           complain(command, "cannot write %s: %s", strcmp(path, "-") ? path : "to standard output", strerror(errno));
+}
+
+bool write_report(Command *command, const Measured *measured) {
+    Text report = {.arena = command->arena};
+    if (command->report) print_report(&report, command->plan, measured);
+    return !command->report || write_output(command, command->report, &report);
+}

@@ -1,0 +1,57 @@
+/* What the subcommands share. Each returns whether it succeeded, having put its errors in `diag`. */
+#ifndef TCC_CMD_TCC_COMMAND_H
+#define TCC_CMD_TCC_COMMAND_H
+
+#include "codegen/compile.h"
+#include "ir/read.h"
+#include "lib/process.h"
+
+typedef enum { DEVICE_AUTO, DEVICE_CUDA, DEVICE_HOST } Device;
+typedef enum { EMIT_CUDA, EMIT_SPMD, EMIT_IR, EMIT_DOT, EMIT_TRACE, EMIT_RUNTIME, EMIT_SCHEMA } Emit;
+typedef enum { COMPILE, RUN, CHECK, EXPLAIN, BENCH, INSPECT, SUBCOMMAND_COUNT } Subcommand;
+
+typedef struct {
+    Arena *arena;
+    Diag *diag;
+    Subcommand subcommand;
+    const char *file, *output, *report, *target_name;
+    Words inputs;
+    ReadOptions read;
+    CompileOptions compile;
+    Emit emit;
+    Device device;
+    int64_t seed, seeds, runs, held_back, timeout_ms;
+    bool diff, dry, share_gpu, json, cflags, libs, help, version;
+
+    /* Set by load_plan. */
+    Target target;
+    const Graph *graph;
+    const Plan *plan;
+} Command;
+
+/* False after printing what is wrong with the usage. */
+bool parse_options(Command *command, char **argv);
+void print_help(Text *out);
+
+/* An error that belongs to no file. Returns false. */
+bool complain(Command *command, const char *format, ...) __attribute__((format(printf, 2, 3)));
+bool load_plan(Command *command);
+bool write_output(Command *command, const char *path, const Text *text);
+/* If one was asked for. */
+bool write_report(Command *command, const Measured *measured);
+
+bool command_compile(Command *command);
+bool command_explain(Command *command);
+bool command_run(Command *command);
+bool command_check(Command *command);
+bool command_bench(Command *command);
+bool command_inspect(Command *command);
+
+/* installation.c: the files that come with the program, in a build tree or under a prefix. */
+const char *installed(Arena *arena, const char *relative);
+const char *cuda_home(Arena *arena);
+void add_compile_flags(Arena *arena, Words *flags, Device device);
+bool command_flags(Command *command);
+bool command_emit_runtime(Command *command);
+
+#endif

@@ -1,0 +1,134 @@
+#include "cmd/tcc/execute.h"
+
+#include "cmd/driver/protocol.h"
+#include "lib/file.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+static const char *driver_path(Arena *arena, Device device) {
+    return installed(arena, device == DEVICE_HOST ? "libexec/tcc/run-host" : "libexec/tcc/run-cuda");
+}
+
+static long count_gpus(Arena *arena) {
+    if (access("/dev/nvidiactl", F_OK) && access("/dev/dxg", F_OK)) return 0; /* spares loading the CUDA libraries */
+    Words probe = {0};
+    Text count = {.arena = arena};
+    ADD_WORDS(arena, &probe, driver_path(arena, DEVICE_CUDA));
+    return run_program(&probe, &count, true) ? 0 : strtol(text_string(&count), NULL, 10);
+}
+
+Device choose_device(const Command *command) {
+    if (command->device != DEVICE_AUTO) return command->device;
+    int needed = command->share_gpu ? 1 : mesh_ranks(&command->graph->mesh);
+    return !command->dry && count_gpus(command->arena) >= needed ? DEVICE_CUDA : DEVICE_HOST;
+}
+
+static double memory_limit(Arena *arena) {
+    static const char *const groups[] = {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"};
+    double limit = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
+    struct rlimit own;
+    if (!getrlimit(RLIMIT_AS, &own)) limit = fmin(limit, (double)own.rlim_cur);
+    for (int i = 0; i < COUNT(groups); i++) {
+        Text text = {.arena = arena};
+        double bytes = read_file(groups[i], 1 << 16, &text) ? strtod(text_string(&text), NULL) : 0;
+        if (bytes > 0) limit = fmin(limit, bytes);
+    }
+    return limit;
+}
+
+static double port_bytes(const Graph *graph, const Port *port) {
+    Shape local = port_local_shape(&graph->mesh, port);
+    return (double)shape_elements(&local) * dtype_bytes(port->dtype);
+}
+
+static bool fits_in_memory(const Execution *execution, double bytes) {
+    Command *command = execution->command;
+    const Graph *graph = plan_spmd(command->plan);
+    double ranks = mesh_ranks(&graph->mesh), on_device = (double)plan_totals(command->plan).workspace_bytes;
+    double stages = graph->pipeline.enabled ? graph->mesh.axes[graph->pipeline.axis].size : 1, runs = (double)max64(command->runs, 1);
+    FOR_EACH(port, graph->inputs) on_device += runs * port_bytes(graph, port) / stages;
+    FOR_EACH(port, graph->outputs) {
+        if (port->alias < 0) on_device += runs * port_bytes(graph, port) / stages;
+        bytes += runs * (ranks * port_bytes(graph, port) / stages + (double)shape_elements(&port->shape) * dtype_bytes(port->dtype));
+    }
+    if (execution->device == DEVICE_HOST) bytes += ranks * on_device;
+    double limit = memory_limit(command->arena);
+    return bytes <= limit || complain(command, "this needs about %.1f GB of memory, and the machine has %.1f; make the sizes smaller with -D or --small%s",
+                                      bytes / 1e9, limit / 1e9, command->subcommand == CHECK ? ", or use --dry" : "");
+}
+
+bool open_execution(Command *command, double extra_bytes, Execution *execution) {
+    *execution = (Execution){.command = command, .device = choose_device(command)};
+    if (access(driver_path(command->arena, execution->device), X_OK))
+        return execution->device == DEVICE_CUDA ? complain(command, "this tcc was built without the CUDA toolkit; use --device host")
+                                                : complain(command, "%s is missing; run make, or install tcc again", driver_path(command->arena, DEVICE_HOST));
+    if (command->device == DEVICE_CUDA && !count_gpus(command->arena))
+        return complain(command, "there is no GPU here; use --device host");
+    if (!command->dry && !fits_in_memory(execution, extra_bytes)) return false;
+    if (!cache_open(command->arena, &execution->cache)) return complain(command, "cannot make a temporary directory: %s", strerror(errno));
+    return build_library(execution);
+}
+
+void close_execution(const Execution *execution) {
+    show_progress(NULL);
+    cache_close(&execution->cache);
+}
+
+const char *work_file(const Execution *execution, const char *name) {
+    return arena_printf(execution->command->arena, "%s/%s", execution->cache.work, name);
+}
+
+/* The plan describes its busiest rank: the one that sends most, or with a pipeline any stage's. */
+static void read_counters(Execution *execution, const char *text) {
+    Totals planned = plan_totals(execution->command->plan);
+    bool staged = execution->command->graph->pipeline.enabled;
+    execution->counted = execution->matches_plan = false;
+    for (char *end; *text; text = end + strspn(end, "\n")) {
+        int64_t c[COUNTED_FIELDS];
+        end = (char *)text;
+        for (int i = 0; i < COUNTED_FIELDS; i++) c[i] = strtoll(end, &end, 10);
+        if (end == text) return;
+        bool matches = c[COUNTED_LAUNCHES] == planned.kernels && c[COUNTED_SENT] == planned.bytes_sent;
+        bool busier = c[COUNTED_SENT] > execution->measured.bytes_sent && !(staged && execution->matches_plan);
+        bool as_busy = staged || c[COUNTED_SENT] == execution->measured.bytes_sent;
+        if (execution->counted && !busier && !(as_busy && matches && !execution->matches_plan)) continue;
+        double efficiency = c[COUNTED_SECTOR_BYTES] ? (double)c[COUNTED_REQUESTED] / (double)c[COUNTED_SECTOR_BYTES] : 1;
+        execution->measured = (Measured){c[COUNTED_LAUNCHES], c[COUNTED_MATMULS], c[COUNTED_KERNEL_BYTES], c[COUNTED_SENT], efficiency};
+        execution->counted = true, execution->matches_plan = matches;
+    }
+}
+
+bool execute(Execution *execution, int64_t seed, const Words *arguments, Text *output) {
+    Command *command = execution->command;
+    Arena *arena = command->arena;
+    const Target *target = &command->target;
+    Words words = {0};
+    ADD_WORDS(arena, &words, driver_path(arena, execution->device), execution->library, command->graph->name);
+#define SETTING(key, value) ADD_WORDS(arena, &words, arena_printf(arena, key "=%lld", (long long)(value)))
+    SETTING("seed", seed);
+    SETTING("watch", command->subcommand == CHECK || command->report);
+    SETTING("share", command->share_gpu);
+    SETTING("held_back", command->held_back);
+    SETTING("timeout", command->timeout_ms);
+    SETTING("arch", target->arch);
+    SETTING("sms", target->sms);
+    SETTING("threads_per_sm", target->threads_per_sm);
+    SETTING("shared_bytes_per_sm", target->shared_bytes_per_sm);
+    SETTING("shared_bytes_per_block", target->shared_bytes_per_block);
+    SETTING("l2_bytes", target->l2_bytes);
+    SETTING("memory_bytes", target->memory_bytes);
+    FOR_EACH(word, *arguments) vec_push(arena, &words, *word);
+    show_progress(execution->device == DEVICE_HOST ? "running on the host twin" : "running");
+    Text printed = {.arena = arena};
+    int status = run_program(&words, output ? output : &printed, false);
+    show_progress(NULL);
+    if (status == CANNOT_START) return complain(command, "cannot start %s", words.items[0]);
+    if (status > KILLED_BY) return complain(command, "the run ended with the signal '%s'", strsignal(status - KILLED_BY));
+    if (execution->device == DEVICE_HOST) read_counters(execution, text_string(&printed));
+    return !status;
+}

@@ -1,0 +1,81 @@
+/* A build tree and an installed prefix have the same lib/, libexec/, include/ and share/, found from the program's own
+ * path, so either can be moved. */
+#include "cmd/tcc/command.h"
+#include "lib/file.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static const char *parent(Arena *arena, const char *path) {
+    return arena_printf(arena, "%.*s", (int)max64(base_name(path) - path - 1, 0), path);
+}
+
+static const char *real_directory(Arena *arena, const char *file) {
+    char *real = realpath(file, NULL);
+    const char *directory = real ? parent(arena, real) : ".";
+    free(real);
+    return directory;
+}
+
+const char *installed(Arena *arena, const char *relative) {
+    const char *root = real_directory(arena, "/proc/self/exe");
+    if (access(arena_printf(arena, "%s/share/tcc", root), F_OK)) root = parent(arena, root);
+    return arena_printf(arena, "%s/%s", root, relative);
+}
+
+const char *cuda_home(Arena *arena) {
+    const char *chosen = getenv("CUDA_HOME"), *nvcc = find_program(arena, "nvcc");
+    return chosen && *chosen ? chosen : nvcc ? parent(arena, real_directory(arena, nvcc)) : "/usr/local/cuda";
+}
+
+void add_compile_flags(Arena *arena, Words *flags, Device device) {
+    if (device == DEVICE_HOST)
+        ADD_WORDS(arena, flags, "-fno-strict-aliasing", "-ffp-contract=off", "-Wno-unknown-pragmas", arena_printf(arena, "-I%s", installed(arena, "include/tcc-host")));
+    ADD_WORDS(arena, flags, arena_printf(arena, "-I%s", installed(arena, "include/tcc")));
+}
+
+bool command_flags(Command *command) {
+    Arena *arena = command->arena;
+    bool host = command->device == DEVICE_HOST;
+    Words flags = {0};
+    if (command->cflags) add_compile_flags(arena, &flags, command->device);
+    if (command->cflags && !host) ADD_WORDS(arena, &flags, arena_printf(arena, "-I%s/include", cuda_home(arena)));
+    if (command->libs) {
+        if (access(installed(arena, host ? "lib/libtccrt-host.a" : "lib/libtccrt.a"), R_OK))
+            return complain(command, "this tcc was built without the CUDA toolkit; use --device host, or --emit runtime and build that");
+        ADD_WORDS(arena, &flags, arena_printf(arena, "-L%s", installed(arena, "lib")));
+        if (!host) ADD_WORDS(arena, &flags, arena_printf(arena, "-L%s/lib64", cuda_home(arena)));
+        add_split(arena, &flags, host ? "-ltccrt-host -lpthread -ldl -lm" : "-ltccrt -lcublasLt -lnccl -lcudart -lstdc++ -lpthread -ldl -lm");
+    }
+    Text text = {.arena = arena};
+    for (int i = 0; i < flags.count; i++) text_printf(&text, "%s%c", flags.items[i], i + 1 < flags.count ? ' ' : '\n');
+    return write_output(command, "-", &text);
+}
+
+static bool copy_tree(Command *command, const char *from, const char *to) {
+    Arena *arena = command->arena;
+    DIR *directory = opendir(from);
+    if (!directory) {
+        Text text = {.arena = arena};
+        if (errno != ENOTDIR || !read_file(from, INT32_MAX, &text)) return complain(command, "cannot read %s: %s", from, strerror(errno));
+        return write_output(command, to, &text);
+    }
+    bool done = make_directories(arena, to, 0777) || complain(command, "cannot make %s: %s", to, strerror(errno));
+    for (const struct dirent *entry; done && (entry = readdir(directory));)
+        if (*entry->d_name != '.' && !strstr(entry->d_name, "_test."))
+            done = copy_tree(command, arena_printf(arena, "%s/%s", from, entry->d_name), arena_printf(arena, "%s/%s", to, entry->d_name));
+    closedir(directory);
+    return done;
+}
+
+bool command_emit_runtime(Command *command) {
+    static const char makefile[] = "# Builds build/lib/libtccrt-host.a and, where there is a CUDA toolkit, build/lib/libtccrt.a.\n"
+                                   "BUILD ?= build\nCFLAGS ?= -O2\nSTRICT := -std=c11 -D_GNU_SOURCE -ffp-contract=off\n"
+                                   ".DEFAULT_GOAL := all\ninclude runtime/runtime.mk\nall: $(RUNTIME_LIBRARIES)\n";
+    Arena *arena = command->arena;
+    return copy_tree(command, installed(arena, "share/tcc/runtime"), arena_printf(arena, "%s/runtime", command->output)) &&
+           write_output(command, arena_printf(arena, "%s/Makefile", command->output), &(Text){.data = (char *)makefile, .length = sizeof makefile - 1});
+}

@@ -1,0 +1,28 @@
+/* What the checkpoint loader's files share. */
+#ifndef TCC_RUNTIME_CHECKPOINT_CHECKPOINT_H
+#define TCC_RUNTIME_CHECKPOINT_CHECKPOINT_H
+
+#include "runtime/include/tcc_checkpoint.h"
+
+/* Keeps the message for tcc_checkpoint_error, and returns false. */
+bool tcc_checkpoint_fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+/* 0 for a dtype that this loader does not know. */
+int tcc_stored_dtype_bytes(const char *dtype);
+
+/* Just enough JSON for a header and an index, read in place, so that libtccrt needs no other library. After any
+ * fault, `failed` stays set and every call returns at once. */
+typedef struct {
+    const char *at, *end;
+    bool failed;
+} tcc_json;
+
+void tcc_json_open(tcc_json *json, char bracket);
+/* Whether another item follows; if not, the closing bracket has been read. `index` counts the items so far. */
+bool tcc_json_more(tcc_json *json, char bracket, int64_t index);
+/* The caller frees it. NULL on a fault. */
+char *tcc_json_string(tcc_json *json);
+char *tcc_json_key(tcc_json *json);
+int64_t tcc_json_size(tcc_json *json);
+void tcc_json_skip(tcc_json *json);
+
+#endif

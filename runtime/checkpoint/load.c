@@ -1,0 +1,122 @@
+/* From a stored tensor to a rank's buffer, converting the dtype on the way. */
+#include "runtime/checkpoint/checkpoint.h"
+#include "runtime/include/tcc_small_float.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* The first rows are in the order of tcc_dtype. `kind` is f for floats, and i or u for integers. */
+static const struct {
+    const char *name;
+    int bytes;
+    char kind;
+} dtypes[] = {{"F32", 4, 'f'}, {"BF16", 2, 'f'}, {"F16", 2, 'f'},  {"F8_E4M3", 1, 'f'}, {"F8_E5M2", 1, 'f'},
+              {"I32", 4, 'i'}, {"I64", 8, 'i'},  {"BOOL", 1, 'u'}, {"F64", 8, 'f'},     {"I16", 2, 'i'},
+              {"I8", 1, 'i'},  {"U32", 4, 'u'},  {"U16", 2, 'u'},  {"U8", 1, 'u'},      {"", 0, 0}};
+
+static int find_dtype(const char *name) {
+    int row = 0;
+    while (dtypes[row].bytes && strcmp(dtypes[row].name, name) != 0) row++;
+    return row;
+}
+
+const char *tcc_safetensors_dtype(tcc_dtype dtype) { return dtypes[dtype].name; }
+int tcc_dtype_bytes(tcc_dtype dtype) { return dtypes[dtype].bytes; }
+int tcc_stored_dtype_bytes(const char *dtype) { return dtypes[find_dtype(dtype)].bytes; }
+
+typedef struct {
+    const tcc_stored *stored;
+    int from;
+    tcc_dtype to;
+    char *block;
+} Cut;
+
+static bool convert(const Cut *cut, uint64_t *bits) {
+    int unused = 64 - 8 * dtypes[cut->from].bytes;
+    if (dtypes[cut->from].kind == 'f') {
+        double value;
+        memcpy(&value, bits, sizeof value);
+        *bits = tcc_encode_float(cut->to, unused ? tcc_decode_float((tcc_dtype)cut->from, (uint32_t)*bits) : value);
+        return true;
+    }
+    int64_t value = dtypes[cut->from].kind == 'i' ? (int64_t)(*bits << unused) >> unused : (int64_t)*bits;
+    *bits = (uint64_t)value;
+    if (cut->to == TCC_I64 || (cut->to == TCC_I32 ? value == (int32_t)value : *bits <= 1)) return true;
+    return tcc_checkpoint_fail("%s: '%s' holds %lld, which does not fit %s", cut->stored->file, cut->stored->name, (long long)value, dtypes[cut->to].name);
+}
+
+static bool copy_run(void *context, int64_t whole, int64_t block, int64_t stride, int64_t count) {
+    const Cut *cut = context;
+    int64_t from_bytes = dtypes[cut->from].bytes, to_bytes = dtypes[cut->to].bytes;
+    const char *from = (const char *)cut->stored->data + whole * from_bytes;
+    bool same = cut->from == (int)cut->to && cut->to != TCC_BOOL;
+    if (same && stride == 1) return memcpy(cut->block + block * to_bytes, from, (size_t)(count * to_bytes));
+    for (int64_t i = 0; i < count; i++) {
+        uint64_t bits = 0;
+        memcpy(&bits, from + i * from_bytes, (size_t)from_bytes);
+        if (!same && !convert(cut, &bits)) return false;
+        memcpy(cut->block + (block + i * stride) * to_bytes, &bits, (size_t)to_bytes);
+    }
+    return true;
+}
+
+static void print_shape(char *text, size_t size, const int64_t *shape, int dims) {
+    *text = '\0';
+    for (int d = 0; d < dims; d++) snprintf(text + strlen(text), size - strlen(text), "%s%lld", d ? ", " : "", (long long)shape[d]);
+}
+
+static bool fits(const tcc_stored *stored, const tcc_tensor *tensor) {
+    char kind = dtypes[find_dtype(stored->dtype)].kind, has[400], needs[400];
+    if (!kind || (kind == 'f') != (dtypes[tensor->dtype].kind == 'f'))
+        return tcc_checkpoint_fail("%s: '%s' is %s, but the graph needs %s", stored->file, stored->name, stored->dtype, dtypes[tensor->dtype].name);
+    if (stored->dims == tensor->dims && !memcmp(stored->shape, tensor->shape, (size_t)tensor->dims * sizeof(int64_t))) return true;
+    print_shape(has, sizeof has, stored->shape, stored->dims);
+    print_shape(needs, sizeof needs, tensor->shape, tensor->dims);
+    return tcc_checkpoint_fail("%s: '%s' has shape [%s], but the graph needs [%s]", stored->file, stored->name, has, needs);
+}
+
+bool tcc_cut_block(const tcc_stored *stored, const tcc_signature *signature, int tensor, int rank, const int32_t *const *orders, void *block) {
+    Cut cut = {stored, find_dtype(stored->dtype), signature->tensors[tensor].dtype, block};
+    return fits(stored, &signature->tensors[tensor]) && tcc_visit_block(signature, tensor, rank, orders, copy_run, &cut);
+}
+
+bool tcc_checkpoint_has(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int input) {
+    const tcc_tensor *tensor = &signature->tensors[input];
+    const tcc_stored *stored = tcc_checkpoint_find(checkpoint, tensor->name);
+    return stored ? fits(stored, tensor) : tcc_checkpoint_fail("no file holds the input '%s'", tensor->name);
+}
+
+static bool read_order(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int input, int32_t **order) {
+    if (!tcc_checkpoint_has(checkpoint, signature, input)) return false;
+    const tcc_stored *stored = tcc_checkpoint_find(checkpoint, signature->tensors[input].name);
+    int64_t count = stored->shape[0];
+    if (!(*order = calloc((size_t)count, sizeof **order + 1))) return tcc_checkpoint_fail("out of memory");
+    char *seen = (char *)(*order + count);
+    if (!copy_run(&(Cut){stored, find_dtype(stored->dtype), TCC_I32, (char *)*order}, 0, 0, 1, count)) return false;
+    for (int64_t i = 0; i < count; i++)
+        if ((*order)[i] < 0 || (*order)[i] >= count || seen[(*order)[i]]++)
+            return tcc_checkpoint_fail("%s: the order '%s' is not a permutation: see its element %lld", stored->file, stored->name, (long long)i);
+    return true;
+}
+
+bool tcc_checkpoint_orders(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int32_t *orders[TCC_MAX_AXES]) {
+    memset((void *)orders, 0, TCC_MAX_AXES * sizeof *orders);
+    for (int a = 0; a < signature->axis_count; a++)
+        if (signature->axes[a].balance == TCC_BALANCE_INPUT && !read_order(checkpoint, signature, signature->axes[a].balance_input, &orders[a]))
+            return false;
+    return true;
+}
+
+bool tcc_checkpoint_read(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int input, int rank, void *block) {
+    const tcc_tensor *tensor = &signature->tensors[input];
+    if (!tcc_checkpoint_has(checkpoint, signature, input)) return false;
+    if (tcc_axes_position(signature, &tensor->partial, rank)) return memset(block, 0, (size_t)tensor->bytes);
+    int32_t *orders[TCC_MAX_AXES] = {0};
+    bool balanced = false;
+    for (int d = 0; d < tensor->dims; d++)
+        balanced |= tensor->sharding[d].count == 1 && signature->axes[tensor->sharding[d].axes[0]].balance == TCC_BALANCE_INPUT;
+    bool done = (!balanced || tcc_checkpoint_orders(checkpoint, signature, orders)) &&
+                tcc_cut_block(tcc_checkpoint_find(checkpoint, tensor->name), signature, input, rank, (const int32_t *const *)orders, block);
+    for (int a = 0; a < TCC_MAX_AXES; a++) free(orders[a]);
+    return done;
+}
