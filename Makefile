@@ -1,7 +1,9 @@
 # make              build/tcc and the runtime
+# make demo         compile a sharded Llama MLP, show the plan, run it and compare
 # make test         every test; T=ir/read runs those whose path begins so
 # BUILD=dir, CC and CFLAGS choose another build. docs/development.md lists every target.
 
+VERSION := 0.1.0
 BUILD ?= build
 CFLAGS ?= -O2 -g
 STRICT := -std=c11 -D_GNU_SOURCE -Wall -Wextra -Werror -ffp-contract=off
@@ -14,7 +16,9 @@ COMPILER_DIRS := lib ir codegen
 COMPILER := $(BUILD)/libtcc.a
 UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard $(addsuffix /*_test.c,$(COMPILER_DIRS) cmd/tcc)))
 # runtime.mk adds its libraries to PRODUCTS and its test programs to TEST_PROGRAMS.
-PRODUCTS := $(COMPILER) $(if $(wildcard cmd/tcc/main.c),$(BUILD)/tcc)
+LINKS := $(BUILD)/include/tcc $(BUILD)/include/tcc-host $(BUILD)/share/tcc/runtime
+HOST_PRODUCTS := $(if $(wildcard codegen/compile.c),$(BUILD)/tcc) $(BUILD)/libexec/tcc/run-host $(LINKS)
+PRODUCTS := $(HOST_PRODUCTS)
 TEST_PROGRAMS := $(UNIT_TESTS)
 
 .DEFAULT_GOAL := all
@@ -22,10 +26,11 @@ TEST_PROGRAMS := $(UNIT_TESTS)
 .SUFFIXES:
 -include runtime/runtime.mk
 
-.PHONY: all test clean
-all: $(PRODUCTS)
+.PHONY: all host clean
+all: $(PRODUCTS) $(if $(NVCC),$(BUILD)/libexec/tcc/run-cuda)
+host: $(HOST_PRODUCTS)
 
-COMPILER_OBJECTS := $(call objects,$(COMPILER_DIRS))
+COMPILER_OBJECTS := $(call objects,$(COMPILER_DIRS) runtime/checkpoint)
 COMMAND_OBJECTS := $(call objects,cmd/tcc)
 TESTING_OBJECTS := $(call objects,ir/testing)
 OBJECTS := $(COMPILER_OBJECTS) $(COMMAND_OBJECTS) $(TESTING_OBJECTS) $(UNIT_TESTS:=.o)
@@ -40,6 +45,8 @@ $(BUILD)/targets.inc: $(sort $(wildcard configs/*.yaml))
 	@mkdir -p $(@D)
 	for file in $^; do echo "{\"$$(basename $$file .yaml)\","; sed 's/ *#.*//; s/.*/"&\\n"/' $$file; echo '},'; done > $@
 
+$(BUILD)/cmd/tcc/main.o: CPPFLAGS += -DTCC_VERSION='"$(VERSION)"'
+
 $(COMPILER): $(COMPILER_OBJECTS)
 	@rm -f $@
 	$(AR) rcs $@ $^
@@ -50,11 +57,31 @@ $(BUILD)/tcc: $(COMMAND_OBJECTS) $(COMPILER)
 $(UNIT_TESTS): %: %.o $(TESTING_OBJECTS) $(COMPILER)
 	$(CC) $(CFLAGS) $(LDFLAGS) $^ $(LDLIBS) -o $@
 
-CHOSEN_TESTS = $(filter $(BUILD)/$(T)%,$(TEST_PROGRAMS))
-test: $(CHOSEN_TESTS)
-	@status=0; for test in $(CHOSEN_TESTS); do printf '%s: ' $$test; TCC_BUILD=$(BUILD) $$test || status=1; done; exit $$status
+# The drivers export the whole runtime, to the compiled graph that they load.
+DRIVER_SOURCES := $(filter-out %/twin.c %/gpu.c,$(call sources,cmd/driver))
+HOST_DRIVER_OBJECTS := $(patsubst %,$(BUILD)/twin/%.o,$(DRIVER_SOURCES) cmd/driver/twin.c)
+CUDA_DRIVER_OBJECTS := $(patsubst %,$(BUILD)/cuda/%.o,$(DRIVER_SOURCES) cmd/driver/gpu.c)
+LIB_OBJECTS := $(patsubst %,$(BUILD)/lib/%.o,arena text map escape file safetensors)
+KEEP_LIBS := -rdynamic -Wl,--no-as-needed
+
+$(BUILD)/libexec/tcc/run-host: $(HOST_DRIVER_OBJECTS) $(LIB_OBJECTS) $(TWIN_OBJECTS)
+	@mkdir -p $(@D)
+	$(CC) $(CFLAGS) $(LDFLAGS) $^ $(KEEP_LIBS) $(TWIN_LIBS) -o $@
+
+$(BUILD)/libexec/tcc/run-cuda: $(CUDA_DRIVER_OBJECTS) $(LIB_OBJECTS) $(CUDA_OBJECTS)
+	@mkdir -p $(@D)
+	$(CC) $(CFLAGS) $(LDFLAGS) $^ $(KEEP_LIBS) $(CUDA_LIBS) -o $@
+
+# The build tree has the layout of an installed prefix.
+$(BUILD)/include/tcc: LINKED := runtime/include
+$(BUILD)/include/tcc-host: LINKED := runtime/host/include
+$(BUILD)/share/tcc/runtime: LINKED := runtime
+$(LINKS):
+	@mkdir -p $(@D)
+	ln -sfnr $(LINKED) $@
 
 clean:
 	rm -rf $(BUILD)
 
--include $(OBJECTS:.o=.d)
+include scripts/checks.mk scripts/install.mk
+-include $(patsubst %.o,%.d,$(OBJECTS) $(HOST_DRIVER_OBJECTS) $(CUDA_DRIVER_OBJECTS))

@@ -27,6 +27,7 @@ typedef struct {
     ncclUniqueId id;
     tcc_local_world *local_world;
     int devices;
+    int process_rank; /* under a launcher, this process's only rank; else -1 */
     _Atomic bool failed;
 } Job;
 
@@ -34,6 +35,8 @@ int64_t setting(const Job *job, const char *key, int64_t fallback);
 /* Prints the first failure of the job, since the later ones follow from it. Returns false. */
 bool fail(Job *job, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
+/* Gives every process of a launcher the id that rank 0 has. */
+bool share_id(Job *job);
 void run_rank(int rank, void *job);
 bool write_outputs(Job *job, const Run *run);
 

@@ -10,7 +10,7 @@
 
 int64_t setting(const Job *job, const char *key, int64_t fallback) {
     size_t length = strlen(key);
-    FOR_EACH(word, job->settings) {
+    FOR_EACH (word, job->settings) {
         if (!strncmp(*word, key, length) && (*word)[length] == '=') return strtoll(*word + length + 1, NULL, 10);
     }
     return fallback;
@@ -39,15 +39,18 @@ static bool check_inputs(Job *job, Run *run) {
         const tcc_stored *stored = tcc_checkpoint_find(run->inputs, tensor->name);
         const char *dtype = tcc_safetensors_dtype(tensor->dtype);
         if (!tcc_checkpoint_has(run->inputs, signature, i)) {
-            if (wrong++ < MOST_SHOWN) fprintf(stderr, "tcc: error: %s\n", escape_terminal(&job->arena, tcc_checkpoint_error()));
+            if (wrong++ < MOST_SHOWN)
+                fprintf(stderr, "tcc: error: %s\n", escape_terminal(&job->arena, tcc_checkpoint_error()));
         } else if (strcmp(stored->dtype, dtype) != 0 && !converted++) {
-            fprintf(stderr, "tcc: note: converting '%s' from %s to %s\n", escape_terminal(&job->arena, tensor->name), stored->dtype, dtype);
+            fprintf(stderr, "tcc: note: converting '%s' from %s to %s\n", escape_terminal(&job->arena, tensor->name),
+                    stored->dtype, dtype);
         }
     }
     if (converted > 1) fprintf(stderr, "tcc: note: and converting %d more inputs\n", converted - 1);
     if (wrong > MOST_SHOWN) fprintf(stderr, "tcc: note: and %d more inputs are missing or wrong\n", wrong - MOST_SHOWN);
     job->failed |= wrong > 0;
-    return !wrong && (tcc_checkpoint_orders(run->inputs, signature, run->orders) || fail(job, "%s", tcc_checkpoint_error()));
+    return !wrong &&
+           (tcc_checkpoint_orders(run->inputs, signature, run->orders) || fail(job, "%s", tcc_checkpoint_error()));
 }
 
 static bool read_arguments(Job *job, char **argv) {
@@ -78,16 +81,30 @@ static bool load_program(Job *job, const char *path, const char *name) {
     return true;
 }
 
-static void run_job(Job *job) {
+static bool make_world(Job *job) {
     int ranks = job->signature->ranks;
+    if (cudaGetDeviceCount(&job->devices) != cudaSuccess || !job->devices)
+        return fail(job, "there is no GPU; use --device host");
+    if (ranks == 1) return true;
+    if (job->process_rank < 0 && setting(job, "share", 0))
+        return tcc_local_world_create(&job->local_world, ranks) == TCC_OK || fail(job, "%s", tcc_last_error());
+    if (job->process_rank < 0 && job->devices < ranks)
+        return fail(job, "the graph has %d ranks and this machine %d GPUs; use --mesh, --share-gpu or --device host",
+                    ranks, job->devices);
+    if (job->process_rank <= 0 && ncclGetUniqueId(&job->id) != ncclSuccess) return fail(job, "ncclGetUniqueId failed");
+    return job->process_rank < 0 || share_id(job);
+}
+
+static void run_job(Job *job) {
+    job->process_rank = (int)setting(job, "rank", -1);
     device_prepare(job);
-    if (cudaGetDeviceCount(&job->devices) != cudaSuccess || !job->devices) fail(job, "there is no GPU; use --device host");
-    else if (ranks > 1 && setting(job, "share", 0)) (void)(tcc_local_world_create(&job->local_world, ranks) == TCC_OK || fail(job, "%s", tcc_last_error()));
-    else if (job->devices < ranks) fail(job, "the graph has %d ranks and this machine %d GPUs; use --mesh, --share-gpu or --device host", ranks, job->devices);
-    else if (ranks > 1 && ncclGetUniqueId(&job->id) != ncclSuccess) fail(job, "ncclGetUniqueId failed");
-    if (!job->failed) device_run_ranks(job);
+    if (!make_world(job)) return;
+    if (job->process_rank >= 0)
+        run_rank(job->process_rank, job);
+    else
+        device_run_ranks(job);
     if (job->local_world) tcc_local_world_destroy(job->local_world);
-    if (!job->failed) device_finish(job);
+    if (job->process_rank < 0) device_finish(job);
 }
 
 int main(int argc, char **argv) {
@@ -98,8 +115,8 @@ int main(int argc, char **argv) {
         return 0;
     }
     if (load_program(&job, argv[1], argv[2]) && read_arguments(&job, argv + 3)) run_job(&job);
-    FOR_EACH(run, job.runs) {
-        if (!job.failed) write_outputs(&job, run);
+    FOR_EACH (run, job.runs) {
+        if (!job.failed && job.process_rank <= 0) write_outputs(&job, run);
     }
     return job.failed;
 }

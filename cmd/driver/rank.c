@@ -16,7 +16,8 @@ typedef struct {
 } Rank;
 
 static bool cuda_ok(const Rank *self, cudaError_t error, const char *call) {
-    return error == cudaSuccess || fail(self->job, "rank %d: %.*s: %s", self->rank, (int)strcspn(call, "("), call, cudaGetErrorString(error));
+    return error == cudaSuccess ||
+           fail(self->job, "rank %d: %.*s: %s", self->rank, (int)strcspn(call, "("), call, cudaGetErrorString(error));
 }
 #define CUDA(call) cuda_ok(self, call, #call)
 
@@ -25,16 +26,22 @@ static bool tcc_ok(const Rank *self, tcc_status status) {
 }
 
 /* The world is nonblocking, so that a rank that never arrives is an error and not a hang. */
+static bool nccl_ok(const Rank *self, ncclResult_t state, const char *call) {
+    for (int64_t deadline = milliseconds() + self->timeout_ms; state == ncclInProgress && milliseconds() < deadline;)
+        if (ncclCommGetAsyncError(self->world, &state) != ncclSuccess) state = ncclInternalError;
+    if (state == ncclInProgress)
+        return fail(self->job, "rank %d: the other ranks did not arrive within %d ms", self->rank, self->timeout_ms);
+    return state == ncclSuccess ||
+           fail(self->job, "rank %d: %.*s: %s", self->rank, (int)strcspn(call, "("), call, ncclGetErrorString(state));
+}
+#define NCCL(call) nccl_ok(self, call, #call)
+
 static bool join_world(Rank *self) {
-    Job *job = self->job;
-    if (job->signature->ranks == 1 || job->local_world) return true;
+    const Job *job = self->job;
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    ncclResult_t state = ncclCommInitRankConfig(&self->world, job->signature->ranks, job->id, self->rank, &config);
-    for (int64_t deadline = milliseconds() + self->timeout_ms; state == ncclInProgress && !job->failed && milliseconds() < deadline;)
-        if (ncclCommGetAsyncError(self->world, &state) != ncclSuccess) state = ncclInternalError;
-    if (state == ncclInProgress) return fail(job, "rank %d: the other ranks did not arrive within %d ms", self->rank, self->timeout_ms);
-    return state == ncclSuccess || fail(job, "rank %d: ncclCommInitRankConfig: %s", self->rank, ncclGetErrorString(state));
+    return job->signature->ranks == 1 || job->local_world ||
+           NCCL(ncclCommInitRankConfig(&self->world, job->signature->ranks, job->id, self->rank, &config));
 }
 
 static bool cut_input(const Rank *self, const Run *run, int input, void *block) {
@@ -52,7 +59,9 @@ static bool cut_input(const Rank *self, const Run *run, int input, void *block) 
 static bool upload(const Rank *self, const Run *run, int input, void *buffer) {
     size_t bytes = (size_t)self->job->signature->tensors[input].bytes;
     void *block = malloc(bytes);
-    bool done = block ? cut_input(self, run, input, block) && CUDA(cudaMemcpy(buffer, block, bytes, cudaMemcpyHostToDevice)) : fail(self->job, "out of memory");
+    bool done =
+        block ? cut_input(self, run, input, block) && CUDA(cudaMemcpy(buffer, block, bytes, cudaMemcpyHostToDevice))
+              : fail(self->job, "out of memory");
     free(block);
     return done;
 }
@@ -64,39 +73,71 @@ static bool make_buffers(Rank *self) {
         int run = i / self->tensors, t = i % self->tensors;
         const tcc_tensor *tensor = &signature->tensors[t];
         bool is_input = t < signature->input_count;
-        if (!is_input && tensor->alias >= 0) self->buffers[i] = self->buffers[i - t + tensor->alias];
-        else if (!tcc_rank_uses(signature, t, self->rank)) continue;
-        else if (!CUDA(cudaMalloc(&self->buffers[i], (size_t)tensor->bytes))) return false;
+        if (!is_input && tensor->alias >= 0)
+            self->buffers[i] = self->buffers[i - t + tensor->alias];
+        else if (!tcc_rank_uses(signature, t, self->rank))
+            continue;
+        else if (!CUDA(cudaMalloc(&self->buffers[i], (size_t)tensor->bytes)))
+            return false;
         if (is_input && job->runs.count && !upload(self, &job->runs.items[run], t, self->buffers[i])) return false;
     }
     return CUDA(cudaDeviceSynchronize());
 }
 
-static bool download(const Rank *self, const Run *run, void *const *buffers) {
+static bool copy_out(const Rank *self, const void *buffer, size_t bytes, void **block) {
+    if (!(*block = malloc(bytes))) return fail(self->job, "out of memory");
+    return CUDA(cudaMemcpy(*block, buffer, bytes, cudaMemcpyDeviceToHost));
+}
+
+static bool finish_stream(const Rank *self) {
+    return tcc_ok(self, tcc_plan_wait(self->plan, self->stream, self->timeout_ms));
+}
+
+static bool receive(const Rank *self, int from, size_t bytes, void **block) {
+    void *staging = NULL;
+    return CUDA(cudaMalloc(&staging, bytes)) &&
+           NCCL(ncclRecv(staging, bytes, ncclUint8, from, self->world, self->stream)) && finish_stream(self) &&
+           copy_out(self, staging, bytes, block) && CUDA(cudaFree(staging));
+}
+
+/* Under a launcher the blocks go to rank 0, which writes the file. */
+static bool download(const Rank *self, const Run *run, int output, const void *buffer) {
     const tcc_signature *signature = self->job->signature;
-    for (int t = signature->input_count; t < self->tensors; t++) {
-        if (!tcc_rank_uses(signature, t, self->rank)) continue;
-        size_t bytes = (size_t)signature->tensors[t].bytes;
-        void *block = run->blocks[self->rank * signature->output_count + t - signature->input_count] = malloc(bytes);
-        if (!block) return fail(self->job, "out of memory");
-        if (!CUDA(cudaMemcpy(block, buffers[t], bytes, cudaMemcpyDeviceToHost))) return false;
+    int tensor = signature->input_count + output, process_rank = self->job->process_rank;
+    size_t bytes = (size_t)signature->tensors[tensor].bytes;
+    for (int rank = self->rank; rank < (process_rank ? self->rank + 1 : signature->ranks); rank++) {
+        void **block = &run->blocks[rank * signature->output_count + output];
+        if (!tcc_rank_uses(signature, tensor, rank)) continue;
+        if (!(process_rank > 0
+                  ? NCCL(ncclSend(buffer, bytes, ncclUint8, 0, self->world, self->stream)) && finish_stream(self)
+              : rank == self->rank ? copy_out(self, buffer, bytes, block)
+                                   : receive(self, rank, bytes, block)))
+            return false;
     }
     return true;
 }
 
 static bool live(Rank *self) {
     Job *job = self->job;
-    tcc_options options = {.size = sizeof options, .timeout_ms = self->timeout_ms, .local_rank = self->rank, .local_world = job->local_world};
-    if (!CUDA(cudaSetDevice(job->local_world ? 0 : self->rank % job->devices)) || !join_world(self) ||
-        !CUDA(cudaStreamCreateWithFlags(&self->stream, cudaStreamNonBlocking)) ||
+    tcc_options options = {.size = sizeof options,
+                           .timeout_ms = self->timeout_ms,
+                           .local_rank = self->rank,
+                           .local_world = job->local_world};
+    if (!CUDA(cudaSetDevice(job->local_world ? 0 : (int)setting(job, "local_rank", self->rank) % job->devices)) ||
+        !join_world(self) || !CUDA(cudaStreamCreateWithFlags(&self->stream, cudaStreamNonBlocking)) ||
         !tcc_ok(self, tcc_plan_create(&self->plan, job->program, self->world, &options)) || !make_buffers(self))
         return false;
     device_start_counting(job, self->rank);
     for (int run = 0; run < self->runs; run++)
-        if (!tcc_ok(self, tcc_plan_run(self->plan, (const void *const *)&self->buffers[run * self->tensors], self->stream))) return false;
-    if (!tcc_ok(self, tcc_plan_wait(self->plan, self->stream, self->timeout_ms))) return false;
+        if (!tcc_ok(self,
+                    tcc_plan_run(self->plan, (const void *const *)&self->buffers[run * self->tensors], self->stream)))
+            return false;
+    if (!finish_stream(self)) return false;
     for (int run = 0; run < job->runs.count; run++)
-        if (!download(self, &job->runs.items[run], &self->buffers[run * self->tensors])) return false;
+        for (int output = 0; output < job->signature->output_count; output++)
+            if (!download(self, &job->runs.items[run], output,
+                          self->buffers[run * self->tensors + job->signature->input_count + output]))
+                return false;
     return true;
 }
 
@@ -104,13 +145,17 @@ void run_rank(int rank, void *context) {
     Job *job = context;
     const tcc_signature *signature = job->signature;
     Arena arena = {0};
-    Rank self = {.job = job, .rank = rank, .runs = (int)max64(job->runs.count, 1), .timeout_ms = (int)setting(job, "timeout", 600000)};
+    Rank self = {.job = job,
+                 .rank = rank,
+                 .runs = (int)max64(job->runs.count, 1),
+                 .timeout_ms = (int)setting(job, "timeout", 600000)};
     self.tensors = signature->input_count + signature->output_count;
-    self.buffers = arena_array(&arena, void *, self.runs * self.tensors);
+    self.buffers = arena_array(&arena, void *, self.runs *self.tensors);
     if (!live(&self)) _Exit(1); /* the other ranks may be waiting for this one */
     tcc_plan_destroy(self.plan);
     for (int i = 0; i < self.runs * self.tensors; i++)
-        if (i % self.tensors < signature->input_count || signature->tensors[i % self.tensors].alias < 0) cudaFree(self.buffers[i]);
+        if (i % self.tensors < signature->input_count || signature->tensors[i % self.tensors].alias < 0)
+            cudaFree(self.buffers[i]);
     cudaStreamDestroy(self.stream);
     if (self.world) ncclCommDestroy(self.world);
     arena_free(&arena);

@@ -23,6 +23,9 @@ typedef struct {
     int64_t seed, seeds, runs, held_back, timeout_ms;
     bool diff, dry, share_gpu, json, cflags, libs, help, version;
 
+    /* Under mpirun or torchrun, `tcc run` is one rank of `processes`. Else that is 0. */
+    int processes, rank, local_rank;
+
     /* Set by load_plan. */
     Target target;
     const Graph *graph;

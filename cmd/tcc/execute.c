@@ -24,7 +24,7 @@ static long count_gpus(Arena *arena) {
 
 Device choose_device(const Command *command) {
     if (command->device != DEVICE_AUTO) return command->device;
-    int needed = command->share_gpu ? 1 : mesh_ranks(&command->graph->mesh);
+    int needed = command->share_gpu || command->processes ? 1 : mesh_ranks(&command->graph->mesh);
     return !command->dry && count_gpus(command->arena) >= needed ? DEVICE_CUDA : DEVICE_HOST;
 }
 
@@ -50,27 +50,34 @@ static bool fits_in_memory(const Execution *execution, double bytes) {
     Command *command = execution->command;
     const Graph *graph = plan_spmd(command->plan);
     double ranks = mesh_ranks(&graph->mesh), on_device = (double)plan_totals(command->plan).workspace_bytes;
-    double stages = graph->pipeline.enabled ? graph->mesh.axes[graph->pipeline.axis].size : 1, runs = (double)max64(command->runs, 1);
-    FOR_EACH(port, graph->inputs) on_device += runs * port_bytes(graph, port) / stages;
-    FOR_EACH(port, graph->outputs) {
+    double stages = graph->pipeline.enabled ? graph->mesh.axes[graph->pipeline.axis].size : 1,
+           runs = (double)max64(command->runs, 1);
+    FOR_EACH (port, graph->inputs) on_device += runs * port_bytes(graph, port) / stages;
+    FOR_EACH (port, graph->outputs) {
         if (port->alias < 0) on_device += runs * port_bytes(graph, port) / stages;
-        bytes += runs * (ranks * port_bytes(graph, port) / stages + (double)shape_elements(&port->shape) * dtype_bytes(port->dtype));
+        bytes += runs * (ranks * port_bytes(graph, port) / stages +
+                         (double)shape_elements(&port->shape) * dtype_bytes(port->dtype));
     }
-    if (execution->device == DEVICE_HOST) bytes += ranks * on_device;
+    if (execution->device == DEVICE_HOST) bytes += (command->processes ? 1 : ranks) * on_device;
     double limit = memory_limit(command->arena);
-    return bytes <= limit || complain(command, "this needs about %.1f GB of memory, and the machine has %.1f; make the sizes smaller with -D or --small%s",
+    return bytes <= limit || complain(command,
+                                      "this needs about %.1f GB of memory, and the machine has %.1f; make the sizes "
+                                      "smaller with -D or --small%s",
                                       bytes / 1e9, limit / 1e9, command->subcommand == CHECK ? ", or use --dry" : "");
 }
 
 bool open_execution(Command *command, double extra_bytes, Execution *execution) {
     *execution = (Execution){.command = command, .device = choose_device(command)};
     if (access(driver_path(command->arena, execution->device), X_OK))
-        return execution->device == DEVICE_CUDA ? complain(command, "this tcc was built without the CUDA toolkit; use --device host")
-                                                : complain(command, "%s is missing; run make, or install tcc again", driver_path(command->arena, DEVICE_HOST));
+        return execution->device == DEVICE_CUDA
+                   ? complain(command, "this tcc was built without the CUDA toolkit; use --device host")
+                   : complain(command, "%s is missing; run make, or install tcc again",
+                              driver_path(command->arena, DEVICE_HOST));
     if (command->device == DEVICE_CUDA && !count_gpus(command->arena))
         return complain(command, "there is no GPU here; use --device host");
     if (!command->dry && !fits_in_memory(execution, extra_bytes)) return false;
-    if (!cache_open(command->arena, &execution->cache)) return complain(command, "cannot make a temporary directory: %s", strerror(errno));
+    if (!cache_open(command->arena, &execution->cache))
+        return complain(command, "cannot make a temporary directory: %s", strerror(errno));
     return build_library(execution);
 }
 
@@ -97,8 +104,10 @@ static void read_counters(Execution *execution, const char *text) {
         bool busier = c[COUNTED_SENT] > execution->measured.bytes_sent && !(staged && execution->matches_plan);
         bool as_busy = staged || c[COUNTED_SENT] == execution->measured.bytes_sent;
         if (execution->counted && !busier && !(as_busy && matches && !execution->matches_plan)) continue;
-        double efficiency = c[COUNTED_SECTOR_BYTES] ? (double)c[COUNTED_REQUESTED] / (double)c[COUNTED_SECTOR_BYTES] : 1;
-        execution->measured = (Measured){c[COUNTED_LAUNCHES], c[COUNTED_MATMULS], c[COUNTED_KERNEL_BYTES], c[COUNTED_SENT], efficiency};
+        double efficiency =
+            c[COUNTED_SECTOR_BYTES] ? (double)c[COUNTED_REQUESTED] / (double)c[COUNTED_SECTOR_BYTES] : 1;
+        execution->measured =
+            (Measured){c[COUNTED_LAUNCHES], c[COUNTED_MATMULS], c[COUNTED_KERNEL_BYTES], c[COUNTED_SENT], efficiency};
         execution->counted = true, execution->matches_plan = matches;
     }
 }
@@ -122,13 +131,16 @@ bool execute(Execution *execution, int64_t seed, const Words *arguments, Text *o
     SETTING("shared_bytes_per_block", target->shared_bytes_per_block);
     SETTING("l2_bytes", target->l2_bytes);
     SETTING("memory_bytes", target->memory_bytes);
-    FOR_EACH(word, *arguments) vec_push(arena, &words, *word);
+    if (command->processes) SETTING("rank", command->rank);
+    if (command->processes) SETTING("local_rank", command->local_rank);
+    FOR_EACH (word, *arguments) vec_push(arena, &words, *word);
     show_progress(execution->device == DEVICE_HOST ? "running on the host twin" : "running");
     Text printed = {.arena = arena};
     int status = run_program(&words, output ? output : &printed, false);
     show_progress(NULL);
     if (status == CANNOT_START) return complain(command, "cannot start %s", words.items[0]);
-    if (status > KILLED_BY) return complain(command, "the run ended with the signal '%s'", strsignal(status - KILLED_BY));
+    if (status > KILLED_BY)
+        return complain(command, "the run ended with the signal '%s'", strsignal(status - KILLED_BY));
     if (execution->device == DEVICE_HOST) read_counters(execution, text_string(&printed));
     return !status;
 }

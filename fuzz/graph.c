@@ -1,0 +1,32 @@
+/* The reader, and the passes behind it. Whatever the reader accepts must compile, or be refused for a reason. */
+#include "codegen/compile.h"
+#include "ir/print.h"
+#include "ir/read.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    Arena arena = {0};
+    Diag diag = {.messages = {.arena = &arena}};
+    Text out = {.arena = &arena};
+    Target target;
+    const Graph *graph = read_graph(&arena, (const char *)data, size, NULL, &diag);
+    if (graph) print_graph(&out, graph);
+    if (graph && !read_graph(&arena, out.data, out.length, NULL, &diag))
+        error_at(&diag, (Pos){0}, "internal error: it does not read back");
+    const Plan *plan = NULL;
+    if (graph && target_load(&arena, size % 2 ? "h100" : "tiny", &target, &diag))
+        plan = compile(
+            &arena, graph,
+            &(CompileOptions){.target = &target, .overlap = (Overlap)(size / 2 % 5), .verify = true, .explain = true},
+            &diag);
+    if (plan) print_cuda(&out, plan, NULL), print_report(&out, plan, NULL), print_explanation(&out, plan);
+    if (!plan == !diag.errors || strstr(text_string(&diag.messages), ": error: internal error")) {
+        fputs(text_string(&diag.messages), stderr);
+        abort();
+    }
+    arena_free(&arena);
+    return 0;
+}
