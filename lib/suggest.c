@@ -22,7 +22,9 @@ void suggest(Suggestion *suggestion, const char *candidate) {
     if (suggestion->count < COUNT(suggestion->first)) suggestion->first[suggestion->count] = candidate;
     suggestion->count++;
     int length = (int)strnlen(suggestion->word, 1024);
-    int limit = suggestion->nearest ? suggestion->distance - 1 : length < 2 ? 0 : length < 5 ? 1 : 2;
+    bool wins_ties =
+        suggestion->nearest && alike(*candidate, *suggestion->word) && !alike(*candidate, *suggestion->nearest);
+    int limit = suggestion->nearest ? suggestion->distance - !wins_ties : length < 2 ? 0 : length < 5 ? 1 : 2;
     if (limit < 0 || abs(length - (int)strlen(candidate)) > limit) return;
     int distance = edit_distance(suggestion->word, candidate, limit);
     if (distance <= limit) suggestion->nearest = candidate, suggestion->distance = distance;
@@ -32,6 +34,10 @@ const char *suggestion_text(const Suggestion *suggestion) {
     if (suggestion->nearest) return arena_printf(suggestion->arena, "; did you mean '%s'?", suggestion->nearest);
     Text list = {.arena = suggestion->arena};
     for (int i = 0; i < suggestion->count && suggestion->count <= COUNT(suggestion->first); i++)
-        text_printf(&list, "%s%s", !i ? "; expected " : i + 1 < suggestion->count ? ", " : " or ", suggestion->first[i]);
+        text_printf(&list, "%s%s",
+                    !i                          ? "; expected "
+                    : i + 1 < suggestion->count ? ", "
+                                                : " or ",
+                    suggestion->first[i]);
     return text_string(&list);
 }
