@@ -51,6 +51,7 @@ typedef struct Shardings {
     const Graph *graph;
     Rule *rules;             /* by node */
     Label *labels[MAX_AXES]; /* by node; NULL for an axis that does nothing */
+    AxisSet settled;         /* the axes whose labels are final, and which other labels must agree with */
 } Shardings;
 
 Shardings *shardings_begin(Arena *arena, const Graph *graph);

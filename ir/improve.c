@@ -84,10 +84,17 @@ static void request_onwards(Push *push, int index) {
         if (site->second_result != NO_NODE) request_of_users(push, site->second_result, site->role);
         return;
     }
-    for (int k = 0; k < node->arg_count; k++)
-        if (planner->sites[node->args[k]].cost_ns)
-            request(push, producer_of(planner->graph, node->args[k]), RESULT,
-                    role_under(planner->shardings, index, planner->axis, &planner->labels[index], k));
+    for (int k = 0; k < node->arg_count; k++) {
+        const Site *operand = &planner->sites[node->args[k]];
+        if (!operand->cost_ns) continue;
+        Role role = role_under(planner->shardings, index, planner->axis, &planner->labels[index], k);
+        request(push, producer_of(planner->graph, node->args[k]), RESULT, role);
+        /* Reductions of the same value may now be local. */
+        for (const Use *use = operand->uses;
+             role.kind == ROLE_CUT && use < operand->uses + min64(operand->use_count, MAX_PENDING); use++)
+            if (op_table[graph_node(planner->graph, use->node)->op].class == CLASS_REDUCTION)
+                request(push, use->node, use->operand, role);
+    }
 }
 
 /* The request nearest to where the push began. */

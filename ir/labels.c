@@ -69,7 +69,7 @@ static bool cut_fits(const Shardings *shardings, int index, int axis, const Labe
     if (label->unit && node->op == OP_ARGMAX && factor->kind == FACTOR_COMBINED) return false; /* ties go by order */
     Cut cut = cut_of(shardings, axis, label);
     for (int other = 0; other < shardings->graph->mesh.count; other++) {
-        if (other == axis || !shardings->labels[other] || shardings->labels[other][index].kind != ROLE_CUT) continue;
+        if (!(shardings->settled >> other & 1) || shardings->labels[other][index].kind != ROLE_CUT) continue;
         Cut theirs = cut_of(shardings, other, &shardings->labels[other][index]);
         if (!cuts_nest(&cut, &theirs)) return false;
     }
@@ -107,7 +107,7 @@ bool even_label(const Shardings *shardings, int index, int axis, int factor, Lab
     const Factor *own = &shardings->rules[index].factors[factor];
     int64_t room = own->size, parts = shardings->graph->mesh.axes[axis].size;
     for (int other = 0; other < shardings->graph->mesh.count; other++) {
-        const Label *theirs = other == axis || !shardings->labels[other] ? NULL : &shardings->labels[other][index];
+        const Label *theirs = shardings->settled >> other & 1 ? &shardings->labels[other][index] : NULL;
         if (theirs && theirs->kind == ROLE_CUT && theirs->dim == factor) room = min64(room, theirs->stride);
     }
     *label = (Label){.stride = round_up(ceil_div(room, parts), own->grain), .dim = (int16_t)factor, .kind = ROLE_CUT};

@@ -104,11 +104,24 @@ static void cut_backwards(Cutter *cutter) {
 
 static Graph *over_time(Arena *arena, const Graph *given) {
     Graph *graph = graph_like(arena, given);
-    graph->nodes = given->nodes;
+    FOR_EACH (node, given->nodes) vec_push(arena, &graph->nodes, *node);
     graph->mesh = (Mesh){1, {{.name = "microbatches", .size = given->pipeline.microbatches}}};
     FOR_EACH (port, graph->inputs) port->sharding = (DeclaredSharding){0};
     FOR_EACH (port, graph->outputs) port->sharding = (DeclaredSharding){0};
     return graph;
+}
+
+/* A balance orders the whole batch, so a constraint cannot ask for it within a microbatch. */
+static void release_balanced_cuts(Arena *arena, const Cutter *cutter, const Mesh *mesh) {
+    for (int i = 0; i < cutter->graph->nodes.count; i++) {
+        Node *node = graph_node(cutter->graph, i);
+        const Label *label = &cutter->shardings->labels[0][i];
+        if (!node->sharding || label->kind != ROLE_CUT) continue;
+        DeclaredSharding *sharding = arena_copy(arena, node->sharding, sizeof *sharding);
+        AxisList *axes = &sharding->dims[label->dim];
+        if (axes->count == 1 && mesh->axes[axes->axes[0]].balance != BALANCE_NONE) axes->count = 0;
+        node->sharding = sharding;
+    }
 }
 
 Graph *cut_microbatches(PassContext *context, const Graph *given) {
@@ -122,6 +135,7 @@ Graph *cut_microbatches(PassContext *context, const Graph *given) {
     for (int i = 0; i < count; i++)
         if (!cut_forwards(&cutter, i)) return NULL;
     cut_backwards(&cutter);
+    release_balanced_cuts(context->arena, &cutter, &given->mesh);
     Graph *graph = write_rank_program(context, cutter.shardings, true);
     graph->mesh = given->mesh;
     for (int i = 0; i < graph->inputs.count; i++) graph->inputs.items[i].sharding = given->inputs.items[i].sharding;

@@ -120,7 +120,10 @@ Graph *propagate(PassContext *context, const Graph *given) {
         context->shardings = shardings_begin(context->arena, graph);
         Planner planner = planner_begin(context, &scratch, context->shardings);
         for (int i = 1; i < axes.count; i++) plan_axis(&planner, axes.axes[i], true);
-        for (int i = 0; i < axes.count; i++) plan_axis(&planner, axes.axes[i], false);
+        for (int i = 0; i < axes.count; i++) {
+            plan_axis(&planner, axes.axes[i], false);
+            context->shardings->settled |= 1u << axes.axes[i];
+        }
         if (context->notes) note_shardings(context, &scratch, graph);
         arena_free(&scratch);
     }
