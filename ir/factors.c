@@ -206,19 +206,22 @@ static void contraction(Draft *draft) {
     for (int i = 2; i < draft->node->arg_count; i++) align(draft, i, labels->result_rank);
 }
 
-/* The factors are the batch, the heads, in whole groups, and the queries. */
+/* The factors are the batch, the heads and the queries. Heads are cut in whole groups, unless all share one. */
 static void attention(Draft *draft) {
     const Node *node = draft->node;
     const Shape *q = shape_at(draft, 0);
     bool of_keys = node->op == OP_ATTEND_DKV;
-    int64_t group = q->dims[1] / shape_at(draft, 1)->dims[1];
-    for (int d = 0; d < 3; d++) new_factor(draft, q->dims[d], d == 2 && of_keys ? FACTOR_SUMMED : FACTOR_PARALLEL);
+    int64_t groups = shape_at(draft, 1)->dims[1], group = groups > 1 ? q->dims[1] / groups : 1;
+    for (int d = 0; d < 3; d++) {
+        bool keys_lack_it = d == FACTOR_OF_QUERIES || (d == FACTOR_OF_HEADS && groups == 1);
+        new_factor(draft, q->dims[d], of_keys && keys_lack_it ? FACTOR_SUMMED : FACTOR_PARALLEL);
+    }
     draft->factors[FACTOR_OF_HEADS].grain = group;
     int tensors = node->op == OP_ATTEND ? 3 : 6;
     for (int i = RESULT; i < tensors; i++) {
         bool by_key = i == 1 || i == 2 || (i == RESULT && of_keys);
         for (int d = 0; d < (by_key ? 2 : 3); d++) use(draft, i, d, d);
-        if (by_key) draft->rule.dims[i][1] = (DimUse){group, FACTOR_OF_HEADS, true};
+        if (by_key) draft->rule.dims[i][1].inner = group;
     }
     if (node->attrs->causal) use(draft, tensors, 0, FACTOR_OF_QUERIES);
     if (!node->attrs->masked) return;

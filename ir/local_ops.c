@@ -63,14 +63,16 @@ static int combined(const Sharers *sharers, int x, ReduceOp reduce) {
                            x, NO_NODE, 1, false);
 }
 
+/* Floats are compared by their keys, in which NaN is greatest. Adding 0 makes -0 tie with it. */
 static int combine_argmax(const Sharers *sharers, int local) {
     Local *l = sharers->l;
     Builder *b = l->b;
     int dim = sharers->cuts.cuts[0].dim, own = offered(sharers, build_second_result(b, local));
     int index = offered(sharers, global_index(l->p, local, &sharers->cuts, dim, whole_shape(l, 0)->dims[dim]));
-    int best = combined(sharers, own, REDUCE_MAX), is_nan = build_binary(b, OP_NE, own, own);
-    int wins = build_binary(b, OP_OR, build_binary(b, OP_EQ, own, best), is_nan);
-    l->second = build_soft_cast(b, best, dtype_of(b, l->args[0]));
+    bool keyed = dtype_is_float(dtype_of(b, own));
+    if (keyed) own = build_unary(b, OP_ORDER_KEY, build_with_number(b, OP_ADD, own, 0));
+    int best = combined(sharers, own, REDUCE_MAX), wins = build_binary(b, OP_EQ, own, best);
+    l->second = build_soft_cast(b, keyed ? build_unary(b, OP_FROM_KEY, best) : best, dtype_of(b, l->args[0]));
     return combined(sharers, build_where(b, wins, index, build_integer(b, DT_I64, INT64_MAX)), REDUCE_MIN);
 }
 
@@ -225,8 +227,9 @@ static int attention(Local *l) {
     bool of_keys = l->node->op == OP_ATTEND_DKV;
     Cut queries = keep_balanced_order(l, false), keys = keep_balanced_order(l, true);
     static const int by_query[] = {0, 3, 4, 5};
+    uint32_t summed = 1u << 2 | (whole_shape(l, 1)->dims[1] == 1) << 1;
     for (int i = 0; of_keys && i < COUNT(by_query); i++)
-        fill_padding(l, by_query[i], 1u << 2, by_query[i] == 4 ? INFINITY : 0);
+        fill_padding(l, by_query[i], summed, by_query[i] == 4 ? INFINITY : 0);
     int result = as_it_is(l);
     const Cut *order = of_keys ? &keys : &queries;
     if (!order->unit) return result;

@@ -192,7 +192,7 @@ static void draw_first_input(Sketch *sketch) {
     SketchValue *value = &sketch->values[sketch_input(sketch, dtype, shape, NULL)];
     if (!sketch->microbatches) return;
     value->text = FORMAT("%s, microbatch_dim: 0", value->text);
-    while (!is_well_formed(sketch)) value->options = draw_port_options(sketch, value);
+    if (!is_well_formed(sketch)) value->options = "";
 }
 
 Sketch *draw_sketch(Arena *arena, uint64_t number) {
