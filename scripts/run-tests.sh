@@ -4,11 +4,13 @@ set -u
 
 if [ "${1:-}" = --one ]; then
     start=$(date +%s)
-    if output=$(timeout "${TCC_TEST_SECONDS:-900}" "$2" 2>&1); then
+    output=$(timeout "${TCC_TEST_SECONDS:-900}" "$2" 2>&1)
+    status=$?
+    if [ $status = 0 ]; then
         printf 'ok    %-44s %3s s  %s\n' "${2#"$TCC_BUILD"/}" $(($(date +%s) - start)) "$(echo "$output" | tail -n 1)"
         exit 0
     fi
-    printf '%s\nFAIL  %s (status %s)\n' "$output" "$2" $?
+    printf '%s\nFAIL  %s (status %s)\n' "$output" "$2" $status
     exit 1
 fi
 

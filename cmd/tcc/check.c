@@ -15,7 +15,7 @@ typedef struct {
 
 static const Graph *reference_graph(Command *command) {
     PassContext context = {.arena = command->arena, .diag = command->diag, .target = &command->target};
-    FOR_EACH(node, command->graph->nodes) {
+    FOR_EACH (node, command->graph->nodes) {
         if (node->op == OP_GRAD) return decompose(&context, command->graph);
     }
     return command->graph;
@@ -25,13 +25,14 @@ static const Graph *reference_graph(Command *command) {
 static double evaluator_bytes(const Command *command) {
     const Graph *graph = command->graph;
     double largest = 0, ports = 0;
-    FOR_EACH(node, graph->nodes) {
+    FOR_EACH (node, graph->nodes) {
         double elements = (double)shape_elements(&node->shape);
-        if (op_table[node->op].takes & ATTR(CAUSAL)) elements *= fmax(1, 2 * (double)graph_arg(graph, node, 1)->shape.dims[2] / (double)node->shape.dims[3]);
+        if (op_table[node->op].takes & ATTR(CAUSAL))
+            elements *= fmax(1, 2 * (double)graph_arg(graph, node, 1)->shape.dims[2] / (double)node->shape.dims[3]);
         largest = fmax(largest, elements);
     }
-    FOR_EACH(port, graph->inputs) ports += (double)shape_elements(&port->shape);
-    FOR_EACH(port, graph->outputs) ports += (double)shape_elements(&port->shape);
+    FOR_EACH (port, graph->inputs) ports += (double)shape_elements(&port->shape);
+    FOR_EACH (port, graph->outputs) ports += (double)shape_elements(&port->shape);
     return sizeof(Element) * (6 * largest + 2 * ports * (double)command->runs);
 }
 
@@ -44,12 +45,15 @@ static void share_overlapping(Arena *arena, const Port *port, Tensor *input) {
     for (int64_t i = size - 1; i >= 0 && port->has_strides; i--) {
         int64_t key[MAX_FILE_DIMS + 1] = {0}, rest = i; /* the offset, and the index along each sharded dim */
         for (int d = port->shape.rank - 1; d >= 0; rest /= port->shape.dims[d--]) {
-            if (sharded && port->sharding.dims[d].count && port->strides[d]) key[d + 1] = rest % port->shape.dims[d];
-            else key[0] += rest % port->shape.dims[d] * port->strides[d];
+            if (sharded && port->sharding.dims[d].count && port->strides[d])
+                key[d + 1] = rest % port->shape.dims[d];
+            else
+                key[0] += rest % port->shape.dims[d] * port->strides[d];
         }
         int *last = map_slot(&places, key, sizeof key);
         if (*last == MAP_ABSENT) *last = (int)i;
-        for (int part = 0; part < input->parts; part++) input->elements[part * size + i] = input->elements[part * size + *last];
+        for (int part = 0; part < input->parts; part++)
+            input->elements[part * size + i] = input->elements[part * size + *last];
     }
 }
 
@@ -59,8 +63,10 @@ static bool save_inputs(Command *command, const Tensor *inputs, const char *path
     for (int i = 0; i < command->graph->inputs.count; i++)
         for (int part = 0; part < inputs[i].parts; part++) {
             const Port *port = &command->graph->inputs.items[i];
-            vec_push(&scratch, &saved, (SavedTensor){part ? arena_printf(&scratch, ADDEND_NAME, port->name, part) : port->name,
-                tcc_safetensors_dtype((tcc_dtype)port->dtype), port->shape.rank, port->shape.dims, dtype_bytes(port->dtype), NULL});
+            vec_push(&scratch, &saved,
+                     (SavedTensor){part ? arena_printf(&scratch, ADDEND_NAME, port->name, part) : port->name,
+                                   tcc_safetensors_dtype((tcc_dtype)port->dtype), port->shape.rank, port->shape.dims,
+                                   dtype_bytes(port->dtype), NULL});
         }
     Text file = lay_out_safetensors(&scratch, saved.items, saved.count);
     const SavedTensor *next = saved.items;
@@ -79,9 +85,11 @@ static bool prepare_trials(Execution *execution, Trial *trials, Words *files) {
     show_progress("evaluating the reference");
     for (int run = 0; run < command->runs && reference; run++) {
         Tensor *inputs = draw_inputs(arena, command->graph, (uint64_t)command->seed + ((uint64_t)run << 32));
-        for (int i = 0; i < command->graph->inputs.count; i++) share_overlapping(arena, &command->graph->inputs.items[i], &inputs[i]);
+        for (int i = 0; i < command->graph->inputs.count; i++)
+            share_overlapping(arena, &command->graph->inputs.items[i], &inputs[i]);
         const char *path = work_file(execution, arena_printf(arena, "in%d", run));
-        trials[run] = (Trial){evaluate(arena, reference, inputs, command->diag), work_file(execution, arena_printf(arena, "out%d", run))};
+        trials[run] = (Trial){evaluate(arena, reference, inputs, command->diag),
+                              work_file(execution, arena_printf(arena, "out%d", run))};
         if (!trials[run].expected || !save_inputs(command, inputs, path)) return false;
         ADD_WORDS(arena, files, "-i", path, "-o", trials[run].output);
     }
@@ -90,7 +98,9 @@ static bool prepare_trials(Execution *execution, Trial *trials, Words *files) {
 
 static bool compare_outputs(Command *command, const Trial *trial, const char *occasion) {
     tcc_checkpoint *results = tcc_checkpoint_create();
-    bool readable = (results && tcc_checkpoint_add(results, trial->output)) || complain(command, "%s", tcc_checkpoint_error()), right = readable;
+    bool readable =
+             (results && tcc_checkpoint_add(results, trial->output)) || complain(command, "%s", tcc_checkpoint_error()),
+         right = readable;
     for (int i = 0; i < command->graph->outputs.count && readable; i++) {
         Arena scratch = {0};
         const Port *port = &command->graph->outputs.items[i];
@@ -99,10 +109,13 @@ static bool compare_outputs(Command *command, const Trial *trial, const char *oc
         const char *wrong = "is missing";
         if (stored && stored->bytes == (size_t)(size * bytes)) {
             Tensor got = {port->dtype, port->shape, 1, arena_array(&scratch, Element, size)};
-            for (int64_t e = 0; e < size; e++) got.elements[e].value = scalar_load(port->dtype, (const char *)stored->data + e * bytes);
+            for (int64_t e = 0; e < size; e++)
+                got.elements[e].value = scalar_load(port->dtype, (const char *)stored->data + e * bytes);
             wrong = compare_tensors(&scratch, &got, &trial->expected[i]);
         }
-        if (wrong) right = error_at(command->diag, port->pos, "'%s' differs from the reference%s: %s", port->name, occasion, wrong);
+        if (wrong)
+            right = error_at(command->diag, port->pos, "'%s' differs from the reference%s: %s", port->name, occasion,
+                             wrong);
         arena_free(&scratch);
     }
     tcc_checkpoint_destroy(results);
@@ -112,8 +125,10 @@ static bool compare_outputs(Command *command, const Trial *trial, const char *oc
 static bool check_counters(const Execution *execution) {
     Totals planned = plan_totals(execution->command->plan);
     return !execution->counted || execution->matches_plan ||
-           complain(execution->command, "the plan has %lld launches and sends %lld bytes, but the twin counted %lld and %lld", (long long)planned.kernels,
-                    (long long)planned.bytes_sent, (long long)execution->measured.kernel_launches, (long long)execution->measured.bytes_sent);
+           complain(execution->command,
+                    "the plan has %lld launches and sends %lld bytes, but the twin counted %lld and %lld",
+                    (long long)planned.kernels, (long long)planned.bytes_sent,
+                    (long long)execution->measured.kernel_launches, (long long)execution->measured.bytes_sent);
 }
 
 static bool announce(const Execution *execution, const Trial *trial) {
@@ -121,17 +136,24 @@ static bool announce(const Execution *execution, const Trial *trial) {
     const Graph *graph = command->graph;
     int ranks = mesh_ranks(&graph->mesh);
     Text text = {.arena = command->arena};
-    text_printf(&text, "%s: %s on %d rank%s of %s", graph->name, command->dry ? "the schedule is sound" : "agrees with the reference", ranks,
-                ranks == 1 ? "" : "s", execution->device == DEVICE_HOST ? "the host twin" : command->share_gpu ? "one GPU" : "GPUs");
+    text_printf(&text, "%s: %s on %d rank%s of %s", graph->name,
+                command->dry ? "the schedule is sound" : "agrees with the reference", ranks, ranks == 1 ? "" : "s",
+                execution->device == DEVICE_HOST ? "the host twin"
+                : command->share_gpu             ? "one GPU"
+                                                 : "GPUs");
     if (execution->counted)
-        text_printf(&text, "; counted %lld launches, %lld matmul calls and %lld bytes sent", (long long)execution->measured.kernel_launches,
-                    (long long)execution->measured.matmul_calls, (long long)execution->measured.bytes_sent);
+        text_printf(&text, " (launches: %lld, matmul calls: %lld, bytes sent: %lld)",
+                    (long long)execution->measured.kernel_launches, (long long)execution->measured.matmul_calls,
+                    (long long)execution->measured.bytes_sent);
     text_add(&text, "\n");
     for (int i = 0; i < graph->outputs.count && trial->expected; i++) {
         int64_t unchecked = count_unchecked(&trial->expected[i]), size = shape_elements(&trial->expected[i].shape);
         if (2 * unchecked > size)
-            text_printf(&text, "  but rounding could explain almost any value in %lld of the %lld elements of '%s'; see x-range and x-values\n",
-                        (long long)unchecked, (long long)size, escape_terminal(command->arena, graph->outputs.items[i].name));
+            text_printf(&text,
+                        "  but rounding could explain almost any value in %lld of the %lld elements of '%s'; see "
+                        "x-range and x-values\n",
+                        (long long)unchecked, (long long)size,
+                        escape_terminal(command->arena, graph->outputs.items[i].name));
     }
     return (command->report && !strcmp(command->report, "-")) || write_output(command, "-", &text);
 }
@@ -144,7 +166,8 @@ static bool check(Execution *execution) {
     for (int64_t seed = command->seed; seed < command->seed + command->seeds; seed++) {
         bool right = execute(execution, seed, &files, NULL);
         for (int run = 0; run < command->runs && right && !command->dry; run++)
-            right = compare_outputs(command, &trials[run], command->runs > 1 ? arena_printf(command->arena, " in run %d", run + 1) : "");
+            right = compare_outputs(command, &trials[run],
+                                    command->runs > 1 ? arena_printf(command->arena, " in run %d", run + 1) : "");
         if (right && check_counters(execution)) continue;
         return command->seeds > 1 && complain(command, "that was with the schedule of seed %lld", (long long)seed);
     }

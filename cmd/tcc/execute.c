@@ -90,26 +90,27 @@ const char *work_file(const Execution *execution, const char *name) {
     return arena_printf(execution->command->arena, "%s/%s", execution->cache.work, name);
 }
 
-/* The plan describes its busiest rank: the one that sends most, or with a pipeline any stage's. */
-static void read_counters(Execution *execution, const char *text) {
+static bool take_counts(Execution *execution, const int64_t *c) {
     Totals planned = plan_totals(execution->command->plan);
-    bool staged = execution->command->graph->pipeline.enabled;
-    execution->counted = execution->matches_plan = false;
-    for (char *end; *text; text = end + strspn(end, "\n")) {
-        int64_t c[COUNTED_FIELDS];
-        end = (char *)text;
-        for (int i = 0; i < COUNTED_FIELDS; i++) c[i] = strtoll(end, &end, 10);
-        if (end == text) return;
-        bool matches = c[COUNTED_LAUNCHES] == planned.kernels && c[COUNTED_SENT] == planned.bytes_sent;
-        bool busier = c[COUNTED_SENT] > execution->measured.bytes_sent && !(staged && execution->matches_plan);
-        bool as_busy = staged || c[COUNTED_SENT] == execution->measured.bytes_sent;
-        if (execution->counted && !busier && !(as_busy && matches && !execution->matches_plan)) continue;
-        double efficiency =
-            c[COUNTED_SECTOR_BYTES] ? (double)c[COUNTED_REQUESTED] / (double)c[COUNTED_SECTOR_BYTES] : 1;
-        execution->measured =
-            (Measured){c[COUNTED_LAUNCHES], c[COUNTED_MATMULS], c[COUNTED_KERNEL_BYTES], c[COUNTED_SENT], efficiency};
-        execution->counted = true, execution->matches_plan = matches;
+    double efficiency = c[COUNTED_SECTOR_BYTES] ? (double)c[COUNTED_REQUESTED] / (double)c[COUNTED_SECTOR_BYTES] : 1;
+    execution->measured =
+        (Measured){c[COUNTED_LAUNCHES], c[COUNTED_MATMULS], c[COUNTED_KERNEL_BYTES], c[COUNTED_SENT], efficiency};
+    execution->counted = true;
+    return execution->matches_plan = c[COUNTED_LAUNCHES] == planned.kernels && c[COUNTED_SENT] == planned.bytes_sent;
+}
+
+/* Each figure is the largest over a stage's ranks. The plan describes one of the stages. */
+static void read_counters(Execution *execution, char *text) {
+    const Graph *graph = execution->command->graph;
+    AxisList pipeline = {graph->pipeline.enabled, {(int8_t)graph->pipeline.axis}};
+    int stages = axes_size(&graph->mesh, &pipeline);
+    int64_t *most = arena_array(execution->command->arena, int64_t, stages * COUNTED_FIELDS);
+    for (int rank = 0; rank < mesh_ranks(&graph->mesh); rank++) {
+        int64_t *counts = &most[axes_position(&graph->mesh, &pipeline, rank) * COUNTED_FIELDS];
+        for (int i = 0; i < COUNTED_FIELDS; i++) counts[i] = max64(counts[i], strtoll(text, &text, 10));
     }
+    for (int stage = 0; stage < stages; stage++)
+        if (take_counts(execution, &most[stage * COUNTED_FIELDS])) return;
 }
 
 bool execute(Execution *execution, int64_t seed, const Words *arguments, Text *output) {
@@ -141,6 +142,6 @@ bool execute(Execution *execution, int64_t seed, const Words *arguments, Text *o
     if (status == CANNOT_START) return complain(command, "cannot start %s", words.items[0]);
     if (status > KILLED_BY)
         return complain(command, "the run ended with the signal '%s'", strsignal(status - KILLED_BY));
-    if (execution->device == DEVICE_HOST) read_counters(execution, text_string(&printed));
+    if (execution->device == DEVICE_HOST && printed.length) read_counters(execution, printed.data);
     return !status;
 }
