@@ -45,7 +45,7 @@ template <class T, int N> TCC_INLINE void fold_pack(T *to, const tcc_fold &fold,
 
 /* Only the types of a decode step's all-reduce are worth the code for whole packs. */
 template <class T, int N>
-static __global__ void __launch_bounds__(TCC_FOLD_THREADS) tcc_fold_members(T *to, const tcc_fold fold) {
+static __global__ void __launch_bounds__(TCC_FOLD_THREADS, 1) tcc_fold_members(T *to, const tcc_fold fold) {
     uintptr_t bits = (uintptr_t)to | (uintptr_t)(fold.first | fold.part) * sizeof(T);
 #pragma unroll
     for (int member = 0; member < TCC_MAX_PEERS; member++) bits |= (uintptr_t)fold.peers.data[member];

@@ -2,7 +2,7 @@
 #ifndef TCC_LOWER_H
 #define TCC_LOWER_H
 
-#include "runtime/plan.h"
+#include "runtime/gemm.h"
 
 /* One step, for one microbatch. */
 typedef struct {
@@ -19,6 +19,12 @@ typedef struct {
     tcc_lane lane;
     bool overlapped; /* the step's collectives move by slots, so this one touches only its own */
 } tcc_chunk;
+
+typedef struct {
+    tcc_span spans[MATMUL_OPERANDS];
+    int64_t offsets[MATMUL_OPERANDS]; /* in bytes, from the start of the span */
+    bool accumulates;
+} tcc_operands;
 
 /* A step's flags. */
 typedef struct {
@@ -55,6 +61,13 @@ void tcc_note_strategy(const tcc_lowering *l, tcc_strategy strategy, const char 
 /* lower_matmul.c */
 tcc_status tcc_lower_matmul(const tcc_lowering *l, const tcc_step *row);
 tcc_status tcc_lower_chunk(const tcc_lowering *l, const tcc_step *row, tcc_chunk chunk);
+tcc_operands tcc_chunk_operands(const tcc_lowering *l, const tcc_step *row, tcc_chunk chunk);
+/* Also makes d the addend where that is so, or where there is none. */
+tcc_gemm_shape tcc_shape_of_call(const tcc_lowering *l, const tcc_matmul *matmul, tcc_operands *x);
+
+/* lower_matmul_kernel.c. A scatter passes the slot of its destination that this rank fills. */
+const char *tcc_obstacle_to_kernel(const tcc_lowering *l, const tcc_step *row, int slot_count);
+tcc_status tcc_add_matmul_kernel(const tcc_lowering *l, const tcc_step *row, tcc_site site, const tcc_span *scattered_to);
 
 /* overlap.c */
 tcc_status tcc_lower_overlapped(const tcc_lowering *l);

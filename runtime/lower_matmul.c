@@ -1,14 +1,7 @@
 /* A tcc_matmul becomes one cuBLASLt call for each slot, piece and turn of its loops. */
-#include "runtime/gemm.h"
 #include "runtime/lower.h"
 
 enum { EMPTY_K = 16 };
-
-typedef struct {
-    tcc_span spans[MATMUL_OPERANDS];
-    int64_t offsets[MATMUL_OPERANDS]; /* in bytes, from the start of the span */
-    bool accumulates;
-} operands;
 
 static int element_bytes(const tcc_matmul *matmul, int operand) {
     if (operand >= TCC_MATMUL_SCALE_A) return sizeof(float);
@@ -18,7 +11,7 @@ static int element_bytes(const tcc_matmul *matmul, int operand) {
                                                        : matmul->d_dtype);
 }
 
-static void move(operands *x, const tcc_matmul *matmul, const tcc_loop *loop, int64_t turns, bool first) {
+static void move(tcc_operands *x, const tcc_matmul *matmul, const tcc_loop *loop, int64_t turns, bool first) {
     const int64_t steps[] = {loop->a, loop->b, loop->d, loop->c, loop->bias, loop->scale_a, loop->scale_b};
     for (int i = 0; i < MATMUL_OPERANDS; i++) x->offsets[i] += turns * steps[i] * element_bytes(matmul, i);
     x->accumulates |= !first && !loop->d;
@@ -29,7 +22,7 @@ static bool overlap(tcc_span a, tcc_span b) {
 }
 
 /* An operand in a buffer of slots touches one piece of one. The rank's own slot is at the collective's other end. */
-static void narrow_to_chunk(const tcc_lowering *l, const tcc_step *row, int64_t pieces, tcc_chunk chunk, operands *x) {
+static void narrow_to_chunk(const tcc_lowering *l, const tcc_step *row, int64_t pieces, tcc_chunk chunk, tcc_operands *x) {
     const tcc_collective *collective = row->what;
     bool gathers = collective->kind == TCC_ALL_GATHER;
     tcc_span slots = tcc_buffer_span(l, row->buffers[gathers], false),
@@ -86,34 +79,38 @@ static tcc_gemm_shape shape_of(const tcc_lowering *l, const tcc_matmul *matmul, 
 }
 
 /* cuBLASLt does not define an empty sum, and the addend and the bias still count: it multiplies zeros instead. */
-static void multiply_zeros(tcc_plan *plan, tcc_gemm_shape *shape, operands *x) {
+static void multiply_zeros(tcc_plan *plan, tcc_gemm_shape *shape, tcc_operands *x) {
     int64_t bytes = tcc_max(shape->m, shape->n) * EMPTY_K * (int64_t)sizeof(float);
     plan->zero_bytes = tcc_max(plan->zero_bytes, bytes);
     shape->k = EMPTY_K, shape->scaling = TCC_NO_SCALES;
     shape->a_has_k_inner = shape->b_has_k_inner = true;
     for (int i = TCC_MATMUL_A; i <= TCC_MATMUL_B; i++) {
-        shape->leading[i] = EMPTY_K, shape->batch_strides[i] = 0;
+        shape->leading[i] = EMPTY_K, shape->batch_strides[i] = 0, shape->alignments[i] = TCC_ALIGNMENT;
         x->spans[i] = (tcc_span){.name = "zeros", .bytes = bytes, .base = BASE_ZEROS};
         x->offsets[i] = 0;
     }
 }
 
-static int64_t alignment_of(const operands *x, int operand) {
+static int64_t alignment_of(const tcc_operands *x, int operand) {
     int64_t bits = x->spans[operand].base >= BASE_ARGUMENTS ? TCC_ARGUMENT_ALIGNMENT : TCC_ALIGNMENT;
     bits |= x->spans[operand].offset + x->offsets[operand];
     return bits & -bits;
 }
 
-static tcc_status add_call(const tcc_lowering *l, const tcc_matmul *matmul, operands x, tcc_lane lane) {
-    bool adds_to_d = x.accumulates || (matmul->accumulates && l->microbatch);
-    bool has_addend = adds_to_d || x.spans[TCC_MATMUL_C].bytes;
+tcc_gemm_shape tcc_shape_of_call(const tcc_lowering *l, const tcc_matmul *matmul, tcc_operands *x) {
+    bool adds_to_d = x->accumulates || (matmul->accumulates && l->microbatch);
+    bool has_addend = adds_to_d || x->spans[TCC_MATMUL_C].bytes;
     tcc_gemm_shape shape = shape_of(l, matmul, adds_to_d || !has_addend);
-    if (adds_to_d || !has_addend)
-        x.spans[TCC_MATMUL_C] = x.spans[TCC_MATMUL_D], x.offsets[TCC_MATMUL_C] = x.offsets[TCC_MATMUL_D];
+    if (adds_to_d || !has_addend) x->spans[TCC_MATMUL_C] = x->spans[TCC_MATMUL_D], x->offsets[TCC_MATMUL_C] = x->offsets[TCC_MATMUL_D];
     shape.has_addend = has_addend;
-    shape.has_bias = x.spans[TCC_MATMUL_BIAS].bytes && !x.accumulates;
+    shape.has_bias = x->spans[TCC_MATMUL_BIAS].bytes && !x->accumulates;
+    for (int i = 0; i < TCC_MATMUL_BIAS + shape.has_bias; i++) shape.alignments[i] = alignment_of(x, i);
+    return shape;
+}
+
+static tcc_status add_call(const tcc_lowering *l, const tcc_matmul *matmul, tcc_operands x, tcc_lane lane) {
+    tcc_gemm_shape shape = tcc_shape_of_call(l, matmul, &x);
     if (!shape.k) multiply_zeros(l->plan, &shape, &x);
-    for (int i = 0; i < TCC_MATMUL_BIAS + shape.has_bias; i++) shape.alignments[i] = alignment_of(&x, i);
     TRY(tcc_add_action(l, ACTION_MATMUL, lane));
     tcc_action *action = tcc_last_action(l->plan);
     memcpy(action->matmul.offsets, x.offsets, sizeof x.offsets);
@@ -121,10 +118,9 @@ static tcc_status add_call(const tcc_lowering *l, const tcc_matmul *matmul, oper
     return tcc_prepare_gemm(l->plan, &shape, &action->matmul.gemm);
 }
 
-tcc_status tcc_lower_chunk(const tcc_lowering *l, const tcc_step *row, tcc_chunk chunk) {
+tcc_operands tcc_chunk_operands(const tcc_lowering *l, const tcc_step *row, tcc_chunk chunk) {
     const tcc_matmul *matmul = row->what;
-    if (!matmul->m || !matmul->n) return TCC_OK;
-    operands x = {.offsets = {matmul->a.offset, matmul->b.offset, matmul->d.offset, matmul->c.offset}};
+    tcc_operands x = {.offsets = {matmul->a.offset, matmul->b.offset, matmul->d.offset, matmul->c.offset}};
     for (int i = 0; i < MATMUL_OPERANDS; i++) {
         x.spans[i] = tcc_buffer_span(l, row->buffers[i], i == TCC_MATMUL_D);
         x.offsets[i] *= element_bytes(matmul, i);
@@ -136,10 +132,17 @@ tcc_status tcc_lower_chunk(const tcc_lowering *l, const tcc_step *row, tcc_chunk
     for (int i = 0; chunk.overlapped && i < l->row_count; i++)
         if (tcc_row_kind(&l->rows[i]) == TCC_STEP_COLLECTIVE)
             narrow_to_chunk(l, &l->rows[i], tcc_max(1, matmul->pieces.count), chunk, &x);
+    return x;
+}
+
+tcc_status tcc_lower_chunk(const tcc_lowering *l, const tcc_step *row, tcc_chunk chunk) {
+    const tcc_matmul *matmul = row->what;
+    if (!matmul->m || !matmul->n) return TCC_OK;
+    tcc_operands x = tcc_chunk_operands(l, row, chunk);
     int64_t calls = 1;
     for (int i = 0; i < TCC_MAX_LOOPS; i++) calls *= tcc_max(1, matmul->loops[i].count);
     for (int64_t call = 0; call < calls; call++) {
-        operands moved = x;
+        tcc_operands moved = x;
         for (int64_t i = TCC_MAX_LOOPS - 1, rest = call; i >= 0; i--) {
             int64_t count = tcc_max(1, matmul->loops[i].count);
             move(&moved, matmul, &matmul->loops[i], rest % count, rest % count == 0);

@@ -1,7 +1,6 @@
 /* Collective matmuls. A rank takes the slots in `size` turns. In a gather it multiplies its own slot first, and in turn
  * t that of the member t before it; in a scatter it makes that of the member t after it, and its own last. So in each
  * turn every rank has one partner of its own. `ring` moves a chunk by NCCL, and `peer` pushes it with a copy engine. */
-#include "runtime/gemm.h"
 #include "runtime/lower.h"
 
 typedef struct {
@@ -165,6 +164,30 @@ static tcc_status lower_scatter(const overlap *o) {
     return o->pushes ? await_all(o, o->pieces - 1) : TCC_OK;
 }
 
+/* The kernels may fill every SM while they wait, so nothing that they wait for may need one: the barrier comes before
+ * them, and the copies stay off the lane of NCCL's kernels. */
+static tcc_status lower_gather_kernels(const overlap *o) {
+    tcc_plan *plan = o->l->plan;
+    TRY(tcc_add_action(o->l, ACTION_NOTHING, LANE_SIDE));
+    tcc_last_action(plan)->after = o->barrier;
+    for (int turn = 1; turn < o->size; turn++) TRY(push(o, LANE_SIDE, turn, 0));
+    int pushed = plan->actions.count - 1;
+    for (int i = 0; i < o->matmul_count; i++) {
+        TRY(tcc_add_matmul_kernel(o->l, &o->matmuls[i], o->site, NULL));
+        if (tcc_shares_device(plan)) tcc_last_action(plan)->after = pushed;
+    }
+    TRY(tcc_add_action(o->l, ACTION_NOTHING, LANE_MAIN));
+    TRY(stand_for_peers(o));
+    return copy_own_slots(o, LANE_MAIN);
+}
+
+static tcc_status lower_scatter_kernel(const overlap *o) {
+    tcc_span own_slot = piece_of(o, 0, true, o->me, 0);
+    TRY(tcc_add_matmul_kernel(o->l, o->matmuls, o->site, &own_slot));
+    TRY(tcc_add_barrier(o->l, tcc_new_site(o->l->plan, o->team, 0), LANE_MAIN, NULL, 0));
+    return stand_for_peers(o);
+}
+
 static overlap describe(const tcc_lowering *l) {
     int leading = 1;
     while (tcc_row_kind(&l->rows[leading]) == tcc_row_kind(l->rows)) leading++;
@@ -186,6 +209,15 @@ static const char *obstacle_to_pushing(const overlap *o) {
     return NULL;
 }
 
+static const char *obstacle_to_kernels(const overlap *o) {
+    if (!o->gathers && o->l->row_count > 2) return "the kernel scatters only one product";
+    for (int i = 0; i < o->matmul_count; i++) {
+        const char *obstacle = tcc_obstacle_to_kernel(o->l, &o->matmuls[i], o->size);
+        if (obstacle) return obstacle;
+    }
+    return NULL;
+}
+
 static bool chunks_are_independent(const overlap *o) {
     for (int i = 0; i < o->matmul_count; i++) {
         const tcc_matmul *matmul = o->matmuls[i].what;
@@ -199,9 +231,13 @@ tcc_status tcc_lower_overlapped(const tcc_lowering *l) {
     tcc_strategy asked = l->plan->steps.items[l->step].asked;
     const char *obstacle = obstacle_to_pushing(&o);
     o.pushes = asked >= TCC_STRATEGY_PEER && !obstacle;
+    if (o.pushes && asked == TCC_STRATEGY_KERNEL && !(obstacle = obstacle_to_kernels(&o))) {
+        TRY(open_destinations(&o, LANE_MAIN));
+        return o.gathers ? lower_gather_kernels(&o) : lower_scatter_kernel(&o);
+    }
     o.alternates = o.pushes && chunks_are_independent(&o) && tcc_gemms_may_overlap(l->plan);
     tcc_note_strategy(l, o.pushes ? TCC_STRATEGY_PEER : TCC_STRATEGY_RING,
-                      obstacle ? obstacle : "the matmul has no kernel");
+                      obstacle);
     if (o.pushes) TRY(open_destinations(&o, LANE_COMM));
     TRY(stand_for_side_lane(&o, false));
     TRY(o.gathers ? lower_gather(&o) : lower_scatter(&o));

@@ -93,6 +93,7 @@ typedef struct {
             int64_t blocks;
             int threads, shared_bytes;
             int pointers; /* its first spans are its first parameters */
+            int patched;  /* or they go, as so many pointers, at the start of its last one */
             bool takes_place;
             tcc_place place;
             void *last_parameter; /* owned, or NULL */

@@ -103,6 +103,26 @@ enum {
     TCC_MATMUL_SCALE_B
 };
 
+/* For the `kernel` strategy: TCC_MATMUL_KERNEL of tcc_matmul.cuh. It takes a matmul in one 16-bit type, without loops or
+ * pieces, whose slots do not add up, and whose a, b and d have their offsets and strides in multiples of 16 bytes. A
+ * scatter has one such matmul. The runtime hands any other to `peer`. */
+typedef struct {
+    const void *function;
+    int tile, shared_bytes;
+    int a_has_k_inner, b_has_k_inner;
+} tcc_matmul_kernel;
+
+/* That kernel's parameter. In each turn an operand is at its buffer, if it has one, plus its offset in bytes. */
+#define TCC_MATMUL_THREADS 128
+typedef struct {
+    char *buffers[TCC_MAX_PEERS][TCC_MATMUL_BIAS + 1];
+    int64_t offsets[TCC_MAX_PEERS][TCC_MATMUL_BIAS + 1];
+    int64_t leading[TCC_MATMUL_C + 1], batch_strides[TCC_MATMUL_C + 1];
+    int m, n, k, batch;
+    tcc_activation activation;
+    tcc_peers peers; /* of a gather */
+} tcc_matmul_launch;
+
 /* d[m,n] = activation(scale_a * scale_b * a[m,k] b[k,n] + c[m,n] + bias[n]), with the step's buffers in the order of
  * the enum above. d and c have column == 1 and d's dtype; c may be d itself. The compiler keeps cuBLASLt's rules. */
 typedef struct {
@@ -115,6 +135,7 @@ typedef struct {
     tcc_loop slots, pieces;        /* in a collective matmul: over the group's members, and within one's slot */
     tcc_loop loops[TCC_MAX_LOOPS]; /* over the dims that one call cannot take */
     int accumulates;               /* for each microbatch but the first, d is its own addend */
+    const tcc_matmul_kernel *kernel;
 } tcc_matmul;
 
 typedef enum {
