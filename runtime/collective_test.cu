@@ -1,3 +1,4 @@
+/* Collectives, pipelines and plain matmuls. With TCC_SOAK, over more seeds. */
 #include "runtime/testing.cuh"
 
 #include <tcc_peers.cuh>
@@ -7,7 +8,8 @@ struct one_collective : test_program {
     tcc_collective *what;
     const int *lists = nullptr;
 
-    one_collective(int outer, int inner, tcc_collective_kind kind, int64_t count, tcc_dtype dtype = TCC_F32) : test_program(outer, inner) {
+    one_collective(int outer, int inner, tcc_collective_kind kind, int64_t count, tcc_dtype dtype = TCC_F32)
+        : test_program(outer, inner) {
         int x = argument("x", false, dtype, count * (kind == TCC_REDUCE_SCATTER || kind == TCC_ALL_TO_ALL ? inner : 1));
         int y = argument("y", true, dtype, count * (kind == TCC_ALL_GATHER || kind == TCC_ALL_TO_ALL ? inner : 1));
         what = &collective("it", 0, kind, dtype, count, x, y);
@@ -44,7 +46,9 @@ struct one_collective : test_program {
         double total = from_member(run, rank, 0, i);
         for (int member = 1; member < inner_size(); member++) {
             double next = from_member(run, rank, member, i);
-            total = what->reduce == TCC_SUM ? total + next : what->reduce == TCC_MAX ? fmax(total, next) : fmin(total, next);
+            total = what->reduce == TCC_SUM   ? total + next
+                    : what->reduce == TCC_MAX ? fmax(total, next)
+                                              : fmin(total, next);
         }
         return total;
     }
@@ -58,7 +62,8 @@ static bool passes_on_both_transports(const test_program &program, uint64_t seed
 
 static void every_kind_on_a_sub_mesh() {
     for (int kind = TCC_ALL_GATHER; kind <= TCC_BROADCAST; kind++)
-        for (int inner : {1, 3}) CHECK(passes_on_both_transports(one_collective(2, inner, (tcc_collective_kind)kind, 7), (uint64_t)kind));
+        for (int inner : {1, 3})
+            CHECK(passes_on_both_transports(one_collective(2, inner, (tcc_collective_kind)kind, 7), (uint64_t)kind));
 }
 
 static void every_type_and_reduction() {
@@ -83,7 +88,9 @@ static void groups_by_list_and_by_axes_in_any_order() {
             int x = argument("x", false, TCC_F32, 5), y = argument("y", true, TCC_F32, 30);
             collective("it", 0, TCC_ALL_GATHER, TCC_F32, 5, x, y);
         }
-        double expected(int run, int rank, int tensor, int64_t i) const override { return flat.expected(run, rank, tensor, i); }
+        double expected(int run, int rank, int tensor, int64_t i) const override {
+            return flat.expected(run, rank, tensor, i);
+        }
     };
     turned.lists = inner_axis_first;
     CHECK(passes_on_both_transports(on_two_axes(turned)));
@@ -94,8 +101,10 @@ static void an_exchange_shares_a_group_with_another_team() {
     struct exchange : test_program {
         tcc_transfer transfers[6];
         exchange() : test_program(2, 3) {
-            int x = argument("x", false, TCC_I32, 5), y = argument("y", true, TCC_I32, 5), z = argument("z", true, TCC_I32, 5);
-            for (int i = 0; i < 3; i++) transfers[2 * i] = {i, i, 0, 3, 2}, transfers[2 * i + 1] = {i, (i + 1) % 3, 2, 0, 3};
+            int x = argument("x", false, TCC_I32, 5), y = argument("y", true, TCC_I32, 5),
+                z = argument("z", true, TCC_I32, 5);
+            for (int i = 0; i < 3; i++)
+                transfers[2 * i] = {i, i, 0, 3, 2}, transfers[2 * i + 1] = {i, (i + 1) % 3, 2, 0, 3};
             tcc_collective &moved = collective("moved", 0, TCC_EXCHANGE, TCC_I32, 0, x, y);
             moved.transfer_count = 6, moved.transfers = transfers;
             collective("summed", TCC_JOINED, TCC_ALL_REDUCE, TCC_I32, 5, x, z).group = &outer_group;
@@ -112,7 +121,8 @@ static void peers_reduce_in_one_shot_or_two() {
     for (int ranks : {1, 2, 3, 4, 8})
         for (int seed = 0; seed < seed_count(2); seed++) {
             int64_t count = seed % 2 ? 21 : 2100;
-            one_collective one(ranks, TCC_ALL_REDUCE, TCC_STRATEGY_KERNEL, count), two(ranks, TCC_ALL_REDUCE, TCC_STRATEGY_PEER, count);
+            one_collective one(ranks, TCC_ALL_REDUCE, TCC_STRATEGY_KERNEL, count),
+                two(ranks, TCC_ALL_REDUCE, TCC_STRATEGY_PEER, count);
             one_collective rooted(ranks, TCC_REDUCE, TCC_STRATEGY_KERNEL, count);
             for (const one_collective *program : {&one, &two, &rooted}) {
                 test_world world(*program, (uint64_t)seed);
@@ -144,12 +154,14 @@ static void special_values_pass_through_every_all_reduce() {
             return values[rank ? i / 5 : i % 5];
         }
     };
-    for (tcc_strategy strategy : {TCC_STRATEGY_NONE, TCC_STRATEGY_PEER, TCC_STRATEGY_KERNEL}) CHECK(test_world(special(strategy)).passes());
+    for (tcc_strategy strategy : {TCC_STRATEGY_NONE, TCC_STRATEGY_PEER, TCC_STRATEGY_KERNEL})
+        CHECK(test_world(special(strategy)).passes());
 }
 
 enum { WIDTH = 96, ARRIVES = 1, LEAVES = 2 };
 
-template <int CALLS> static __global__ void residual_sum(const tcc_bf16 *, const tcc_bf16 *residual, tcc_bf16 *y, const tcc_peers peers) {
+template <int CALLS>
+static __global__ void residual_sum(const tcc_bf16 *, const tcc_bf16 *residual, tcc_bf16 *y, const tcc_peers peers) {
     if (CALLS & ARRIVES) tcc_peers_arrive(peers);
     int i = (int)(blockIdx.x * blockDim.x + threadIdx.x);
     float sum = tcc_get(residual + i);
@@ -159,11 +171,13 @@ template <int CALLS> static __global__ void residual_sum(const tcc_bf16 *, const
 }
 
 struct fused_all_reduce : test_program {
-    fused_all_reduce(int outer, int inner, const void *function = TCC_KERNEL(residual_sum<ARRIVES | LEAVES>)) : test_program(outer, inner) {
+    fused_all_reduce(int outer, int inner, const void *function = TCC_KERNEL(residual_sum<ARRIVES | LEAVES>))
+        : test_program(outer, inner) {
         int x = argument("x", false, TCC_BF16, WIDTH), residual = argument("residual", false, TCC_BF16, WIDTH);
         int y = argument("y", true, TCC_BF16, WIDTH), partial = scratch("partial", TCC_SYMMETRIC, 2 * WIDTH);
         sum_slots<tcc_bf16>("make", x, partial);
-        row<tcc_kernel>("reduce", TCC_STEP_KERNEL, partial, residual, y) = {function, WIDTH / 32, 32, 0, 2, 1, 0, &inner_group, 0};
+        row<tcc_kernel>("reduce", TCC_STEP_KERNEL, partial, residual, y) = {function, WIDTH / 32, 32,           0, 2,
+                                                                            1,        0,          &inner_group, 0};
         sum_slots<tcc_bf16>("reuse", residual, partial);
     }
 
@@ -210,10 +224,12 @@ struct pipeline : test_program {
     tcc_turn turns[2][MICROBATCHES];
 
     pipeline() : test_program(2, 2) {
-        int x = argument("x", false, TCC_F32, MICROBATCHES * ROWS * COLUMNS), y = argument("y", true, TCC_F32, COLUMNS * COLUMNS);
+        int x = argument("x", false, TCC_F32, MICROBATCHES * ROWS * COLUMNS),
+            y = argument("y", true, TCC_F32, COLUMNS * COLUMNS);
         int part = scratch("part", TCC_WORKSPACE, 512);
         buffers[part].bytes = 4 * ROWS * COLUMNS, buffers[part].copies = 2, buffers[part].copy_stride = 256;
-        row<tcc_kernel>("cut", TCC_STEP_KERNEL, x, part) = {TCC_KERNEL(cut_microbatch), 1, ROWS * COLUMNS, 0, 1, 1, 1, nullptr, 0};
+        row<tcc_kernel>("cut", TCC_STEP_KERNEL, x,
+                        part) = {TCC_KERNEL(cut_microbatch), 1, ROWS * COLUMNS, 0, 1, 1, 1, nullptr, 0};
         tcc_collective &send = collective("send", 0, TCC_SEND, TCC_F32, ROWS * COLUMNS, part, 0);
         collective("receive", 0, TCC_RECEIVE, TCC_F32, ROWS * COLUMNS, 0, part).group = send.group = &outer_group;
         send.root = 1;
@@ -222,14 +238,17 @@ struct pipeline : test_program {
         for (int s = 0; s < 2; s++) {
             for (int i = 0; i < MICROBATCHES; i++) turns[s][i] = {0, 2, i};
             stages[s] = stage;
-            stages[s].steps += 2 * s, stages[s].step_count = 2, stages[s].turn_count = MICROBATCHES, stages[s].turns = turns[s];
+            stages[s].steps += 2 * s, stages[s].step_count = 2, stages[s].turn_count = MICROBATCHES,
+                                      stages[s].turns = turns[s];
         }
         signature.pipeline_axis = 0, program.stage_count = 2, program.stages = stages;
     }
 
     double expected(int run, int rank, int, int64_t i) const override {
         double sum = rank < 2 ? NAN : 0;
-        for (int r = 0; r < MICROBATCHES * ROWS; r++) sum += input(run, rank % 2, 0, r * COLUMNS + i / COLUMNS) * input(run, rank % 2, 0, r * COLUMNS + i % COLUMNS);
+        for (int r = 0; r < MICROBATCHES * ROWS; r++)
+            sum +=
+                input(run, rank % 2, 0, r * COLUMNS + i / COLUMNS) * input(run, rank % 2, 0, r * COLUMNS + i % COLUMNS);
         return sum;
     }
 };
@@ -254,7 +273,8 @@ static void a_matmul_contracts_only_its_true_extent() {
             double sum = input(run, rank, BIAS, i % N);
             for (int pass = 0; pass < 2; pass++)
                 for (int k = 0; k < K && rank * K + k < 4; k++)
-                    sum += input(run, rank, A, pass * 2 * M * K + i / N * K + k) * input(run, rank, B, (pass * K + k) * N + i % N);
+                    sum += input(run, rank, A, pass * 2 * M * K + i / N * K + k) *
+                           input(run, rank, B, (pass * K + k) * N + i % N);
             return sum;
         }
     };

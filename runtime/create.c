@@ -223,7 +223,7 @@ void tcc_plan_destroy(tcc_plan *plan) {
     if (!plan->broken && tcc_await_stream(plan, plan->streams[LANE_COMM], plan->options.timeout_ms))
         tcc_break_plan(plan);
     tcc_free_graphs(plan);
-    tcc_unmap_peers(plan);
+    tcc_release_symmetric(plan);
     if (plan->transport) plan->transport->close(plan);
     free_device_objects(plan);
     for (int i = 0; i < plan->actions.count; i++)

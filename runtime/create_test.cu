@@ -1,3 +1,4 @@
+/* Failures, refusals and leaks. With TCC_SOAK, over more seeds. */
 #include "runtime/platform.h"
 #include "runtime/testing.cuh"
 
@@ -10,7 +11,9 @@ struct failing_world : test_world {
     int n;
     const char *failed_call = nullptr;
 
-    failing_world(const test_program &program, int call) : test_world(program, (uint64_t)call), n(call) { options.timeout_ms = TIMEOUT_MS; }
+    failing_world(const test_program &program, int call) : test_world(program, (uint64_t)call), n(call) {
+        options.timeout_ms = TIMEOUT_MS;
+    }
 
     tcc_status rank_main(test_rank &me, ncclComm_t comm) override {
         me.upload(0);
@@ -35,7 +38,8 @@ static void try_every_failure(const test_program &program, bool on_one_device, b
             return;
         }
         CHECK(!world.wrong);
-        if (!CHECK(!tcc_twin_error())) fprintf(stderr, "  after %s, call %d: %s\n", world.failed_call, n, tcc_twin_error());
+        if (!CHECK(!tcc_twin_error()))
+            fprintf(stderr, "  after %s, call %d: %s\n", world.failed_call, n, tcc_twin_error());
         if (!strcmp(world.failed_call, "cudaDeviceEnablePeerAccess")) {
             CHECK(passed); /* it falls back */
         } else {
@@ -107,7 +111,9 @@ static void two_plans_run_side_by_side() {
 /* Rank 1 stops before it creates, or after so many runs. */
 struct deserted_world : test_world {
     int runs_made;
-    deserted_world(const test_program &program, int made) : test_world(program), runs_made(made) { options.timeout_ms = TIMEOUT_MS; }
+    deserted_world(const test_program &program, int made) : test_world(program), runs_made(made) {
+        options.timeout_ms = TIMEOUT_MS;
+    }
     tcc_status run(test_rank &me, int number) override {
         return me.rank == 1 && number == runs_made ? TCC_ERROR_ARGUMENT : test_world::run(me, number);
     }
@@ -146,7 +152,8 @@ static void check_refused(test_world &world, tcc_status status, const char *mess
 struct swapped_world : test_world {
     const test_program &other;
     int from_rank;
-    swapped_world(const test_program &program, const test_program &swapped, int from) : test_world(program), other(swapped), from_rank(from) {}
+    swapped_world(const test_program &program, const test_program &swapped, int from)
+        : test_world(program), other(swapped), from_rank(from) {}
     tcc_status create(test_rank &me, ncclComm_t comm) override {
         return tcc_plan_create(&me.plan, me.rank >= from_rank ? &other.program : &test.program, comm, nullptr);
     }

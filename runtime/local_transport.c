@@ -21,7 +21,7 @@ typedef struct {
 
 struct tcc_local_world {
     pthread_mutex_t lock;
-    int ranks;
+    int ranks, reading; /* how many may be about to enqueue a read of another's memory */
     bool broken;
     letter *letters; /* oldest first */
     rank_events events[];
@@ -188,16 +188,43 @@ static tcc_status visit_readers(tcc_plan *plan, const tcc_message *messages, int
     return TCC_OK;
 }
 
-static tcc_status exchange(tcc_plan *plan, const tcc_message *messages, int count, cudaStream_t stream) {
+static tcc_status exchange_letters(tcc_plan *plan, const tcc_message *messages, int count, cudaStream_t stream) {
     const rank_events *events = &plan->options.local_world->events[plan->rank];
-    tcc_platform_begin_step("a copy between ranks", NULL, 0, false); /* the step does not list its peers' memory */
+
     if (events->ready) TRY_CUDA(cudaEventRecord(events->ready, stream));
     TRY(visit_readers(plan, messages, count, true, stream));
     for (int i = 0; i < count; i++) TRY(receive(plan, &messages[i], stream));
     if (events->done) TRY_CUDA(cudaEventRecord(events->done, stream));
     return_letters(plan);
-    tcc_platform_end_step(false);
+
     return visit_readers(plan, messages, count, false, stream);
+}
+
+/* Returns whether the world is whole. */
+static bool count_reader(tcc_local_world *world, int change) {
+    pthread_mutex_lock(&world->lock);
+    world->reading += change;
+    bool whole = !world->broken;
+    pthread_mutex_unlock(&world->lock);
+    return whole;
+}
+
+static tcc_status exchange(tcc_plan *plan, const tcc_message *messages, int count, cudaStream_t stream) {
+    tcc_platform_begin_step("a copy between ranks", NULL, 0, false); /* the step does not list its peers' memory */
+    tcc_status status = count_reader(plan->options.local_world, 1)
+                            ? exchange_letters(plan, messages, count, stream)
+                            : tcc_fail(TCC_ERROR_TIMEOUT, "another rank has failed");
+    count_reader(plan->options.local_world, -1);
+    tcc_platform_end_step(false);
+    return status;
+}
+
+static bool nobody_reads(void *context) {
+    tcc_local_world *world = context;
+    pthread_mutex_lock(&world->lock);
+    bool nobody = !world->reading;
+    pthread_mutex_unlock(&world->lock);
+    return nobody;
 }
 
 static tcc_status check(tcc_plan *plan) {
@@ -205,11 +232,13 @@ static tcc_status check(tcc_plan *plan) {
     return TCC_OK;
 }
 
+/* Once all reads of a failed rank's memory are enqueued, freeing it waits for them. */
 static void close_teams(tcc_plan *plan) {
     tcc_local_world *world = plan->options.local_world;
     pthread_mutex_lock(&world->lock);
     world->broken |= plan->broken;
     pthread_mutex_unlock(&world->lock);
+    if (plan->broken) tcc_platform_await(nobody_reads, world, plan->options.timeout_ms);
 }
 
 const tcc_transport tcc_local_transport = {open_team, exchange, check, close_teams};

@@ -1,3 +1,4 @@
+/* The `kernel` strategy. With TCC_SOAK, over more seeds. */
 #include "runtime/testing.cuh"
 
 #include <tcc_matmul.cuh>
@@ -67,11 +68,13 @@ struct gathered_weights : test_program {
     gathered_weights() : test_program(1, 2) {
         int a = argument("a", false, TCC_BF16, BATCH * K * PADDED_M), w = argument("w", false, TCC_BF16, K * PADDED_N);
         int c = argument("c", false, TCC_BF16, M * N), bias = argument("bias", false, TCC_BF16, 2 * N);
-        int y = argument("y", true, TCC_BF16, 2 * BATCH * M * PADDED_N), slots = scratch("slots", TCC_SYMMETRIC, 2 * K * PADDED_N * 2);
+        int y = argument("y", true, TCC_BF16, 2 * BATCH * M * PADDED_N),
+            slots = scratch("slots", TCC_SYMMETRIC, 2 * K * PADDED_N * 2);
         collective("gather", 0, TCC_ALL_GATHER, TCC_BF16, K * PADDED_N, w, slots).strategy = TCC_STRATEGY_KERNEL;
         tcc_matmul &product = matmul("y", TCC_JOINED, TCC_BF16, M, N, K, a, slots, y, c, bias);
         product.batch = BATCH, product.kernel = &large_turned;
-        product.a = {0, 1, PADDED_M, K * PADDED_M}, product.b.row = PADDED_N, product.d = {0, PADDED_N, 1, M * PADDED_N};
+        product.a = {0, 1, PADDED_M, K * PADDED_M}, product.b.row = PADDED_N,
+        product.d = {0, PADDED_N, 1, M * PADDED_N};
         product.slots = {2, 0, K * PADDED_N, BATCH * M * PADDED_N, 0, N, 0, 0};
     }
 
@@ -81,10 +84,12 @@ struct gathered_weights : test_program {
     }
 
     double expected(int run, int rank, int, int64_t i) const override {
-        int64_t n = i % PADDED_N, m = i / PADDED_N % M, batch = i / PADDED_N / M % BATCH, slot = i / PADDED_N / M / BATCH;
+        int64_t n = i % PADDED_N, m = i / PADDED_N % M, batch = i / PADDED_N / M % BATCH,
+                slot = i / PADDED_N / M / BATCH;
         if (n >= N) return NAN;
         double sum = input(run, rank, C, m * N + n) + input(run, rank, BIAS, slot * N + n);
-        for (int k = 0; k < K; k++) sum += input(run, rank, A, (batch * K + k) * PADDED_M + m) * input(run, (int)slot, W, k * PADDED_N + n);
+        for (int k = 0; k < K; k++)
+            sum += input(run, rank, A, (batch * K + k) * PADDED_M + m) * input(run, (int)slot, W, k * PADDED_N + n);
         return sum;
     }
 };

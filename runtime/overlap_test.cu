@@ -1,3 +1,4 @@
+/* Collective matmuls. With TCC_SOAK, over more seeds. */
 #include "runtime/testing.cuh"
 
 extern "C" {

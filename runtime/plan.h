@@ -15,7 +15,7 @@
 
 #define TCC_LIST(T)                                                                                                    \
     struct {                                                                                                           \
-        T *items; /* NOLINT(bugprone-macro-parentheses) */                                                             \
+        T *items;                                                                                                      \
         int count, capacity;                                                                                           \
     }
 /* Returns from the caller if there is no memory. */
@@ -130,6 +130,7 @@ extern const tcc_transport tcc_nccl_transport, tcc_local_transport;
 typedef struct {
     char *memory; /* its flags, then its symmetric buffers */
     bool imported;
+    struct tcc_held_memory *held;
 } tcc_peer_mapping;
 
 struct tcc_plan {
@@ -150,6 +151,7 @@ struct tcc_plan {
     void *allocations[BASE_ARGUMENTS];
     int64_t *constant_offsets; /* by buffer */
     int64_t flag_bytes, flag_bytes_used, zero_bytes, cublas_bytes;
+    struct tcc_held_memory *symmetric;
     tcc_peer_mapping *peers; /* by rank */
     bool peers_in_other_processes;
     uint32_t *alarm; /* mapped host memory; set, it ends every kernel's wait */
@@ -169,7 +171,7 @@ struct tcc_plan {
 };
 
 static inline char *tcc_address(const tcc_plan *plan, const tcc_span *span) {
-    return (char *)(plan->bases[span->base] + (uintptr_t)span->offset); // NOLINT(performance-no-int-to-ptr)
+    return (char *)(plan->bases[span->base] + (uintptr_t)span->offset);
 }
 
 static inline bool tcc_shares_device(const tcc_plan *plan) { return plan->options.local_world && plan->ranks > 1; }
@@ -193,7 +195,7 @@ tcc_status tcc_allocate_buffers(tcc_plan *plan);
 /* symmetric.c. Mapping is collective, and leaves `has_peers` alike on all ranks. */
 tcc_status tcc_allocate_symmetric(tcc_plan *plan);
 tcc_status tcc_map_peers(tcc_plan *plan);
-void tcc_unmap_peers(tcc_plan *plan);
+void tcc_release_symmetric(tcc_plan *plan);
 
 /* lower.c, waits.c */
 tcc_status tcc_lower(tcc_plan *plan);

@@ -156,10 +156,20 @@ tcc_status tcc_plan_run(tcc_plan *plan, const void *const *args, cudaStream_t st
     return status;
 }
 
+static tcc_status check_peers(const tcc_plan *plan, cudaStream_t stream) {
+    uint32_t gave_up = 0;
+    if (!plan->flag_bytes) return TCC_OK;
+    TRY_CUDA(
+        cudaMemcpyAsync(&gave_up, plan->allocations[BASE_SYMMETRIC], sizeof gave_up, cudaMemcpyDeviceToHost, stream));
+    TRY_CUDA(cudaStreamSynchronize(stream));
+    return gave_up ? tcc_fail(TCC_ERROR_TIMEOUT, "a peer of rank %d failed, or gave up waiting", plan->rank) : TCC_OK;
+}
+
 tcc_status tcc_plan_wait(tcc_plan *plan, cudaStream_t stream, int timeout_ms) {
     if (!plan || plan->broken) return check_health(plan);
     tcc_status status = tcc_await_stream(plan, stream, timeout_ms > 0 ? timeout_ms : 0);
     if (!status) status = check_health(plan);
+    if (!status) status = check_peers(plan, stream);
     if (status) tcc_break_plan(plan);
     return status;
 }

@@ -1,4 +1,5 @@
-/* The ways to run a plan: captured, replayed, timed, in a caller's workspace, across processes. */
+/* The ways to run a plan: captured, replayed, timed, in a caller's workspace, across processes. With TCC_SOAK, over
+ * more seeds. */
 #include "runtime/testing.cuh"
 
 #include <sys/wait.h>
@@ -82,7 +83,8 @@ static void plans_share_a_callers_workspace() {
     options.workspace_bytes++;
     size_t before = 0, after = 0, total = 0;
     cudaMemGetInfo(&before, &total);
-    for (test_rank *one : {&first, &second}) CHECK(!tcc_plan_create(&one->plan, &one->test->program, nullptr, &options));
+    for (test_rank *one : {&first, &second})
+        CHECK(!tcc_plan_create(&one->plan, &one->test->program, nullptr, &options));
     cudaMemGetInfo(&after, &total);
     CHECK(before - after < options.workspace_bytes / 4);
     for (test_rank *one : {&first, &second, &first}) {
@@ -164,7 +166,8 @@ static void a_process_that_dies_ends_the_others() {
         test_mlp mlp(1, 3, strategy);
         dying_world world(mlp);
         world.options.timeout_ms = 500;
-        CHECK_EQ(in_processes(world, [](const test_world &ended, int rank) { return ended.statuses[rank] != TCC_OK; }), 2);
+        CHECK_EQ(in_processes(world, [](const test_world &ended, int rank) { return ended.statuses[rank] != TCC_OK; }),
+                 2);
     }
 }
 

@@ -21,7 +21,8 @@ RUNTIME_LIBRARIES := $(BUILD)/lib/libtccrt-host.a $(if $(NVCC),$(BUILD)/lib/libt
 RUNTIME_TEST_SOURCES := $(wildcard runtime/*_test.c runtime/*_test.cu runtime/*/*_test.c runtime/*/*_test.cu)
 RUNTIME_TESTS := $(addprefix $(BUILD)/,$(basename $(RUNTIME_TEST_SOURCES)))
 PRODUCTS += $(RUNTIME_LIBRARIES)
-TEST_PROGRAMS += $(RUNTIME_TESTS)
+RUNTIME_SCRIPT_TESTS := $(patsubst %.sh,$(BUILD)/%,$(wildcard runtime/*/*_test.sh))
+TEST_PROGRAMS += $(RUNTIME_TESTS) $(RUNTIME_SCRIPT_TESTS)
 
 $(BUILD)/twin/%.c.o: %.c
 	@mkdir -p $(@D)
@@ -44,6 +45,10 @@ $(BUILD)/lib/libtccrt.a: $(CUDA_OBJECTS)
 $(BUILD)/lib/libtccrt-host.a $(BUILD)/lib/libtccrt.a:
 	@mkdir -p $(@D)
 	rm -f $@ && $(AR) qcs $@ $^
+
+$(RUNTIME_SCRIPT_TESTS): $(BUILD)/%: %.sh
+	@mkdir -p $(@D)
+	cp $< $@
 
 define runtime_test
 $(BUILD)/$(basename $(1)): $(BUILD)/twin/$(1).o $(BUILD)/lib/libtccrt-host.a

@@ -24,6 +24,7 @@ tcc_peers tcc_site_peers(const tcc_plan *plan, tcc_site site) {
     for (int member = 0; member < team->size; member++)
         peers.flags[member] = (void *)(member_memory(plan, site.team, member) + site.offset);
     peers.own_flags = peers.flags[team->position];
+    peers.gave_up = -(int)(site.offset / (int64_t)sizeof(uint32_t));
     return peers;
 }
 

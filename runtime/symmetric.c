@@ -2,16 +2,63 @@
  * Threads of one process use peer access, and other processes of the machine CUDA's IPC handles. */
 #include "runtime/plan.h"
 
+#include <pthread.h>
 #include <stdio.h>
 #include <unistd.h>
 
 typedef struct {
-    uint64_t machine, process;
+    uint64_t machine, process, serial;
     char *memory;
     int device;
     bool exported;
     cudaIpcMemHandle_t handle;
 } peer_offer;
+
+/* A rank that fails may destroy its plan while its peers' work still writes to it. So the memory belongs to all the
+ * ranks of this process that map it, and the last frees it. */
+struct tcc_held_memory {
+    struct tcc_held_memory *next;
+    uint64_t serial;
+    void *memory;
+    int holders;
+};
+
+static pthread_mutex_t held_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct tcc_held_memory *all_held;
+
+static tcc_status hold_new(tcc_plan *plan) {
+    static uint64_t last_serial;
+    struct tcc_held_memory *held = malloc(sizeof *held);
+    TRY_HOST_MEMORY(held);
+    pthread_mutex_lock(&held_lock);
+    *held = (struct tcc_held_memory){all_held, ++last_serial, plan->allocations[BASE_SYMMETRIC], 1};
+    plan->symmetric = all_held = held;
+    pthread_mutex_unlock(&held_lock);
+    return TCC_OK;
+}
+
+/* NULL if its rank has gone already. */
+static struct tcc_held_memory *hold(uint64_t serial) {
+    pthread_mutex_lock(&held_lock);
+    struct tcc_held_memory *held = all_held;
+    while (held && held->serial != serial) held = held->next;
+    if (held) held->holders++;
+    pthread_mutex_unlock(&held_lock);
+    return held;
+}
+
+static void let_go(struct tcc_held_memory *held) {
+    if (!held) return;
+    pthread_mutex_lock(&held_lock);
+    bool last = !--held->holders;
+    struct tcc_held_memory **link = &all_held;
+    while (*link != held) link = &(*link)->next;
+    if (last) *link = held->next;
+    pthread_mutex_unlock(&held_lock);
+    if (!last) return;
+    cudaFree(held->memory);
+    free(held);
+}
 
 static bool uses_flags(const tcc_step *step) {
     int kind = step->kind & ~TCC_JOINED;
@@ -39,6 +86,8 @@ tcc_status tcc_allocate_symmetric(tcc_plan *plan) {
     TRY(tcc_allocate(plan, BASE_SYMMETRIC, plan->flag_bytes + plan->stage->symmetric_bytes, false));
     plan->bases[BASE_SYMMETRIC] += (uintptr_t)plan->flag_bytes;
     if (!plan->flag_bytes) return TCC_OK;
+    TRY(hold_new(plan));
+    plan->flag_bytes_used = sizeof(uint32_t); /* the first word is tcc_peers' `gave_up` */
     /* On the stream of the votes that follow, so no peer can signal before it is done. */
     TRY_CUDA(cudaMemsetAsync(plan->allocations[BASE_SYMMETRIC], 0, (size_t)plan->flag_bytes, plan->streams[LANE_COMM]));
     TRY_CUDA(cudaHostAlloc((void **)&plan->alarm, sizeof *plan->alarm, cudaHostAllocMapped));
@@ -74,7 +123,8 @@ static bool map_rank(tcc_plan *plan, const peer_offer *offers, int rank) {
     if (mapping->memory || !mine->memory) return true;
     if (theirs->process == mine->process) {
         if (theirs->device == mine->device || succeeds(cudaDeviceEnablePeerAccess(theirs->device, 0)))
-            mapping->memory = theirs->memory;
+            mapping->held = hold(theirs->serial);
+        if (mapping->held) mapping->memory = theirs->memory;
     } else if (theirs->machine == mine->machine && theirs->exported) {
         void *memory = NULL;
         mapping->imported = succeeds(cudaIpcOpenMemHandle(&memory, theirs->handle, cudaIpcMemLazyEnablePeerAccess));
@@ -85,6 +135,7 @@ static bool map_rank(tcc_plan *plan, const peer_offer *offers, int rank) {
 
 static tcc_status map_teams(tcc_plan *plan, peer_offer *offers, bool *mapped) {
     peer_offer mine = {.memory = plan->allocations[BASE_SYMMETRIC], .device = plan->device};
+    mine.serial = plan->symmetric ? plan->symmetric->serial : 0;
     identify(&mine);
     TRY(tcc_agree(plan, TCC_OK, &mine, offers, sizeof mine));
     for (int rank = 0; rank < plan->ranks; rank++)
@@ -117,11 +168,16 @@ tcc_status tcc_map_peers(tcc_plan *plan) {
     return status;
 }
 
-void tcc_unmap_peers(tcc_plan *plan) {
-    if (!plan->peers) return;
-    for (int rank = 0; rank < plan->ranks; rank++)
+void tcc_release_symmetric(tcc_plan *plan) {
+    if (plan->symmetric) cudaDeviceSynchronize();
+    for (int rank = 0; plan->peers && rank < plan->ranks; rank++) {
         if (plan->peers[rank].imported) cudaIpcCloseMemHandle(plan->peers[rank].memory);
+        let_go(plan->peers[rank].held);
+    }
     free(plan->peers);
-    /* Memory must not be freed while another process maps it. */
+    /* Memory should not be freed while another process maps it. */
     if (plan->peers_in_other_processes && !plan->broken) tcc_agree(plan, TCC_OK, NULL, NULL, 0);
+    if (plan->broken) tcc_break_plan(plan);
+    if (plan->symmetric) plan->allocations[BASE_SYMMETRIC] = NULL;
+    let_go(plan->symmetric);
 }

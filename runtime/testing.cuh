@@ -273,8 +273,7 @@ struct test_world {
     }
 };
 
-/* TCC_SEEDS asks for more. */
-inline int seed_count(int usual) { return getenv("TCC_SEEDS") ? (int)strtol(getenv("TCC_SEEDS"), nullptr, 10) : usual; }
+inline int seed_count(int usual) { return getenv("TCC_SOAK") ? 20 : usual; }
 
 /* y = scatter(copy(gather(x) w1) w2), summed over the inner axis; `kept` is the gathered x. The scatter's destination
  * reuses the gather's memory, as a planned workspace would. */

@@ -63,6 +63,7 @@ void twin_free_block(const twin_launch *launch, twin_block *block) {
         twin_clock_clear(&lane->acquired);
         free(lane->copies.items);
     }
+    twin_clock_clear(&block->acquired);
     free(block->lanes);
     free(block->shared);
     free(block->shared_writes);
@@ -75,12 +76,14 @@ static void thread_main(void) {
     twin_at.lane->state = LANE_EXITED;
 }
 
-static bool flag_is_up(const twin_lane *lane) {
-    return (int32_t)(__atomic_load_n(lane->flag, __ATOMIC_ACQUIRE) - lane->awaited) >= 0 || *lane->alarm;
+static bool has_come(const twin_lane *lane) {
+    return (int32_t)(__atomic_load_n(lane->flag, __ATOMIC_ACQUIRE) - lane->awaited) >= 0;
 }
 
+static bool wait_is_over(const twin_lane *lane) { return has_come(lane) || *lane->alarm; }
+
 static bool run_lane(twin_block *block, twin_lane *lane) {
-    if (lane->state != LANE_READY && !(lane->state == LANE_AWAITS_FLAG && flag_is_up(lane))) return false;
+    if (lane->state != LANE_READY && !(lane->state == LANE_AWAITS_FLAG && wait_is_over(lane))) return false;
     twin_at.lane = lane;
     tcc_twin_now.thread.x = (unsigned)lane->index;
     if (!lane->fiber) lane->fiber = twin_take_fiber(thread_main);
@@ -201,17 +204,17 @@ void tcc_twin_signal(uint32_t *flag, uint32_t epoch) {
     twin_clock_clear(&known);
 }
 
-void tcc_twin_await(const uint32_t *flag, uint32_t epoch, const uint32_t *alarm) {
+int tcc_twin_await(const uint32_t *flag, uint32_t epoch, const uint32_t *alarm) {
     check_flag(flag);
     twin_lane *lane = twin_at.lane;
     lane->flag = flag, lane->awaited = epoch, lane->alarm = alarm;
-    if (!flag_is_up(lane)) {
+    if (!wait_is_over(lane)) {
         lane->state = LANE_AWAITS_FLAG;
         twin_pause();
     }
     if (*alarm) twin.ignores_races = true;
     const twin_clock *told = twin_flag_clock(flag);
-    if (!told) return;
-    twin_clock_join(&lane->acquired, told);
-    twin_clock_join(&twin_at.launch->acquired, told);
+    if (told) twin_clock_join(&lane->acquired, told);
+    if (told) twin_clock_join(&twin_at.launch->acquired, told);
+    return has_come(lane);
 }

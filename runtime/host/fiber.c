@@ -21,11 +21,9 @@ static const void *host_stack;
 static size_t host_stack_bytes;
 
 /* Null unless the program has AddressSanitizer, which must be told of each change of stack. */
-// NOLINTBEGIN(bugprone-reserved-identifier)
 __attribute__((weak)) void __sanitizer_start_switch_fiber(void **saved, const void *stack, size_t bytes);
 __attribute__((weak)) void __sanitizer_finish_switch_fiber(void *saved, const void **left_stack, size_t *left_bytes);
 __attribute__((weak)) void __asan_unpoison_memory_region(const volatile void *begin, size_t bytes);
-// NOLINTEND(bugprone-reserved-identifier)
 
 /* Pushes the callee-saved registers, stores the stack pointer in `from`, and pops those of `to`. */
 __attribute__((visibility("hidden"))) void twin_switch_stacks(void **from, void *to);

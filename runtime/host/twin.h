@@ -71,7 +71,7 @@ void *twin_resize(void *memory, size_t bytes);
 
 #define TWIN_LIST(T)                                                                                                   \
     struct {                                                                                                           \
-        T *items; /* NOLINT(bugprone-macro-parentheses) */                                                             \
+        T *items;                                                                                                      \
         int count, capacity;                                                                                           \
     }
 /* A pointer to a new, uninitialised last item. */

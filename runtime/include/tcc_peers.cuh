@@ -29,8 +29,13 @@ TCC_INLINE void tcc_tell_member(const tcc_peers &peers, int row, int member, uin
     tcc_signal(flags + tcc_flag_index(peers, row, peers.position), epoch);
 }
 
+/* What a rank computes after giving up is wrong, so it first tells the members that may receive it. */
 TCC_INLINE void tcc_await_member(const tcc_peers &peers, int row, int member, uint32_t epoch) {
-    tcc_await(peers.own_flags + tcc_flag_index(peers, row, member), epoch, peers.alarm, peers.timeout_ms);
+    if (tcc_await(peers.own_flags + tcc_flag_index(peers, row, member), epoch, peers.alarm, peers.timeout_ms)) return;
+#pragma unroll
+    for (int i = 0; i < TCC_MAX_PEERS; i++)
+        if (i < peers.size) tcc_signal(peers.flags[i] + peers.gave_up, 1);
+    tcc_fence_system();
 }
 
 /* Returns when every member's buffer is complete. */

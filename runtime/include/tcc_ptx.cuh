@@ -113,22 +113,24 @@ TCC_INLINE void tcc_signal(uint32_t *flag, uint32_t epoch) {
     asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(flag), "r"(epoch) : "memory");
 }
 
+TCC_INLINE void tcc_fence_system() { __threadfence_system(); }
+
 TCC_INLINE uint64_t tcc_nanoseconds() {
     uint64_t now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
     return now;
 }
 
-/* Waits until a flag has reached `epoch`. It gives up once `alarm`, a word of host memory, is set, and sets that
- * itself after `timeout_ms`. */
-TCC_INLINE void tcc_await(const uint32_t *flag, uint32_t epoch, uint32_t *alarm, int timeout_ms) {
+/* Waits until a flag has reached `epoch`. It gives up, with false, once `alarm`, a word of host memory, is set, and
+ * sets that itself after `timeout_ms`. */
+TCC_INLINE bool tcc_await(const uint32_t *flag, uint32_t epoch, uint32_t *alarm, int timeout_ms) {
     uint64_t start = 0;
     for (uint32_t spins = 1;; spins++) {
         uint32_t seen;
         asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
-        if ((int32_t)(seen - epoch) >= 0) return;
+        if ((int32_t)(seen - epoch) >= 0) return true;
         if (spins % 1024) continue;
-        if (*(volatile uint32_t *)alarm) return;
+        if (*(volatile uint32_t *)alarm) return false;
         if (!start) start = tcc_nanoseconds();
         if (tcc_nanoseconds() - start > (uint64_t)timeout_ms * 1000000) *(volatile uint32_t *)alarm = 1;
     }

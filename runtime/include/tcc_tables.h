@@ -47,6 +47,7 @@ typedef struct {
     uint32_t *flags[TCC_MAX_PEERS]; /* all NULL if the runtime orders the ranks itself */
     uint32_t *own_flags, *alarm;
     int size, position, timeout_ms;
+    int gave_up; /* the index, from a member's flags, of the word that tells it that a peer stopped waiting */
 } tcc_peers;
 
 /* The words of a step's flags: a count of its runs, a count of finished blocks, then rows of one word a member. */
@@ -103,8 +104,8 @@ enum {
     TCC_MATMUL_SCALE_B
 };
 
-/* For the `kernel` strategy: TCC_MATMUL_KERNEL of tcc_matmul.cuh. It takes a matmul in one 16-bit type, without loops or
- * pieces, whose slots do not add up, and whose a, b and d have their offsets and strides in multiples of 16 bytes. A
+/* For the `kernel` strategy: TCC_MATMUL_KERNEL of tcc_matmul.cuh. It takes a matmul in one 16-bit type, without loops
+ * or pieces, whose slots do not add up, and whose a, b and d have their offsets and strides in multiples of 16 bytes. A
  * scatter has one such matmul. The runtime hands any other to `peer`. */
 typedef struct {
     const void *function;

@@ -80,6 +80,7 @@ TCC_INLINE void tcc_sync_block(int line = __builtin_LINE()) { tcc_twin_sync_bloc
 TCC_INLINE void tcc_sync_warp() { tcc_twin_sync_warp(); }
 TCC_INLINE uint32_t tcc_shuffle_word(uint32_t x, int lane) { return tcc_twin_shuffle(x, lane); }
 TCC_INLINE uint32_t tcc_shuffle_word_xor(uint32_t x, int mask) { return tcc_twin_shuffle(x, (int)threadIdx.x ^ mask); }
+TCC_INLINE void tcc_fence_system() { tcc_twin_fence(); }
 TCC_INLINE void tcc_fence_device() { tcc_twin_fence(); }
 
 TCC_INLINE uint32_t tcc_atomic_add(uint32_t *word, uint32_t x) {
@@ -95,8 +96,8 @@ TCC_INLINE uint32_t tcc_atomic_max(uint32_t *word, uint32_t x) {
 }
 
 TCC_INLINE void tcc_signal(uint32_t *flag, uint32_t epoch) { tcc_twin_signal(flag, epoch); }
-TCC_INLINE void tcc_await(const uint32_t *flag, uint32_t epoch, uint32_t *alarm, int) {
-    tcc_twin_await(flag, epoch, alarm);
+TCC_INLINE bool tcc_await(const uint32_t *flag, uint32_t epoch, uint32_t *alarm, int) {
+    return tcc_twin_await(flag, epoch, alarm);
 }
 
 TCC_INLINE void tcc_copy_async(void *shared, const void *from, int bytes = 16) {

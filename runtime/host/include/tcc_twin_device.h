@@ -42,7 +42,7 @@ void tcc_twin_sync_warp(void);
 void tcc_twin_fence(void);
 uint32_t tcc_twin_shuffle(uint32_t x, int lane);
 void tcc_twin_signal(uint32_t *flag, uint32_t epoch);
-void tcc_twin_await(const uint32_t *flag, uint32_t epoch, const uint32_t *alarm);
+int tcc_twin_await(const uint32_t *flag, uint32_t epoch, const uint32_t *alarm);
 void tcc_twin_copy_async(void *shared, const void *from, int bytes);
 void tcc_twin_commit_copies(void);
 void tcc_twin_await_copies(int pending);
