@@ -106,7 +106,8 @@ static void a_stale_flag_is_caught() {
     struct stale_world : test_world {
         using test_world::test_world;
         tcc_status run(test_rank &me, int number) override {
-            if (number == 2) cudaMemsetAsync(me.plan->allocations[BASE_SYMMETRIC], 0, sizeof(uint32_t), me.stream);
+            uint32_t *first_epoch = (uint32_t *)me.plan->allocations[BASE_SYMMETRIC] + 1;
+            if (number == 2) cudaMemsetAsync(first_epoch, 0, sizeof *first_epoch, me.stream);
             return test_world::run(me, number);
         }
     };
