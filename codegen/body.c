@@ -115,9 +115,11 @@ static int both(Builder *b, int first, int second) {
 }
 
 static int within(Builder *b, const Index *index, int64_t size) {
-    const Index *left = index_affine(b->pool, index, -1, size - 1);
+    Expr before_end = expr_of(EXPR_INSIDE, DT_BOOL, NO_EXPR, NO_EXPR, NO_EXPR);
+    before_end.index = index_affine(b->pool, index, 1, -size);
+    before_end.constant.i = 1;
     int above = index->low >= 0 ? NO_EXPR : with_index(b, EXPR_INSIDE, DT_BOOL, index);
-    int below = left->low >= 0 ? NO_EXPR : with_index(b, EXPR_INSIDE, DT_BOOL, left);
+    int below = index->high < size ? NO_EXPR : add(b, before_end);
     return both(b, above, below);
 }
 
@@ -446,6 +448,7 @@ static void define(Builder *b, int node, const Point *at, int value) {
     b->origin = node;
     value = settle(b, node, value);
     store(b, node, at, value, NO_EXPR);
+    if (b->tiling && span_of_walk(b, WALK_WRITE, node) == SPAN_FULL) vec_push(b->arena, &b->body->member_values, value);
     vec_push(b->arena, &b->defined, (Defined){node, value});
 }
 
@@ -529,11 +532,36 @@ static void add_member(Builder *b, const Walk *walk) {
     }
 }
 
-Body *build_body(Arena *arena, const Plan *plan, const Nest *nest, const Tiling *tiling) {
+static Builder begin(Arena *arena, const Plan *plan, const Nest *nest, const Tiling *tiling) {
     Body *body = arena_new(arena, Body);
     *body = (Body){.pool = index_pool(arena), .owner = NO_EXPR};
-    Builder b = {arena, plan, nest, tiling, body, &body->pool, .expr_ids = {arena}, .evaluated = {arena}};
-    FOR_EACH (walk, nest->walks)
+    return (Builder){arena, plan, nest, tiling, body, &body->pool, .expr_ids = {.arena = arena}, .evaluated = {.arena = arena}};
+}
+
+Body *build_body(Arena *arena, const Plan *plan, const Nest *nest, const Tiling *tiling) {
+    Builder b = begin(arena, plan, nest, tiling);
+    FOR_EACH(walk, nest->walks)
         if (walk->kind == WALK_DOMAIN) add_member(&b, walk);
-    return body;
+    return b.body;
+}
+
+static Point loop_point(Builder *b, int node, int loops) {
+    const Shape *shape = &plan_node(b->plan, node)->shape;
+    Point at;
+    for (int d = 0; d < shape->rank; d++) at.dims[d] = index_variable(b->pool, d, d < loops ? shape->dims[d] : 1);
+    return at;
+}
+
+Body *build_element_body(Arena *arena, const Plan *plan, int node) {
+    Builder b = begin(arena, plan, NULL, NULL);
+    Point at = loop_point(&b, node, MAX_DIMS);
+    b.body->owner = value_at(&b, node, &at, NO_EXPR);
+    return b.body;
+}
+
+Body *build_address_body(Arena *arena, const Plan *plan, int node) {
+    Builder b = begin(arena, plan, NULL, NULL);
+    Point at = loop_point(&b, node, 3);
+    vec_push(arena, &b.body->stores, (Store){.node = node, .offset = offset_of(&b, node, &at)});
+    return b.body;
 }

@@ -9,7 +9,7 @@ enum { NO_EXPR = -1, EXPR_ARGS = 4 };
 typedef enum {
     EXPR_CONSTANT,
     EXPR_INDEX,   /* `index` as a number */
-    EXPR_INSIDE,  /* index >= 0 */
+    EXPR_INSIDE,  /* index >= 0, or the opposite if `constant` is set */
     EXPR_LOAD,    /* (guard): `node` at `index`, or 0 if the guard is false; on member `constant` - 1, if set */
     EXPR_OP,      /* an elementwise op */
     EXPR_CONVERT, /* (x) to the type in which `dtype` is computed */
@@ -58,6 +58,9 @@ typedef struct Body {
     Vec(Reduction) reductions;
     int owner; /* an update in order: the target's index, if a whole row has one; else NO_EXPR */
 
+    IntVec member_values; /* of those that span both rows and columns */
+
+    bool *held; /* for each expression: it waits on chip from one pass over a row to the next */
     int passes;          /* over each row */
     uint32_t *needed_in; /* for each expression, a bit for each pass */
     bool *varies;        /* for each expression: it differs between the columns that a thread takes at once */
@@ -65,14 +68,17 @@ typedef struct Body {
 
 /* With a tiling, indices are in its rows and columns and only members that have buffers are stored. */
 Body *build_body(Arena *arena, const Plan *plan, const Nest *nest, const Tiling *tiling);
+/* For attention, with loop d as the index along dim d: a value's element, in `owner`; and the offset of its row, in the
+ * only store. */
+Body *build_element_body(Arena *arena, const Plan *plan, int node);
+Body *build_address_body(Arena *arena, const Plan *plan, int node);
 /* The shape over which a member loops. */
 const Shape *member_domain(const Plan *plan, int node);
 
-/* Fills in the body's last three fields, for threads that take `width` columns at once. */
-void study_body(Arena *arena, const Plan *plan, Body *body, int width);
+/* Fills in the body's last four fields, for threads that take `width` columns at once and may or may not hold rows. */
+void study_body(Arena *arena, const Plan *plan, Body *body, const Tiling *tiling, int width, bool holds);
+Dtype held_dtype(const Expr *expr);
 bool is_vector_access(const Body *body, const Index *offset, int guard, int width);
-/* Whether a load is worth keeping on chip from one pass over a row to the next. */
-bool waits_between_passes(const Body *body, const Tiling *tiling, int expr);
 int reduction_pass(const Body *body, const Reduction *reduction);
 int store_pass(const Plan *plan, const Body *body, const Store *store);
 int stored_value(const Plan *plan, const Body *body, const Store *store); /* without a rounding that the store does */

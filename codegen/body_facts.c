@@ -79,30 +79,56 @@ void mark_pass(const Plan *plan, const Body *body, int pass, bool *needed) {
         if (store->span == SPAN_FULL && store_pass(plan, body, store) == pass) mark_store(plan, body, store, needed);
 }
 
-void study_body(Arena *arena, const Plan *plan, Body *body, int width) {
-    int count = body->exprs.count;
-    bool *needed = arena_array(arena, bool, count);
-    body->varies = body_lanes(arena, body, width);
-    body->needed_in = arena_array(arena, uint32_t, count);
-    body->passes = last_pass(body) + 1;
-    for (int pass = 0; pass < body->passes; pass++) {
-        memset(needed, 0, (size_t)count);
-        mark_pass(plan, body, pass, needed);
-        mark_needed(body, needed, NULL);
-        for (int i = 0; i < count; i++) body->needed_in[i] |= (uint32_t)needed[i] << pass;
-    }
-}
-
 bool is_vector_access(const Body *body, const Index *offset, int guard, int width) {
     return index_lanes(offset, VAR_COLUMN, width, body->varies) == LANES_CONSECUTIVE &&
            (guard == NO_EXPR || !body->varies[guard]);
 }
 
-bool waits_between_passes(const Body *body, const Tiling *tiling, int index) {
-    const Expr *expr = &body->exprs.items[index];
-    uint32_t passes = body->needed_in[index];
-    /* What every row reads alike stays in the caches. */
-    bool is_this_rows = expr->variables >> VAR_ROW & 1 || tiling->rows.size == 1;
-    return expr->kind == EXPR_LOAD && !expr->transposed && is_this_rows && passes & (passes - 1) &&
-           is_vector_access(body, expr->index, expr->args[0], tiling->width);
+Dtype held_dtype(const Expr *expr) {
+    return !dtype_is_float(expr->dtype) || expr->kind == EXPR_LOAD || expr->kind == EXPR_ROUND ? expr->dtype : DT_F32;
+}
+
+/* Finds what each pass needs, given the computed values that are held, and holds the loads that several passes need.
+ * Returns the bytes held for each element. */
+static int find_needs(Arena *arena, const Plan *plan, Body *body, const Tiling *tiling, int width) {
+    int count = body->exprs.count, bytes = 0;
+    bool *needed = arena_array(arena, bool, count), *at_hand = arena_array(arena, bool, count);
+    memset(body->needed_in, 0, (size_t)count * sizeof *body->needed_in);
+    for (int pass = 0; pass < body->passes; pass++) {
+        memset(needed, 0, (size_t)count);
+        mark_pass(plan, body, pass, needed);
+        mark_needed(body, needed, at_hand);
+        for (int i = 0; i < count; i++) {
+            body->needed_in[i] |= (uint32_t)needed[i] << pass;
+            at_hand[i] |= needed[i] && body->held[i] && body->exprs.items[i].kind != EXPR_LOAD;
+        }
+    }
+    for (int i = 0; i < count && tiling; i++) {
+        const Expr *expr = &body->exprs.items[i];
+        /* What every row reads alike stays in the caches. */
+        bool is_this_rows = expr->variables >> VAR_ROW & 1 || tiling->rows.size == 1;
+        if (expr->kind == EXPR_LOAD) body->held[i] = !expr->transposed && is_this_rows && is_vector_access(body, expr->index, expr->args[0], width);
+        body->held[i] &= __builtin_popcount(body->needed_in[i]) > 1 && width * dtype_bytes(held_dtype(expr)) <= 16;
+        bytes += body->held[i] ? dtype_bytes(held_dtype(expr)) : 0;
+    }
+    return bytes;
+}
+
+void study_body(Arena *arena, const Plan *plan, Body *body, const Tiling *tiling, int width, bool holds) {
+    body->varies = body_lanes(arena, body, width);
+    body->needed_in = arena_array(arena, uint32_t, body->exprs.count);
+    body->held = arena_array(arena, bool, body->exprs.count);
+    body->passes = last_pass(body) + 1;
+    int bytes = find_needs(arena, plan, body, holds ? tiling : NULL, width);
+    /* A sum of several tensors is held in their place. */
+    for (int m = body->member_values.count - 1; m >= 0 && bytes; m--) {
+        int value = body->member_values.items[m];
+        const Expr *expr = &body->exprs.items[value];
+        bool can_hold = body->varies[value] && expr->kind != EXPR_LOAD && !dtype_is_fp8(expr->dtype) && width * dtype_bytes(held_dtype(expr)) <= 16;
+        if (!can_hold || body->held[value] || __builtin_popcount(body->needed_in[value]) < 2) continue;
+        body->held[value] = true;
+        int with_it = find_needs(arena, plan, body, tiling, width);
+        if (with_it >= bytes) body->held[value] = false;
+        bytes = with_it >= bytes ? find_needs(arena, plan, body, tiling, width) : with_it;
+    }
 }

@@ -117,6 +117,8 @@ static void explain_kernel(Text *why, const Plan *plan, const Step *step) {
     FOR_EACH (node, step->writes)
         if (is_copy(plan, step) && plan->values[*node].note)
             sentence(why, "'%s' is copied: %s", plan_node(plan, *node)->name, plan->values[*node].note);
+    if (step->kind == STEP_ATTENTION)
+        sentence(why, "flash attention in %lld blocks of %d threads; no score is stored, and masked tiles are skipped", LL(step->launches.items[0].blocks), step->launches.items[0].threads);
     if (step->nests.count > 1) sentence(why, "%d independent parts share the launch", step->nests.count);
     FOR_EACH (nest, step->nests) explain_nest(why, plan, *nest);
     const Step *apart = step->apart.from ? merged_step(step->apart.from) : step;

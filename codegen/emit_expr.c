@@ -3,19 +3,16 @@
 
 #include <stdlib.h>
 
-static bool needs_wide_indices(const Nest *nest) {
-    const Tiling *t = &nest->tiling;
+void begin_nest(Writer *w, const Nest *nest) {
+    const Tiling *t = w->tiling = &nest->tiling;
     int64_t most = max64(t->rows.size + t->row_groups * t->tile_rows, t->column_groups * tile_columns(t));
-    most = max64(most, t->partial_bytes);
-    FOR_EACH (index, nest->body->pool.indices) most = max64(most, max64((*index)->high, -(*index)->low));
-    return most > INT32_MAX;
+    begin_body(w, nest->body, max64(most, t->partial_bytes));
 }
 
-void begin_nest(Writer *w, const Nest *nest) {
-    w->nest = nest;
-    w->tiling = &nest->tiling;
-    w->body = nest->body;
-    w->index_type = needs_wide_indices(nest) ? "uint64_t" : "unsigned";
+void begin_body(Writer *w, const Body *body, int64_t largest_count) {
+    FOR_EACH(index, body->pool.indices) largest_count = max64(largest_count, max64((*index)->high, -(*index)->low));
+    w->body = body;
+    w->index_type = largest_count > INT32_MAX ? "uint64_t" : "unsigned";
     w->names = arena_array(w->arena, const char *, w->body->exprs.count);
     w->totals = arena_array(w->arena, const char *, w->body->reductions.count);
     w->known = no_exprs(w);
@@ -38,6 +35,7 @@ void restore_scope(Writer *w, bool *saved) {
 static const char *atom_text(Writer *w, const Atom *atom, const char *column) {
     if (atom->kind == ATOM_VALUE) return expr_text(w, atom->which);
     if (atom->kind == ATOM_VARIABLE) {
+        if (atom->which < MAX_LOOPS) return phrase(w, "i%d", atom->which);
         if (atom->which == VAR_ROW || atom->which == VAR_COLUMN) return atom->which == VAR_ROW ? "row" : column;
         w->takes_place = true;
         return phrase(w, "(%s)place.%s", w->index_type, atom->which == VAR_RANK ? "rank" : "microbatch");
@@ -141,7 +139,7 @@ static const char *definition(Writer *w, int index) {
     switch (expr->kind) {
     case EXPR_INDEX: return phrase(w, "(%s)(%s)", compute_type(expr->dtype), index_text(w, expr->index, column));
     case EXPR_INSIDE:
-        return phrase(w, "(%s)(%s) >= 0", is_wide ? "int64_t" : "int32_t", index_text(w, expr->index, column));
+        return phrase(w, "(%s)(%s) %s 0", is_wide ? "int64_t" : "int32_t", index_text(w, expr->index, column), expr->constant.i ? "<" : ">=");
     case EXPR_LOAD: return load_text(w, index, column);
     case EXPR_CONVERT: return phrase(w, "tcc_convert<%s>(%s)", compute_type(expr->dtype), x);
     case EXPR_ROUND: return phrase(w, "tcc_round<%s>(%s)", storage_type(expr->dtype), x);

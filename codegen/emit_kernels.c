@@ -14,7 +14,8 @@ typedef struct {
 IntVec step_nodes(Arena *arena, const Plan *plan, const Step *step) {
     IntVec nodes = {0};
     Map seen = {.arena = arena};
-    FOR_EACH (nest, step->nests) {
+    if (step->kind == STEP_ATTENTION) vec_push(arena, &nodes, step->node);
+    FOR_EACH(nest, step->nests) {
         const Body *body = (*nest)->body;
         for (int i = 0; i < body->exprs.count + body->stores.count; i++) {
             const Expr *expr = i < body->exprs.count ? &body->exprs.items[i] : NULL;
@@ -61,8 +62,9 @@ static void add_comment(Text *text, Arena *arena, const Plan *plan, const Step *
     for (int i = 0; i < nodes.count && i < LISTED_NODES; i++)
         text_printf(text, "%s%s", i ? ", " : "", escape_comment(arena, plan_node(plan, nodes.items[i])->name));
     if (nodes.count > LISTED_NODES) text_printf(text, " and %d more", nodes.count - LISTED_NODES);
-    const Tiling *t = &step->nests.items[0]->tiling;
-    text_printf(text, ": %lld rows of %lld columns */\n", (long long)t->rows.size, (long long)t->columns.size);
+    FOR_EACH(nest, step->nests)
+        text_printf(text, "%s %lld x %lld elements", nest == step->nests.items ? ":" : ",", (long long)(*nest)->tiling.rows.size, (long long)(*nest)->tiling.columns.size);
+    text_add(text, " */\n");
 }
 
 static const char *parameter_list(Writer *w, Launch *launch) {
@@ -89,21 +91,46 @@ static const char *group_key(Writer *w, const Group *group) {
     return text_string(&key);
 }
 
+/* Stands for the kernel's name, which depends on whether the text is new. */
+#define OWN_NAME "\2"
+
+static const char *with_name(Writer *w, const char *text, const char *name) {
+    Text named = {.arena = w->arena};
+    for (const char *mark; (mark = strstr(text, OWN_NAME)); text = mark + 1) text_printf(&named, "%.*s%s", (int)(mark - text), text, name);
+    text_add(&named, text);
+    return text_string(&named);
+}
+
+/* What has been written is the problem's members. The kernel only fills in its pointers. */
+static const char *attention_text(Writer *w, const Step *step, const char *heading) {
+    Text fields = {.arena = w->arena}, values = {.arena = w->arena};
+    FOR_EACH(parameter, w->parameters) {
+        text_printf(&fields, "    %s%s *%s;\n", parameter->written ? "" : "const ", parameter->type, parameter->name);
+        text_printf(&values, "%s%s", values.length ? ", " : "", parameter->name);
+    }
+    return phrase(w, "struct " OWN_NAME "_problem {\n%s%s%s};\n\n%s {\n    tcc_%s(" OWN_NAME "_problem{%s%s});\n}\n", text_string(&fields),
+                  w->takes_place ? "    tcc_place place;\n" : "", text_string(&w->text), heading,
+                  short_op_name(plan_node(w->plan, step->node)->op), text_string(&values), w->takes_place ? ", place" : "");
+}
+
 static void add_launch(Emitter *e, Writer *w, Step *step, Launch launch) {
     Plan *plan = e->plan;
-    const char *text = phrase(w, "(%s) {\n%s}\n", parameter_list(w, &launch), text_string(&w->text));
+    const char *parameters = parameter_list(w, &launch);
+    const char *heading = phrase(w, "__global__ void __launch_bounds__(%d) " OWN_NAME "(%s)", launch.threads, parameters);
+    const char *text = step->kind == STEP_ATTENTION ? attention_text(w, step, heading) : phrase(w, "%s {\n%s}\n", heading, text_string(&w->text));
     launch.peer_sum = w->reads_peers ? step->peer_sum : 0;
     const char *group = launch.peer_sum ? group_key(w, &plan_node(plan, launch.peer_sum)->attrs->group) : "";
-    const char *key = phrase(w, "%lld %d %d %s %s", (long long)launch.blocks, launch.threads, launch.shared_bytes, group, text);
-    int *index = map_slot_string(&e->by_text, key);
+    int *index = map_slot_string(&e->by_text, phrase(w, "%lld %d %s %s", (long long)launch.blocks, launch.shared_bytes, group, text));
     if (*index == MAP_ABSENT) {
         *index = plan->kernels.count;
-        const char *ops = launch.finishes ? "finish_" : describe_ops(w->arena, plan, step->nests.items[0]);
-        const char *name = unique_identifier(&e->names, phrase(w, "%s%s", ops, plan_node(plan, step->node)->name));
+        const Node *node = plan_node(plan, step->node);
+        const char *ops = launch.finishes ? "finish" : step->nests.count ? describe_ops(w->arena, plan, step->nests.items[0]) : short_op_name(node->op);
+        const char *name = unique_identifier(&e->names, phrase(w, "%s_%s", ops, node->name));
+        unique_identifier(&e->names, phrase(w, "%s_launch", name));
+        unique_identifier(&e->names, phrase(w, "%s_problem", name));
         Text source = {.arena = plan->arena};
         add_comment(&source, w->arena, plan, step, launch.finishes);
-        text_printf(&source, "__global__ void __launch_bounds__(%d) %s%s", launch.threads, name,
-                    resolve_names(w, text));
+        text_add(&source, resolve_names(w, with_name(w, text, name)));
         vec_push(plan->arena, &plan->kernels, (Kernel){name, text_string(&source), launch});
     }
     launch.kernel = *index;
@@ -163,11 +190,19 @@ static void emit_step(Emitter *e, Step *step) {
     arena_free(&arena);
 }
 
+static void emit_attention(Emitter *e, Step *step) {
+    Arena arena = {0};
+    Writer w = new_writer(e->plan, &arena);
+    add_launch(e, &w, step, emit_attention_problem(&w, step));
+    arena_free(&arena);
+}
+
 bool emit_kernels(Plan *plan) {
     Emitter e = {plan, {.arena = plan->arena}, {.arena = plan->arena}, NO_BUFFER};
     plan->kernels.count = 0;
     for (Stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++)
         FOR_EACH (step, stage->steps)
             if ((*step)->kind == STEP_KERNEL) emit_step(&e, *step);
+            else if ((*step)->kind == STEP_ATTENTION) emit_attention(&e, *step);
     return true;
 }

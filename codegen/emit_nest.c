@@ -19,7 +19,18 @@ typedef struct {
 } Loops;
 
 static bool is_held(const Writer *w, int expr) {
-    return (w->tiling->register_steps || w->tiling->shared_steps) && waits_between_passes(w->body, w->tiling, expr);
+    return w->body->held[expr];
+}
+
+static bool is_first_needed(const Writer *w, int expr, int pass) { return !(w->body->needed_in[expr] & ((1u << pass) - 1)); }
+
+static bool is_loaded_early(const Writer *w, int expr, int pass) {
+    return is_held(w, expr) && w->body->exprs.items[expr].kind == EXPR_LOAD && is_first_needed(w, expr, pass);
+}
+
+/* A held value that this pass computes, and leaves for the later ones. */
+static bool is_left_by(const Writer *w, int expr, int pass) {
+    return is_held(w, expr) && w->body->exprs.items[expr].kind != EXPR_LOAD && w->body->needed_in[expr] >> pass & 1 && is_first_needed(w, expr, pass);
 }
 
 static bool is_vector_load(const Writer *w, int index) {
@@ -80,15 +91,11 @@ static void mark_address(const Expr *expr, bool *needed) {
     if (expr->args[0] != NO_EXPR) needed[expr->args[0]] = true;
 }
 
-static bool is_first_needed(const Writer *w, int expr, int pass) {
-    return !(w->body->needed_in[expr] & ((1u << pass) - 1));
-}
-
 /* All of a row's loads are issued before the first is used. */
 static void emit_early_loads(Writer *w, const Loops *loops, const bool *needed, int pass) {
     bool *addresses = no_exprs(w), any = false;
     for (int i = 0; i < w->body->exprs.count; i++) {
-        if (!needed[i] || !is_held(w, i) || !is_first_needed(w, i, pass)) continue;
+        if (!needed[i] || !is_loaded_early(w, i, pass)) continue;
         mark_address(&w->body->exprs.items[i], addresses);
         any = true;
     }
@@ -98,21 +105,21 @@ static void emit_early_loads(Writer *w, const Loops *loops, const bool *needed, 
     open_steps(w, w->tiling->register_steps);
     define_needed(w, addresses, LEVEL_VECTOR);
     for (int i = 0; i < w->body->exprs.count; i++)
-        if (needed[i] && is_held(w, i) && is_first_needed(w, i, pass))
+        if (needed[i] && is_loaded_early(w, i, pass))
             line(w, "%s.keep(step, %s);", loops->holders[i], vector_from_memory(w, &w->body->exprs.items[i]));
     close_steps(w, depth);
     restore_scope(w, scope);
 }
 
-static void emit_vector_loads(Writer *w, const Loops *loops, const bool *needed) {
+static void emit_vector_loads(Writer *w, const Loops *loops, const bool *needed, const bool *at_hand) {
     for (int i = 0; i < w->body->exprs.count; i++) {
         const Expr *expr = &w->body->exprs.items[i];
-        if (!needed[i] || !is_vector_load(w, i)) continue;
+        if (!needed[i] || w->known[i] || !(at_hand[i] || is_vector_load(w, i))) continue;
         const char *pack = expr->transposed ? phrase(w, "tcc_load_shared<%d>(%s.at(row_in_tile, %s))", w->tiling->width,
                                                      loops->holders[i], column_in_tile(w))
                            : is_held(w, i)  ? phrase(w, "%s.at(step)", loops->holders[i])
                                             : vector_from_memory(w, expr);
-        w->names[i] = new_name(w, plan_node(w->plan, expr->node)->name);
+        w->names[i] = new_name(w, plan_node(w->plan, expr->origin)->name);
         w->known[i] = w->in_array[i] = true;
         line(w, "%s %s[%d];", compute_type(expr->dtype), w->names[i], w->tiling->width);
         line(w, "tcc_unpack(%s, %s);", pack, w->names[i]);
@@ -149,6 +156,12 @@ static void emit_lanes(Writer *w, const Loops *loops, const bool *roots, int pas
         const char *array = arrays[store - w->body->stores.items] = new_name(w, phrase(w, "%s_out", node->name));
         line(w, "%s %s[%d];", compute_type(node->dtype), array, w->tiling->width);
     }
+    const char **left = arena_array(w->arena, const char *, w->body->exprs.count);
+    for (int i = 0; i < w->body->exprs.count; i++) {
+        if (!is_left_by(w, i, pass)) continue;
+        left[i] = new_name(w, phrase(w, "%s_kept", plan_node(w->plan, w->body->exprs.items[i].origin)->name));
+        line(w, "%s %s[%d];", compute_type(w->body->exprs.items[i].dtype), left[i], w->tiling->width);
+    }
     line(w, "#pragma unroll");
     open_block(w, "for (unsigned lane = 0; lane < %d; lane++)", w->tiling->width);
     w->by_lane = true;
@@ -161,8 +174,12 @@ static void emit_lanes(Writer *w, const Loops *loops, const bool *roots, int pas
         else if (is_in_pass(w, store, pass))
             put_element(w, store, "(column + lane)");
     }
+    for (int i = 0; i < w->body->exprs.count; i++)
+        if (left[i]) line(w, "%s[lane] = %s;", left[i], expr_text(w, i));
     w->by_lane = false;
     close_block(w);
+    for (int i = 0; i < w->body->exprs.count; i++)
+        if (left[i]) line(w, "%s.keep(step, tcc_repack<%s>(%s));", loops->holders[i], storage_type(held_dtype(&w->body->exprs.items[i])), left[i]);
     FOR_EACH (store, w->body->stores)
         if (arrays[store - w->body->stores.items])
             emit_vector_store(w, loops, store, arrays[store - w->body->stores.items]);
@@ -181,13 +198,13 @@ static void emit_pass(Writer *w, const Loops *loops, int pass) {
     int depth = w->depth;
     open_steps(w, t->register_steps || t->words[SPAN_COLUMN] || t->steps <= 4);
     /* What is held needs no address. */
-    for (int i = 0; i < w->body->exprs.count; i++) loaded[i] = w->known[i] || is_held(w, i);
+    for (int i = 0; i < w->body->exprs.count; i++) loaded[i] = w->known[i] || (is_held(w, i) && !is_left_by(w, i, pass));
     needed = arena_copy(w->arena, roots, (size_t)w->body->exprs.count);
     mark_needed(w->body, needed, loaded);
     bool *uniform = no_exprs(w);
     for (int i = 0; i < w->body->exprs.count; i++) uniform[i] = needed[i] && level_of(w, i) < LEVEL_LANE;
     define_needed(w, uniform, LEVEL_VECTOR);
-    emit_vector_loads(w, loops, needed);
+    emit_vector_loads(w, loops, needed, loaded);
     emit_lanes(w, loops, roots, pass);
     close_steps(w, depth);
     restore_scope(w, scope);
@@ -226,9 +243,9 @@ static void declare_held_rows(Writer *w, Loops *loops) {
     for (int bytes = 8; bytes; bytes /= 2) {
         for (int i = 0; i < w->body->exprs.count; i++) {
             const Expr *expr = &w->body->exprs.items[i];
-            if (!is_held(w, i) || dtype_bytes(expr->dtype) != bytes) continue;
-            loops->holders[i] = new_name(w, phrase(w, "%s_row", plan_node(w->plan, expr->node)->name));
-            line(w, "tcc_held_row<%s, %d, %d, %d> %s = {%s, {}};", storage_type(expr->dtype), t->width,
+            if (!is_held(w, i) || dtype_bytes(held_dtype(expr)) != bytes) continue;
+            loops->holders[i] = new_name(w, phrase(w, "%s_row", plan_node(w->plan, expr->origin)->name));
+            line(w, "tcc_held_row<%s, %d, %d, %d> %s = {%s, {}};", storage_type(held_dtype(expr)), t->width,
                  t->register_steps, tiling_threads(t), loops->holders[i],
                  t->shared_steps ? phrase(w, "tcc_shared() + %lld", LL(at)) : "nullptr");
             at += (int64_t)t->shared_steps * tiling_threads(t) * t->width * bytes;

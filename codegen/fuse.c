@@ -4,6 +4,7 @@
  * that read the same tensor, the largest shared tensor first: that tensor's strides say which loop is which, whatever
  * views lie between. A join stands if some tiling suits all the members and is estimated to be quicker than two.
  * Reductions are still whole here, so they have the loops of their neighbours. */
+#include "codegen/attention.h"
 #include "codegen/nest.h"
 #include "codegen/steps.h"
 
@@ -182,8 +183,10 @@ static void make_nests(Plan *plan) {
         Nest *nest = nest_for(plan, i);
         vec_push(plan->arena, &step->nests, nest);
     }
-    FOR_EACH (step, plan->steps)
-        FOR_EACH (nest, (*step)->nests) tile_nest(plan, *nest, (TilingRequest){0}, &(*nest)->tiling);
+    FOR_EACH(step, plan->steps)
+        if ((*step)->kind == STEP_ATTENTION) read_mask_sources(plan, *step);
+    FOR_EACH(step, plan->steps)
+        FOR_EACH(nest, (*step)->nests) tile_nest(plan, *nest, (TilingRequest){0}, &(*nest)->tiling);
 }
 
 bool fuse(Plan *plan) {

@@ -3,8 +3,10 @@
  * Afterwards each operand of a library op, each output and each base of an update is a *use*: a reshape to the same
  * shape with no other user. A use costs nothing if a buffer already suits it, and otherwise becomes a copy in the
  * layout that it needs. That is how one value comes to have two buffers. */
-#include "codegen/plan.h"
+#include "codegen/attention.h"
 #include "ir/build.h"
+
+#include <math.h>
 
 enum { FP8_MULTIPLE = 16, MAX_CONCAT_OPERANDS = 6 };
 
@@ -172,6 +174,29 @@ static int legal_index_add(Builder *b, const Node *node, int *args) {
     return build_soft_cast(b, with_uses(b, &wide, args, 1), node->dtype);
 }
 
+/* Each share of the keys gives a result of its own; these are then weighed by their sums of exponentials. Returns the
+ * output, and sets `lse`. */
+static int attend_in_shares(Builder *b, const Node *node, const int *args, int shares, int *lse) {
+    Node parts = *node;
+    Attrs attrs = *node->attrs;
+    attrs.index = shares;
+    parts.attrs = arena_copy(b->graph->arena, &attrs, sizeof attrs);
+    parts.dtype = DT_F32;
+    parts.shape.dims[0] *= shares;
+    int outputs = with_uses(b, &parts, args, attention_tensors(node));
+    Shape stacked = shape_insert(node->shape, 0, shares);
+    int logs = build_reshape(b, build_second_result(b, outputs), shape_with(stacked, 4, 1));
+    logs = build_where_else(b, build_with_number(b, OP_NE, logs, INFINITY), logs, -INFINITY);
+    int best = build_reduction(b, OP_MAX, logs, NO_NODE, 1, false), sees = build_with_number(b, OP_NE, best, -INFINITY);
+    int weights = build_unary(b, OP_EXP, build_binary(b, OP_SUB, logs, build_where_else(b, sees, best, 0)));
+    int total = build_reduction(b, OP_SUM, weights, NO_NODE, 1, false);
+    int weighed = build_binary(b, OP_MUL, build_reshape(b, outputs, stacked), weights);
+    int mean = build_binary(b, OP_DIV, build_reduction(b, OP_SUM, weighed, NO_NODE, 1, false), total);
+    int whole = build_where_else(b, sees, build_binary(b, OP_ADD, best, build_unary(b, OP_LOG, total)), INFINITY);
+    *lse = build_reshape(b, whole, shape_remove(node->shape, 3));
+    return build_soft_cast(b, build_where_else(b, sees, mean, 0), node->dtype);
+}
+
 static int legal_node(Builder *b, const Target *target, const Node *node, int *args) {
     switch (node->op) {
     case OP_CONTRACT: return legal_contraction(b, target, node, args);
@@ -181,8 +206,7 @@ static int legal_node(Builder *b, const Target *target, const Node *node, int *a
     case OP_DYNAMIC_UPDATE: return with_uses(b, node, args, 1);
     default: break;
     }
-    /* An attention kernel works out positions and masks itself. */
-    int in_memory = node->op == OP_ATTEND ? 3 : node_class(node) == CLASS_ATTENTION ? 6 : node->arg_count;
+    int in_memory = node_class(node) == CLASS_ATTENTION ? attention_tensors(node) : node->arg_count;
     return with_uses(b, node, args, is_library_op(node) ? in_memory : 0);
 }
 
@@ -190,6 +214,7 @@ bool legalize(Plan *plan) {
     const Graph *graph = regather(plan, plan->lowered);
     Builder b = build_begin(plan->arena, graph);
     int *map = arena_array(plan->arena, int, graph->nodes.count);
+    int *seconds = arena_array(plan->arena, int, graph->nodes.count); /* second results that were rewritten */
     IntVec args = {0};
     for (int i = 0; i < graph->nodes.count; i++) {
         const Node *node = graph_node(graph, i);
@@ -197,7 +222,10 @@ bool legalize(Plan *plan) {
         if (node->op == OP_SEND) b.origin.stage = graph_arg(graph, node, 0)->stage;
         args.count = 0;
         for (int a = 0; a < node->arg_count; a++) vec_push(plan->arena, &args, map[node->args[a]]);
-        map[i] = legal_node(&b, plan->target, node, args.items);
+        int shares = node->op == OP_ATTEND ? key_shares(plan->target, graph, node) : 1;
+        if (shares > 1) map[i] = attend_in_shares(&b, node, args.items, shares, &seconds[i]);
+        else if (node->op == OP_RESULT && seconds[node->args[0]]) map[i] = seconds[node->args[0]];
+        else map[i] = legal_node(&b, plan->target, node, args.items);
     }
     plan->graph = build_end(&b, map);
     for (int i = 0; i < graph->outputs.count; i++) {

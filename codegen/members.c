@@ -97,10 +97,7 @@ static void make_member(Plan *plan, int node) {
 static bool must_be_member(Plan *plan, int index) {
     const Node *node = plan_node(plan, index);
     Value *value = &plan->values[index];
-    if (node->op == OP_RESULT && is_whole_reduction(plan, node->args[0])) {
-        plan->values[node->args[0]].second = index;
-        return true;
-    }
+    if (node->op == OP_RESULT && is_whole_reduction(plan, node->args[0])) return true;
     if (node->op == OP_ACCUMULATE || node->op == OP_COLLECT) {
         if (!value->buffer) plan_give_buffer(plan, index);
         return value->alone = true;

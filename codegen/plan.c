@@ -6,6 +6,7 @@ void plan_count_users(Plan *plan) {
     for (int i = 0; i < graph->nodes.count; i++) {
         const Node *node = graph_node(graph, i);
         plan->values[i].lent_by = plan->values[i].next_copy = plan->values[i].last_user = NO_NODE;
+        if (node->op == OP_RESULT) plan->values[node->args[0]].second = i;
         for (int a = 0; a < node->arg_count; a++) {
             plan->values[node->args[a]].users++;
             plan->values[node->args[a]].last_user = i;

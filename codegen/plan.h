@@ -40,7 +40,7 @@ typedef struct {
     int readers;   /* the nests that read it, before any are fused */
     int second;    /* the node for its second result, if that is used; else 0 */
     int lent_by;   /* the use that passed its buffer up to this node, or NO_NODE */
-    int held_by; /* the operand of an all-reduce over peers: the node whose buffer has it, laid out as `layout` */
+    int held_by; /* an operand of attention or of a sum over peers: the node whose buffer has it, laid out as `layout` */
     int next_copy; /* a chain of the uses that hold this value in other layouts */
     bool rounded;  /* a 16-bit value that may not stay in f32, since it is stored or compared */
     bool unrolled; /* a reduction over so few elements that one thread does it */
@@ -133,7 +133,6 @@ struct Step {
     Strategy strategy; /* of its collectives */
     int peer_sum; /* a kernel's all-reduce over peers, or 0 */
     Vec(Nest *) nests;     /* independent of each other; each takes some blocks of the launch */
-    Vec(Operand) operands; /* attention */
     Vec(Launch) launches;
     IntVec reads, writes;  /* nodes that have buffers */
     StepVec before, after; /* the steps that it depends on, and those that depend on it */

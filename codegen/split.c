@@ -58,17 +58,19 @@ static bool split_nest(Plan *plan, Nest *nest, int threads) {
     nest->tiling = first;
     Body *body = nest->body = build_body(plan->arena, plan, nest, &first);
     for (request.width = widest_access(body, plan, first.width);; request.width /= 2) {
-        study_body(plan->arena, plan, body, request.width);
+        study_body(plan->arena, plan, body, &first, request.width, false);
         if (request.width == 1 || all_suit_width(plan, body, &first, request.width)) break;
     }
     if (request.width != first.width) retile(plan, nest, request);
-    if (request.width != nest->tiling.width) study_body(plan->arena, plan, body, request.width = nest->tiling.width);
+    request.width = nest->tiling.width;
+    study_body(plan->arena, plan, body, &first, request.width, true);
     for (int i = 0; i < body->exprs.count; i++) {
-        if (!waits_between_passes(body, &nest->tiling, i)) continue;
-        request.cached_loads++;
-        request.cached_bytes += dtype_bytes(body->exprs.items[i].dtype);
+        request.cached_loads += body->held[i];
+        request.cached_bytes += body->held[i] ? dtype_bytes(held_dtype(&body->exprs.items[i])) : 0;
     }
-    if (request.cached_loads) retile(plan, nest, request);
+    if (!request.cached_loads) return true;
+    retile(plan, nest, request);
+    if (!nest->tiling.register_steps && !nest->tiling.shared_steps) study_body(plan->arena, plan, body, &first, request.width, false);
     return true;
 }
 

@@ -85,7 +85,7 @@ static void reserve_words(Map *taken, const char *text) {
 const char *resolve_names(Writer *w, const char *text) {
     Map taken = {.arena = w->arena};
     const char **names = arena_array(w->arena, const char *, w->hints.count);
-    Text out = {.arena = w->plan->arena};
+    Text out = {.arena = w->arena};
     reserve_words(&taken, text);
     for (const char *mark; (mark = strchr(text, PLACEHOLDER));) {
         char *end;

@@ -21,7 +21,6 @@ typedef struct {
     bool takes_place, reads_peers;
 
     /* The nest being written. */
-    const Nest *nest;
     const Tiling *tiling;
     const Body *body;
     const char *index_type;
@@ -50,6 +49,7 @@ const char *scalar_literal(Arena *arena, Dtype dtype, Scalar value);
 
 /* emit_expr.c. `column` is what stands for the column variable. */
 void begin_nest(Writer *w, const Nest *nest);
+void begin_body(Writer *w, const Body *body, int64_t largest_count); /* which the index type must hold too */
 const char *index_text(Writer *w, const Index *index, const char *column);
 const char *expr_text(Writer *w, int expr);
 /* What follows "tcc_load" or "tcc_get" in a load; `width` is "<8>" or "". */
@@ -79,5 +79,8 @@ void emit_totals_across_rows(Writer *w, const Scratch *scratch, const char *bloc
 void emit_stores(Writer *w, Span span, bool after_totals, const char *condition);
 int64_t second_stage_blocks(const Tiling *tiling);
 void emit_second_stage(Writer *w, const Scratch *scratch, bool own_launch);
+
+/* emit_attention.c: the members of the problem's struct, but for its pointers. Returns the launch's geometry. */
+Launch emit_attention_problem(Writer *w, const Step *step);
 
 #endif

@@ -1,0 +1,377 @@
+/* Flash attention, forward and backward. No score leaves the chip, and no sum is split among blocks, so bits repeat.
+ *
+ * For one batch entry and one group, the queries of all its heads are the rows of one matrix. A block owns some rows
+ * of that or of the keys, 16 for each warp, and walks through the other side's rows a tile at a time. Before it does,
+ * it surveys the tiles, so that those wholly masked are never loaded and those wholly visible need no mask.
+ *
+ * A generated problem P gives the element type T, the sizes, and functions from (batch, head or group, position) to the
+ * start of a row; with `causal`, q_position and k_position; with `masked`, mask. */
+#ifndef TCC_ATTENTION_CUH
+#define TCC_ATTENTION_CUH
+
+#include "tcc_kernels.cuh"
+
+enum { TCC_TILE_HIDDEN, TCC_TILE_PARTIAL, TCC_TILE_VISIBLE };
+enum { TCC_SURVEYED_TILES = 128 };
+
+/* Rows of SIZE elements in shared memory, with zeros up to a multiple of 16, and 16 bytes more against bank conflicts. */
+template <class T, int SIZE> struct tcc_rows {
+    static constexpr int padded = (SIZE + 15) / 16 * 16, vector = 16 / sizeof(T), pitch = padded + vector;
+    T *base;
+
+    TCC_METHOD T *at(int row, int column) const { return base + row * pitch + column; }
+
+    /* `source` gives a row's start. Rows from `valid` on are zeros. */
+    template <int ROWS, int THREADS, bool ALIGNED, class Source> TCC_METHOD void fill(int valid, Source source) const {
+        constexpr int width = ALIGNED ? vector : 1, across = padded / width;
+#pragma unroll 4
+        for (int i = threadIdx.x; i < ROWS * across; i += THREADS) {
+            const int row = i / across, column = i % across * width;
+            const bool real = row < valid && column < SIZE;
+            const T *from = source(real ? row : 0) + (real ? column : 0);
+            if constexpr (ALIGNED) tcc_copy_async(at(row, column), from, real ? 16 : 0);
+            else tcc_store_shared(at(row, column), real ? tcc_load<1>(from) : tcc_pack<T, 1>());
+        }
+    }
+};
+
+/* A warp's 16 rows by 8 * COUNT columns, as mma.sync holds them: element [n][i] is in row lane / 4 + 8 * (i / 2) and
+ * column 8 * n + 2 * (lane % 4) + i % 2. */
+template <int COUNT> struct tcc_fragments {
+    float at[COUNT][4];
+
+    static TCC_METHOD int row(int half) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half; }
+    static TCC_METHOD int column(int n, int i) { return 8 * n + 2 * (threadIdx.x % 4) + i % 2; }
+
+    template <class Visit> TCC_METHOD void each(Visit visit) {
+#pragma unroll
+        for (int n = 0; n < COUNT; n++)
+#pragma unroll
+            for (int i = 0; i < 4; i++) visit(at[n][i], n, i);
+    }
+
+    /* += own * transpose(other) */
+    template <class T, int SIZE> TCC_METHOD void add_dots(tcc_rows<T, SIZE> own, tcc_rows<T, SIZE> other) {
+        if constexpr (tcc_same<T, float>) {
+#pragma unroll 1
+            for (int k = 0; k < SIZE; k += 4) {
+                float a[2][4], b[4];
+                tcc_unpack(tcc_load_shared<4>(own.at(row(0), k)), a[0]);
+                tcc_unpack(tcc_load_shared<4>(own.at(row(1), k)), a[1]);
+#pragma unroll
+                for (int j = 0; j < 2 * COUNT; j++) {
+                    tcc_unpack(tcc_load_shared<4>(other.at(column(j / 2, j), k)), b);
+#pragma unroll
+                    for (int e = 0; e < 8; e++) at[j / 2][e / 4 * 2 + j % 2] = fmaf(a[e / 4][e % 4], b[e % 4], at[j / 2][e / 4 * 2 + j % 2]);
+                }
+            }
+        } else {
+            const int lane = threadIdx.x % 32;
+#pragma unroll
+            for (int k = 0; k < own.padded; k += 16) {
+                uint32_t a[4], b[4];
+                tcc_load_matrices<false>(a, own.at(threadIdx.x / 32 * 16 + lane % 16, k + lane / 16 * 8));
+#pragma unroll
+                for (int n = 0; n < COUNT; n += 2) {
+                    tcc_load_matrices<false>(b, other.at(8 * n + lane / 16 * 8 + lane % 8, k + lane / 8 % 2 * 8));
+                    tcc_mma<T>(at[n], a, b[0], b[1]);
+                    tcc_mma<T>(at[n + 1], a, b[2], b[3]);
+                }
+            }
+        }
+    }
+
+    /* += weights * other. With 16-bit rows, the weights are rounded to that type. */
+    template <class T, int SIZE, int INNER> TCC_METHOD void add_product(const tcc_fragments<INNER> &weights, tcc_rows<T, SIZE> other) {
+        const int lane = threadIdx.x % 32;
+        if constexpr (tcc_same<T, float>) {
+#pragma unroll
+            for (int j = 0; j < 2 * INNER; j++) {
+#pragma unroll 1
+                for (int holder = 0; holder < 4; holder++) {
+                    const float upper = tcc_shuffle(weights.at[j / 2][j % 2], lane / 4 * 4 + holder);
+                    const float lower = tcc_shuffle(weights.at[j / 2][2 + j % 2], lane / 4 * 4 + holder);
+#pragma unroll
+                    for (int n = 0; n < COUNT; n++) {
+                        float b[2];
+                        tcc_unpack(tcc_load_shared<2>(other.at(j / 2 * 8 + 2 * holder + j % 2, column(n, 0))), b);
+#pragma unroll
+                        for (int i = 0; i < 4; i++) at[n][i] = fmaf(i < 2 ? upper : lower, b[i % 2], at[n][i]);
+                    }
+                }
+            }
+        } else {
+#pragma unroll
+            for (int k = 0; k < INNER; k += 2) {
+                uint32_t a[4], b[4];
+#pragma unroll
+                for (int i = 0; i < 4; i++) a[i] = tcc_narrow_pair<T>(weights.at[k + i / 2][i % 2 * 2], weights.at[k + i / 2][i % 2 * 2 + 1]);
+#pragma unroll
+                for (int n = 0; n < COUNT; n += 2) {
+                    tcc_load_matrices<true>(b, other.at(8 * k + lane % 16, 8 * n + lane / 16 * 8));
+                    tcc_mma<T>(at[n], a, b[0], b[1]);
+                    tcc_mma<T>(at[n + 1], a, b[2], b[3]);
+                }
+            }
+        }
+    }
+
+    template <int SIZE, bool ALIGNED, class U> TCC_METHOD void store_row(int half, U *to, float factor) const {
+#pragma unroll
+        for (int n = 0; n < (SIZE + 7) / 8; n++) {
+            const float pair[2] = {at[n][2 * half] * factor, at[n][2 * half + 1] * factor};
+            if (ALIGNED && column(n, 0) < SIZE) tcc_store(to + column(n, 0), tcc_repack<U>(pair));
+            if (!ALIGNED && column(n, 0) < SIZE) tcc_put(to + column(n, 0), pair[0]);
+            if (!ALIGNED && column(n, 1) < SIZE) tcc_put(to + column(n, 1), pair[1]);
+        }
+    }
+};
+
+/* One block's walk. It owns keys for the gradients of k and v, and queries otherwise. */
+template <class P, bool OWNS_KEYS, bool BACKWARD> struct tcc_attention_walk {
+    typedef typename P::T T;
+    typedef tcc_rows<T, P::qk_size> QkRows;
+    typedef tcc_rows<T, P::v_size> VRows;
+    typedef tcc_fragments<P::tile_rows / 8> Scores;
+    static constexpr int threads = 32 * P::warps, own_rows = 16 * P::warps, tile_rows = P::tile_rows;
+    static constexpr int queries = P::heads / P::groups * P::queries;
+    static constexpr int own_count = OWNS_KEYS ? P::keys : queries, other_count = OWNS_KEYS ? queries : P::keys;
+    static constexpr int own_blocks = (own_count + own_rows - 1) / own_rows, tiles = (other_count + tile_rows - 1) / tile_rows;
+    static constexpr float log2_e = 1.44269504f;
+
+    /* Shared memory: the survey, the own rows, and for each stage the other side's rows and their two statistics. */
+    static constexpr int row_bytes = (QkRows::pitch + VRows::pitch) * sizeof(T);
+    static constexpr int stages_at = TCC_SURVEYED_TILES + own_rows * (BACKWARD ? row_bytes : QkRows::pitch * sizeof(T));
+    static constexpr int stage_bytes = tile_rows * (row_bytes + (OWNS_KEYS ? 8 : 0));
+    static_assert(stages_at + P::stages * stage_bytes == P::shared_bytes, "the compiler lays out shared memory alike");
+
+    const P &p;
+    int first, group, batch, part; /* part: which share of the keys, or which of the two gradients */
+
+    TCC_METHOD explicit tcc_attention_walk(const P &problem) : p(problem) {
+        /* Under a causal mask the last queries have the most work, and so start first. */
+        const int outer = blockIdx.x / (P::parts * P::groups * P::batch);
+        first = (OWNS_KEYS ? outer : own_blocks - 1 - outer) * own_rows;
+        part = blockIdx.x % P::parts;
+        group = blockIdx.x / P::parts % P::groups;
+        batch = blockIdx.x / (P::parts * P::groups) % P::batch;
+    }
+
+    TCC_METHOD int head(int query) const { return group * (P::heads / P::groups) + query / P::queries; }
+    static TCC_METHOD QkRows own_qk() { return {(T *)(tcc_shared() + TCC_SURVEYED_TILES)}; }
+    static TCC_METHOD VRows own_v() { return {own_qk().at(own_rows, 0)}; }
+    static TCC_METHOD QkRows other_qk(int stage) { return {(T *)(tcc_shared() + stages_at + stage * stage_bytes)}; }
+    static TCC_METHOD VRows other_v(int stage) { return {other_qk(stage).at(tile_rows, 0)}; }
+    static TCC_METHOD float *statistics(int stage) { return (float *)other_v(stage).at(tile_rows, 0); }
+
+    template <int ROWS> TCC_METHOD void fill_keys(QkRows k, VRows v, int from) const {
+        k.template fill<ROWS, threads, P::aligned>(P::keys - from, [&](int row) { return p.k(batch, group, from + row); });
+        v.template fill<ROWS, threads, P::aligned>(P::keys - from, [&](int row) { return p.v(batch, group, from + row); });
+    }
+
+    template <int ROWS> TCC_METHOD void fill_queries(QkRows q, [[maybe_unused]] VRows dout, int from) const {
+        q.template fill<ROWS, threads, P::aligned>(queries - from, [&](int row) { return p.q(batch, head(from + row), (from + row) % P::queries); });
+        if constexpr (BACKWARD)
+            dout.template fill<ROWS, threads, P::aligned>(queries - from, [&](int row) { return p.dout(batch, head(from + row), (from + row) % P::queries); });
+    }
+
+    /* A query's log-sum-exp in base 2, and its delta. One that does not exist gets weights of zero. */
+    TCC_METHOD void read_statistics(int query, float &lse, float &delta) const {
+        lse = query < queries ? log2_e * tcc_get(p.lse(batch, head(query), query % P::queries)) : INFINITY;
+        delta = query < queries ? tcc_get(p.delta(batch, head(query), query % P::queries)) : 0;
+    }
+
+    TCC_METHOD void fill_tile(int tile, int stage) const {
+        if constexpr (OWNS_KEYS) {
+            fill_queries<tile_rows>(other_qk(stage), other_v(stage), tile * tile_rows);
+            for (int row = threadIdx.x; row < tile_rows; row += threads) {
+                float both[2];
+                read_statistics(tile * tile_rows + row, both[0], both[1]);
+                tcc_store_shared(statistics(stage) + 2 * row, tcc_repack<float>(both));
+            }
+        } else {
+            fill_keys<tile_rows>(other_qk(stage), other_v(stage), tile * tile_rows);
+        }
+    }
+
+    TCC_METHOD bool sees(int own, int other) const {
+        [[maybe_unused]] const int query = OWNS_KEYS ? other : own, key = OWNS_KEYS ? own : other;
+        if (own >= own_count || other >= other_count) return false;
+        if constexpr (P::causal)
+            if (p.k_position(key) > p.q_position(query % P::queries)) return false;
+        if constexpr (P::masked) return p.mask(batch, head(query), query % P::queries, key);
+        return true;
+    }
+
+    /* An order in which the own side sees the other where its number is not less. */
+    TCC_METHOD int order(int row, bool is_key) const {
+        if constexpr (P::causal) return (OWNS_KEYS ? -1 : 1) * (is_key ? p.k_position(row) : p.q_position(row % P::queries));
+        return 0;
+    }
+
+    TCC_METHOD void survey(int first_tile, int count) const {
+        const int lane = threadIdx.x % 32, own_end = tcc_min(first + own_rows, own_count);
+        tcc_maximum<int32_t> latest;
+        tcc_minimum<int32_t> earliest;
+        for (int own = first + lane; own < own_end; own += 32) {
+            latest = latest.add(order(own, OWNS_KEYS));
+            earliest = earliest.add(order(own, OWNS_KEYS));
+        }
+        latest = tcc_reduce_lanes<1, 32>(latest);
+        earliest = tcc_reduce_lanes<1, 32>(earliest);
+        for (int tile = threadIdx.x / 32; tile < count; tile += P::warps) {
+            bool any = false, all = true;
+            for (int row = lane; row < tile_rows; row += 32) {
+                const int other = (first_tile + tile) * tile_rows + row;
+                const int place = other < other_count ? order(other, !OWNS_KEYS) : INT32_MAX;
+                all &= place <= earliest.best;
+                any |= !P::masked && place <= latest.best;
+                for (int own = first; P::masked && place <= latest.best && own < own_end && (all || !any); own++) {
+                    const bool seen = sees(own, other);
+                    any |= seen;
+                    all &= seen;
+                }
+            }
+            const int votes = tcc_reduce_lanes<1, 32>(tcc_sum<int32_t>{(int)any + 64 * (int)!all}).total;
+            const uint32_t state = votes % 64 == 0 ? TCC_TILE_HIDDEN : votes < 64 ? TCC_TILE_VISIBLE : TCC_TILE_PARTIAL;
+            if (lane == 0) tcc_store_shared((bool *)tcc_shared() + tile, tcc_pack<bool, 1>{{state}});
+        }
+    }
+
+    static TCC_METHOD uint32_t state_of(int tile) { return tcc_load_shared<1>((const bool *)tcc_shared() + tile).words[0] & 3; }
+
+    static TCC_METHOD int next_tile(int tile, int count) {
+        while (tile < count && state_of(tile) == TCC_TILE_HIDDEN) tile++;
+        return tile;
+    }
+
+    /* Calls work(scores, stage) for each tile with something to see. Scores are scaled, in base 2, and -inf if masked. */
+    template <class Work> TCC_METHOD void walk(int begin, int end, Work work) const {
+        if constexpr (OWNS_KEYS) fill_keys<own_rows>(own_qk(), own_v(), first);
+        else fill_queries<own_rows>(own_qk(), own_v(), first);
+        for (; begin < end; begin += TCC_SURVEYED_TILES) {
+            const int count = tcc_min(end - begin, (int)TCC_SURVEYED_TILES);
+            survey(begin, count);
+            tcc_sync_block();
+            int tile = next_tile(0, count), stage = 0;
+            if (tile < count) fill_tile(begin + tile, 0);
+            while (tile < count) {
+                const int next = next_tile(tile + 1, count);
+                tcc_commit_copies();
+                tcc_await_copies<0>();
+                tcc_sync_block();
+                if (P::stages > 1 && next < count) fill_tile(begin + next, stage ^ 1);
+                Scores scores = {};
+                scores.add_dots(own_qk(), other_qk(stage));
+                scores.each([](float &x, int, int) { x = __fmul_rn(x, P::scale * log2_e); });
+                if (state_of(tile) == TCC_TILE_PARTIAL)
+                    scores.each([&](float &x, int n, int i) {
+                        if (!sees(first + Scores::row(i / 2), (begin + tile) * tile_rows + Scores::column(n, i))) x = -INFINITY;
+                    });
+                work(scores, stage);
+                if constexpr (P::stages > 1) {
+                    stage ^= 1;
+                } else {
+                    tcc_sync_block();
+                    if (next < count) fill_tile(begin + next, 0);
+                }
+                tile = next;
+            }
+            tcc_sync_block();
+        }
+        tcc_commit_copies();
+        tcc_await_copies<0>();
+    }
+};
+
+/* With several parts, each block takes a share of the keys and writes a result of its own, in f32. */
+template <class P> TCC_INLINE void tcc_attend(const P &p) {
+    typedef tcc_attention_walk<P, false, false> Walk;
+    const Walk walk(p);
+    constexpr int share = (Walk::tiles + P::parts - 1) / P::parts;
+    tcc_fragments<Walk::VRows::padded / 8> out = {};
+    float best[2] = {-INFINITY, -INFINITY}, total[2] = {0, 0};
+    walk.walk(walk.part * share, tcc_min((walk.part + 1) * share, Walk::tiles), [&](typename Walk::Scores &scores, int stage) {
+        float raised[2] = {best[0], best[1]}, shift[2], shrink[2];
+        scores.each([&](float &x, int, int i) { raised[i / 2] = fmaxf(raised[i / 2], x); });
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            raised[half] = tcc_reduce_lanes<1, 4>(tcc_maximum<float>{raised[half]}).best;
+            shift[half] = raised[half] == -INFINITY ? 0 : raised[half];
+            shrink[half] = exp2f(best[half] - shift[half]);
+            total[half] *= shrink[half];
+            best[half] = raised[half];
+        }
+        scores.each([&](float &x, int, int i) { total[i / 2] += x = exp2f(x - shift[i / 2]); });
+        out.each([&](float &x, int, int i) { x *= shrink[i / 2]; });
+        out.add_product(scores, Walk::other_v(stage));
+    });
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const float sum = tcc_reduce_lanes<1, 4>(tcc_sum<float>{total[half]}).total;
+        const int query = walk.first + out.row(half), position = query % P::queries, batch = walk.part * P::batch + walk.batch;
+        if (query >= Walk::queries) continue;
+        out.template store_row<P::v_size, P::aligned>(half, p.first_result(batch, walk.head(query), position), sum == 0 ? 0 : 1 / sum);
+        if constexpr (P::has_second_result)
+            if (threadIdx.x % 4 == 0)
+                tcc_put(p.second_result(batch, walk.head(query), position), sum == 0 ? INFINITY : (best[half] + log2f(sum)) / Walk::log2_e);
+    }
+}
+
+/* The gradient of a score, given its weight. A masked one has none, whatever dout * v is. */
+TCC_INLINE float tcc_score_gradient(float weight, float dweight, float delta) { return weight == 0 ? 0 : weight * (dweight - delta); }
+
+template <class P> TCC_INLINE void tcc_attend_dq(const P &p) {
+    typedef tcc_attention_walk<P, false, true> Walk;
+    const Walk walk(p);
+    tcc_fragments<Walk::QkRows::padded / 8> dq = {};
+    float lse[2], delta[2];
+    walk.read_statistics(walk.first + dq.row(0), lse[0], delta[0]);
+    walk.read_statistics(walk.first + dq.row(1), lse[1], delta[1]);
+    walk.walk(0, Walk::tiles, [&](typename Walk::Scores &scores, int stage) {
+        typename Walk::Scores dweights = {};
+        dweights.add_dots(Walk::own_v(), Walk::other_v(stage));
+        scores.each([&](float &x, int n, int i) { x = tcc_score_gradient(exp2f(x - lse[i / 2]), dweights.at[n][i], delta[i / 2]); });
+        dq.add_product(scores, Walk::other_qk(stage));
+    });
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const int query = walk.first + dq.row(half);
+        if (query < Walk::queries)
+            dq.template store_row<P::qk_size, P::aligned>(half, p.first_result(walk.batch, walk.head(query), query % P::queries), P::scale);
+    }
+}
+
+template <bool DK, bool DV, class P> TCC_INLINE void tcc_attend_keys(const P &p) {
+    typedef tcc_attention_walk<P, true, true> Walk;
+    const Walk walk(p);
+    tcc_fragments<DK ? Walk::QkRows::padded / 8 : 1> dk = {};
+    tcc_fragments<DV ? Walk::VRows::padded / 8 : 1> dv = {};
+    walk.walk(0, Walk::tiles, [&](typename Walk::Scores &scores, int stage) {
+        const float *statistics = Walk::statistics(stage);
+        scores.each([&](float &x, int n, int i) { x = x == -INFINITY ? 0 : exp2f(x - tcc_get_shared(statistics + 2 * dk.column(n, i))); });
+        if constexpr (DV) dv.add_product(scores, Walk::other_v(stage));
+        if constexpr (DK) {
+            typename Walk::Scores dweights = {};
+            dweights.add_dots(Walk::own_v(), Walk::other_v(stage));
+            scores.each([&](float &x, int n, int i) { x = tcc_score_gradient(x, dweights.at[n][i], tcc_get_shared(statistics + 2 * dk.column(n, i) + 1)); });
+            dk.add_product(scores, Walk::other_qk(stage));
+        }
+    });
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const int key = walk.first + dk.row(half);
+        if (key >= P::keys) continue;
+        if constexpr (DK) dk.template store_row<P::qk_size, P::aligned>(half, p.first_result(walk.batch, walk.group, key), P::scale);
+        if constexpr (DV) dv.template store_row<P::v_size, P::aligned>(half, p.second_result(walk.batch, walk.group, key), 1);
+    }
+}
+
+/* Where registers cannot hold both gradients, each has blocks of its own. */
+template <class P> TCC_INLINE void tcc_attend_dkv(const P &p) {
+    if constexpr (P::parts == 1) tcc_attend_keys<true, P::has_second_result>(p);
+    else if (blockIdx.x % 2) tcc_attend_keys<false, true>(p);
+    else tcc_attend_keys<true, false>(p);
+}
+
+#endif
