@@ -3,9 +3,18 @@
 #include "codegen/body.h"
 #include "codegen/place.h"
 
-enum { WARP_ROWS = 16, MOST_WARPS = 4, LARGEST_HEAD = 256, SURVEY_BYTES = 128, LEAST_SHARED_KEYS = 256, MOST_SHARES = 64 };
+enum {
+    WARP_ROWS = 16,
+    MOST_WARPS = 4,
+    LARGEST_HEAD = 256,
+    SURVEY_BYTES = 128,
+    LEAST_SHARED_KEYS = 256,
+    MOST_SHARES = 64
+};
 
-static int row_bytes(const Node *rows) { return (int)round_up(rows->shape.dims[3], 16) * dtype_bytes(rows->dtype) + 16; }
+static int row_bytes(const Node *rows) {
+    return (int)round_up(rows->shape.dims[3], 16) * dtype_bytes(rows->dtype) + 16;
+}
 
 bool tile_attention(const Target *target, const Graph *graph, const Node *node, AttentionTiling *t) {
     const Node *q = graph_arg(graph, node, 0), *v = graph_arg(graph, node, 2);
@@ -17,22 +26,29 @@ bool tile_attention(const Target *target, const Graph *graph, const Node *node, 
     int64_t held = forward ? v_size : owns_keys ? qk_size + v_size : qk_size; /* twice a thread's accumulators */
     *t = (AttentionTiling){(int)min64(MOST_WARPS, ceil_div(own, WARP_ROWS)), .stages = 2};
     t->parts = forward ? (int)max64(1, node->attrs->index) : held > LARGEST_HEAD ? 2 : 1;
-    t->tile_rows = held <= (forward ? 128 : 64) && q->dtype != DT_F32 ? 64 : held <= 128 || forward ? 32 : owns_keys && q->dtype == DT_F32 ? 16 : 32;
+    t->tile_rows = held <= (forward ? 128 : 64) && q->dtype != DT_F32 ? 64
+                   : held <= 128 || forward                           ? 32
+                   : owns_keys && q->dtype == DT_F32                  ? 16
+                                                                      : 32;
     while (t->tile_rows > WARP_ROWS && t->tile_rows / 2 >= other) t->tile_rows /= 2;
     for (;;) {
         int both = row_bytes(q) + row_bytes(v);
-        t->shared_bytes = SURVEY_BYTES + t->warps * WARP_ROWS * (forward ? row_bytes(q) : both) + t->stages * t->tile_rows * (both + 8 * owns_keys);
+        t->shared_bytes = SURVEY_BYTES + t->warps * WARP_ROWS * (forward ? row_bytes(q) : both) +
+                          t->stages * t->tile_rows * (both + 8 * owns_keys);
         t->blocks = ceil_div(own, (int64_t)t->warps * WARP_ROWS) * t->parts * groups * q->shape.dims[0];
         if (t->shared_bytes <= target->shared_bytes_per_block) return t->blocks <= INT32_MAX;
-        if (t->tile_rows > WARP_ROWS) t->tile_rows /= 2;
-        else if (t->warps > 1) t->warps /= 2;
-        else if (--t->stages == 0) return false;
+        if (t->tile_rows > WARP_ROWS)
+            t->tile_rows /= 2;
+        else if (t->warps > 1)
+            t->warps /= 2;
+        else if (--t->stages == 0)
+            return false;
     }
 }
 
 bool attention_fits(const Target *target, const Graph *graph) {
     AttentionTiling tiling;
-    FOR_EACH(node, graph->nodes)
+    FOR_EACH (node, graph->nodes)
         if (node_class(node) == CLASS_ATTENTION && !tile_attention(target, graph, node, &tiling)) return false;
     return true;
 }
@@ -40,7 +56,8 @@ bool attention_fits(const Target *target, const Graph *graph) {
 int key_shares(const Target *target, const Graph *graph, const Node *node) {
     AttentionTiling tiling;
     tile_attention(target, graph, node, &tiling);
-    int64_t keys = graph_arg(graph, node, 1)->shape.dims[2], least = min64(LEAST_SHARED_KEYS, 4 * (int64_t)tiling.tile_rows);
+    int64_t keys = graph_arg(graph, node, 1)->shape.dims[2],
+            least = min64(LEAST_SHARED_KEYS, 4 * (int64_t)tiling.tile_rows);
     return (int)max64(1, min64(min64(target->sms / tiling.blocks, keys / least), MOST_SHARES));
 }
 
@@ -56,8 +73,10 @@ static Layout with_whole_rows(const Layout *order, const Shape *from, const Shap
     Shape one = *from;
     one.dims[3] = 1;
     Layout rows = layout_densify(order), layout = {0};
-    if (!layout_resize(&rows, from, &one) || shape_elements(&one) * to->dims[3] != shape_elements(to)) return layout_row_major(shape_elements(to));
-    for (int f = 0; f < rows.count; f++) layout_append(&layout, (Factor){rows.factors[f].size, rows.factors[f].stride * to->dims[3]});
+    if (!layout_resize(&rows, from, &one) || shape_elements(&one) * to->dims[3] != shape_elements(to))
+        return layout_row_major(shape_elements(to));
+    for (int f = 0; f < rows.count; f++)
+        layout_append(&layout, (Factor){rows.factors[f].size, rows.factors[f].stride * to->dims[3]});
     layout_append(&layout, (Factor){to->dims[3], 1});
     return layout;
 }
@@ -67,8 +86,10 @@ static void place_operand(Plan *plan, Step *step, int use) {
     Operand places[MAX_PLACES];
     int count = find_places(plan, use, places), found = 0;
     while (found < count && !has_whole_rows(&places[found].layout, shape)) found++;
-    Layout layout = shape->rank < 4 ? *plan->values[use].layout : with_whole_rows(plan->values[use].layout, shape, shape);
-    Operand operand = found < count ? places[found] : place_use(plan, use, &layout, "attention needs each head's values side by side");
+    Layout layout =
+        shape->rank < 4 ? *plan->values[use].layout : with_whole_rows(plan->values[use].layout, shape, shape);
+    Operand operand = found < count ? places[found]
+                                    : place_use(plan, use, &layout, "attention needs each head's values side by side");
     plan->values[use].held_by = operand.node;
     plan->values[use].layout = keep_layout(plan, &operand.layout);
     vec_push(plan->arena, &step->reads, operand.node);
@@ -87,7 +108,8 @@ void place_attention(Plan *plan, int index) {
     Step *step = plan_add_step(plan, STEP_ATTENTION, index);
     for (int a = 0; a < attention_tensors(node); a++) place_operand(plan, step, node->args[a]);
     place_attention_result(plan, step, index, node->args[node->op == OP_ATTEND_DKV]);
-    if (second_result(plan, index) != NO_NODE) place_attention_result(plan, step, second_result(plan, index), node->args[2]);
+    if (second_result(plan, index) != NO_NODE)
+        place_attention_result(plan, step, second_result(plan, index), node->args[2]);
 }
 
 void read_mask_sources(Plan *plan, Step *step) {
@@ -95,7 +117,7 @@ void read_mask_sources(Plan *plan, Step *step) {
     for (int a = attention_tensors(node); a < node->arg_count; a++) {
         Arena scratch = {0};
         const Body *body = build_element_body(&scratch, plan, node->args[a]);
-        FOR_EACH(expr, body->exprs) {
+        FOR_EACH (expr, body->exprs) {
             if (expr->kind != EXPR_LOAD) continue;
             plan->values[expr->node].readers++;
             vec_push(plan->arena, &step->reads, expr->node);

@@ -69,7 +69,9 @@ static int add(Builder *b, Expr expr) {
     return *id = b->body->exprs.count - 1;
 }
 
-static Op op_of_reduce(ReduceOp reduce) { return reduce == REDUCE_MAX ? OP_MAXIMUM : reduce == REDUCE_MIN ? OP_MINIMUM : OP_ADD; }
+static Op op_of_reduce(ReduceOp reduce) {
+    return reduce == REDUCE_MAX ? OP_MAXIMUM : reduce == REDUCE_MIN ? OP_MINIMUM : OP_ADD;
+}
 
 static Dtype dtype_of(const Builder *b, int expr) { return b->body->exprs.items[expr].dtype; }
 
@@ -192,10 +194,19 @@ static bool goes_through_tile(const Builder *b, WalkKind kind, int node, const I
     return false;
 }
 
+/* Such a load is left to the one thread that takes its column, even if there is only one column. */
+static bool is_overwritten(const Builder *b, int node) {
+    if (!b->tiling) return false;
+    FOR_EACH (walk, b->nest->walks)
+        if (walk->kind == WALK_WRITE && b->plan->values[walk->node].buffer == b->plan->values[node].buffer) return true;
+    return false;
+}
+
 static int load(Builder *b, int node, const Point *at, int guard) {
     Expr expr = expr_of(EXPR_LOAD, plan_node(b->plan, node)->dtype, guard, NO_EXPR, NO_EXPR);
     expr.node = node;
     expr.index = offset_of(b, node, at);
+    if (is_overwritten(b, node)) expr.variables = 1u << VAR_COLUMN;
     expr.transposed = guard == NO_EXPR && goes_through_tile(b, WALK_READ, node, expr.index);
     return add(b, expr);
 }
@@ -375,6 +386,7 @@ static int peer_sum_at(Builder *b, const Node *node, const Point *at) {
         expr.node = b->plan->values[source].held_by;
         expr.index = offset_of(b, source, at);
         expr.constant.i = member + 1;
+        expr.variables = b->tiling ? 1u << VAR_COLUMN : 0; /* one thread fetches it, not a whole row's */
         int addend = add(b, expr);
         total = member ? operate(b, op_of_reduce(node->attrs->reduce), node->dtype, total, addend, NO_EXPR) : addend;
     }
@@ -535,12 +547,13 @@ static void add_member(Builder *b, const Walk *walk) {
 static Builder begin(Arena *arena, const Plan *plan, const Nest *nest, const Tiling *tiling) {
     Body *body = arena_new(arena, Body);
     *body = (Body){.pool = index_pool(arena), .owner = NO_EXPR};
-    return (Builder){arena, plan, nest, tiling, body, &body->pool, .expr_ids = {.arena = arena}, .evaluated = {.arena = arena}};
+    return (Builder){
+        arena, plan, nest, tiling, body, &body->pool, .expr_ids = {.arena = arena}, .evaluated = {.arena = arena}};
 }
 
 Body *build_body(Arena *arena, const Plan *plan, const Nest *nest, const Tiling *tiling) {
     Builder b = begin(arena, plan, nest, tiling);
-    FOR_EACH(walk, nest->walks)
+    FOR_EACH (walk, nest->walks)
         if (walk->kind == WALK_DOMAIN) add_member(&b, walk);
     return b.body;
 }

@@ -60,7 +60,7 @@ typedef struct Body {
 
     IntVec member_values; /* of those that span both rows and columns */
 
-    bool *held; /* for each expression: it waits on chip from one pass over a row to the next */
+    bool *held;          /* for each expression: it waits on chip from one pass over a row to the next */
     int passes;          /* over each row */
     uint32_t *needed_in; /* for each expression, a bit for each pass */
     bool *varies;        /* for each expression: it differs between the columns that a thread takes at once */

@@ -107,7 +107,9 @@ static int find_needs(Arena *arena, const Plan *plan, Body *body, const Tiling *
         const Expr *expr = &body->exprs.items[i];
         /* What every row reads alike stays in the caches. */
         bool is_this_rows = expr->variables >> VAR_ROW & 1 || tiling->rows.size == 1;
-        if (expr->kind == EXPR_LOAD) body->held[i] = !expr->transposed && is_this_rows && is_vector_access(body, expr->index, expr->args[0], width);
+        if (expr->kind == EXPR_LOAD)
+            body->held[i] =
+                !expr->transposed && is_this_rows && is_vector_access(body, expr->index, expr->args[0], width);
         body->held[i] &= __builtin_popcount(body->needed_in[i]) > 1 && width * dtype_bytes(held_dtype(expr)) <= 16;
         bytes += body->held[i] ? dtype_bytes(held_dtype(expr)) : 0;
     }
@@ -124,7 +126,8 @@ void study_body(Arena *arena, const Plan *plan, Body *body, const Tiling *tiling
     for (int m = body->member_values.count - 1; m >= 0 && bytes; m--) {
         int value = body->member_values.items[m];
         const Expr *expr = &body->exprs.items[value];
-        bool can_hold = body->varies[value] && expr->kind != EXPR_LOAD && !dtype_is_fp8(expr->dtype) && width * dtype_bytes(held_dtype(expr)) <= 16;
+        bool can_hold = body->varies[value] && expr->kind != EXPR_LOAD && !dtype_is_fp8(expr->dtype) &&
+                        width * dtype_bytes(held_dtype(expr)) <= 16;
         if (!can_hold || body->held[value] || __builtin_popcount(body->needed_in[value]) < 2) continue;
         body->held[value] = true;
         int with_it = find_needs(arena, plan, body, tiling, width);

@@ -25,7 +25,8 @@ Plan *compile(Arena *arena, const Graph *graph, const CompileOptions *options, D
     PassContext context = {arena, diag, options->target, options->context_parallel,
                            .notes = options->explain ? &plan->notes : NULL};
     for (int i = 0; i < COUNT(graph_passes); i++) {
-        bool has_flash_kernels = !options->unoptimised && graph_passes[i].run == lower_attention && attention_fits(options->target, graph);
+        bool has_flash_kernels =
+            !options->unoptimised && graph_passes[i].run == lower_attention && attention_fits(options->target, graph);
         if (has_flash_kernels) continue;
         graph = graph_passes[i].run(&context, graph);
         if (!graph || (options->verify && !graph_verify(graph, graph_passes[i].name, diag))) return NULL;

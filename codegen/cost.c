@@ -1,7 +1,7 @@
 #include "codegen/cost.h"
 
+#include "codegen/body.h"
 #include "codegen/matmul.h"
-#include "codegen/nest.h"
 
 /* Percentages and counts that hold for every target; the rates and latencies are the target's own. */
 enum {
@@ -13,7 +13,7 @@ enum {
     PEER_LOAD_SPEED = 70,   /* of a copy engine's: kernels that load from peers */
     ONE_SHOT_LATENCY = 300, /* of a copy's: a launch and two rounds of signals */
     TWO_SHOT_LATENCY = 430,
-    ATTENTION_SPEED = 45,   /* of cuBLASLt's */
+    ATTENTION_SPEED = 45, /* of cuBLASLt's */
 };
 
 static int64_t percent(int64_t ns, int64_t share) { return ns * share / 100; }
@@ -102,14 +102,28 @@ static int64_t bytes_sent_by(const Graph *graph, const Node *node, Strategy stra
 
 int64_t reduction_ns(const Target *target, const Graph *graph, const Node *node, Strategy strategy) {
     if (strategy == STRATEGY_NONE) return collective_ns(target, graph, node);
-    int64_t read = strategy == STRATEGY_KERNEL ? (node->attrs->group.size - 1) * node_bytes(node) : node_bytes_sent(graph, node);
-    int64_t latency = percent(target->copy_latency_ns, strategy == STRATEGY_KERNEL ? ONE_SHOT_LATENCY : TWO_SHOT_LATENCY);
+    int64_t read =
+        strategy == STRATEGY_KERNEL ? (node->attrs->group.size - 1) * node_bytes(node) : node_bytes_sent(graph, node);
+    int64_t latency =
+        percent(target->copy_latency_ns, strategy == STRATEGY_KERNEL ? ONE_SHOT_LATENCY : TWO_SHOT_LATENCY);
     return transfer_ns((Link){percent(target->copy_gb_per_s, PEER_LOAD_SPEED), latency}, read);
 }
 
+/* More than one only where a row is too long to hold. */
+static int peer_fetches(const Step *step) {
+    const Body *body = step->nests.items[0]->body;
+    for (int i = 0; i < body->exprs.count; i++)
+        if (body->exprs.items[i].kind == EXPR_LOAD && body->exprs.items[i].constant.i && !body->held[i])
+            return __builtin_popcount(body->needed_in[i]);
+    return 1;
+}
+
 int64_t step_bytes_sent(const Plan *plan, const Step *step) {
-    int64_t bytes = step->peer_sum ? bytes_sent_by(plan->graph, plan_node(plan, step->peer_sum), STRATEGY_KERNEL) : 0;
-    FOR_EACH(collective, step->collectives) bytes += bytes_sent_by(plan->graph, plan_node(plan, collective->node), step->strategy);
+    int64_t bytes = step->peer_sum ? peer_fetches(step) *
+                                         bytes_sent_by(plan->graph, plan_node(plan, step->peer_sum), STRATEGY_KERNEL)
+                                   : 0;
+    FOR_EACH (collective, step->collectives)
+        bytes += bytes_sent_by(plan->graph, plan_node(plan, collective->node), step->strategy);
     return bytes;
 }
 
@@ -183,8 +197,11 @@ int64_t step_ns(const Plan *plan, const Step *step) {
         site.scatters = false;
         return site_ns(plan->target, &site, step->strategy);
     }
-    if (step->peer_sum) return step_compute_ns(plan, step) - plan->target->launch_ns + reduction_ns(plan->target, plan->graph, plan_node(plan, step->peer_sum), STRATEGY_KERNEL);
-    if (step->kind == STEP_COLLECTIVE && step->strategy) return reduction_ns(plan->target, plan->graph, plan_node(plan, step->node), step->strategy);
+    if (step->peer_sum)
+        return step_compute_ns(plan, step) - plan->target->launch_ns +
+               reduction_ns(plan->target, plan->graph, plan_node(plan, step->peer_sum), STRATEGY_KERNEL);
+    if (step->kind == STEP_COLLECTIVE && step->strategy)
+        return reduction_ns(plan->target, plan->graph, plan_node(plan, step->node), step->strategy);
     return step->kind == STEP_COLLECTIVE ? step_link_ns(plan, step) : step_compute_ns(plan, step);
 }
 

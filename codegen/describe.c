@@ -118,7 +118,8 @@ static void explain_kernel(Text *why, const Plan *plan, const Step *step) {
         if (is_copy(plan, step) && plan->values[*node].note)
             sentence(why, "'%s' is copied: %s", plan_node(plan, *node)->name, plan->values[*node].note);
     if (step->kind == STEP_ATTENTION)
-        sentence(why, "flash attention in %lld blocks of %d threads; no score is stored, and masked tiles are skipped", LL(step->launches.items[0].blocks), step->launches.items[0].threads);
+        sentence(why, "flash attention in %lld blocks of %d threads; no score is stored, and masked tiles are skipped",
+                 LL(step->launches.items[0].blocks), step->launches.items[0].threads);
     if (step->nests.count > 1) sentence(why, "%d independent parts share the launch", step->nests.count);
     FOR_EACH (nest, step->nests) explain_nest(why, plan, *nest);
     const Step *apart = step->apart.from ? merged_step(step->apart.from) : step;
@@ -145,8 +146,10 @@ static void explain_collective(Text *why, const Plan *plan, const Step *step, co
     if (collective->keeps_own_slot) sentence(why, "later steps read it too, so this rank's slot is copied in");
     const char *note = plan->values[collective->node].note;
     Strategy strategy = plan->values[collective->node].strategy;
-    if (strategy) sentence(why, "%s over peer memory (%s)", strategy == STRATEGY_KERNEL ? "one-shot" : "two-shot", note);
-    else if (step->kind == STEP_COLLECTIVE && note) sentence(why, "left to NCCL: %s", note);
+    if (strategy)
+        sentence(why, "%s over peer memory (%s)", strategy == STRATEGY_KERNEL ? "one-shot" : "two-shot", note);
+    else if (step->kind == STEP_COLLECTIVE && note)
+        sentence(why, "left to NCCL: %s", note);
 }
 
 static void add_node(Arena *arena, const Plan *plan, IntVec *nodes, int node) {

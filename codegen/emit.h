@@ -22,7 +22,7 @@ typedef struct {
     const char *collective; /* or NULL */
     int collective_node;
     Strategy strategy;
-    IntVec nodes;           /* one for each of the user's names */
+    IntVec nodes; /* one for each of the user's names */
     int64_t bytes_read, bytes_written, bytes_sent, flops;
     const char *why;
 } StepFacts;

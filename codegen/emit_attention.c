@@ -8,7 +8,8 @@ static bool rows_are_aligned(const Plan *plan, int node) {
     const Node *rows = plan_node(plan, node);
     const Layout *layout = plan->values[node].layout;
     int64_t moves = layout->offset | rows->shape.dims[3];
-    for (int f = 0; f < layout->count; f++) moves |= layout->factors[f].stride == 1 && rows->shape.dims[3] > 1 ? 0 : layout->factors[f].stride;
+    for (int f = 0; f < layout->count; f++)
+        moves |= layout->factors[f].stride == 1 && rows->shape.dims[3] > 1 ? 0 : layout->factors[f].stride;
     return moves * dtype_bytes(rows->dtype) % 16 == 0;
 }
 
@@ -33,8 +34,10 @@ static void emit_element(Writer *w, const char *function, int node, int dims) {
     body->varies = arena_array(w->arena, bool, body->exprs.count);
     begin_body(w, body, 0);
     const char *skipped = "";
-    for (int d = value->shape.rank; d < dims; d++) skipped = phrase(w, "%sint%s", skipped, d + 1 < dims || value->shape.rank ? ", " : "");
-    open_block(w, "TCC_METHOD %s %s(%s%s) const", compute_type(value->dtype), function, skipped, index_parameters(w, value->shape.rank));
+    for (int d = value->shape.rank; d < dims; d++)
+        skipped = phrase(w, "%sint%s", skipped, d + 1 < dims || value->shape.rank ? ", " : "");
+    open_block(w, "TCC_METHOD %s %s(%s%s) const", compute_type(value->dtype), function, skipped,
+               index_parameters(w, value->shape.rank));
     bool *needed = no_exprs(w);
     needed[body->owner] = true;
     define_needed(w, needed, LEVEL_LANE);
@@ -44,19 +47,23 @@ static void emit_element(Writer *w, const char *function, int node, int dims) {
 
 static void emit_sizes(Writer *w, const Step *step, const AttentionTiling *t) {
     const Plan *plan = w->plan;
-    const Node *node = plan_node(plan, step->node), *q = graph_arg(plan->graph, node, 0), *v = graph_arg(plan->graph, node, 2);
+    const Node *node = plan_node(plan, step->node), *q = graph_arg(plan->graph, node, 0),
+               *v = graph_arg(plan->graph, node, 2);
     int second = second_result(plan, step->node);
-    bool aligned = rows_are_aligned(plan, step->node) && (second == NO_NODE || node->op == OP_ATTEND || rows_are_aligned(plan, second));
+    bool aligned = rows_are_aligned(plan, step->node) &&
+                   (second == NO_NODE || node->op == OP_ATTEND || rows_are_aligned(plan, second));
     for (int a = 0; a < attention_tensors(node) && a < 4; a++) aligned &= rows_are_aligned(plan, node->args[a]);
     const char *truth[] = {"false", "true"};
     line(w, "typedef %s T;", storage_type(q->dtype));
-    line(w, "static constexpr int batch = %lld, heads = %lld, groups = %lld, queries = %lld, keys = %lld;", LL(q->shape.dims[0]),
-         LL(q->shape.dims[1]), LL(v->shape.dims[1]), LL(q->shape.dims[2]), LL(v->shape.dims[2]));
+    line(w, "static constexpr int batch = %lld, heads = %lld, groups = %lld, queries = %lld, keys = %lld;",
+         LL(q->shape.dims[0]), LL(q->shape.dims[1]), LL(v->shape.dims[1]), LL(q->shape.dims[2]), LL(v->shape.dims[2]));
     line(w, "static constexpr int qk_size = %lld, v_size = %lld;", LL(q->shape.dims[3]), LL(v->shape.dims[3]));
     line(w, "static constexpr float scale = %s;", scalar_literal(w->arena, DT_F32, (Scalar){.f = node->attrs->scale}));
-    line(w, "static constexpr bool causal = %s, masked = %s, aligned = %s;", truth[node->attrs->causal], truth[node->attrs->masked], truth[aligned]);
+    line(w, "static constexpr bool causal = %s, masked = %s, aligned = %s;", truth[node->attrs->causal],
+         truth[node->attrs->masked], truth[aligned]);
     if (node->op != OP_ATTEND_DQ) line(w, "static constexpr bool has_second_result = %s;", truth[second != NO_NODE]);
-    line(w, "static constexpr int warps = %d, tile_rows = %d, stages = %d, parts = %d, shared_bytes = %d;", t->warps, t->tile_rows, t->stages, t->parts, t->shared_bytes);
+    line(w, "static constexpr int warps = %d, tile_rows = %d, stages = %d, parts = %d, shared_bytes = %d;", t->warps,
+         t->tile_rows, t->stages, t->parts, t->shared_bytes);
 }
 
 Launch emit_attention_problem(Writer *w, const Step *step) {
@@ -71,7 +78,8 @@ Launch emit_attention_problem(Writer *w, const Step *step) {
         t.parts = 1;
     }
     emit_sizes(w, step, &t);
-    for (; a < attention_tensors(node); a++) emit_address(w, tensors[a], node->args[a], plan->values[node->args[a]].held_by, false);
+    for (; a < attention_tensors(node); a++)
+        emit_address(w, tensors[a], node->args[a], plan->values[node->args[a]].held_by, false);
     emit_address(w, "first_result", step->node, step->node, true);
     if (second != NO_NODE) emit_address(w, "second_result", second, second, true);
     if (node->attrs->causal) {

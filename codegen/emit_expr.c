@@ -10,7 +10,7 @@ void begin_nest(Writer *w, const Nest *nest) {
 }
 
 void begin_body(Writer *w, const Body *body, int64_t largest_count) {
-    FOR_EACH(index, body->pool.indices) largest_count = max64(largest_count, max64((*index)->high, -(*index)->low));
+    FOR_EACH (index, body->pool.indices) largest_count = max64(largest_count, max64((*index)->high, -(*index)->low));
     w->body = body;
     w->index_type = largest_count > INT32_MAX ? "uint64_t" : "unsigned";
     w->names = arena_array(w->arena, const char *, w->body->exprs.count);
@@ -120,7 +120,8 @@ static const char *op_text(Writer *w, const Expr *expr) {
 const char *load_arguments(Writer *w, const Expr *load, const char *width, const char *column) {
     const char *pointer = node_parameter(w, load->node, false), *offset = index_text(w, load->index, column);
     if (!load->constant.i) return phrase(w, "%s(&%s[%s])", width, pointer, offset);
-    return phrase(w, "_coherent%s(&tcc_peer<%s>(peers, %d)[%s])", width, storage_type(load->dtype), (int)load->constant.i - 1, offset);
+    return phrase(w, "_coherent%s(&tcc_peer<%s>(peers, %d)[%s])", width, storage_type(load->dtype),
+                  (int)load->constant.i - 1, offset);
 }
 
 static const char *load_text(Writer *w, int index, const char *column) {
@@ -139,7 +140,8 @@ static const char *definition(Writer *w, int index) {
     switch (expr->kind) {
     case EXPR_INDEX: return phrase(w, "(%s)(%s)", compute_type(expr->dtype), index_text(w, expr->index, column));
     case EXPR_INSIDE:
-        return phrase(w, "(%s)(%s) %s 0", is_wide ? "int64_t" : "int32_t", index_text(w, expr->index, column), expr->constant.i ? "<" : ">=");
+        return phrase(w, "(%s)(%s) %s 0", is_wide ? "int64_t" : "int32_t", index_text(w, expr->index, column),
+                      expr->constant.i ? "<" : ">=");
     case EXPR_LOAD: return load_text(w, index, column);
     case EXPR_CONVERT: return phrase(w, "tcc_convert<%s>(%s)", compute_type(expr->dtype), x);
     case EXPR_ROUND: return phrase(w, "tcc_round<%s>(%s)", storage_type(expr->dtype), x);

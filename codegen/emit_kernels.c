@@ -15,7 +15,7 @@ IntVec step_nodes(Arena *arena, const Plan *plan, const Step *step) {
     IntVec nodes = {0};
     Map seen = {.arena = arena};
     if (step->kind == STEP_ATTENTION) vec_push(arena, &nodes, step->node);
-    FOR_EACH(nest, step->nests) {
+    FOR_EACH (nest, step->nests) {
         const Body *body = (*nest)->body;
         for (int i = 0; i < body->exprs.count + body->stores.count; i++) {
             const Expr *expr = i < body->exprs.count ? &body->exprs.items[i] : NULL;
@@ -62,8 +62,9 @@ static void add_comment(Text *text, Arena *arena, const Plan *plan, const Step *
     for (int i = 0; i < nodes.count && i < LISTED_NODES; i++)
         text_printf(text, "%s%s", i ? ", " : "", escape_comment(arena, plan_node(plan, nodes.items[i])->name));
     if (nodes.count > LISTED_NODES) text_printf(text, " and %d more", nodes.count - LISTED_NODES);
-    FOR_EACH(nest, step->nests)
-        text_printf(text, "%s %lld x %lld elements", nest == step->nests.items ? ":" : ",", (long long)(*nest)->tiling.rows.size, (long long)(*nest)->tiling.columns.size);
+    FOR_EACH (nest, step->nests)
+        text_printf(text, "%s %lld x %lld elements", nest == step->nests.items ? ":" : ",",
+                    (long long)(*nest)->tiling.rows.size, (long long)(*nest)->tiling.columns.size);
     text_add(text, " */\n");
 }
 
@@ -87,7 +88,8 @@ static const char *parameter_list(Writer *w, Launch *launch) {
 static const char *group_key(Writer *w, const Group *group) {
     Text key = {.arena = w->arena};
     for (int i = 0; i < group->axes.count; i++) text_printf(&key, "a%d", group->axes.axes[i]);
-    for (int i = 0; group->ranks && i < mesh_ranks(&w->plan->graph->mesh); i++) text_printf(&key, "r%d", group->ranks[i]);
+    for (int i = 0; group->ranks && i < mesh_ranks(&w->plan->graph->mesh); i++)
+        text_printf(&key, "r%d", group->ranks[i]);
     return text_string(&key);
 }
 
@@ -96,7 +98,8 @@ static const char *group_key(Writer *w, const Group *group) {
 
 static const char *with_name(Writer *w, const char *text, const char *name) {
     Text named = {.arena = w->arena};
-    for (const char *mark; (mark = strstr(text, OWN_NAME)); text = mark + 1) text_printf(&named, "%.*s%s", (int)(mark - text), text, name);
+    for (const char *mark; (mark = strstr(text, OWN_NAME)); text = mark + 1)
+        text_printf(&named, "%.*s%s", (int)(mark - text), text, name);
     text_add(&named, text);
     return text_string(&named);
 }
@@ -104,27 +107,33 @@ static const char *with_name(Writer *w, const char *text, const char *name) {
 /* What has been written is the problem's members. The kernel only fills in its pointers. */
 static const char *attention_text(Writer *w, const Step *step, const char *heading) {
     Text fields = {.arena = w->arena}, values = {.arena = w->arena};
-    FOR_EACH(parameter, w->parameters) {
+    FOR_EACH (parameter, w->parameters) {
         text_printf(&fields, "    %s%s *%s;\n", parameter->written ? "" : "const ", parameter->type, parameter->name);
         text_printf(&values, "%s%s", values.length ? ", " : "", parameter->name);
     }
-    return phrase(w, "struct " OWN_NAME "_problem {\n%s%s%s};\n\n%s {\n    tcc_%s(" OWN_NAME "_problem{%s%s});\n}\n", text_string(&fields),
-                  w->takes_place ? "    tcc_place place;\n" : "", text_string(&w->text), heading,
-                  short_op_name(plan_node(w->plan, step->node)->op), text_string(&values), w->takes_place ? ", place" : "");
+    return phrase(w, "struct " OWN_NAME "_problem {\n%s%s%s};\n\n%s {\n    tcc_%s(" OWN_NAME "_problem{%s%s});\n}\n",
+                  text_string(&fields), w->takes_place ? "    tcc_place place;\n" : "", text_string(&w->text), heading,
+                  short_op_name(plan_node(w->plan, step->node)->op), text_string(&values),
+                  w->takes_place ? ", place" : "");
 }
 
 static void add_launch(Emitter *e, Writer *w, Step *step, Launch launch) {
     Plan *plan = e->plan;
     const char *parameters = parameter_list(w, &launch);
-    const char *heading = phrase(w, "__global__ void __launch_bounds__(%d) " OWN_NAME "(%s)", launch.threads, parameters);
-    const char *text = step->kind == STEP_ATTENTION ? attention_text(w, step, heading) : phrase(w, "%s {\n%s}\n", heading, text_string(&w->text));
+    const char *heading =
+        phrase(w, "__global__ void __launch_bounds__(%d) " OWN_NAME "(%s)", launch.threads, parameters);
+    const char *text = step->kind == STEP_ATTENTION ? attention_text(w, step, heading)
+                                                    : phrase(w, "%s {\n%s}\n", heading, text_string(&w->text));
     launch.peer_sum = w->reads_peers ? step->peer_sum : 0;
     const char *group = launch.peer_sum ? group_key(w, &plan_node(plan, launch.peer_sum)->attrs->group) : "";
-    int *index = map_slot_string(&e->by_text, phrase(w, "%lld %d %s %s", (long long)launch.blocks, launch.shared_bytes, group, text));
+    int *index = map_slot_string(
+        &e->by_text, phrase(w, "%lld %d %s %s", (long long)launch.blocks, launch.shared_bytes, group, text));
     if (*index == MAP_ABSENT) {
         *index = plan->kernels.count;
         const Node *node = plan_node(plan, step->node);
-        const char *ops = launch.finishes ? "finish" : step->nests.count ? describe_ops(w->arena, plan, step->nests.items[0]) : short_op_name(node->op);
+        const char *ops = launch.finishes     ? "finish"
+                          : step->nests.count ? describe_ops(w->arena, plan, step->nests.items[0])
+                                              : short_op_name(node->op);
         const char *name = unique_identifier(&e->names, phrase(w, "%s_%s", ops, node->name));
         unique_identifier(&e->names, phrase(w, "%s_launch", name));
         unique_identifier(&e->names, phrase(w, "%s_problem", name));
@@ -202,7 +211,9 @@ bool emit_kernels(Plan *plan) {
     plan->kernels.count = 0;
     for (Stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++)
         FOR_EACH (step, stage->steps)
-            if ((*step)->kind == STEP_KERNEL) emit_step(&e, *step);
-            else if ((*step)->kind == STEP_ATTENTION) emit_attention(&e, *step);
+            if ((*step)->kind == STEP_KERNEL)
+                emit_step(&e, *step);
+            else if ((*step)->kind == STEP_ATTENTION)
+                emit_attention(&e, *step);
     return true;
 }

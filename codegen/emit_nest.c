@@ -18,11 +18,11 @@ typedef struct {
     const char **tiles;   /* for each store */
 } Loops;
 
-static bool is_held(const Writer *w, int expr) {
-    return w->body->held[expr];
-}
+static bool is_held(const Writer *w, int expr) { return w->body->held[expr]; }
 
-static bool is_first_needed(const Writer *w, int expr, int pass) { return !(w->body->needed_in[expr] & ((1u << pass) - 1)); }
+static bool is_first_needed(const Writer *w, int expr, int pass) {
+    return !(w->body->needed_in[expr] & ((1u << pass) - 1));
+}
 
 static bool is_loaded_early(const Writer *w, int expr, int pass) {
     return is_held(w, expr) && w->body->exprs.items[expr].kind == EXPR_LOAD && is_first_needed(w, expr, pass);
@@ -30,7 +30,8 @@ static bool is_loaded_early(const Writer *w, int expr, int pass) {
 
 /* A held value that this pass computes, and leaves for the later ones. */
 static bool is_left_by(const Writer *w, int expr, int pass) {
-    return is_held(w, expr) && w->body->exprs.items[expr].kind != EXPR_LOAD && w->body->needed_in[expr] >> pass & 1 && is_first_needed(w, expr, pass);
+    return is_held(w, expr) && w->body->exprs.items[expr].kind != EXPR_LOAD && w->body->needed_in[expr] >> pass & 1 &&
+           is_first_needed(w, expr, pass);
 }
 
 static bool is_vector_load(const Writer *w, int index) {
@@ -179,7 +180,9 @@ static void emit_lanes(Writer *w, const Loops *loops, const bool *roots, int pas
     w->by_lane = false;
     close_block(w);
     for (int i = 0; i < w->body->exprs.count; i++)
-        if (left[i]) line(w, "%s.keep(step, tcc_repack<%s>(%s));", loops->holders[i], storage_type(held_dtype(&w->body->exprs.items[i])), left[i]);
+        if (left[i])
+            line(w, "%s.keep(step, tcc_repack<%s>(%s));", loops->holders[i],
+                 storage_type(held_dtype(&w->body->exprs.items[i])), left[i]);
     FOR_EACH (store, w->body->stores)
         if (arrays[store - w->body->stores.items])
             emit_vector_store(w, loops, store, arrays[store - w->body->stores.items]);
@@ -198,7 +201,8 @@ static void emit_pass(Writer *w, const Loops *loops, int pass) {
     int depth = w->depth;
     open_steps(w, t->register_steps || t->words[SPAN_COLUMN] || t->steps <= 4);
     /* What is held needs no address. */
-    for (int i = 0; i < w->body->exprs.count; i++) loaded[i] = w->known[i] || (is_held(w, i) && !is_left_by(w, i, pass));
+    for (int i = 0; i < w->body->exprs.count; i++)
+        loaded[i] = w->known[i] || (is_held(w, i) && !is_left_by(w, i, pass));
     needed = arena_copy(w->arena, roots, (size_t)w->body->exprs.count);
     mark_needed(w->body, needed, loaded);
     bool *uniform = no_exprs(w);

@@ -33,9 +33,10 @@ void print_cuda(Text *out, const Plan *plan, const char *header_name) {
     else
         emit_declarations(out, plan);
     bool reads_peers = false, attends = false;
-    FOR_EACH(step, plan->steps) attends |= (*step)->kind == STEP_ATTENTION;
-    FOR_EACH(kernel, plan->kernels) reads_peers |= kernel->launch.peer_sum;
-    text_printf(out, "\n%s#include <tcc_kernels.cuh>\n%s#include <tcc_tables.h>\n\n", attends ? "#include <tcc_attention.cuh>\n" : "", reads_peers ? "#include <tcc_peers.cuh>\n" : "");
+    FOR_EACH (step, plan->steps) attends |= (*step)->kind == STEP_ATTENTION;
+    FOR_EACH (kernel, plan->kernels) reads_peers |= kernel->launch.peer_sum;
+    text_printf(out, "\n%s#include <tcc_kernels.cuh>\n%s#include <tcc_tables.h>\n\n",
+                attends ? "#include <tcc_attention.cuh>\n" : "", reads_peers ? "#include <tcc_peers.cuh>\n" : "");
     text_printf(
         out, "static_assert(%s_FINGERPRINT == 0x%016llxull, \"the header is from another version of the graph\");\n\n",
         name, (unsigned long long)interface_fingerprint(plan));

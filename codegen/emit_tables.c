@@ -124,9 +124,7 @@ static const char *describe_collective(Tables *t, const Step *step, const Collec
     Text text = {.arena = t->arena};
     text_printf(&text, "{\n    %s, &%s, %s, %lld, %s, %d, %s, %d", sends ? "TCC_SEND" : kinds[node->op], group,
                 dtype_constant(node->dtype), LL(shape_elements(&node->shape) / (in_slots ? node->shape.dims[0] : 1)),
-                reductions[node->attrs->reduce], root,
-                strategies[step->strategy],
-                collective->keeps_own_slot);
+                reductions[node->attrs->reduce], root, strategies[step->strategy], collective->keeps_own_slot);
     if (transfers) text_printf(&text, ", %d, %s", node->attrs->transfer_count, transfers);
     text_add(&text, "}");
     const char *kind = node->op == OP_SEND && !sends ? "receive" : collective_name(t->plan, collective->node);
@@ -260,8 +258,9 @@ static void add_stage(Tables *t, Text *out, Text *list) {
 
 static void add_kernel(Tables *t, Text *out, const Kernel *kernel) {
     const Launch *launch = &kernel->launch;
-    text_printf(out, "%sconst tcc_kernel %s_launch = {\n    TCC_KERNEL(%s), %lld, %d, %d, %d, %d, %d", kernel->text, kernel->name, kernel->name,
-                LL(launch->blocks), launch->threads, launch->shared_bytes, launch->read_count, launch->buffer_count - launch->read_count, launch->takes_place);
+    text_printf(out, "%sconst tcc_kernel %s_launch = {\n    TCC_KERNEL(%s), %lld, %d, %d, %d, %d, %d", kernel->text,
+                kernel->name, kernel->name, LL(launch->blocks), launch->threads, launch->shared_bytes,
+                launch->read_count, launch->buffer_count - launch->read_count, launch->takes_place);
     if (launch->peer_sum) {
         const Node *sum = plan_node(t->plan, launch->peer_sum);
         int buffer = t->plan->values[t->plan->values[sum->args[0]].held_by].buffer, position = 0;
@@ -279,7 +278,7 @@ void emit_stages(Text *out, const Plan *plan) {
     Text stages = {.arena = &arena}, list = {.arena = &arena};
     for (t.stage = 0; t.stage < plan->stage_count; t.stage++) add_stage(&t, &stages, &list);
     Text kernels = {.arena = &arena};
-    FOR_EACH(kernel, plan->kernels) add_kernel(&t, &kernels, kernel);
+    FOR_EACH (kernel, plan->kernels) add_kernel(&t, &kernels, kernel);
     if (t.descriptions.length)
         text_printf(out, "namespace shapes {\n\n%s\n} // namespace shapes\n\n", text_string(&t.descriptions));
     if (kernels.length) text_printf(out, "namespace kernels {\n\n%s} // namespace kernels\n\n", text_string(&kernels));

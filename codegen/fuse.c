@@ -77,8 +77,9 @@ static const char *judge(const Plan *plan, const Nest *a, const Nest *b, Nest *j
     if (!joined) return "they walk their shared tensor in ways that do not line up";
     if (joined->operations > MAX_KERNEL_OPERATIONS || nest_buffers(plan, joined) > MAX_STEP_BUFFERS - SCRATCH_BUFFERS)
         return "the kernel would be too long";
-    FOR_EACH(walk, joined->walks)
-        if (walk->kind == WALK_READ && plan->values[walk->member].over_peers && nest_find(joined, WALK_WRITE, walk->node))
+    FOR_EACH (walk, joined->walks)
+        if (walk->kind == WALK_READ && plan->values[walk->member].over_peers &&
+            nest_find(joined, WALK_WRITE, walk->node))
             return "the peers read what one of them computes";
     if (!nest_overwrites_safely(plan, joined)) return "one overwrites an input that the other reads elsewhere";
     const char *fault = tile_nest(plan, joined, (TilingRequest){0}, &joined->tiling);
@@ -183,10 +184,10 @@ static void make_nests(Plan *plan) {
         Nest *nest = nest_for(plan, i);
         vec_push(plan->arena, &step->nests, nest);
     }
-    FOR_EACH(step, plan->steps)
+    FOR_EACH (step, plan->steps)
         if ((*step)->kind == STEP_ATTENTION) read_mask_sources(plan, *step);
-    FOR_EACH(step, plan->steps)
-        FOR_EACH(nest, (*step)->nests) tile_nest(plan, *nest, (TilingRequest){0}, &(*nest)->tiling);
+    FOR_EACH (step, plan->steps)
+        FOR_EACH (nest, (*step)->nests) tile_nest(plan, *nest, (TilingRequest){0}, &(*nest)->tiling);
 }
 
 bool fuse(Plan *plan) {

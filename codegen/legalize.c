@@ -223,9 +223,12 @@ bool legalize(Plan *plan) {
         args.count = 0;
         for (int a = 0; a < node->arg_count; a++) vec_push(plan->arena, &args, map[node->args[a]]);
         int shares = node->op == OP_ATTEND ? key_shares(plan->target, graph, node) : 1;
-        if (shares > 1) map[i] = attend_in_shares(&b, node, args.items, shares, &seconds[i]);
-        else if (node->op == OP_RESULT && seconds[node->args[0]]) map[i] = seconds[node->args[0]];
-        else map[i] = legal_node(&b, plan->target, node, args.items);
+        if (shares > 1)
+            map[i] = attend_in_shares(&b, node, args.items, shares, &seconds[i]);
+        else if (node->op == OP_RESULT && seconds[node->args[0]])
+            map[i] = seconds[node->args[0]];
+        else
+            map[i] = legal_node(&b, plan->target, node, args.items);
     }
     plan->graph = build_end(&b, map);
     for (int i = 0; i < graph->outputs.count; i++) {

@@ -327,7 +327,8 @@ static void choose_for_reduction(Plan *plan, int index) {
     for (Strategy strategy = STRATEGY_NONE; strategy <= STRATEGY_KERNEL; strategy++) {
         if (strategy == STRATEGY_RING || (strategy == STRATEGY_PEER && node->op == OP_REDUCE)) continue;
         int64_t ns = reduction_ns(plan->target, plan->graph, node, strategy);
-        text_printf(&why, "%s%s %s", strategy ? ", " : "estimated: ", strategy_name(strategy), microseconds(plan->arena, ns));
+        text_printf(&why, "%s%s %s", strategy ? ", " : "estimated: ", strategy_name(strategy),
+                    microseconds(plan->arena, ns));
         /* One-shot takes no launch of its own if a kernel follows. */
         if (strategy == STRATEGY_KERNEL && node->op == OP_ALL_REDUCE) ns -= plan->target->launch_ns;
         if (ns < best) value->strategy = strategy;
@@ -376,6 +377,7 @@ bool overlap(Plan *plan) {
         FOR_EACH (member, found->members) plan->values[renumbered[*member]].site = site;
     }
     for (int i = 0; i < plan->graph->nodes.count; i++)
-        if (plan_node(plan, i)->op == OP_ALL_REDUCE || plan_node(plan, i)->op == OP_REDUCE) choose_for_reduction(plan, i);
+        if (plan_node(plan, i)->op == OP_ALL_REDUCE || plan_node(plan, i)->op == OP_REDUCE)
+            choose_for_reduction(plan, i);
     return true;
 }

@@ -33,8 +33,7 @@ static void add_step(Text *out, const Plan *plan, const Step *step) {
     add_label_line(out, facts.kind);
     if (facts.collective) {
         const char *group = group_text(arena, plan, plan_node(plan, facts.collective_node));
-        const char *how = facts.strategy ? arena_printf(arena, " by %s", strategy_name(facts.strategy))
-                              : "";
+        const char *how = facts.strategy ? arena_printf(arena, " by %s", strategy_name(facts.strategy)) : "";
         add_label_line(
             out, arena_printf(arena, "%s %s%s, %s", facts.collective, group, how, bytes_text(arena, facts.bytes_sent)));
     }

@@ -38,11 +38,12 @@ static int sender_of(const Plan *plan, const Step *step) {
 /* A send against a section's direction starts another round through the stages. Returns how many there are. */
 static int count_rounds(const Plan *plan, Section section, int *rounds) {
     int most = 0;
-    FOR_EACH(entry, plan->steps) {
+    FOR_EACH (entry, plan->steps) {
         const Step *step = *entry;
         if (node_of(plan, step)->section != section) continue;
-        FOR_EACH(earlier, step->before)
-            if (node_of(plan, *earlier)->section == section) rounds[step->id] = (int)max64(rounds[step->id], rounds[(*earlier)->id]);
+        FOR_EACH (earlier, step->before)
+            if (node_of(plan, *earlier)->section == section)
+                rounds[step->id] = (int)max64(rounds[step->id], rounds[(*earlier)->id]);
         int direction = node_of(plan, step)->stage - sender_of(plan, step);
         rounds[step->id] += section == SECTION_FORWARD ? direction < 0 : direction > 0;
         most = (int)max64(most, rounds[step->id] + 1);
@@ -60,10 +61,11 @@ static void add_jobs(Chain *c, Section section) {
         job.transfers = arena_array(plan->arena, Range, c->stages);
         vec_push(plan->arena, &c->jobs, job);
     }
-    FOR_EACH(step, plan->steps) {
+    FOR_EACH (step, plan->steps) {
         const Node *node = node_of(plan, *step);
         if (node->section != section) continue;
-        Job *job = &c->jobs.items[first + rounds[(*step)->id] * c->stages + (section == SECTION_FORWARD ? node->stage : c->stages - 1 - node->stage)];
+        Job *job = &c->jobs.items[first + rounds[(*step)->id] * c->stages +
+                                  (section == SECTION_FORWARD ? node->stage : c->stages - 1 - node->stage)];
         vec_push(plan->arena, node->op == OP_SEND ? &job->receives : &job->steps, *step);
     }
 }
@@ -72,7 +74,7 @@ static void add_jobs(Chain *c, Section section) {
 static Range add_steps(Plan *plan, int index, const StepVec *steps, Section section) {
     Stage *stage = &plan->stages[index];
     Range range = {stage->steps.count, 0};
-    FOR_EACH(step, *steps) {
+    FOR_EACH (step, *steps) {
         const Node *node = node_of(plan, *step);
         if (node->section != section || (node->stage != index && sender_of(plan, *step) != index)) continue;
         vec_push(plan->arena, &stage->steps, *step);
@@ -89,7 +91,8 @@ static void add_turn(Chain *c, int index, Range range, int microbatch) {
     if (step_sends_from(c->plan, steps[0], index) && repeats(node_of(c->plan, steps[0])->section)) return;
     /* Collectives that the schedule hid stay hidden; waits for other stages do not count here. */
     int64_t computing = 0, communicating = 0;
-    for (int i = 0; i < range.count; i++) *(steps[i]->kind == STEP_COLLECTIVE ? &communicating : &computing) += steps[i]->duration_ns;
+    for (int i = 0; i < range.count; i++)
+        *(steps[i]->kind == STEP_COLLECTIVE ? &communicating : &computing) += steps[i]->duration_ns;
     int64_t span = steps[range.count - 1]->start_ns + steps[range.count - 1]->duration_ns - steps[0]->start_ns;
     c->clocks[index] += max64(max64(computing, communicating), min64(span, computing + communicating));
 }
@@ -97,7 +100,8 @@ static void add_turn(Chain *c, int index, Range range, int microbatch) {
 static bool is_ready(const Chain *c, const Job *job, int tick) {
     int microbatch = job->next_microbatch;
     if (microbatch == c->microbatches) return false;
-    if (job > c->jobs.items && (job[-1].next_microbatch <= microbatch || job[-1].done_at[microbatch] > tick)) return false;
+    if (job > c->jobs.items && (job[-1].next_microbatch <= microbatch || job[-1].done_at[microbatch] > tick))
+        return false;
     if (c->plan->graph->pipeline.gpipe || job - c->jobs.items >= c->stages) return true;
     /* 1f1b: a stage holds no more microbatches than there are stages from it on. */
     const Job *last = &c->jobs.items[c->jobs.count - 1];
@@ -108,12 +112,13 @@ static bool is_ready(const Chain *c, const Job *job, int tick) {
 static bool run_tick(Chain *c, int tick, Job **chosen) {
     bool any = false, earliest_first = c->plan->graph->pipeline.gpipe;
     for (int s = 0; s < c->stages; s++) chosen[s] = NULL;
-    FOR_EACH(job, c->jobs)
+    FOR_EACH (job, c->jobs)
         if (is_ready(c, job, tick) && !(earliest_first && chosen[job->stage])) chosen[job->stage] = job;
     for (int s = 0; s < c->stages; s++) {
         Job *job = chosen[s];
         if (job && job > c->jobs.items) c->clocks[s] = max64(c->clocks[s], job[-1].end_ns[job->next_microbatch]);
-        for (int party = 0; job && party < c->stages; party++) add_turn(c, party, job->transfers[party], job->next_microbatch);
+        for (int party = 0; job && party < c->stages; party++)
+            add_turn(c, party, job->transfers[party], job->next_microbatch);
     }
     for (int s = 0; s < c->stages; s++) {
         Job *job = chosen[s];
@@ -127,11 +132,12 @@ static bool run_tick(Chain *c, int tick, Job **chosen) {
 }
 
 bool schedule_pipeline(Plan *plan) {
-    Chain c = {plan, plan->stage_count, plan->graph->pipeline.microbatches, .clocks = arena_array(plan->arena, int64_t, plan->stage_count)};
+    Chain c = {plan, plan->stage_count, plan->graph->pipeline.microbatches,
+               .clocks = arena_array(plan->arena, int64_t, plan->stage_count)};
     add_jobs(&c, SECTION_FORWARD);
     add_jobs(&c, SECTION_BACKWARD);
     for (int s = 0; s < c.stages; s++) add_turn(&c, s, add_steps(plan, s, &plan->steps, SECTION_BEFORE), 0);
-    FOR_EACH(job, c.jobs) {
+    FOR_EACH (job, c.jobs) {
         for (int s = 0; s < c.stages; s++) job->transfers[s] = add_steps(plan, s, &job->receives, job->section);
         job->work = add_steps(plan, job->stage, &job->steps, job->section);
     }
@@ -145,12 +151,14 @@ bool schedule_pipeline(Plan *plan) {
     return true;
 }
 
-static bool holds(const Turn *turn, int position) { return turn->first <= position && position < turn->first + turn->count; }
+static bool holds(const Turn *turn, int position) {
+    return turn->first <= position && position < turn->first + turn->count;
+}
 
 /* The most microbatches that have passed the first position and not yet the last. */
 static int most_in_flight(const Stage *stage, int first, int last) {
     int in_flight = 0, most = 0;
-    FOR_EACH(turn, stage->turns) {
+    FOR_EACH (turn, stage->turns) {
         most = (int)max64(most, in_flight += holds(turn, first));
         in_flight -= holds(turn, last);
     }
@@ -162,12 +170,13 @@ void keep_across_turns(Plan *plan, int index) {
     int begin = 0, end = stage->steps.count, *turn_starts = arena_array(plan->arena, int, end);
     while (begin < end && node_of(plan, stage->steps.items[begin])->section == SECTION_BEFORE) begin++;
     while (end > begin && node_of(plan, stage->steps.items[end - 1])->section == SECTION_AFTER) end--;
-    FOR_EACH(turn, stage->turns)
+    FOR_EACH (turn, stage->turns)
         for (int i = 0; i < turn->count && !turn->microbatch; i++) turn_starts[turn->first + i] = turn->first;
-    FOR_EACH(placement, stage->buffers) {
+    FOR_EACH (placement, stage->buffers) {
         const Buffer *buffer = plan_buffer(plan, placement->buffer);
         int first = placement->first_use, last = placement->last_use;
-        if (last < begin || first >= end || (buffer->space != SPACE_WORKSPACE && buffer->space != SPACE_SYMMETRIC)) continue;
+        if (last < begin || first >= end || (buffer->space != SPACE_WORKSPACE && buffer->space != SPACE_SYMMETRIC))
+            continue;
         bool for_one_microbatch = first >= begin && last < end;
         if (for_one_microbatch && turn_starts[first] == turn_starts[last]) continue;
         int copies = for_one_microbatch ? most_in_flight(stage, first, last) : 1;

@@ -91,21 +91,23 @@ void share_destinations(Plan *plan, Step *step) {
     step->strategy = step->kind == STEP_COLLECTIVE_MATMUL ? step->site->strategy : step->strategy;
     if (step->kind != STEP_COLLECTIVE_MATMUL || step->strategy <= STRATEGY_RING) return;
     const char *fault = NULL;
-    FOR_EACH(collective, step->collectives)
+    FOR_EACH (collective, step->collectives)
         if (!can_share(plan, collective->node)) fault = "peers cannot write to an output";
     if (fault) {
-        step->site->why = arena_printf(plan->arena, "handed to the ring: %s cannot serve, since %s", strategy_name(step->strategy), fault);
+        step->site->why = arena_printf(plan->arena, "handed to the ring: %s cannot serve, since %s",
+                                       strategy_name(step->strategy), fault);
         step->strategy = STRATEGY_RING;
         return;
     }
-    FOR_EACH(collective, step->collectives) share(plan, collective->node);
+    FOR_EACH (collective, step->collectives) share(plan, collective->node);
 }
 
 void place_collective(Plan *plan, int index) {
     const Node *node = plan_node(plan, index);
     Value *value = &plan->values[index];
     Operand source = place_source(plan, index);
-    if (value->strategy && (!can_share(plan, source.node) || (value->strategy == STRATEGY_PEER && !can_share(plan, index)))) {
+    if (value->strategy &&
+        (!can_share(plan, source.node) || (value->strategy == STRATEGY_PEER && !can_share(plan, index)))) {
         value->strategy = STRATEGY_NONE;
         value->note = "peers cannot map an input or an output";
     }

@@ -40,17 +40,18 @@ typedef struct {
     int readers;   /* the nests that read it, before any are fused */
     int second;    /* the node for its second result, if that is used; else 0 */
     int lent_by;   /* the use that passed its buffer up to this node, or NO_NODE */
-    int held_by; /* an operand of attention or of a sum over peers: the node whose buffer has it, laid out as `layout` */
+    int held_by;   /* an operand of attention or of a sum over peers: the node whose buffer has it, laid out as `layout`
+                    */
     int next_copy; /* a chain of the uses that hold this value in other layouts */
     bool rounded;  /* a 16-bit value that may not stay in f32, since it is stored or compared */
     bool unrolled; /* a reduction over so few elements that one thread does it */
     bool over_peers; /* an all-reduce that a kernel does itself, by reading each member's operand */
-    bool alone;    /* fuses with nothing */
-    bool updates;  /* writes only some elements of a buffer that already holds the rest */
+    bool alone;      /* fuses with nothing */
+    bool updates;    /* writes only some elements of a buffer that already holds the rest */
     Step *step;
     Site *site;
     Strategy strategy; /* of a collective that has no site */
-    const char *note; /* for `explain`: why it is copied, or not overlapped */
+    const char *note;  /* for `explain`: why it is copied, or not overlapped */
 } Value;
 
 /* A node that has a buffer, seen through views. */
@@ -102,7 +103,7 @@ typedef struct {
     int read_count, buffer_count;
     int buffers[MAX_STEP_BUFFERS];
     bool takes_place;
-    int peer_sum; /* as in its step */
+    int peer_sum;  /* as in its step */
     bool finishes; /* the second stage of the launch before it */
     int kernel;    /* index into Plan.kernels */
     int64_t bytes_read, bytes_written;
@@ -131,8 +132,8 @@ struct Step {
     Vec(Collective) collectives;
     Site *site;
     Strategy strategy; /* of its collectives */
-    int peer_sum; /* a kernel's all-reduce over peers, or 0 */
-    Vec(Nest *) nests;     /* independent of each other; each takes some blocks of the launch */
+    int peer_sum;      /* a kernel's all-reduce over peers, or 0 */
+    Vec(Nest *) nests; /* independent of each other; each takes some blocks of the launch */
     Vec(Launch) launches;
     IntVec reads, writes;  /* nodes that have buffers */
     StepVec before, after; /* the steps that it depends on, and those that depend on it */

@@ -58,8 +58,7 @@ static void add_step(Text *out, const Plan *plan, const Step *step) {
         AxisList stages = {1, {(int8_t)plan->graph->pipeline.axis}};
         text_printf(out, "     \"collective\": \"%s\", \"axes\": ", facts.collective);
         add_axes(out, &plan->graph->mesh, collective->op == OP_SEND ? &stages : &collective->attrs->group.axes);
-        text_printf(out, ", \"strategy\": \"%s\",\n",
-                    strategy_name(facts.strategy));
+        text_printf(out, ", \"strategy\": \"%s\",\n", strategy_name(facts.strategy));
     }
     Text why = {.arena = &arena};
     for (const char *c = facts.why; *c; c++) *c == '\n' ? text_add(&why, "; ") : text_append(&why, c, 1);

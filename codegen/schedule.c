@@ -152,8 +152,7 @@ static int step_to_fill_wait(const Schedule *s, int next, const Clocks *clocks, 
     for (int at = next + 1; at < s->count && at <= next + LOOKAHEAD; at++) {
         const Step *step = s->order[at];
         const Node *node = node_of(s->plan, step);
-        if (node->stage != waiting->stage || node->section != waiting->section || is_recomputed(node))
-            continue;
+        if (node->stage != waiting->stage || node->section != waiting->section || is_recomputed(node)) continue;
         if (!step_communicates(step) && ready_ns(step, issued) <= clocks->compute_ns) return at;
         /* What a step that went ahead has made ready still starts at once. */
         if (step->kind == STEP_COLLECTIVE && !s->lazy[step->id] && ready_ns(step, issued) != INT64_MAX) return at;

@@ -70,7 +70,8 @@ static bool split_nest(Plan *plan, Nest *nest, int threads) {
     }
     if (!request.cached_loads) return true;
     retile(plan, nest, request);
-    if (!nest->tiling.register_steps && !nest->tiling.shared_steps) study_body(plan->arena, plan, body, &first, request.width, false);
+    if (!nest->tiling.register_steps && !nest->tiling.shared_steps)
+        study_body(plan->arena, plan, body, &first, request.width, false);
     return true;
 }
 

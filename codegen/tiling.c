@@ -197,6 +197,8 @@ static const char *check_members(const Survey *s, Tiling *t, Demand *d) {
         if (fault) return fault;
     }
     for (const Member *member = members; member < members + count; member++) {
+        if (s->plan->values[member->node].over_peers && member->domain != SPAN_FULL)
+            return "each thread would fetch the peers' values again";
         bool across_rows = member->domain == SPAN_COLUMN || member->domain == SPAN_SCALAR;
         bool early_column = member->domain == SPAN_COLUMN && !member->late;
         if ((across_rows && member->reduces) || early_column) return "they loop over different dims";

@@ -19,7 +19,8 @@ static int64_t fetches(const Plan *plan, const Nest *nest, int node) {
         if (expr->kind != EXPR_LOAD || expr->node != node || expr->transposed || !(expr->variables >> VAR_COLUMN & 1))
             continue;
         bool by_row = expr->variables >> VAR_ROW & 1 || t->rows.size == 1;
-        if (by_row && !nest->body->held[i] && !rows_stay_cached) most = max64(most, __builtin_popcount(nest->body->needed_in[i]));
+        if (by_row && !nest->body->held[i] && !rows_stay_cached)
+            most = max64(most, __builtin_popcount(nest->body->needed_in[i]));
         int64_t bytes = node_bytes(plan_node(plan, node)), elements = shape_elements(&plan_node(plan, node)->shape);
         if (bytes > half_l2 && expr->args[0] == NO_EXPR) most = max64(most, t->rows.size * t->columns.size / elements);
     }
@@ -59,7 +60,8 @@ static void count_nest(const Plan *plan, const Nest *nest, Launch *launch) {
 
 void count_traffic(const Plan *plan, const Step *step, Launch *launch) {
     for (int i = 0; step->kind == STEP_ATTENTION && i < launch->buffer_count; i++)
-        *(i < launch->read_count ? &launch->bytes_read : &launch->bytes_written) += plan_buffer(plan, launch->buffers[i])->bytes;
-    FOR_EACH(nest, step->nests)
+        *(i < launch->read_count ? &launch->bytes_read : &launch->bytes_written) +=
+            plan_buffer(plan, launch->buffers[i])->bytes;
+    FOR_EACH (nest, step->nests)
         if (!launch->finishes || nest == step->nests.items) count_nest(plan, *nest, launch);
 }

@@ -14,7 +14,8 @@
 enum { TCC_TILE_HIDDEN, TCC_TILE_PARTIAL, TCC_TILE_VISIBLE };
 enum { TCC_SURVEYED_TILES = 128 };
 
-/* Rows of SIZE elements in shared memory, with zeros up to a multiple of 16, and 16 bytes more against bank conflicts. */
+/* Rows of SIZE elements in shared memory, with zeros up to a multiple of 16, and 16 bytes more against bank conflicts.
+ */
 template <class T, int SIZE> struct tcc_rows {
     static constexpr int padded = (SIZE + 15) / 16 * 16, vector = 16 / sizeof(T), pitch = padded + vector;
     T *base;
@@ -29,8 +30,10 @@ template <class T, int SIZE> struct tcc_rows {
             const int row = i / across, column = i % across * width;
             const bool real = row < valid && column < SIZE;
             const T *from = source(real ? row : 0) + (real ? column : 0);
-            if constexpr (ALIGNED) tcc_copy_async(at(row, column), from, real ? 16 : 0);
-            else tcc_store_shared(at(row, column), real ? tcc_load<1>(from) : tcc_pack<T, 1>());
+            if constexpr (ALIGNED)
+                tcc_copy_async(at(row, column), from, real ? 16 : 0);
+            else
+                tcc_store_shared(at(row, column), real ? tcc_load<1>(from) : tcc_pack<T, 1>());
         }
     }
 };
@@ -62,7 +65,8 @@ template <int COUNT> struct tcc_fragments {
                 for (int j = 0; j < 2 * COUNT; j++) {
                     tcc_unpack(tcc_load_shared<4>(other.at(column(j / 2, j), k)), b);
 #pragma unroll
-                    for (int e = 0; e < 8; e++) at[j / 2][e / 4 * 2 + j % 2] = fmaf(a[e / 4][e % 4], b[e % 4], at[j / 2][e / 4 * 2 + j % 2]);
+                    for (int e = 0; e < 8; e++)
+                        at[j / 2][e / 4 * 2 + j % 2] = fmaf(a[e / 4][e % 4], b[e % 4], at[j / 2][e / 4 * 2 + j % 2]);
                 }
             }
         } else {
@@ -82,7 +86,8 @@ template <int COUNT> struct tcc_fragments {
     }
 
     /* += weights * other. With 16-bit rows, the weights are rounded to that type. */
-    template <class T, int SIZE, int INNER> TCC_METHOD void add_product(const tcc_fragments<INNER> &weights, tcc_rows<T, SIZE> other) {
+    template <class T, int SIZE, int INNER>
+    TCC_METHOD void add_product(const tcc_fragments<INNER> &weights, tcc_rows<T, SIZE> other) {
         const int lane = threadIdx.x % 32;
         if constexpr (tcc_same<T, float>) {
 #pragma unroll
@@ -105,7 +110,8 @@ template <int COUNT> struct tcc_fragments {
             for (int k = 0; k < INNER; k += 2) {
                 uint32_t a[4], b[4];
 #pragma unroll
-                for (int i = 0; i < 4; i++) a[i] = tcc_narrow_pair<T>(weights.at[k + i / 2][i % 2 * 2], weights.at[k + i / 2][i % 2 * 2 + 1]);
+                for (int i = 0; i < 4; i++)
+                    a[i] = tcc_narrow_pair<T>(weights.at[k + i / 2][i % 2 * 2], weights.at[k + i / 2][i % 2 * 2 + 1]);
 #pragma unroll
                 for (int n = 0; n < COUNT; n += 2) {
                     tcc_load_matrices<true>(b, other.at(8 * k + lane % 16, 8 * n + lane / 16 * 8));
@@ -136,7 +142,8 @@ template <class P, bool OWNS_KEYS, bool BACKWARD> struct tcc_attention_walk {
     static constexpr int threads = 32 * P::warps, own_rows = 16 * P::warps, tile_rows = P::tile_rows;
     static constexpr int queries = P::heads / P::groups * P::queries;
     static constexpr int own_count = OWNS_KEYS ? P::keys : queries, other_count = OWNS_KEYS ? queries : P::keys;
-    static constexpr int own_blocks = (own_count + own_rows - 1) / own_rows, tiles = (other_count + tile_rows - 1) / tile_rows;
+    static constexpr int own_blocks = (own_count + own_rows - 1) / own_rows,
+                         tiles = (other_count + tile_rows - 1) / tile_rows;
     static constexpr float log2_e = 1.44269504f;
 
     /* Shared memory: the survey, the own rows, and for each stage the other side's rows and their two statistics. */
@@ -165,14 +172,18 @@ template <class P, bool OWNS_KEYS, bool BACKWARD> struct tcc_attention_walk {
     static TCC_METHOD float *statistics(int stage) { return (float *)other_v(stage).at(tile_rows, 0); }
 
     template <int ROWS> TCC_METHOD void fill_keys(QkRows k, VRows v, int from) const {
-        k.template fill<ROWS, threads, P::aligned>(P::keys - from, [&](int row) { return p.k(batch, group, from + row); });
-        v.template fill<ROWS, threads, P::aligned>(P::keys - from, [&](int row) { return p.v(batch, group, from + row); });
+        k.template fill<ROWS, threads, P::aligned>(P::keys - from,
+                                                   [&](int row) { return p.k(batch, group, from + row); });
+        v.template fill<ROWS, threads, P::aligned>(P::keys - from,
+                                                   [&](int row) { return p.v(batch, group, from + row); });
     }
 
     template <int ROWS> TCC_METHOD void fill_queries(QkRows q, [[maybe_unused]] VRows dout, int from) const {
-        q.template fill<ROWS, threads, P::aligned>(queries - from, [&](int row) { return p.q(batch, head(from + row), (from + row) % P::queries); });
+        q.template fill<ROWS, threads, P::aligned>(
+            queries - from, [&](int row) { return p.q(batch, head(from + row), (from + row) % P::queries); });
         if constexpr (BACKWARD)
-            dout.template fill<ROWS, threads, P::aligned>(queries - from, [&](int row) { return p.dout(batch, head(from + row), (from + row) % P::queries); });
+            dout.template fill<ROWS, threads, P::aligned>(
+                queries - from, [&](int row) { return p.dout(batch, head(from + row), (from + row) % P::queries); });
     }
 
     /* A query's log-sum-exp in base 2, and its delta. One that does not exist gets weights of zero. */
@@ -205,7 +216,8 @@ template <class P, bool OWNS_KEYS, bool BACKWARD> struct tcc_attention_walk {
 
     /* An order in which the own side sees the other where its number is not less. */
     TCC_METHOD int order(int row, bool is_key) const {
-        if constexpr (P::causal) return (OWNS_KEYS ? -1 : 1) * (is_key ? p.k_position(row) : p.q_position(row % P::queries));
+        if constexpr (P::causal)
+            return (OWNS_KEYS ? -1 : 1) * (is_key ? p.k_position(row) : p.q_position(row % P::queries));
         return 0;
     }
 
@@ -238,17 +250,22 @@ template <class P, bool OWNS_KEYS, bool BACKWARD> struct tcc_attention_walk {
         }
     }
 
-    static TCC_METHOD uint32_t state_of(int tile) { return tcc_load_shared<1>((const bool *)tcc_shared() + tile).words[0] & 3; }
+    static TCC_METHOD uint32_t state_of(int tile) {
+        return tcc_load_shared<1>((const bool *)tcc_shared() + tile).words[0] & 3;
+    }
 
     static TCC_METHOD int next_tile(int tile, int count) {
         while (tile < count && state_of(tile) == TCC_TILE_HIDDEN) tile++;
         return tile;
     }
 
-    /* Calls work(scores, stage) for each tile with something to see. Scores are scaled, in base 2, and -inf if masked. */
+    /* Calls work(scores, stage) for each tile with something to see. Scores are scaled, in base 2, and -inf if masked.
+     */
     template <class Work> TCC_METHOD void walk(int begin, int end, Work work) const {
-        if constexpr (OWNS_KEYS) fill_keys<own_rows>(own_qk(), own_v(), first);
-        else fill_queries<own_rows>(own_qk(), own_v(), first);
+        if constexpr (OWNS_KEYS)
+            fill_keys<own_rows>(own_qk(), own_v(), first);
+        else
+            fill_queries<own_rows>(own_qk(), own_v(), first);
         for (; begin < end; begin += TCC_SURVEYED_TILES) {
             const int count = tcc_min(end - begin, (int)TCC_SURVEYED_TILES);
             survey(begin, count);
@@ -266,7 +283,8 @@ template <class P, bool OWNS_KEYS, bool BACKWARD> struct tcc_attention_walk {
                 scores.each([](float &x, int, int) { x = __fmul_rn(x, P::scale * log2_e); });
                 if (state_of(tile) == TCC_TILE_PARTIAL)
                     scores.each([&](float &x, int n, int i) {
-                        if (!sees(first + Scores::row(i / 2), (begin + tile) * tile_rows + Scores::column(n, i))) x = -INFINITY;
+                        if (!sees(first + Scores::row(i / 2), (begin + tile) * tile_rows + Scores::column(n, i)))
+                            x = -INFINITY;
                     });
                 work(scores, stage);
                 if constexpr (P::stages > 1) {
@@ -291,35 +309,41 @@ template <class P> TCC_INLINE void tcc_attend(const P &p) {
     constexpr int share = (Walk::tiles + P::parts - 1) / P::parts;
     tcc_fragments<Walk::VRows::padded / 8> out = {};
     float best[2] = {-INFINITY, -INFINITY}, total[2] = {0, 0};
-    walk.walk(walk.part * share, tcc_min((walk.part + 1) * share, Walk::tiles), [&](typename Walk::Scores &scores, int stage) {
-        float raised[2] = {best[0], best[1]}, shift[2], shrink[2];
-        scores.each([&](float &x, int, int i) { raised[i / 2] = fmaxf(raised[i / 2], x); });
+    walk.walk(walk.part * share, tcc_min((walk.part + 1) * share, Walk::tiles),
+              [&](typename Walk::Scores &scores, int stage) {
+                  float raised[2] = {best[0], best[1]}, shift[2], shrink[2];
+                  scores.each([&](float &x, int, int i) { raised[i / 2] = fmaxf(raised[i / 2], x); });
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            raised[half] = tcc_reduce_lanes<1, 4>(tcc_maximum<float>{raised[half]}).best;
-            shift[half] = raised[half] == -INFINITY ? 0 : raised[half];
-            shrink[half] = exp2f(best[half] - shift[half]);
-            total[half] *= shrink[half];
-            best[half] = raised[half];
-        }
-        scores.each([&](float &x, int, int i) { total[i / 2] += x = exp2f(x - shift[i / 2]); });
-        out.each([&](float &x, int, int i) { x *= shrink[i / 2]; });
-        out.add_product(scores, Walk::other_v(stage));
-    });
+                  for (int half = 0; half < 2; half++) {
+                      raised[half] = tcc_reduce_lanes<1, 4>(tcc_maximum<float>{raised[half]}).best;
+                      shift[half] = raised[half] == -INFINITY ? 0 : raised[half];
+                      shrink[half] = exp2f(best[half] - shift[half]);
+                      total[half] *= shrink[half];
+                      best[half] = raised[half];
+                  }
+                  scores.each([&](float &x, int, int i) { total[i / 2] += x = exp2f(x - shift[i / 2]); });
+                  out.each([&](float &x, int, int i) { x *= shrink[i / 2]; });
+                  out.add_product(scores, Walk::other_v(stage));
+              });
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const float sum = tcc_reduce_lanes<1, 4>(tcc_sum<float>{total[half]}).total;
-        const int query = walk.first + out.row(half), position = query % P::queries, batch = walk.part * P::batch + walk.batch;
+        const int query = walk.first + out.row(half), position = query % P::queries,
+                  batch = walk.part * P::batch + walk.batch;
         if (query >= Walk::queries) continue;
-        out.template store_row<P::v_size, P::aligned>(half, p.first_result(batch, walk.head(query), position), sum == 0 ? 0 : 1 / sum);
+        out.template store_row<P::v_size, P::aligned>(half, p.first_result(batch, walk.head(query), position),
+                                                      sum == 0 ? 0 : 1 / sum);
         if constexpr (P::has_second_result)
             if (threadIdx.x % 4 == 0)
-                tcc_put(p.second_result(batch, walk.head(query), position), sum == 0 ? INFINITY : (best[half] + log2f(sum)) / Walk::log2_e);
+                tcc_put(p.second_result(batch, walk.head(query), position),
+                        sum == 0 ? INFINITY : (best[half] + log2f(sum)) / Walk::log2_e);
     }
 }
 
 /* The gradient of a score, given its weight. A masked one has none, whatever dout * v is. */
-TCC_INLINE float tcc_score_gradient(float weight, float dweight, float delta) { return weight == 0 ? 0 : weight * (dweight - delta); }
+TCC_INLINE float tcc_score_gradient(float weight, float dweight, float delta) {
+    return weight == 0 ? 0 : weight * (dweight - delta);
+}
 
 template <class P> TCC_INLINE void tcc_attend_dq(const P &p) {
     typedef tcc_attention_walk<P, false, true> Walk;
@@ -331,14 +355,17 @@ template <class P> TCC_INLINE void tcc_attend_dq(const P &p) {
     walk.walk(0, Walk::tiles, [&](typename Walk::Scores &scores, int stage) {
         typename Walk::Scores dweights = {};
         dweights.add_dots(Walk::own_v(), Walk::other_v(stage));
-        scores.each([&](float &x, int n, int i) { x = tcc_score_gradient(exp2f(x - lse[i / 2]), dweights.at[n][i], delta[i / 2]); });
+        scores.each([&](float &x, int n, int i) {
+            x = tcc_score_gradient(exp2f(x - lse[i / 2]), dweights.at[n][i], delta[i / 2]);
+        });
         dq.add_product(scores, Walk::other_qk(stage));
     });
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const int query = walk.first + dq.row(half);
         if (query < Walk::queries)
-            dq.template store_row<P::qk_size, P::aligned>(half, p.first_result(walk.batch, walk.head(query), query % P::queries), P::scale);
+            dq.template store_row<P::qk_size, P::aligned>(
+                half, p.first_result(walk.batch, walk.head(query), query % P::queries), P::scale);
     }
 }
 
@@ -349,12 +376,16 @@ template <bool DK, bool DV, class P> TCC_INLINE void tcc_attend_keys(const P &p)
     tcc_fragments<DV ? Walk::VRows::padded / 8 : 1> dv = {};
     walk.walk(0, Walk::tiles, [&](typename Walk::Scores &scores, int stage) {
         const float *statistics = Walk::statistics(stage);
-        scores.each([&](float &x, int n, int i) { x = x == -INFINITY ? 0 : exp2f(x - tcc_get_shared(statistics + 2 * dk.column(n, i))); });
+        scores.each([&](float &x, int n, int i) {
+            x = x == -INFINITY ? 0 : exp2f(x - tcc_get_shared(statistics + 2 * dk.column(n, i)));
+        });
         if constexpr (DV) dv.add_product(scores, Walk::other_v(stage));
         if constexpr (DK) {
             typename Walk::Scores dweights = {};
             dweights.add_dots(Walk::own_v(), Walk::other_v(stage));
-            scores.each([&](float &x, int n, int i) { x = tcc_score_gradient(x, dweights.at[n][i], tcc_get_shared(statistics + 2 * dk.column(n, i) + 1)); });
+            scores.each([&](float &x, int n, int i) {
+                x = tcc_score_gradient(x, dweights.at[n][i], tcc_get_shared(statistics + 2 * dk.column(n, i) + 1));
+            });
             dk.add_product(scores, Walk::other_qk(stage));
         }
     });
@@ -362,16 +393,21 @@ template <bool DK, bool DV, class P> TCC_INLINE void tcc_attend_keys(const P &p)
     for (int half = 0; half < 2; half++) {
         const int key = walk.first + dk.row(half);
         if (key >= P::keys) continue;
-        if constexpr (DK) dk.template store_row<P::qk_size, P::aligned>(half, p.first_result(walk.batch, walk.group, key), P::scale);
-        if constexpr (DV) dv.template store_row<P::v_size, P::aligned>(half, p.second_result(walk.batch, walk.group, key), 1);
+        if constexpr (DK)
+            dk.template store_row<P::qk_size, P::aligned>(half, p.first_result(walk.batch, walk.group, key), P::scale);
+        if constexpr (DV)
+            dv.template store_row<P::v_size, P::aligned>(half, p.second_result(walk.batch, walk.group, key), 1);
     }
 }
 
 /* Where registers cannot hold both gradients, each has blocks of its own. */
 template <class P> TCC_INLINE void tcc_attend_dkv(const P &p) {
-    if constexpr (P::parts == 1) tcc_attend_keys<true, P::has_second_result>(p);
-    else if (blockIdx.x % 2) tcc_attend_keys<false, true>(p);
-    else tcc_attend_keys<true, false>(p);
+    if constexpr (P::parts == 1)
+        tcc_attend_keys<true, P::has_second_result>(p);
+    else if (blockIdx.x % 2)
+        tcc_attend_keys<false, true>(p);
+    else
+        tcc_attend_keys<true, false>(p);
 }
 
 #endif
