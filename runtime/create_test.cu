@@ -63,14 +63,13 @@ static size_t memory_in_use() {
 static void a_thousand_cycles_hold_memory_flat() {
     struct cycling_world : test_world {
         using test_world::test_world;
-        size_t early = 0, late = 0;
+
         tcc_status rank_main(test_rank &me, ncclComm_t comm) override {
             tcc_status status = TCC_OK;
-            for (int cycle = 0; cycle < 1000 && !status; cycle++) {
+            for (int cycle = 0; cycle < runs && !status; cycle++) {
                 if (!(status = create(me, comm))) status = run(me, 0);
                 tcc_plan_destroy(me.plan);
                 me.plan = nullptr;
-                if (me.rank == 0) (cycle <= 50 ? early : late) = memory_in_use();
             }
             return status;
         }
@@ -78,8 +77,11 @@ static void a_thousand_cycles_hold_memory_flat() {
     test_mlp mlp(1, 2, TCC_STRATEGY_PEER);
     cycling_world world(mlp);
     CHECK(world.passes());
-    /* The other rank's plan may be there or not. 950 cycles that each kept a hundred bytes would show. */
-    CHECK(world.late < world.early + 90000);
+    /* Measured once the ranks have ended, since malloc counts what a thread has cached as in use. */
+    size_t before = memory_in_use();
+    world.runs = 1000;
+    CHECK(world.passes());
+    CHECK(memory_in_use() < before + 16 * 1000);
 }
 
 /* A second plan, on groups that cross the first one's, and on a stream of its own. */

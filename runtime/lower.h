@@ -67,7 +67,8 @@ tcc_gemm_shape tcc_shape_of_call(const tcc_lowering *l, const tcc_matmul *matmul
 
 /* lower_matmul_kernel.c. A scatter passes the slot of its destination that this rank fills. */
 const char *tcc_obstacle_to_kernel(const tcc_lowering *l, const tcc_step *row, int slot_count);
-tcc_status tcc_add_matmul_kernel(const tcc_lowering *l, const tcc_step *row, tcc_site site, const tcc_span *scattered_to);
+tcc_status tcc_add_matmul_kernel(const tcc_lowering *l, const tcc_step *row, tcc_site site,
+                                 const tcc_span *scattered_to);
 
 /* overlap.c */
 tcc_status tcc_lower_overlapped(const tcc_lowering *l);

@@ -22,7 +22,8 @@ static bool overlap(tcc_span a, tcc_span b) {
 }
 
 /* An operand in a buffer of slots touches one piece of one. The rank's own slot is at the collective's other end. */
-static void narrow_to_chunk(const tcc_lowering *l, const tcc_step *row, int64_t pieces, tcc_chunk chunk, tcc_operands *x) {
+static void narrow_to_chunk(const tcc_lowering *l, const tcc_step *row, int64_t pieces, tcc_chunk chunk,
+                            tcc_operands *x) {
     const tcc_collective *collective = row->what;
     bool gathers = collective->kind == TCC_ALL_GATHER;
     tcc_span slots = tcc_buffer_span(l, row->buffers[gathers], false),
@@ -101,7 +102,8 @@ tcc_gemm_shape tcc_shape_of_call(const tcc_lowering *l, const tcc_matmul *matmul
     bool adds_to_d = x->accumulates || (matmul->accumulates && l->microbatch);
     bool has_addend = adds_to_d || x->spans[TCC_MATMUL_C].bytes;
     tcc_gemm_shape shape = shape_of(l, matmul, adds_to_d || !has_addend);
-    if (adds_to_d || !has_addend) x->spans[TCC_MATMUL_C] = x->spans[TCC_MATMUL_D], x->offsets[TCC_MATMUL_C] = x->offsets[TCC_MATMUL_D];
+    if (adds_to_d || !has_addend)
+        x->spans[TCC_MATMUL_C] = x->spans[TCC_MATMUL_D], x->offsets[TCC_MATMUL_C] = x->offsets[TCC_MATMUL_D];
     shape.has_addend = has_addend;
     shape.has_bias = x->spans[TCC_MATMUL_BIAS].bytes && !x->accumulates;
     for (int i = 0; i < TCC_MATMUL_BIAS + shape.has_bias; i++) shape.alignments[i] = alignment_of(x, i);

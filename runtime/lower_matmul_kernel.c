@@ -23,26 +23,32 @@ const char *tcc_obstacle_to_kernel(const tcc_lowering *l, const tcc_step *row, i
     if (!matmul->kernel) return "the matmul has no kernel";
     if (!tcc_platform_runs_kernels()) return "a dry run has no kernels";
     if (matmul->kernel->shared_bytes > l->plan->most_shared_bytes) return "the GPU has too little shared memory";
-    if (tcc_element_bytes(matmul->a_dtype) != 2 || matmul->d_dtype != matmul->a_dtype) return "the kernel is for one 16-bit type";
+    if (tcc_element_bytes(matmul->a_dtype) != 2 || matmul->d_dtype != matmul->a_dtype)
+        return "the kernel is for one 16-bit type";
     if (!matmul->m || !matmul->n) return "the result is empty";
     if (slot_count > 1 && !matmul->slots.d) return "the slots add up";
     for (int i = 0; i < TCC_MAX_LOOPS; i++)
         if (matmul->loops[i].count > 1 || matmul->pieces.count > 1) return "the matmul has loops or pieces";
     const char *obstacle = NULL;
     tcc_operands x;
-    for (int slot = 0; slot < slot_count && !obstacle; slot++) obstacle = obstacle_in_slot(matmul->kernel, slot_shape(l, row, slot, &x));
+    for (int slot = 0; slot < slot_count && !obstacle; slot++)
+        obstacle = obstacle_in_slot(matmul->kernel, slot_shape(l, row, slot, &x));
     return obstacle;
 }
 
 static int64_t tiles_of(int64_t extent, int tile) { return (extent + tile - 1) / tile; }
 
-tcc_status tcc_add_matmul_kernel(const tcc_lowering *l, const tcc_step *row, tcc_site site, const tcc_span *scattered_to) {
+tcc_status tcc_add_matmul_kernel(const tcc_lowering *l, const tcc_step *row, tcc_site site,
+                                 const tcc_span *scattered_to) {
     tcc_plan *plan = l->plan;
     const tcc_matmul_kernel *kernel = ((const tcc_matmul *)row->what)->kernel;
     const tcc_team *team = &plan->teams.items[site.team];
     tcc_operands x;
     tcc_gemm_shape shape = slot_shape(l, row, 0, &x);
-    tcc_matmul_launch launch = {.m = (int)shape.m, .n = (int)shape.n, .k = (int)shape.k, .batch = (int)shape.batch,
+    tcc_matmul_launch launch = {.m = (int)shape.m,
+                                .n = (int)shape.n,
+                                .k = (int)shape.k,
+                                .batch = (int)shape.batch,
                                 .activation = (tcc_activation)shape.activation};
     memcpy(launch.leading, shape.leading, sizeof launch.leading);
     memcpy(launch.batch_strides, shape.batch_strides, sizeof launch.batch_strides);
@@ -55,7 +61,8 @@ tcc_status tcc_add_matmul_kernel(const tcc_lowering *l, const tcc_step *row, tcc
     for (int turn = 0; turn < team->size; turn++) {
         int slot = (team->position + team->size + (scattered_to ? turn + 1 : -turn)) % team->size;
         if (!slot_shape(l, row, slot, &x).has_addend) x.spans[TCC_MATMUL_C].bytes = 0;
-        if (scattered_to && slot != team->position) x.spans[TCC_MATMUL_D] = tcc_peer_span(plan, site.team, slot, *scattered_to);
+        if (scattered_to && slot != team->position)
+            x.spans[TCC_MATMUL_D] = tcc_peer_span(plan, site.team, slot, *scattered_to);
         memcpy(parameter->offsets[turn], x.offsets, sizeof parameter->offsets[turn]);
         for (int i = 0; i < KERNEL_OPERANDS; i++) TRY(tcc_add_span(plan, x.spans[i]));
     }

@@ -236,8 +236,7 @@ tcc_status tcc_lower_overlapped(const tcc_lowering *l) {
         return o.gathers ? lower_gather_kernels(&o) : lower_scatter_kernel(&o);
     }
     o.alternates = o.pushes && chunks_are_independent(&o) && tcc_gemms_may_overlap(l->plan);
-    tcc_note_strategy(l, o.pushes ? TCC_STRATEGY_PEER : TCC_STRATEGY_RING,
-                      obstacle);
+    tcc_note_strategy(l, o.pushes ? TCC_STRATEGY_PEER : TCC_STRATEGY_RING, obstacle);
     if (o.pushes) TRY(open_destinations(&o, LANE_COMM));
     TRY(stand_for_side_lane(&o, false));
     TRY(o.gathers ? lower_gather(&o) : lower_scatter(&o));

@@ -47,8 +47,8 @@ static void a_dry_run_counts_the_same_bytes() {
             test_world world(mlp);
             world.config.mode = mode, world.runs = 1;
             CHECK(world.passes());
-            int64_t flags = strategy == TCC_STRATEGY_PEER ? 2 * 3 * 4 : 0;
-            CHECK_EQ(tcc_twin_read_counters(1).bytes_sent, 2 * 3 * mlp.rows * mlp.width * 2 + flags);
+
+            CHECK_EQ(tcc_twin_read_counters(1).bytes_sent, 2 * 3 * mlp.rows * mlp.width * 2);
             CHECK_EQ(tcc_twin_read_counters(1).matmul_calls, 8);
             CHECK_EQ(tcc_twin_read_counters(1).kernel_launches, strategy == TCC_STRATEGY_PEER ? 4 : 3);
         }
@@ -76,7 +76,7 @@ struct damaged_world : test_world {
         tcc_status status = test_world::create(me, comm);
         for (int i = 0; !status && me.rank == 1 && i < me.plan->actions.count; i++) {
             tcc_action &action = me.plan->actions.items[i];
-            if (signals && action.hides_spans && !left--)
+            if (signals && action.kind == ACTION_LAUNCH && action.hides_spans && !left--)
                 action.kind = ACTION_NOTHING, damaged = true, free(action.launch.last_parameter);
             for (int &wait : action.waits)
                 if (!signals && wait >= 0 && !left--) wait = -1, damaged = true;

@@ -73,6 +73,7 @@ tcc_status tcc_add_flag_copy(const tcc_lowering *l, tcc_site site, tcc_lane lane
     tcc_peers peers = tcc_site_peers(l->plan, site);
     const uint32_t *flag = &peers.flags[member][TCC_FLAG_ROWS + (1 + piece) * peers.size + peers.position];
     TRY(tcc_add_action(l, ACTION_COPY, lane));
+    tcc_last_action(l->plan)->hides_spans = true;
     TRY(tcc_add_span(l->plan, tcc_span_at("the step's epoch", &peers.own_flags[TCC_FLAG_EPOCH], sizeof *flag, false)));
     return tcc_add_span(l->plan, tcc_span_at("a peer's flag", flag, sizeof *flag, true));
 }

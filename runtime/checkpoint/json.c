@@ -10,8 +10,10 @@ static char peek(tcc_json *json) {
 }
 
 void tcc_json_open(tcc_json *json, char bracket) {
-    if (peek(json) == bracket) json->at++;
-    else json->failed = true;
+    if (peek(json) == bracket)
+        json->at++;
+    else
+        json->failed = true;
 }
 
 bool tcc_json_more(tcc_json *json, char bracket, int64_t index) {
@@ -27,7 +29,8 @@ bool tcc_json_more(tcc_json *json, char bracket, int64_t index) {
 static const char *pass_string(tcc_json *json) {
     tcc_json_open(json, '"');
     const char *start = json->at;
-    while (!json->failed && json->at < json->end && *json->at != '"') json->at += *json->at == '\\' && json->at + 1 < json->end ? 2 : 1;
+    while (!json->failed && json->at < json->end && *json->at != '"')
+        json->at += *json->at == '\\' && json->at + 1 < json->end ? 2 : 1;
     tcc_json_open(json, '"');
     return start;
 }
@@ -84,7 +87,8 @@ int64_t tcc_json_size(tcc_json *json) {
     int64_t value = 0;
     json->failed |= !isdigit((unsigned char)peek(json));
     for (; !json->failed && json->at < json->end && isdigit((unsigned char)*json->at); json->at++)
-        json->failed = __builtin_mul_overflow(value, 10, &value) || __builtin_add_overflow(value, *json->at - '0', &value);
+        json->failed =
+            __builtin_mul_overflow(value, 10, &value) || __builtin_add_overflow(value, *json->at - '0', &value);
     return json->failed ? 0 : value;
 }
 
@@ -94,7 +98,9 @@ void tcc_json_skip(tcc_json *json) {
         json->failed |= !next;
         if (!next || (!depth && strchr(",]}", next))) return;
         depth += (next == '[' || next == '{') - (next == ']' || next == '}');
-        if (next == '"') pass_string(json);
-        else json->at++;
+        if (next == '"')
+            pass_string(json);
+        else
+            json->at++;
     }
 }

@@ -42,7 +42,8 @@ static bool convert(const Cut *cut, uint64_t *bits) {
     int64_t value = dtypes[cut->from].kind == 'i' ? (int64_t)(*bits << unused) >> unused : (int64_t)*bits;
     *bits = (uint64_t)value;
     if (cut->to == TCC_I64 || (cut->to == TCC_I32 ? value == (int32_t)value : *bits <= 1)) return true;
-    return tcc_checkpoint_fail("%s: '%s' holds %lld, which does not fit %s", cut->stored->file, cut->stored->name, (long long)value, dtypes[cut->to].name);
+    return tcc_checkpoint_fail("%s: '%s' holds %lld, which does not fit %s", cut->stored->file, cut->stored->name,
+                               (long long)value, dtypes[cut->to].name);
 }
 
 static bool copy_run(void *context, int64_t whole, int64_t block, int64_t stride, int64_t count) {
@@ -62,22 +63,28 @@ static bool copy_run(void *context, int64_t whole, int64_t block, int64_t stride
 
 static void print_shape(char *text, size_t size, const int64_t *shape, int dims) {
     *text = '\0';
-    for (int d = 0; d < dims; d++) snprintf(text + strlen(text), size - strlen(text), "%s%lld", d ? ", " : "", (long long)shape[d]);
+    for (int d = 0; d < dims; d++)
+        snprintf(text + strlen(text), size - strlen(text), "%s%lld", d ? ", " : "", (long long)shape[d]);
 }
 
 static bool fits(const tcc_stored *stored, const tcc_tensor *tensor) {
     char kind = dtypes[find_dtype(stored->dtype)].kind, has[400], needs[400];
     if (!kind || (kind == 'f') != (dtypes[tensor->dtype].kind == 'f'))
-        return tcc_checkpoint_fail("%s: '%s' is %s, but the graph needs %s", stored->file, stored->name, stored->dtype, dtypes[tensor->dtype].name);
-    if (stored->dims == tensor->dims && !memcmp(stored->shape, tensor->shape, (size_t)tensor->dims * sizeof(int64_t))) return true;
+        return tcc_checkpoint_fail("%s: '%s' is %s, but the graph needs %s", stored->file, stored->name, stored->dtype,
+                                   dtypes[tensor->dtype].name);
+    if (stored->dims == tensor->dims && !memcmp(stored->shape, tensor->shape, (size_t)tensor->dims * sizeof(int64_t)))
+        return true;
     print_shape(has, sizeof has, stored->shape, stored->dims);
     print_shape(needs, sizeof needs, tensor->shape, tensor->dims);
-    return tcc_checkpoint_fail("%s: '%s' has shape [%s], but the graph needs [%s]", stored->file, stored->name, has, needs);
+    return tcc_checkpoint_fail("%s: '%s' has shape [%s], but the graph needs [%s]", stored->file, stored->name, has,
+                               needs);
 }
 
-bool tcc_cut_block(const tcc_stored *stored, const tcc_signature *signature, int tensor, int rank, const int32_t *const *orders, void *block) {
+bool tcc_cut_block(const tcc_stored *stored, const tcc_signature *signature, int tensor, int rank,
+                   const int32_t *const *orders, void *block) {
     Cut cut = {stored, find_dtype(stored->dtype), signature->tensors[tensor].dtype, block};
-    return fits(stored, &signature->tensors[tensor]) && tcc_visit_block(signature, tensor, rank, orders, copy_run, &cut);
+    return fits(stored, &signature->tensors[tensor]) &&
+           tcc_visit_block(signature, tensor, rank, orders, copy_run, &cut);
 }
 
 bool tcc_checkpoint_has(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int input) {
@@ -95,28 +102,34 @@ static bool read_order(const tcc_checkpoint *checkpoint, const tcc_signature *si
     if (!copy_run(&(Cut){stored, find_dtype(stored->dtype), TCC_I32, (char *)*order}, 0, 0, 1, count)) return false;
     for (int64_t i = 0; i < count; i++)
         if ((*order)[i] < 0 || (*order)[i] >= count || seen[(*order)[i]]++)
-            return tcc_checkpoint_fail("%s: the order '%s' is not a permutation: see its element %lld", stored->file, stored->name, (long long)i);
+            return tcc_checkpoint_fail("%s: the order '%s' is not a permutation: see its element %lld", stored->file,
+                                       stored->name, (long long)i);
     return true;
 }
 
-bool tcc_checkpoint_orders(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int32_t *orders[TCC_MAX_AXES]) {
+bool tcc_checkpoint_orders(const tcc_checkpoint *checkpoint, const tcc_signature *signature,
+                           int32_t *orders[TCC_MAX_AXES]) {
     memset((void *)orders, 0, TCC_MAX_AXES * sizeof *orders);
     for (int a = 0; a < signature->axis_count; a++)
-        if (signature->axes[a].balance == TCC_BALANCE_INPUT && !read_order(checkpoint, signature, signature->axes[a].balance_input, &orders[a]))
+        if (signature->axes[a].balance == TCC_BALANCE_INPUT &&
+            !read_order(checkpoint, signature, signature->axes[a].balance_input, &orders[a]))
             return false;
     return true;
 }
 
-bool tcc_checkpoint_read(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int input, int rank, void *block) {
+bool tcc_checkpoint_read(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int input, int rank,
+                         void *block) {
     const tcc_tensor *tensor = &signature->tensors[input];
     if (!tcc_checkpoint_has(checkpoint, signature, input)) return false;
     if (tcc_axes_position(signature, &tensor->partial, rank)) return memset(block, 0, (size_t)tensor->bytes);
     int32_t *orders[TCC_MAX_AXES] = {0};
     bool balanced = false;
     for (int d = 0; d < tensor->dims; d++)
-        balanced |= tensor->sharding[d].count == 1 && signature->axes[tensor->sharding[d].axes[0]].balance == TCC_BALANCE_INPUT;
+        balanced |=
+            tensor->sharding[d].count == 1 && signature->axes[tensor->sharding[d].axes[0]].balance == TCC_BALANCE_INPUT;
     bool done = (!balanced || tcc_checkpoint_orders(checkpoint, signature, orders)) &&
-                tcc_cut_block(tcc_checkpoint_find(checkpoint, tensor->name), signature, input, rank, (const int32_t *const *)orders, block);
+                tcc_cut_block(tcc_checkpoint_find(checkpoint, tensor->name), signature, input, rank,
+                              (const int32_t *const *)orders, block);
     for (int a = 0; a < TCC_MAX_AXES; a++) free(orders[a]);
     return done;
 }

@@ -68,24 +68,30 @@ static bool read_tensor(tcc_json *json, const char *data, size_t size, tcc_store
     stored->dims = -1;
     for (tcc_json_open(json, '{'); tcc_json_more(json, '}', index); index++) {
         char *key = tcc_json_key(json), *dtype = NULL;
-        if (key && !strcmp(key, "dtype")) dtype = tcc_json_string(json);
-        else if (key && !strcmp(key, "shape")) stored->dims = read_sizes(json, stored->shape, TCC_MAX_STORED_DIMS);
-        else if (key && !strcmp(key, "data_offsets")) ends = read_sizes(json, range, 2);
-        else tcc_json_skip(json);
+        if (key && !strcmp(key, "dtype"))
+            dtype = tcc_json_string(json);
+        else if (key && !strcmp(key, "shape"))
+            stored->dims = read_sizes(json, stored->shape, TCC_MAX_STORED_DIMS);
+        else if (key && !strcmp(key, "data_offsets"))
+            ends = read_sizes(json, range, 2);
+        else
+            tcc_json_skip(json);
         if (dtype) snprintf(stored->dtype, sizeof stored->dtype, "%s", dtype);
         free(dtype);
         free(key);
     }
     if (json->failed || !*stored->dtype || stored->dims < 0 || ends != 2 || range[0] > range[1])
         return tcc_checkpoint_fail("%s: the header's entry for '%s' is malformed", stored->file, stored->name);
-    if ((uint64_t)range[1] > size) return tcc_checkpoint_fail("%s: the file ends before '%s' does; is it cut short?", stored->file, stored->name);
+    if ((uint64_t)range[1] > size)
+        return tcc_checkpoint_fail("%s: the file ends before '%s' does; is it cut short?", stored->file, stored->name);
     stored->data = data + range[0];
     stored->bytes = (size_t)(range[1] - range[0]);
     int64_t bytes = tcc_stored_dtype_bytes(stored->dtype);
     bool known = bytes, overflow = false;
     for (int d = 0; d < stored->dims; d++) overflow |= __builtin_mul_overflow(bytes, stored->shape[d], &bytes);
     if (!known || (!overflow && bytes == range[1] - range[0])) return true;
-    return tcc_checkpoint_fail("%s: the %zu bytes of '%s' do not match its dtype and shape", stored->file, stored->bytes, stored->name);
+    return tcc_checkpoint_fail("%s: the %zu bytes of '%s' do not match its dtype and shape", stored->file,
+                               stored->bytes, stored->name);
 }
 
 static bool keep(tcc_checkpoint *checkpoint, const tcc_stored *stored) {
@@ -110,8 +116,10 @@ static void sort_entries(tcc_checkpoint *checkpoint) {
     if (checkpoint->count) qsort(entries, checkpoint->count, sizeof *entries, by_name_then_newest);
     size_t kept = 0;
     for (size_t i = 0; i < checkpoint->count; i++) {
-        if (kept && !strcmp(entries[kept - 1].stored.name, entries[i].stored.name)) free((char *)entries[i].stored.name);
-        else entries[kept++] = entries[i];
+        if (kept && !strcmp(entries[kept - 1].stored.name, entries[i].stored.name))
+            free((char *)entries[i].stored.name);
+        else
+            entries[kept++] = entries[i];
     }
     checkpoint->count = kept;
 }
@@ -119,8 +127,10 @@ static void sort_entries(tcc_checkpoint *checkpoint) {
 static bool read_header(tcc_checkpoint *checkpoint, const char *path, const char *bytes, size_t size) {
     uint64_t length = 0;
     if (size >= sizeof length) memcpy(&length, bytes, sizeof length);
-    if (size >= 12 && !memcmp(bytes, "version http", 12)) return tcc_checkpoint_fail("%s: this is a Git LFS pointer; run 'git lfs pull'", path);
-    if (size <= sizeof length || length > size - sizeof length) return tcc_checkpoint_fail("%s: this is not a safetensors file, or it is cut short", path);
+    if (size >= 12 && !memcmp(bytes, "version http", 12))
+        return tcc_checkpoint_fail("%s: this is a Git LFS pointer; run 'git lfs pull'", path);
+    if (size <= sizeof length || length > size - sizeof length)
+        return tcc_checkpoint_fail("%s: this is not a safetensors file, or it is cut short", path);
     tcc_json json = {bytes + sizeof length, bytes + sizeof length + length, false};
     bool valid = true;
     tcc_json_open(&json, '{');
@@ -128,8 +138,10 @@ static bool read_header(tcc_checkpoint *checkpoint, const char *path, const char
         char *name = tcc_json_key(&json);
         tcc_stored stored = {.name = name, .file = path};
         bool is_tensor = name && strcmp(name, "__metadata__") != 0;
-        if (is_tensor) valid = read_tensor(&json, json.end, size - sizeof length - length, &stored) && keep(checkpoint, &stored);
-        else tcc_json_skip(&json);
+        if (is_tensor)
+            valid = read_tensor(&json, json.end, size - sizeof length - length, &stored) && keep(checkpoint, &stored);
+        else
+            tcc_json_skip(&json);
         if (!is_tensor || !valid) free(name);
     }
     sort_entries(checkpoint);
@@ -143,7 +155,8 @@ static File *new_file(tcc_checkpoint *checkpoint, const char *directory, size_t 
         tcc_checkpoint_fail("out of memory");
         return NULL;
     }
-    snprintf(file->path, size, "%.*s%s%s", (int)directory_length, directory, directory_length && directory[directory_length - 1] != '/' ? "/" : "", name);
+    snprintf(file->path, size, "%.*s%s%s", (int)directory_length, directory,
+             directory_length && directory[directory_length - 1] != '/' ? "/" : "", name);
     file->previous = checkpoint->files;
     return checkpoint->files = file;
 }
@@ -154,8 +167,10 @@ static bool map_file(File *file) {
     struct stat status;
     bool regular = !fstat(descriptor, &status) && S_ISREG(status.st_mode) && status.st_size;
     void *mapping = regular ? mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0) : MAP_FAILED;
-    if (mapping == MAP_FAILED) tcc_checkpoint_fail("%s: %s", file->path, regular ? strerror(errno) : "it is empty, or not a regular file");
-    else file->mapping = mapping, file->size = (size_t)status.st_size;
+    if (mapping == MAP_FAILED)
+        tcc_checkpoint_fail("%s: %s", file->path, regular ? strerror(errno) : "it is empty, or not a regular file");
+    else
+        file->mapping = mapping, file->size = (size_t)status.st_size;
     close(descriptor);
     return file->mapping;
 }
@@ -173,7 +188,8 @@ bool tcc_checkpoint_add_bytes(tcc_checkpoint *checkpoint, const char *label, con
 static bool add_shard(tcc_checkpoint *checkpoint, const File *index, const char *name) {
     const char *slash = strrchr(index->path, '/');
     size_t length = slash ? (size_t)(slash + 1 - index->path) : 0;
-    if (*name == '/' || strstr(name, "../")) return tcc_checkpoint_fail("%s: the file '%s' is outside the index's directory", index->path, name);
+    if (*name == '/' || strstr(name, "../"))
+        return tcc_checkpoint_fail("%s: the file '%s' is outside the index's directory", index->path, name);
     for (const File *file = checkpoint->files; file != index; file = file->previous)
         if (!strcmp(file->path + length, name)) return true;
     return add_file(checkpoint, index->path, length, name);
@@ -199,19 +215,26 @@ static bool add_index(tcc_checkpoint *checkpoint, const char *directory, const c
     tcc_json_open(&json, '{');
     for (int64_t i = 0; valid && tcc_json_more(&json, '}', i); i++) {
         char *key = tcc_json_key(&json);
-        if (key && !strcmp(key, "weight_map")) found = true, valid = read_weight_map(checkpoint, index, &json);
-        else tcc_json_skip(&json);
+        if (key && !strcmp(key, "weight_map"))
+            found = true, valid = read_weight_map(checkpoint, index, &json);
+        else
+            tcc_json_skip(&json);
         free(key);
     }
-    return valid && ((found && !json.failed) || tcc_checkpoint_fail("%s: an index is JSON with a 'weight_map'", index->path));
+    return valid &&
+           ((found && !json.failed) || tcc_checkpoint_fail("%s: an index is JSON with a 'weight_map'", index->path));
 }
 
 static bool ends_with(const char *text, const char *end) {
     return strlen(text) >= strlen(end) && !strcmp(text + strlen(text) - strlen(end), end);
 }
 
-static int is_index(const struct dirent *entry) { return *entry->d_name != '.' && ends_with(entry->d_name, ".safetensors.index.json"); }
-static int is_shard(const struct dirent *entry) { return *entry->d_name != '.' && ends_with(entry->d_name, ".safetensors"); }
+static int is_index(const struct dirent *entry) {
+    return *entry->d_name != '.' && ends_with(entry->d_name, ".safetensors.index.json");
+}
+static int is_shard(const struct dirent *entry) {
+    return *entry->d_name != '.' && ends_with(entry->d_name, ".safetensors");
+}
 static int by_bytes(const struct dirent **a, const struct dirent **b) { return strcmp((*a)->d_name, (*b)->d_name); }
 
 /* An index, where there is one, says which files belong. */
@@ -222,7 +245,8 @@ static bool add_directory(tcc_checkpoint *checkpoint, const char *path) {
         if (count < 0) return tcc_checkpoint_fail("%s: %s", path, strerror(errno));
         bool valid = true;
         for (int i = 0; i < count; free(names[i++]))
-            valid = valid && (indexed ? add_index(checkpoint, path, names[i]->d_name) : add_file(checkpoint, path, strlen(path), names[i]->d_name));
+            valid = valid && (indexed ? add_index(checkpoint, path, names[i]->d_name)
+                                      : add_file(checkpoint, path, strlen(path), names[i]->d_name));
         free(names);
         if (count) return valid;
     }
@@ -242,6 +266,7 @@ const tcc_stored *tcc_checkpoint_at(const tcc_checkpoint *checkpoint, size_t ind
 static int has_name(const void *name, const void *entry) { return strcmp(name, ((const Entry *)entry)->stored.name); }
 
 const tcc_stored *tcc_checkpoint_find(const tcc_checkpoint *checkpoint, const char *name) {
-    const Entry *entry = checkpoint->count ? bsearch(name, checkpoint->entries, checkpoint->count, sizeof *entry, has_name) : NULL;
+    const Entry *entry =
+        checkpoint->count ? bsearch(name, checkpoint->entries, checkpoint->count, sizeof *entry, has_name) : NULL;
     return entry ? &entry->stored : NULL;
 }

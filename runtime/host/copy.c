@@ -15,7 +15,9 @@ static void count(const twin_op *op, const copy_work *copy) {
     if (!copy->to_device || (copy->from && !copy->from_device)) return;
     const twin_allocation *to = twin_find_allocation((uintptr_t)copy->to);
     const twin_allocation *from = twin_find_allocation((uintptr_t)copy->from);
-    if (to && from && (to->device != from->device || to->imported)) {
+    if (copy->bytes == sizeof(uint32_t) && copy->from && op->step && !op->region_count) {
+        twin_counters(op)->signal_launches++;
+    } else if (to && from && (to->device != from->device || to->imported)) {
         (from->imported ? twin_counters(op) : &twin.devices[from->device].counters)->bytes_sent += copy->bytes;
     } else {
         twin_counters(op)->kernel_launches++;

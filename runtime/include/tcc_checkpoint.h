@@ -30,7 +30,8 @@ void tcc_checkpoint_destroy(tcc_checkpoint *checkpoint);
 /* This thread's message for the last call of this header that returned false. */
 const char *tcc_checkpoint_error(void);
 
-/* Adds a safetensors file, an index of several, or a directory. A tensor hides one of its name that was added before. */
+/* Adds a safetensors file, an index of several, or a directory. A tensor hides one of its name that was added before.
+ */
 bool tcc_checkpoint_add(tcc_checkpoint *checkpoint, const char *path);
 /* The same for a file that is already in memory, and stays there. */
 bool tcc_checkpoint_add_bytes(tcc_checkpoint *checkpoint, const char *label, const void *bytes, size_t size);
@@ -43,7 +44,8 @@ const tcc_stored *tcc_checkpoint_find(const tcc_checkpoint *checkpoint, const ch
 bool tcc_checkpoint_has(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int input);
 /* Fills a rank's buffer, of tensors[input].bytes, and leaves its padding alone. A partial input goes to the first rank
  * of its group, and zeros to the others. The order of a balanced axis is read from the checkpoint too. */
-bool tcc_checkpoint_read(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int input, int rank, void *block);
+bool tcc_checkpoint_read(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int input, int rank,
+                         void *block);
 
 const char *tcc_safetensors_dtype(tcc_dtype dtype);
 int tcc_dtype_bytes(tcc_dtype dtype);
@@ -54,17 +56,21 @@ int tcc_axes_position(const tcc_signature *signature, const tcc_axes *axes, int 
 bool tcc_rank_uses(const tcc_signature *signature, int tensor, int rank);
 /* Which index of the whole tensor a rank holds at `position` along `dim`, or -1 in the padding. `orders` has an entry
  * for each mesh axis: the values of its balance input, if it has one. It may be NULL if none has. */
-int64_t tcc_whole_index(const tcc_signature *signature, int tensor, int dim, int rank, int64_t position, const int32_t *const *orders);
+int64_t tcc_whole_index(const tcc_signature *signature, int tensor, int dim, int rank, int64_t position,
+                        const int32_t *const *orders);
 
 /* Calls `visit` for each run of a rank's block that is not padding: `count` elements, adjacent from offset `whole` of
  * the row-major tensor, and `stride` apart from offset `block` of the rank's buffer. Stops when it returns false. */
 typedef bool tcc_run_visitor(void *context, int64_t whole, int64_t block, int64_t stride, int64_t count);
-bool tcc_visit_block(const tcc_signature *signature, int tensor, int rank, const int32_t *const *orders, tcc_run_visitor *visit, void *context);
+bool tcc_visit_block(const tcc_signature *signature, int tensor, int rank, const int32_t *const *orders,
+                     tcc_run_visitor *visit, void *context);
 
 /* Fills `orders`, for the two calls above, with arrays that the caller frees, also on failure. */
-bool tcc_checkpoint_orders(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int32_t *orders[TCC_MAX_AXES]);
+bool tcc_checkpoint_orders(const tcc_checkpoint *checkpoint, const tcc_signature *signature,
+                           int32_t *orders[TCC_MAX_AXES]);
 /* Cuts a rank's block from any stored tensor of the right shape, whatever `partial` says. */
-bool tcc_cut_block(const tcc_stored *stored, const tcc_signature *signature, int tensor, int rank, const int32_t *const *orders, void *block);
+bool tcc_cut_block(const tcc_stored *stored, const tcc_signature *signature, int tensor, int rank,
+                   const int32_t *const *orders, void *block);
 
 #ifdef __cplusplus
 }

@@ -4,7 +4,8 @@
  * engine raises, so the wait needs no SM and cannot deadlock. In a scatter a slot's d is its owner's memory.
  *
  * A block makes a TILE x TILE part of d with 2 x 2 warps. cp.async fills a ring of stages in shared memory, swizzled in
- * chunks of 16 bytes so that ldmatrix meets no bank conflict. The sums go out through shared memory too, in whole rows. */
+ * chunks of 16 bytes so that ldmatrix meets no bank conflict. The sums go out through shared memory too, in whole rows.
+ */
 #ifndef TCC_MATMUL_CUH
 #define TCC_MATMUL_CUH
 
@@ -12,8 +13,10 @@
 
 /* TILE is 128, 64 or 32, and takes 96, 48 or 4 KB of shared memory. */
 #define TCC_MATMUL_KERNEL(T, a_has_k_inner, b_has_k_inner, TILE)                                                       \
-    {TCC_KERNEL(tcc_collective_matmul<T, a_has_k_inner, b_has_k_inner, TILE>), TILE, tcc_tiling<TILE>::shared_bytes,   \
-     a_has_k_inner, b_has_k_inner}
+    {                                                                                                                  \
+        TCC_KERNEL(tcc_collective_matmul<T, a_has_k_inner, b_has_k_inner, TILE>), TILE,                                \
+            tcc_tiling<TILE>::shared_bytes, a_has_k_inner, b_has_k_inner                                               \
+    }
 
 template <int TILE> struct tcc_tiling {
     static constexpr int depth = TILE > 32 ? 64 : 16, stages = TILE > 32 ? 3 : 2;
@@ -21,7 +24,8 @@ template <int TILE> struct tcc_tiling {
     static constexpr int fragments = TILE / 32; /* of 16 rows or columns, in a warp's part */
 };
 
-/* The byte of a chunk, in a tile whose rows have CHUNKS. Any eight rows' chunks of one column lie in different banks. */
+/* The byte of a chunk, in a tile whose rows have CHUNKS. Any eight rows' chunks of one column lie in different banks.
+ */
 template <int CHUNKS> TCC_INLINE int tcc_swizzled(int row, int chunk) {
     int twist = CHUNKS >= 8 ? row % 8 : row * CHUNKS / 8 % CHUNKS;
     return (row * CHUNKS + (chunk ^ twist)) * 16;
@@ -80,7 +84,8 @@ template <class T> TCC_INLINE void tcc_add_elements(float (&sums)[8], const T *f
     for (int i = 0; i < 8; i++) sums[i] += i < count ? tcc_get(from + i) : 0.0f;
 }
 
-template <class T, int TILE> TCC_INLINE void tcc_write_result(const tcc_matmul_launch &launch, const tcc_result_tile<T> &tile) {
+template <class T, int TILE>
+TCC_INLINE void tcc_write_result(const tcc_matmul_launch &launch, const tcc_result_tile<T> &tile) {
     int column = (int)threadIdx.x % (TILE / 8) * 8, count = min(8, tile.columns - column);
     float bias[8] = {};
     if (tile.bias) tcc_add_elements(bias, tile.bias + column, count);
@@ -89,7 +94,8 @@ template <class T, int TILE> TCC_INLINE void tcc_write_result(const tcc_matmul_l
         float halves[2][4], sums[8];
 #pragma unroll
         for (int half = 0; half < 2; half++)
-            tcc_unpack(tcc_load_shared<4>((const float *)(tcc_shared() + tcc_sum_place<TILE>(row, column + 4 * half))), halves[half]);
+            tcc_unpack(tcc_load_shared<4>((const float *)(tcc_shared() + tcc_sum_place<TILE>(row, column + 4 * half))),
+                       halves[half]);
 #pragma unroll
         for (int i = 0; i < 8; i++) sums[i] = halves[i / 4][i % 4] + bias[i];
         if (tile.c) tcc_add_elements(sums, tile.c + row * launch.leading[TCC_MATMUL_C] + column, count);
@@ -110,7 +116,8 @@ template <class T, int TILE> TCC_INLINE void tcc_write_result(const tcc_matmul_l
 template <class T, int TILE, class A, class B> TCC_INLINE void tcc_multiply_tile(const A &a, const B &b, int k_extent) {
     typedef tcc_tiling<TILE> tiling;
     constexpr int fragments = tiling::fragments, depth = tiling::depth, stages = tiling::stages;
-    int lane = (int)threadIdx.x % 32, top = (int)threadIdx.x / 64 * (TILE / 2), left = (int)threadIdx.x / 32 % 2 * (TILE / 2);
+    int lane = (int)threadIdx.x % 32, top = (int)threadIdx.x / 64 * (TILE / 2),
+        left = (int)threadIdx.x / 32 % 2 * (TILE / 2);
     float sums[fragments][2 * fragments][4] = {};
 #pragma unroll 1
     for (int step = 1 - stages; step * depth < k_extent; step++) {
@@ -134,7 +141,8 @@ template <class T, int TILE, class A, class B> TCC_INLINE void tcc_multiply_tile
             for (int j = 0; j < fragments; j++) {
                 b.load(columns, stage + tiling::operand_bytes, left + 16 * j, k);
 #pragma unroll
-                for (int i = 0; i < 2 * fragments; i++) tcc_mma<T>(sums[i / 2][2 * j + i % 2], rows[i / 2], columns[i % 2], columns[2 + i % 2]);
+                for (int i = 0; i < 2 * fragments; i++)
+                    tcc_mma<T>(sums[i / 2][2 * j + i % 2], rows[i / 2], columns[i % 2], columns[2 + i % 2]);
             }
         }
     }
@@ -153,25 +161,32 @@ template <class T, int TILE, class A, class B> TCC_INLINE void tcc_multiply_tile
 template <class T> TCC_INLINE T *tcc_slot_operand(const tcc_matmul_launch &launch, int turn, int operand, int batch) {
     char *data = launch.buffers[turn][operand];
     if (!data) return nullptr;
-    return (T *)(data + launch.offsets[turn][operand]) + (operand == TCC_MATMUL_BIAS ? 0 : batch * launch.batch_strides[operand]);
+    return (T *)(data + launch.offsets[turn][operand]) +
+           (operand == TCC_MATMUL_BIAS ? 0 : batch * launch.batch_strides[operand]);
 }
 
 template <class T, bool A_HAS_K_INNER, bool B_HAS_K_INNER, int TILE>
-static __global__ void __launch_bounds__(TCC_MATMUL_THREADS) tcc_collective_matmul(const __grid_constant__ tcc_matmul_launch launch) {
+static __global__ void __launch_bounds__(TCC_MATMUL_THREADS)
+    tcc_collective_matmul(const __grid_constant__ tcc_matmul_launch launch) {
     /* Rows vary fastest: a slot has few, and blocks that run together then share columns of b. */
     int row_tiles = (launch.m + TILE - 1) / TILE, column_tiles = (launch.n + TILE - 1) / TILE, index = (int)blockIdx.x;
     int top = index % row_tiles * TILE, left = index / row_tiles % column_tiles * TILE;
     int batch = index / row_tiles / column_tiles % launch.batch, turn = index / row_tiles / column_tiles / launch.batch;
     const tcc_peers &peers = launch.peers;
     if (peers.own_flags && turn && threadIdx.x == 0)
-        tcc_await_member(peers, 1, (peers.position - turn + peers.size) % peers.size, tcc_get_coherent(peers.own_flags + TCC_FLAG_EPOCH));
-    tcc_operand_tiles<T, A_HAS_K_INNER, TILE> a(tcc_slot_operand<T>(launch, turn, TCC_MATMUL_A, batch), launch.leading[TCC_MATMUL_A], top, launch.m);
-    tcc_operand_tiles<T, B_HAS_K_INNER, TILE> b(tcc_slot_operand<T>(launch, turn, TCC_MATMUL_B, batch), launch.leading[TCC_MATMUL_B], left, launch.n);
+        tcc_await_member(peers, 1, (peers.position - turn + peers.size) % peers.size,
+                         tcc_get_coherent(peers.own_flags + TCC_FLAG_EPOCH));
+    tcc_operand_tiles<T, A_HAS_K_INNER, TILE> a(tcc_slot_operand<T>(launch, turn, TCC_MATMUL_A, batch),
+                                                launch.leading[TCC_MATMUL_A], top, launch.m);
+    tcc_operand_tiles<T, B_HAS_K_INNER, TILE> b(tcc_slot_operand<T>(launch, turn, TCC_MATMUL_B, batch),
+                                                launch.leading[TCC_MATMUL_B], left, launch.n);
     tcc_multiply_tile<T, TILE>(a, b, launch.k); /* whose first barrier follows the wait */
-    T *d = tcc_slot_operand<T>(launch, turn, TCC_MATMUL_D, batch), *c = tcc_slot_operand<T>(launch, turn, TCC_MATMUL_C, batch);
+    T *d = tcc_slot_operand<T>(launch, turn, TCC_MATMUL_D, batch),
+      *c = tcc_slot_operand<T>(launch, turn, TCC_MATMUL_C, batch);
     T *bias = tcc_slot_operand<T>(launch, turn, TCC_MATMUL_BIAS, batch);
-    tcc_write_result<T, TILE>(launch, {d + top * launch.leading[TCC_MATMUL_D] + left, c ? c + top * launch.leading[TCC_MATMUL_C] + left : c,
-                                       bias ? bias + left : bias, launch.m - top, launch.n - left});
+    tcc_write_result<T, TILE>(launch, {d + top * launch.leading[TCC_MATMUL_D] + left,
+                                       c ? c + top * launch.leading[TCC_MATMUL_C] + left : c, bias ? bias + left : bias,
+                                       launch.m - top, launch.n - left});
 }
 
 #endif

@@ -45,7 +45,8 @@ const char *tcc_twin_error(void);
 
 typedef struct {
     int64_t kernel_launches; /* with copies and memsets within the device; without kernels that only signal */
-    int64_t signal_launches, matmul_calls;
+    int64_t signal_launches; /* those kernels, and copies of a flag */
+    int64_t matmul_calls;
     int64_t kernel_bytes;                  /* needs TCC_TWIN_WATCH; in a dry run, the bytes declared */
     int64_t bytes_sent;                    /* to other devices */
     int64_t bytes_requested, sector_bytes; /* their ratio is the sector efficiency */
