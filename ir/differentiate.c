@@ -57,8 +57,11 @@ static void work_behind(Builder *b, const Node *forward) {
     b->origin.instance = BACKWARD_INSTANCE;
 }
 
+/* Addends from one stage are added there, so that only their sum is sent down the pipeline. */
 static int plus(Builder *b, int total, int addend) {
-    return total == NO_NODE ? addend : build_binary(b, OP_ADD, total, addend);
+    if (total == NO_NODE) return addend;
+    b->origin.stage = (int)min64(b->origin.stage, graph_node(b->graph, total)->stage);
+    return build_binary(b, OP_ADD, total, addend);
 }
 
 static bool refuse(Differentiator *state, const Node *asking, const Node *node) {
@@ -77,7 +80,7 @@ static bool step_back(Differentiator *state, const Node *asking, int index) {
     Adjoint own = *adjoint(state, index);
     if (own.gradient == NO_NODE && own.second == NO_NODE) return true;
     if (!has_active_operand(state, index)) return true;
-    Derivation step = {b, index, *graph_node(b->graph, index), own.gradient, own.second, NO_NODE};
+    Derivation step = {b, index, *graph_node(b->graph, index), own.gradient, own.second, NO_NODE, 0, 0};
     if (!has_gradient_rule(&step.node)) return refuse(state, asking, &step.node);
     for (int k = 0; k < step.node.arg_count; k++) {
         int operand = step.node.args[k];
@@ -87,8 +90,7 @@ static bool step_back(Differentiator *state, const Node *asking, int index) {
         bool is_second = step.node.op == OP_RESULT;
         int addend = is_second ? step.d : operand_gradient(&step, k);
         if (addend == NO_NODE) continue;
-        const Node *source = graph_node(b->graph, operand);
-        if (source->op != OP_INPUT) b->origin.stage = source->stage;
+
         int *total = is_second ? &adjoint(state, operand)->second : &adjoint(state, operand)->gradient;
         *total = plus(b, *total, addend);
     }

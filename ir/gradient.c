@@ -149,9 +149,8 @@ static int slice(Derivation *step, int i) {
 
 static int concat(Derivation *step, int i) {
     int dim = step->node.attrs->dim;
-    int64_t start = 0;
-    for (int k = 0; k < i; k++) start += graph_arg(step->b->graph, &step->node, k)->shape.dims[dim];
-    return build_slice(step->b, step->d, dim, start, operand_shape(step, i).dims[dim]);
+    while (step->passed < i) step->offset += operand_shape(step, step->passed++).dims[dim];
+    return build_slice(step->b, step->d, dim, step->offset, operand_shape(step, i).dims[dim]);
 }
 
 static int pad(Derivation *step, int i) {

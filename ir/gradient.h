@@ -13,7 +13,10 @@ typedef struct {
     int index;
     Node node;
     int d, d_second; /* the gradients of its results; one of them may be NO_NODE */
-    int shared;      /* the rule's own, from one operand to the next; NO_NODE at first */
+    /* What a rule carries from one operand to the next. */
+    int shared; /* a node, or NO_NODE */
+    int passed; /* how many operands `offset` counts */
+    int64_t offset;
 } Derivation;
 
 bool has_gradient_rule(const Node *node);

@@ -9,13 +9,11 @@ typedef struct Version {
     const Sharding *sharding;
     int node; /* NO_NODE while it is only wanted */
     int stage;
-    bool backward;
     struct Version *next;
 } Version;
 
 typedef struct {
     Partitioner p;
-    const PassContext *context;
     const Graph *graph;
     const Shardings *shardings;
     int *local;         /* each value's block, in the sharding that its node gives it */
@@ -40,9 +38,8 @@ static Sharding own_sharding(const Writer *w, int value) {
 
 static Version *add_version(Writer *w, int value, const Sharding *sharding, int node) {
     Version *version = arena_new(w->p.scratch, Version);
-    const Node *tags = &w->p.b.origin;
-    *version = (Version){arena_copy(w->p.scratch, sharding, sizeof *sharding), node, tags->stage, tags->backward,
-                         w->others[value]};
+    *version =
+        (Version){arena_copy(w->p.scratch, sharding, sizeof *sharding), node, w->p.b.origin.stage, w->others[value]};
     return w->others[value] = version;
 }
 
@@ -112,13 +109,6 @@ static void place_reshard(Writer *w, const Node *node, const Want *want, const S
     *tags = *node;
     tags->backward |= want->user->backward;
     if (node->op == OP_INPUT || grows) tags->stage = want->user->stage;
-    if (w->context->regather && grows && want->user->backward && !node->backward) tags->instance++;
-}
-
-static bool is_at_hand(const Writer *w, const Node *node, const Version *version) {
-    const Node *tags = &w->p.b.origin;
-    bool is_dropped = tags->instance != node->instance && !version->backward;
-    return version->node != NO_NODE && version->stage == tags->stage && !is_dropped;
 }
 
 static int resharded(Writer *w, int value, const Want *want, const Version *from, const Sharding *to) {
@@ -139,7 +129,7 @@ static int fetch(Writer *w, int value, const Want *want) {
     for (const Version *version = w->others[value]; version; version = version->next) {
         bool covers = sharding_refines(&want->sharding, version->sharding);
         if (covers && (!widest || version->sharding->count < widest->sharding->count)) widest = version;
-        if (!is_at_hand(w, node, version)) continue;
+        if (version->node == NO_NODE || version->stage != w->p.b.origin.stage) continue;
         if (sharding_equal(version->sharding, &want->sharding)) return version->node;
         bool is_reduced = own.sharding->partial && !version->sharding->partial && !want->sharding.partial;
         if (!sharding_refines(&want->sharding, source->sharding) && (covers || is_reduced)) source = version;
@@ -207,7 +197,7 @@ Graph *write_rank_program(const PassContext *context, const Shardings *shardings
     Arena scratch = {0};
     const Graph *graph = shardings->graph;
     int count = graph->nodes.count;
-    Writer w = {.context = context, .graph = graph, .shardings = shardings};
+    Writer w = {.graph = graph, .shardings = shardings};
     w.p = (Partitioner){.b = build_begin(context->arena, graph),
                         .scratch = &scratch,
                         .over_microbatches = over_microbatches,

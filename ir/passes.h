@@ -12,7 +12,6 @@ typedef struct {
     Diag *diag;
     const Target *target;
     ContextParallel context_parallel;
-    bool regather;               /* the backward pass gathers forward values again, so that they need not be kept */
     struct Shardings *shardings; /* from propagate, for partition */
     Text *notes;                 /* if not NULL, passes add lines for `explain` */
 } PassContext;

@@ -1,5 +1,5 @@
 /* The property test of the passes, and a tool:
- *     random_graph_test                  the seeded set of `make test`
+ *     random_graph_test                  the seeded set of `make test`, or with TCC_SOAK a long one
  *     random_graph_test FIRST COUNT      those graphs
  *     random_graph_test --print NUMBER   one graph as YAML, for `tcc check` */
 #include "ir/testing/random_graph.h"
@@ -29,6 +29,7 @@ int main(int argc, char **argv) {
         arena_free(&arena);
         return 0;
     }
+    if (getenv("TCC_SOAK")) count = 100000;
     if (argc == 3) {
         first = strtoull(argv[1], NULL, 10);
         count = strtoull(argv[2], NULL, 10);

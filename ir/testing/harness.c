@@ -24,7 +24,7 @@ Outcome run_passes(Arena *arena, const char *source, const Setting *setting) {
                            .diag = &diag,
                            .target = &target,
                            .context_parallel = setting->context_parallel,
-                           .regather = setting->regather,
+
                            .notes = &notes};
     size_t length = strlen(source);
     const Graph *graph = length > 5 && !strcmp(source + length - 5, ".yaml")

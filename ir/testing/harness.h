@@ -8,7 +8,7 @@
 typedef struct {
     const char *target; /* h100 if NULL */
     ContextParallel context_parallel;
-    bool regather;
+
     bool exact; /* values must match with no allowance for rounding */
     ReadOptions read;
 } Setting;

@@ -209,8 +209,7 @@ Sketch *draw_sketch(Arena *arena, uint64_t number) {
 
 static const char *fault_of(Arena *arena, const Sketch *sketch, uint64_t number, bool *refused) {
     Arena scratch = {0};
-    Setting setting = {
-        number % 2 ? "tiny" : "h100", (ContextParallel)(number % 3), number % 5 == 0, sketch->exact, {0}};
+    Setting setting = {number % 2 ? "tiny" : "h100", (ContextParallel)(number % 3), sketch->exact, {0}};
     Outcome outcome = run_passes(&scratch, sketch_text(&scratch, sketch), &setting);
     bool is_bad_input = outcome.error && !strstr(outcome.error, "internal");
     *refused = is_bad_input && (sketch->microbatches || !outcome.core);

@@ -1,0 +1,209 @@
+#include "ir/testing/harness.h"
+#include "lib/test.h"
+
+#include <glob.h>
+
+static Arena arena;
+
+static const char *workload(const char *name) { return arena_printf(&arena, "testdata/workloads/%s.yaml", name); }
+
+static void workloads_send_what_an_expert_would(void) {
+    static const struct {
+        const char *name;
+        int64_t bytes;
+        int collectives;
+    } rows[] = {
+        {"llama_mlp", 234881024, 2},
+        {"gpt3_mlp", 352321536, 2},
+        {"batch_first_mlp", 352321536, 2},
+        {"fp8_mlp", 176189440, 3},
+        {"decode_mlp", 458752, 1},
+        {"manual_mlp", 260046848, 6},
+        {"staged_reduction", 58720256, 1},
+        {"vocab_parallel", 235053056, 5},
+        {"llama_block", 469762048, 4},
+        {"llama_block_train", 914358272 + 2 * 14336 /* the norms' gradients */, 24},
+        {"pipeline_train", 486539264 + 6 /* the loss */, 9},
+        {"context_parallel", 146800640, 4},
+    };
+    for (int r = 0; r < COUNT(rows); r++) {
+        Outcome outcome = run_passes(&arena, workload(rows[r].name), NULL);
+        if (!CHECK(!outcome.error)) continue;
+        int collectives = 0;
+        FOR_EACH (node, outcome.spmd->nodes) collectives += op_table[node->op].class == CLASS_COLLECTIVE;
+        if (!CHECK_EQ(total_bytes_sent(outcome.spmd), rows[r].bytes) || !CHECK_EQ(collectives, rows[r].collectives))
+            fprintf(stderr, "  in %s\n", rows[r].name);
+    }
+}
+
+static void cases_and_sharded_workloads_keep_their_values(void) {
+    glob_t cases;
+    CHECK(!glob("testdata/cases/*.yaml", 0, NULL, &cases));
+    for (size_t i = 0; i < cases.gl_pathc; i++) CHECK(passes_keep_values(cases.gl_pathv[i], NULL));
+    globfree(&cases);
+    const char *names[] = {"batch_first_mlp", "staged_reduction", "vocab_parallel", "manual_mlp", "pipeline_train"};
+    for (int i = 0; i < COUNT(names); i++)
+        CHECK(passes_keep_values(workload(names[i]), &(Setting){"tiny", .read.small = true}));
+}
+
+/* Sizes are in units of N, which is 1024 for the plan and 2 for the values. */
+static void check_plan(const char *body, const char *collectives, int64_t bytes) {
+    const char *text = arena_printf(&arena, "dims: {N: 1024}\nx-small: {N: 2}\nmesh: [{name: d, size: 4}]\n%s", body);
+    Outcome outcome = run_passes(&arena, text, NULL);
+    if (!CHECK(!outcome.error)) {
+        fputs(outcome.error, stderr);
+        return;
+    }
+    const char *found = collectives_text(&arena, outcome.spmd);
+    if (!CHECK(!strcmp(found, collectives)) || !CHECK_EQ(total_bytes_sent(outcome.spmd), bytes))
+        fprintf(stderr, "%s\n  has %s\n", text, found);
+    CHECK(passes_keep_values(text, &(Setting){"tiny", .read.small = true}));
+}
+
+enum { MIB = 1 << 20 };
+
+static void the_smaller_of_activation_and_weight_is_gathered(void) {
+    const char *form = "inputs: [{name: x, dtype: bf16, shape: [%s, 4*N], sharding: [d, null]},\n"
+                       "  {name: w, dtype: bf16, shape: [4*N, 4*N], sharding: [d, null]}]\n"
+                       "nodes: [{name: y, op: linear, args: [x, w]}]\noutputs: [{name: y, sharding: auto}]";
+    check_plan(arena_printf(&arena, form, "2*N"), "all_gather(d)", 12 * MIB);
+    check_plan(arena_printf(&arena, form, "16*N"), "all_gather(d)", 24 * MIB);
+    /* The weight is smaller, but not by a fifth. */
+    check_plan(arena_printf(&arena, form, "9*N/2"), "all_gather(d)", 27 * MIB);
+}
+
+static void pending_sums_are_added_before_they_are_reduced(void) {
+    check_plan("inputs: [{name: x, dtype: bf16, shape: [2*N, 2*N], sharding: [null, d]},\n"
+               "  {name: u, dtype: bf16, shape: [2*N, 2*N], sharding: [d, null]},\n"
+               "  {name: v, dtype: bf16, shape: [2*N, 2*N], sharding: [d, null]}]\n"
+               "nodes: [{name: p, op: matmul, args: [x, u]}, {name: pt, op: transpose, args: [p]},\n"
+               "  {name: q, op: matmul, args: [x, v]}, {name: half, op: mul, args: [q, 0.5]},\n"
+               "  {name: y, op: sub, args: [pt, half]}]\noutputs: [{name: y, sharding: [d, null]}]",
+               "reduce_scatter(d)", 6 * MIB);
+}
+
+static void a_pending_sum_stops_at_a_bias_and_at_a_narrowing_cast(void) {
+    const char *form = "inputs: [{name: x, dtype: f32, shape: [N, N], partial: [d]}]\n"
+                       "nodes: [{name: y, %s}]\noutputs: [{name: y, partial: [d]}]";
+    check_plan(arena_printf(&arena, form, "op: mul, args: [x, 3]"), "", 0);
+    check_plan(arena_printf(&arena, form, "op: add, args: [x, 3]"), "all_reduce(d)", 6 * MIB);
+    check_plan(arena_printf(&arena, form, "op: div, args: [3, x]"), "all_reduce(d)", 6 * MIB);
+    check_plan(arena_printf(&arena, form, "op: cast, args: [x], dtype: bf16"), "all_reduce(d)", 6 * MIB);
+    check_plan(arena_printf(&arena, form, "op: pad, args: [x], dim: 0, after: 1, value: 1"), "all_reduce(d)", 6 * MIB);
+}
+
+static void a_gather_moves_the_narrowest_form(void) {
+    const char *form =
+        "inputs: [{name: x, dtype: bf16, shape: [4*N, 4*N], sharding: [d, null]}]\n"
+        "nodes: [{name: n, op: rms_norm, args: [x]}, {name: y, op: cast, args: [n], dtype: %s}]\noutputs: [y]";
+    check_plan(arena_printf(&arena, form, "f8e4m3"), "all_gather(d)", 12 * MIB);
+    check_plan(arena_printf(&arena, form, "f32"), "all_gather(d)", 24 * MIB);
+}
+
+static void users_share_a_reshard(void) {
+    check_plan("inputs: [{name: x, dtype: f32, shape: [N, N], partial: [d]}]\n"
+               "outputs: [{name: rows, value: x, sharding: [d, null]}, {name: all, value: x}]",
+               "all_reduce(d)", 6 * MIB);
+}
+
+static void a_constraint_is_kept(void) {
+    check_plan("inputs: [{name: x, dtype: f32, shape: [4*N, 4*N], sharding: [d, null]}]\n"
+               "nodes: [{name: y, op: neg, args: [x], sharding: [null, d]}]\noutputs: [{name: y, sharding: [d, null]}]",
+               "all_to_all(d) all_to_all(d)", 24 * MIB);
+}
+
+static void heads_that_do_not_divide_are_exchanged(void) {
+    check_plan(
+        "inputs: [{name: x, dtype: f32, shape: [N, 7*64], sharding: [null, d]}]\n"
+        "nodes: [{name: heads, op: reshape, args: [x], shape: [N, 7, 64]}, {name: y, op: softmax, args: [heads]}]\n"
+        "outputs: [{name: y, sharding: [null, d, null]}]",
+        "exchange(d)", 48 * 4096);
+}
+
+static void auto_ports_follow_their_neighbours(void) {
+    Outcome outcome =
+        run_passes(&arena,
+                   "mesh: [{name: d, size: 4}]\n"
+                   "inputs: [{name: x, dtype: bf16, shape: [64, 4096]},\n"
+                   "  {name: up, dtype: bf16, shape: [8192, 4096], sharding: [d, null]},\n"
+                   "  {name: down, dtype: bf16, shape: [4096, 8192], sharding: auto}]\n"
+                   "nodes: [{name: h, op: linear, args: [x, up]}, {name: y, op: linear, args: [h, down]}]\n"
+                   "outputs: [y, {name: h, sharding: auto}]",
+                   NULL);
+    CHECK_CONTAINS(outcome.notes, "'down' is auto, and becomes [null, d]");
+    CHECK_CONTAINS(outcome.notes, "'h' is auto, and becomes [null, d]");
+    CHECK_CONTAINS(outcome.notes, "'y' bf16[64, 4096] is partial over d");
+}
+
+static void a_collective_says_why(void) {
+    Outcome outcome = run_passes(&arena, workload("llama_mlp"), NULL);
+    const Node *gather = outcome.spmd->nodes.items;
+    while (gather->op != OP_ALL_GATHER) gather++;
+    CHECK_CONTAINS(gather->why, "'h' is [null, tp, null] (from line 7), and 'gate' needs it replicated (from line 9); "
+                                "a rank sends 117440512 bytes");
+}
+
+static void context_parallelism_follows_the_flag(void) {
+    const char *plans[] = {[CONTEXT_GATHER] = "all_gather(cp) all_gather(cp)",
+                           [CONTEXT_ALL_TO_ALL] = "all_to_all(cp) all_to_all(cp) all_to_all(cp) all_to_all(cp)"};
+    for (ContextParallel way = CONTEXT_GATHER; way <= CONTEXT_ALL_TO_ALL; way++) {
+        Setting setting = {.context_parallel = way};
+        Outcome outcome = run_passes(&arena, workload("context_parallel"), &setting);
+        CHECK(!strcmp(collectives_text(&arena, outcome.spmd), plans[way]));
+        /* Keys are read in the balanced order in which they arrive, and only positions and masks are permuted. */
+        FOR_EACH (node, outcome.spmd->nodes) CHECK(node->op != OP_TAKE || node->dtype != DT_BF16);
+        setting.read.small = true;
+        vec_push(&arena, &setting.read.overrides, (SizeOverride){"S", "48", false});
+        CHECK(passes_keep_values(workload("context_parallel"), &setting));
+    }
+}
+
+/* The same nodes by depth, and last first within one depth. */
+static const Graph *in_another_order(const Graph *graph) {
+    Graph *other = graph_like(&arena, graph);
+    int *map = arena_array(&arena, int, graph->nodes.count);
+    for (int i = 0; i < graph->nodes.count; i++) map[i] = NO_NODE;
+    while (other->nodes.count < graph->nodes.count)
+        for (int i = graph->nodes.count - 1; i >= 0; i--) {
+            Node node = *graph_node(graph, i);
+            int args[16];
+            bool ready = map[i] == NO_NODE;
+            for (int k = 0; k < node.arg_count; k++) ready &= (args[k] = map[node.args[k]]) != NO_NODE;
+            node.args = args;
+            if (ready) map[i] = graph_add(other, node);
+        }
+    FOR_EACH (port, other->inputs) port->node = map[port->node];
+    FOR_EACH (port, other->outputs) port->node = map[port->node];
+    return other;
+}
+
+static void the_plan_does_not_follow_the_order_of_nodes(void) {
+    const char *names[] = {"llama_block", "llama_block_train", "staged_reduction", "vocab_parallel"};
+    Diag diag = {.messages = {.arena = &arena}};
+    Target target;
+    CHECK(target_load(&arena, "h100", &target, &diag));
+    for (int i = 0; i < COUNT(names); i++) {
+        Outcome outcome = run_passes(&arena, workload(names[i]), NULL);
+        PassContext context = {.arena = &arena, .diag = &diag, .target = &target};
+        const Graph *planned = propagate(&context, simplify(&context, in_another_order(outcome.core)));
+        CHECK_EQ(total_bytes_sent(partition(&context, planned)), total_bytes_sent(outcome.spmd));
+    }
+}
+
+int main(void) {
+    RUN(workloads_send_what_an_expert_would);
+    RUN(cases_and_sharded_workloads_keep_their_values);
+    RUN(the_smaller_of_activation_and_weight_is_gathered);
+    RUN(pending_sums_are_added_before_they_are_reduced);
+    RUN(a_pending_sum_stops_at_a_bias_and_at_a_narrowing_cast);
+    RUN(a_gather_moves_the_narrowest_form);
+    RUN(users_share_a_reshard);
+    RUN(a_constraint_is_kept);
+    RUN(heads_that_do_not_divide_are_exchanged);
+    RUN(auto_ports_follow_their_neighbours);
+    RUN(a_collective_says_why);
+    RUN(context_parallelism_follows_the_flag);
+    RUN(the_plan_does_not_follow_the_order_of_nodes);
+    arena_free(&arena);
+    return test_summary();
+}
