@@ -30,6 +30,7 @@ static void weights_move_once_a_step_and_masks_are_cut(void) {
 static void results_are_those_without_a_pipeline(void) {
     static const char *const rows[][2] = {
         {"{name: e, op: exp, args: [t]}, {name: y, op: mul, args: [h, e], stage: 2}", "[y]"},
+        {"{name: late, op: exp, args: [h], stage: 2}, {name: y, op: sin, args: [late], stage: 1}", "[y]"},
         {"{name: y, op: argmax, args: [h], dim: 0, stage: 1}, {name: v, op: var, args: [h], dims: [0]}, {name: m, op: "
          "min, args: [h]}",
          "[y, v, m]"},
@@ -52,8 +53,7 @@ static void what_cannot_be_cut_is_refused_by_name(void) {
          "'y' cannot be cut into microbatches without changing its result: it mixes the rows of 'h'"},
         {"{name: s, op: sum, args: [h]}, {name: e, op: exp, args: [s]}, {name: y, op: grad, args: [e, w]}",
          "cannot be cut into microbatches"},
-        {"{name: late, op: exp, args: [h], stage: 2}, {name: y, op: sin, args: [late], stage: 1}",
-         "'y' on stage 1 reads 'late' from stage 2"},
+
     };
     for (int r = 0; r < COUNT(rows); r++)
         CHECK_CONTAINS(run_passes(&arena, pipelined(rows[r][0], "[y]"), NULL).error, rows[r][1]);

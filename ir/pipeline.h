@@ -6,7 +6,7 @@
 
 /* Still a global graph, in which the nodes that see the batch work on one microbatch. NULL after a refusal. */
 Graph *cut_microbatches(PassContext *context, const Graph *graph);
-/* Sends each value to the stages that read it. NULL after a refusal. */
+/* Sends each value to the stages that read it. */
 Graph *connect_stages(PassContext *context, const Graph *program);
 
 /* Sets each node's section from what it reads. */

@@ -1,8 +1,6 @@
 /* Puts a pipelined program in order: when each node runs, and which values are sent between stages.
  *
- * Every stage can read an input. Any other value is sent to each stage that reads it, once and directly. Within a
- * microbatch, forward values may only go to later stages and backward ones to earlier stages, which is what lets any
- * schedule run without a deadlock. */
+ * Every stage can read an input. Any other value is sent to each stage that reads it, once and directly. */
 #include "ir/build.h"
 #include "ir/pipeline.h"
 #include "lib/map.h"
@@ -22,55 +20,39 @@ void assign_sections(Graph *graph) {
     }
 }
 
-typedef struct {
-    Builder b;
-    Diag *diag;
-    Arena scratch;
-    Map sent; /* by value and stage */
-} Connector;
-
-static int on_stage(Connector *connector, int value, const Node *user) {
-    Builder *b = &connector->b;
+static int on_stage(Builder *b, Map *sent, int value, const Node *user) {
     const Node *node = graph_node(b->graph, value);
     if (node->stage == user->stage || node->op == OP_INPUT) return value;
     Section section = section_of_value(node);
-    if (in_microbatch_loop(section) && (section == SECTION_FORWARD) != (user->stage > node->stage)) {
-        if (section == SECTION_FORWARD && user->section == SECTION_BACKWARD) {
-            section = SECTION_BACKWARD;
-        } else {
-            error_at(connector->diag, user->pos,
-                     "'%s' on stage %d reads '%s' from stage %d, but the %s pass runs %s the stages", user->name,
-                     user->stage, node->name, node->stage, section == SECTION_FORWARD ? "forward" : "backward",
-                     section == SECTION_FORWARD ? "up" : "down");
-            return NO_NODE;
-        }
-    }
-    int key[] = {value, user->stage}, *slot = map_slot(&connector->sent, key, sizeof key);
+    /* What only the backward pass needs on an earlier stage travels with it. */
+    if (section == SECTION_FORWARD && user->section == SECTION_BACKWARD && user->stage < node->stage)
+        section = SECTION_BACKWARD;
+    int key[] = {value, user->stage, (int)section}, *slot = map_slot(sent, key, sizeof key);
     if (*slot != MAP_ABSENT) return *slot;
     b->origin = *node;
     b->origin.stage = user->stage;
     b->origin.section = section;
-    const char *why = arena_printf(b->graph->arena, "'%s' is on stage %d, and '%s' needs it on stage %d", node->name,
-                                   node->stage, user->name, user->stage);
+    const char *why =
+        arena_printf(b->graph->arena, "%s'%s' is on stage %d, and '%s' needs it on stage %d",
+                     node->backward ? "a backward value of " : "", node->name, node->stage, user->name, user->stage);
     return *slot = build_collective(b, OP_SEND, value, NULL, why);
 }
 
 Graph *connect_stages(PassContext *context, const Graph *given) {
     Graph *program = simplify(context, given);
     assign_sections(program);
-    Connector connector = {
-        .b = build_begin(context->arena, program), .diag = context->diag, .sent = {.arena = &connector.scratch}};
-    int *map = arena_array(&connector.scratch, int, program->nodes.count);
-    bool connected = true;
-    for (int i = 0; i < program->nodes.count && connected; i++) {
+    Arena scratch = {0};
+    Map sent = {.arena = &scratch};
+    Builder b = build_begin(context->arena, program);
+    int *map = arena_array(&scratch, int, program->nodes.count);
+    for (int i = 0; i < program->nodes.count; i++) {
         Node node = *graph_node(program, i);
-        int *args = arena_array(&connector.scratch, int, node.arg_count);
-        for (int k = 0; k < node.arg_count && connected; k++)
-            connected = (args[k] = on_stage(&connector, map[node.args[k]], &node)) != NO_NODE;
+        int *args = arena_array(&scratch, int, node.arg_count);
+        for (int k = 0; k < node.arg_count; k++) args[k] = on_stage(&b, &sent, map[node.args[k]], &node);
         node.args = args;
-        map[i] = graph_add(connector.b.graph, node);
+        map[i] = graph_add(b.graph, node);
     }
-    Graph *result = connected ? build_end(&connector.b, map) : NULL;
-    arena_free(&connector.scratch);
+    Graph *result = build_end(&b, map);
+    arena_free(&scratch);
     return result;
 }
