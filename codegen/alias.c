@@ -87,10 +87,11 @@ bool order_aliases(Plan *plan) {
     int sorted = sort_steps(plan);
     const bool *cyclic = find_cyclic(plan, sorted);
     bool settled = sorted == plan->steps.count;
-    for (int i = 0; i < graph->inputs.count; i++) {
+    for (int i = 0; i < graph->inputs.count; i++)
         FOR_EACH (writer, inputs[i].writers) faulty[i] |= cyclic[(*writer)->id];
-        if (!faulty[i] || plan->copied_aliases[inputs[i].output]) continue;
-        plan->copied_aliases[inputs[i].output] = plan->again = true;
+    for (int i = 0; i < graph->outputs.count; i++) {
+        int input = graph->outputs.items[i].alias;
+        if (input >= 0 && faulty[input] && !plan->copied_aliases[i]) plan->copied_aliases[i] = plan->again = true;
     }
     return settled || plan->again ||
            error_at(plan->diag, (Pos){0}, "internal error: the steps depend on each other in a cycle");

@@ -13,6 +13,7 @@ static const struct {
     {"lower collectives", lower_collectives},
     {"lower attention", lower_attention},
     {"simplify", simplify},
+    {"repeat aliased outputs", repeat_aliased_outputs},
 };
 
 static bool (*const plan_passes[])(Plan *) = {
@@ -38,5 +39,6 @@ Plan *compile(Arena *arena, const Graph *graph, const CompileOptions *options, D
         plan->again = false;
         if (!plan_passes[i](plan)) return NULL;
     }
+    plan->graph->outputs.count = plan->spmd->outputs.count; /* without the repeated ones */
     return plan;
 }

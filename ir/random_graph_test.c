@@ -19,7 +19,8 @@ static void random_graphs_keep_their_values(void) {
         refusals += refused;
         arena_free(&arena);
     }
-    CHECK(refusals <= 5 + count / 10);
+    printf("%llu graphs, %llu of them refused; ", (unsigned long long)count, (unsigned long long)refusals);
+    CHECK(refusals <= 5 + count / 20);
 }
 
 int main(int argc, char **argv) {

@@ -56,3 +56,38 @@ Graph *connect_stages(PassContext *context, const Graph *given) {
     arena_free(&scratch);
     return result;
 }
+
+static int copy_on_stage(Builder *b, const Port *output, int stage) {
+    b->origin = *graph_node(b->graph, output->node);
+    bool is_input = b->origin.op == OP_INPUT;
+    b->origin.stage = stage;
+    b->origin.section = SECTION_AFTER;
+    if (is_input) return build_identity(b, output->node);
+    const char *why = arena_printf(b->graph->arena, "'%s' replaces '%s', which stage %d reads too", output->name,
+                                   b->graph->inputs.items[output->alias].name, stage);
+    return build_collective(b, OP_SEND, output->node, NULL, why);
+}
+
+Graph *repeat_aliased_outputs(PassContext *context, const Graph *given) {
+    if (!given->pipeline.enabled) return (Graph *)given;
+    Builder b = build_begin(context->arena, given);
+    int *written_by = arena_array(context->arena, int, given->nodes.count); /* by input: one more than the output */
+    for (int i = 0; i < given->outputs.count; i++)
+        if (given->outputs.items[i].alias >= 0)
+            written_by[given->inputs.items[given->outputs.items[i].alias].node] = i + 1;
+    FOR_EACH (node, given->nodes) graph_add(b.graph, *node);
+    Map done = {.arena = context->arena};
+    for (int i = 0; i < b.graph->nodes.count; i++) { /* a copy may read an input too */
+        Node reader = *graph_node(b.graph, i);
+        for (int k = 0; k < reader.arg_count; k++) {
+            int input = reader.args[k];
+            if (input >= given->nodes.count || !written_by[input]) continue;
+            Port output = given->outputs.items[written_by[input] - 1];
+            int key[] = {input, reader.stage}, *slot = map_slot(&done, key, sizeof key);
+            if (*slot != MAP_ABSENT || graph_node(given, output.node)->stage == reader.stage) continue;
+            *slot = output.node = copy_on_stage(&b, &output, reader.stage);
+            vec_push(context->arena, &b.graph->outputs, output);
+        }
+    }
+    return b.graph;
+}

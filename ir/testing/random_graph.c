@@ -140,6 +140,17 @@ static bool is_well_formed(Sketch *sketch) {
     return holds;
 }
 
+static void alias_an_input(Sketch *sketch, SketchValue *output) {
+    for (SketchValue *input = sketch->values + 1; input < output; input++) {
+        if (!input->is_input || input->is_aliased || input->dtype != output->dtype ||
+            !shape_equal(&input->shape, &output->shape))
+            continue;
+        output->output_options = FORMAT("%s, alias: v%d", input->options, (int)(input - sketch->values));
+        input->is_aliased = true;
+        return;
+    }
+}
+
 static void draw_node(Sketch *sketch) {
     int before = sketch->count, x = one_in(sketch, 3) ? sketch_below(sketch, before) : before - 1;
     const char *text = draw_op(sketch, x);
@@ -156,6 +167,7 @@ static void draw_node(Sketch *sketch) {
     if (one_in(sketch, 6)) value->options = FORMAT("%s, recompute: true", value->options);
     value->is_output = one_in(sketch, 5);
     draw_output_options(sketch, value);
+    if (sketch->count % 3 == 0 && value->shape.rank) alias_an_input(sketch, value);
 }
 
 static void draw_header(Sketch *sketch) {
@@ -212,7 +224,7 @@ static const char *fault_of(Arena *arena, const Sketch *sketch, uint64_t number,
     Setting setting = {number % 2 ? "tiny" : "h100", (ContextParallel)(number % 3), sketch->exact, {0}};
     Outcome outcome = run_passes(&scratch, sketch_text(&scratch, sketch), &setting);
     bool is_bad_input = outcome.error && !strstr(outcome.error, "internal");
-    *refused = is_bad_input && (sketch->microbatches || !outcome.core);
+    *refused = is_bad_input && (!outcome.core || strstr(outcome.error, "microbatches"));
     const char *fault = *refused ? NULL : find_mismatch(&scratch, &outcome, &setting, number);
     if (fault) fault = arena_strdup(arena, fault);
     arena_free(&scratch);

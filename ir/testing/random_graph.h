@@ -12,7 +12,7 @@ typedef struct {
     const char *text, *options, *output_options;
     Dtype dtype;
     Shape shape;
-    bool is_input, is_output, is_dropped;
+    bool is_input, is_output, is_dropped, is_aliased;
 } SketchValue;
 
 typedef struct {
