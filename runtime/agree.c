@@ -68,3 +68,12 @@ tcc_status tcc_agree(tcc_plan *plan, tcc_status status, const void *mine, void *
     free(votes);
     return status ? tcc_fail(status, "%s", message) : result;
 }
+
+tcc_status tcc_all_agree(tcc_plan *plan, bool here, bool *everywhere) {
+    bool *all = calloc((size_t)plan->ranks, sizeof *all);
+    TRY_HOST_MEMORY(all);
+    tcc_status status = tcc_agree(plan, TCC_OK, &here, all, sizeof here);
+    *everywhere = !status && !memchr(all, false, (size_t)plan->ranks);
+    free(all);
+    return status;
+}

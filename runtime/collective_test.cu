@@ -145,6 +145,21 @@ static void two_shots_send_less_than_one() {
         }
 }
 
+static void the_switch_reduces_on_request_where_every_rank_can() {
+    for (tcc_strategy strategy : {TCC_STRATEGY_PEER, TCC_STRATEGY_KERNEL})
+        for (int obstacle = 0; obstacle < 5; obstacle++) {
+            one_collective program(4, TCC_ALL_REDUCE, strategy, 300);
+            test_world world(program, (uint64_t)obstacle);
+            program.program.multimem = obstacle != 1;
+            world.config.without_multicast = obstacle == 2 ? 4 : 0, world.config.arch = obstacle == 3 ? 80 : 90;
+            world.on_one_device = obstacle == 4;
+            CHECK(world.passes());
+            CHECK_EQ(world.first_steps[1].strategy, strategy);
+            CHECK_EQ(world.first_steps[1].multimem, !obstacle);
+            CHECK_EQ(tcc_twin_read_counters(0).multicast_loads > 0, !obstacle);
+        }
+}
+
 /* No value may be taken for "not yet arrived". */
 static void special_values_pass_through_every_all_reduce() {
     struct special : one_collective {
@@ -288,6 +303,7 @@ int main() {
     RUN(an_exchange_shares_a_group_with_another_team);
     RUN(peers_reduce_in_one_shot_or_two);
     RUN(two_shots_send_less_than_one);
+    RUN(the_switch_reduces_on_request_where_every_rank_can);
     RUN(special_values_pass_through_every_all_reduce);
     RUN(a_generated_kernel_reads_its_peers);
     RUN(reading_too_soon_or_reusing_too_early_is_caught);

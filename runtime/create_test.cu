@@ -19,7 +19,7 @@ struct failing_world : test_world {
         me.upload(0);
         if (me.rank == 0) tcc_twin_fail_call(n);
         tcc_status status = create(me, comm);
-        if (!status) status = run(me, 0);
+        if (!status) first_steps[0] = tcc_plan_step(me.plan, 0), status = run(me, 0);
         if (me.rank == 0) failed_call = tcc_twin_failed_call();
         tcc_twin_fail_call(0);
         if (!status) status = tcc_plan_wait(me.plan, me.stream, TIMEOUT_MS);
@@ -40,11 +40,9 @@ static void try_every_failure(const test_program &program, bool on_one_device, b
         CHECK(!world.wrong);
         if (!CHECK(!tcc_twin_error()))
             fprintf(stderr, "  after %s, call %d: %s\n", world.failed_call, n, tcc_twin_error());
-        if (!strcmp(world.failed_call, "cudaDeviceEnablePeerAccess")) {
-            CHECK(passed); /* it falls back */
-        } else {
-            CHECK_CONTAINS(world.messages[0], world.failed_call);
-        }
+        bool fell_back = world.first_steps[0].strategy != world.first_steps[0].asked ||
+                         (program.program.multimem && !strcmp(world.failed_call, "cudaMalloc"));
+        if (!passed || !fell_back) CHECK_CONTAINS(world.messages[0], world.failed_call);
     }
 }
 
@@ -53,6 +51,9 @@ static void every_failed_call_is_named_and_leaks_nothing() {
     try_every_failure(test_mlp(1, 2, TCC_STRATEGY_PEER), false, false);
     try_every_failure(test_mlp(1, 2, TCC_STRATEGY_PEER), false, true);
     try_every_failure(test_mlp(1, 2, TCC_STRATEGY_NONE), true, false);
+    test_mlp in_windows(1, 2, TCC_STRATEGY_PEER);
+    in_windows.program.multimem = 1;
+    try_every_failure(in_windows, false, false);
 }
 
 static size_t memory_in_use() {

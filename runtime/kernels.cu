@@ -24,6 +24,10 @@ template <class C> TCC_INLINE C combine(tcc_reduce_op reduce, C a, C b) {
 template <class T, int N> TCC_INLINE void fold_pack(T *to, const tcc_fold &fold, int64_t i) {
     int owner = fold.part ? (int)(i / fold.part) : -1;
     if (owner == fold.peers.position) return;
+    if constexpr (N > 1) {
+        if (fold.peers.multicast && fold.reduce == TCC_SUM && owner < 0)
+            return tcc_store(to + i, tcc_sum_in_switch<T>(fold.peers, i));
+    }
     /* All loads are in flight before the first is needed. */
     tcc_pack<T, N> packs[TCC_MAX_PEERS] = {};
 #pragma unroll

@@ -26,6 +26,7 @@ for arch in $archs; do
     for instruction in mma.sync.aligned.m16n8k16 cp.async.cg ldmatrix ld.global.cg.v4 st.global.v4 ld.acquire.sys; do
         grep -qF "$instruction" "$work/all.ptx" || { echo "no $instruction for sm_$arch" && exit 1; }
     done
+    [ "$arch" -lt 90 ] || grep -qF multimem.ld_reduce "$work/all.ptx" || { echo "no multimem for sm_$arch" && exit 1; }
     passed=$((passed + 1))
 done
 echo "$passed passed, 0 failed"

@@ -23,6 +23,9 @@ static tcc_status begin_reading(const tcc_lowering *l, peer_reading *r) {
         tcc_span theirs = tcc_peer_span(plan, r->team, member, r->source);
         r->peers.data[member] = tcc_address(plan, &theirs);
     }
+    const char *multicast = plan->teams.items[r->team].multicast;
+    r->peers.multicast = multicast ? multicast + plan->flag_bytes + r->source.offset : NULL;
+    plan->steps.items[l->step].multimem = multicast != NULL;
     if (r->signals_itself) return TCC_OK;
     r->peers.own_flags = NULL;
     return tcc_add_barrier(l, r->site, LANE_MAIN, &r->source, 1);

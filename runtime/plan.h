@@ -115,6 +115,8 @@ typedef struct {
     int *ranks;
     ncclComm_t comm;
     bool wants_peers, has_peers;
+    struct tcc_window *window;
+    char *multicast; /* all members' symmetric memory at once, or NULL */
 } tcc_team;
 
 typedef struct {
@@ -152,6 +154,7 @@ struct tcc_plan {
     int64_t *constant_offsets; /* by buffer */
     int64_t flag_bytes, flag_bytes_used, zero_bytes, cublas_bytes;
     struct tcc_held_memory *symmetric;
+    void *window_memory;     /* which takes its place */
     tcc_peer_mapping *peers; /* by rank */
     bool peers_in_other_processes;
     uint32_t *alarm; /* mapped host memory; set, it ends every kernel's wait */
@@ -186,6 +189,7 @@ int tcc_team_of(const tcc_plan *plan, const tcc_group *group);
 #define TCC_VOTE_BYTES 256
 /* Collective. If `status` is a failure on any rank, fails on all. Otherwise `all` gets each rank's `bytes`. */
 tcc_status tcc_agree(tcc_plan *plan, tcc_status status, const void *mine, void *all, size_t bytes);
+tcc_status tcc_all_agree(tcc_plan *plan, bool here, bool *everywhere);
 tcc_status tcc_await_stream(tcc_plan *plan, cudaStream_t stream, int timeout_ms);
 
 /* memory.c */
@@ -196,6 +200,10 @@ tcc_status tcc_allocate_buffers(tcc_plan *plan);
 tcc_status tcc_allocate_symmetric(tcc_plan *plan);
 tcc_status tcc_map_peers(tcc_plan *plan);
 void tcc_release_symmetric(tcc_plan *plan);
+
+/* windows.c. Collective; on success it leaves `window_memory` set on all ranks or on none. */
+tcc_status tcc_try_windows(tcc_plan *plan);
+void tcc_close_windows(tcc_plan *plan);
 
 /* lower.c, waits.c */
 tcc_status tcc_lower(tcc_plan *plan);

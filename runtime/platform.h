@@ -4,6 +4,7 @@
 #define TCC_PLATFORM_H
 
 #include <cuda_runtime_api.h>
+#include <nccl.h>
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -34,6 +35,16 @@ const char *tcc_platform_detail(void);
 struct tcc_partition *tcc_platform_partition(int device, int reserved, int *others);
 cudaError_t tcc_platform_partition_stream(struct tcc_partition *partition, bool reserved, cudaStream_t *stream);
 void tcc_platform_free_partition(struct tcc_partition *partition);
+
+/* Memory that NCCL can put in a window, or NULL. */
+void *tcc_platform_window_memory(size_t bytes);
+void tcc_platform_free_window_memory(void *memory);
+/* Collective. Gives the multicast address, then each member's. If it sets `window`, even in failing, that owns `comm`.
+ */
+struct tcc_window;
+bool tcc_platform_open_window(struct tcc_window **window, ncclComm_t comm, void *memory, size_t bytes,
+                              cudaStream_t stream, int timeout_ms, char **addresses);
+void tcc_platform_close_window(struct tcc_window *window);
 
 /* False in a dry run, where a step's kernel neither signals nor waits. */
 bool tcc_platform_runs_kernels(void);

@@ -159,8 +159,8 @@ tcc_status tcc_plan_run(tcc_plan *plan, const void *const *args, cudaStream_t st
 static tcc_status check_peers(const tcc_plan *plan, cudaStream_t stream) {
     uint32_t gave_up = 0;
     if (!plan->flag_bytes) return TCC_OK;
-    TRY_CUDA(
-        cudaMemcpyAsync(&gave_up, plan->allocations[BASE_SYMMETRIC], sizeof gave_up, cudaMemcpyDeviceToHost, stream));
+    const char *flags = tcc_address(plan, &(tcc_span){.base = BASE_SYMMETRIC, .offset = -plan->flag_bytes});
+    TRY_CUDA(cudaMemcpyAsync(&gave_up, flags, sizeof gave_up, cudaMemcpyDeviceToHost, stream));
     TRY_CUDA(cudaStreamSynchronize(stream));
     return gave_up ? tcc_fail(TCC_ERROR_TIMEOUT, "a peer of rank %d failed, or gave up waiting", plan->rank) : TCC_OK;
 }

@@ -15,7 +15,7 @@ CUDA_ARCHS := -gencode arch=compute_80,code=[sm_80,compute_80] -gencode arch=com
 runtime_sources = $(filter-out %_test.c %_test.cu,$(wildcard $(1)))
 RUNTIME_SOURCES := $(call runtime_sources,runtime/*.c runtime/*.cu runtime/checkpoint/*.c)
 TWIN_OBJECTS := $(patsubst %,$(BUILD)/twin/%.o,$(RUNTIME_SOURCES) $(call runtime_sources,runtime/host/*.c))
-CUDA_OBJECTS := $(patsubst %,$(BUILD)/cuda/%.o,$(RUNTIME_SOURCES) $(call runtime_sources,runtime/cuda/*.c))
+CUDA_OBJECTS := $(patsubst %,$(BUILD)/cuda/%.o,$(RUNTIME_SOURCES) $(call runtime_sources,runtime/cuda/*.c runtime/cuda/*.cu))
 RUNTIME_LIBRARIES := $(BUILD)/lib/libtccrt-host.a $(if $(NVCC),$(BUILD)/lib/libtccrt.a)
 
 RUNTIME_TEST_SOURCES := $(wildcard runtime/*_test.c runtime/*_test.cu runtime/*/*_test.c runtime/*/*_test.cu)

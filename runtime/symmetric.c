@@ -133,7 +133,7 @@ static bool map_rank(tcc_plan *plan, const peer_offer *offers, int rank) {
     return mapping->memory;
 }
 
-static tcc_status map_teams(tcc_plan *plan, peer_offer *offers, bool *mapped) {
+static tcc_status map_teams(tcc_plan *plan, peer_offer *offers) {
     peer_offer mine = {.memory = plan->allocations[BASE_SYMMETRIC], .device = plan->device};
     mine.serial = plan->symmetric ? plan->symmetric->serial : 0;
     identify(&mine);
@@ -149,22 +149,31 @@ static tcc_status map_teams(tcc_plan *plan, peer_offer *offers, bool *mapped) {
         bool all_mine = true;
         for (int i = 0; i < team->size && all_mine && plan->flag_bytes; i++)
             all_mine = map_rank(plan, offers, team->ranks[i]);
-        TRY(tcc_agree(plan, TCC_OK, &all_mine, mapped, sizeof all_mine));
-        team->has_peers = !memchr(mapped, false, (size_t)plan->ranks);
+        TRY(tcc_all_agree(plan, all_mine, &team->has_peers));
     }
     return TCC_OK;
+}
+
+static void free_own_memory(tcc_plan *plan) {
+    if (plan->symmetric) plan->allocations[BASE_SYMMETRIC] = NULL;
+    let_go(plan->symmetric);
+    plan->symmetric = NULL;
 }
 
 tcc_status tcc_map_peers(tcc_plan *plan) {
     bool wanted = false;
     for (int i = 0; i < plan->teams.count; i++) wanted |= plan->teams.items[i].wants_peers;
     if (!wanted) return TCC_OK;
-    plan->peers = calloc((size_t)plan->ranks, sizeof *plan->peers);
+    TRY_HOST_MEMORY(plan->peers = calloc((size_t)plan->ranks, sizeof *plan->peers));
+    if (plan->program->multimem && plan->transport == &tcc_nccl_transport) TRY(tcc_try_windows(plan));
+    if (plan->window_memory) {
+        free_own_memory(plan);
+        return TCC_OK;
+    }
     peer_offer *offers = calloc((size_t)plan->ranks, sizeof *offers);
-    bool *mapped = calloc((size_t)plan->ranks, sizeof *mapped);
-    tcc_status status = plan->peers && offers && mapped ? map_teams(plan, offers, mapped) : tcc_out_of_memory();
+    TRY_HOST_MEMORY(offers);
+    tcc_status status = map_teams(plan, offers);
     free(offers);
-    free(mapped);
     return status;
 }
 
@@ -178,6 +187,6 @@ void tcc_release_symmetric(tcc_plan *plan) {
     /* Memory should not be freed while another process maps it. */
     if (plan->peers_in_other_processes && !plan->broken) tcc_agree(plan, TCC_OK, NULL, NULL, 0);
     if (plan->broken) tcc_break_plan(plan);
-    if (plan->symmetric) plan->allocations[BASE_SYMMETRIC] = NULL;
-    let_go(plan->symmetric);
+    tcc_close_windows(plan);
+    free_own_memory(plan);
 }

@@ -57,7 +57,8 @@ struct test_program {
         signature.name = "test", signature.ranks = outer * inner, signature.tensors = tensors;
         signature.axis_count = 2, signature.axes = axes, signature.pipeline_axis = -1;
         stage.buffer_count = 1, stage.buffers = buffers, stage.steps = steps;
-        program = {TCC_TABLES_VERSION, 1, &signature, 80, 1, &stage};
+        program.tables_version = TCC_TABLES_VERSION, program.signature = &signature, program.arch = 80;
+        program.stage_count = 1, program.stages = &stage;
     }
     test_program(const test_program &) = delete;
     virtual ~test_program() = default;

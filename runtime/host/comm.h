@@ -49,6 +49,7 @@ struct ncclComm {
     twin_post split;
     ncclComm_t *split_result; /* while a split is in progress */
     bool split_blocks;
+    void *window_memory;
 };
 
 typedef struct twin_clique {

@@ -31,7 +31,7 @@ twin_allocation *twin_find_allocation(uintptr_t address) {
 
 bool twin_can_reach(int device, const twin_allocation *allocation) {
     return allocation->device == device || allocation->device == TWIN_HOST || allocation->imported ||
-           twin.devices[device].maps_peer[allocation->device];
+           (allocation->device >= 0 && twin.devices[device].maps_peer[allocation->device]);
 }
 
 bool twin_is_backed(const void *begin, int64_t bytes) {
@@ -64,7 +64,8 @@ static twin_allocation *map(int64_t bytes, int device, int file) {
     char *mapping = mmap(NULL, mapped_bytes(bytes), PROT_READ | PROT_WRITE, flags, file, 0);
     if (mapping == MAP_FAILED) return NULL;
     twin_allocation *allocation = twin_zeroed(sizeof *allocation);
-    *allocation = (twin_allocation){.begin = mapping + ALIGNMENT, .bytes = bytes, .device = device, .file = -1};
+    *allocation =
+        (twin_allocation){.begin = mapping + ALIGNMENT, .bytes = bytes, .device = device, .holders = 1, .file = -1};
     int place = first_above((uintptr_t)mapping), moved = allocations.count - place;
     (void)TWIN_PUSH(allocations);
     memmove(allocations.items + place + 1, allocations.items + place, sizeof(twin_allocation *) * (size_t)moved);
@@ -73,7 +74,20 @@ static twin_allocation *map(int64_t bytes, int device, int file) {
     return allocation;
 }
 
-static void unmap(twin_allocation *allocation) {
+twin_allocation *twin_reserve(int64_t bytes) {
+    twin_allocation *allocation = map(bytes, TWIN_NOWHERE, -1);
+    if (!allocation) twin_out_of_memory();
+    return allocation;
+}
+
+twin_allocation *twin_hold(const void *begin) {
+    twin_allocation *allocation = twin_find_allocation((uintptr_t)begin);
+    allocation->holders++;
+    return allocation;
+}
+
+void twin_let_go(twin_allocation *allocation) {
+    if (--allocation->holders) return;
     int above = first_above((uintptr_t)allocation->begin), moved = allocations.count-- - above;
     memmove(allocations.items + above - 1, allocations.items + above, sizeof(twin_allocation *) * (size_t)moved);
     munmap(allocation->begin - ALIGNMENT, mapped_bytes(allocation->bytes));
@@ -121,7 +135,7 @@ static cudaError_t release(const char *call, void *pointer, bool host, bool impo
     int device = host || imported || allocation->device >= twin.config.devices ? twin.self->device : allocation->device;
     twin_finish_device(call, device);
     if (!host && !imported) twin.devices[device].allocated_bytes -= allocation->bytes;
-    unmap(allocation);
+    twin_let_go(allocation);
     return cudaSuccess;
 }
 

@@ -25,12 +25,13 @@ typedef struct {
     twin_clock clock;
 } twin_flag;
 
-enum { TWIN_HOST = -1 };
+enum { TWIN_HOST = -1, TWIN_NOWHERE = -2 };
 
 typedef struct {
     char *begin;
     int64_t bytes;
     int device;    /* or TWIN_HOST */
+    int holders;   /* the program, until it frees it, and windows */
     bool imported; /* from another process */
     int file;      /* through which other processes map it, or -1 */
     TWIN_LIST(twin_use) uses;
@@ -47,6 +48,10 @@ bool twin_ranges_overlap(twin_range a, twin_range b);
 
 /* The allocation that holds the address, or NULL. */
 twin_allocation *twin_find_allocation(uintptr_t address);
+/* A range of addresses that no ordinary access may touch. */
+twin_allocation *twin_reserve(int64_t bytes);
+twin_allocation *twin_hold(const void *begin);
+void twin_let_go(twin_allocation *allocation);
 bool twin_can_reach(int device, const twin_allocation *allocation);
 /* In a dry run only the start of each allocation holds data. */
 bool twin_is_backed(const void *begin, int64_t bytes);

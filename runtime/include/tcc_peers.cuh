@@ -17,6 +17,13 @@ template <class T> TCC_INLINE const T *tcc_peer(const tcc_peers &peers, int memb
     return (const T *)peers.data[member];
 }
 
+/* The members' elements from i on, summed by the switch and rounded to T. Only where `peers.multicast` is set. */
+template <class T> TCC_INLINE tcc_pack<T, 16 / sizeof(T)> tcc_sum_in_switch(const tcc_peers &peers, int64_t i) {
+    tcc_pack<T, 16 / sizeof(T)> pack;
+    tcc_multicast_sum<T>((const T *)peers.multicast + i, pack.words);
+    return pack;
+}
+
 TCC_INLINE int tcc_flag_index(const tcc_peers &peers, int row, int member) {
     return TCC_FLAG_ROWS + row * peers.size + member;
 }
@@ -48,6 +55,7 @@ TCC_INLINE void tcc_peers_arrive(const tcc_peers &peers) {
         tcc_await_member(peers, 0, member, epoch);
     }
     tcc_sync_block();
+    if (peers.multicast) tcc_fence_alias();
 }
 
 /* Keeps the launch from ending, and so this rank's buffer from changing, until every member has read it. */

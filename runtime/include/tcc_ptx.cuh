@@ -136,6 +136,29 @@ TCC_INLINE bool tcc_await(const uint32_t *flag, uint32_t epoch, uint32_t *alarm,
     }
 }
 
+/* 16 bytes of f32, bf16 or f16, each summed over all GPUs behind a multicast address. There are none before sm_90. */
+template <class T> TCC_INLINE void tcc_multicast_sum(const void *from, uint32_t *w) {
+#if __CUDA_ARCH__ >= 900
+#define TCC_PTX_SUM(type)                                                                                              \
+    asm volatile("multimem.ld_reduce.relaxed.sys.global.add" type " {%0,%1,%2,%3}, [%4];"                              \
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])                                                      \
+                 : "l"(from))
+    if constexpr (tcc_same<T, float>) {
+        TCC_PTX_SUM(".v4.f32");
+    } else if constexpr (tcc_same<T, tcc_bf16>) {
+        TCC_PTX_SUM(".acc::f32.v4.bf16x2");
+    } else {
+        TCC_PTX_SUM(".acc::f32.v4.f16x2");
+    }
+#else
+    tcc_read_words<TCC_COHERENT, 16>(from, w);
+    __trap();
+#endif
+}
+
+/* Between accesses to one memory through its own address and through a multicast one. */
+TCC_INLINE void tcc_fence_alias() { asm volatile("fence.proxy.alias;" ::: "memory"); }
+
 /* Starts copying 16 bytes to shared memory: `bytes` of them from `from`, then zeros. With 0, `from` is not read. */
 TCC_INLINE void tcc_copy_async(void *shared, const void *from, int bytes = 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(tcc_shared_address(shared)), "l"(from),

@@ -56,6 +56,7 @@ typedef struct {
     const char *name;
     tcc_strategy asked, strategy; /* they differ where create fell back */
     const char *why;              /* and then this is the reason */
+    int multimem;                 /* its kernel has a multicast address to reduce through */
 } tcc_step_info;
 
 int tcc_plan_step_count(const tcc_plan *plan);

@@ -44,8 +44,10 @@ typedef struct {
 /* Where a kernel finds the members of its group. tcc_peers.cuh uses it. */
 typedef struct {
     const char *data[TCC_MAX_PEERS];
-    uint32_t *flags[TCC_MAX_PEERS]; /* all NULL if the runtime orders the ranks itself */
-    uint32_t *own_flags, *alarm;
+    const char *multicast; /* all of `data` at once, or NULL */
+    uint32_t *flags[TCC_MAX_PEERS];
+    uint32_t *own_flags; /* NULL if the runtime orders the ranks itself */
+    uint32_t *alarm;
     int size, position, timeout_ms;
     int gave_up; /* the index, from a member's flags, of the word that tells it that a peer stopped waiting */
 } tcc_peers;
@@ -217,6 +219,7 @@ typedef struct {
     int arch; /* the least that the program needs: 80, 89, 90 */
     int stage_count;
     const tcc_stage *stages; /* a rank runs the one at its position along the pipeline's axis */
+    int multimem; /* sums over peers may be taken inside the switch, in an order that can change from run to run */
 } tcc_program;
 
 /* What NAME_create, NAME_run, NAME_wait and NAME_destroy call. A NAME_plan is a tcc_plan. */

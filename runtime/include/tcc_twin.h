@@ -30,6 +30,7 @@ typedef struct {
     uint64_t held_back;           /* bit d: device d and its thread move only when nothing else can */
     /* The time that an event records. The twin has no clock of its own, so without this all events are at 0. */
     double (*clock_ms)(int device);
+    uint64_t without_multicast; /* bit d: device d has no multicast address to share */
 } tcc_twin_config;
 
 /* Starts afresh: forgets the error and the counters. Call it while no rank runs. */
@@ -51,6 +52,7 @@ typedef struct {
     int64_t bytes_sent;                    /* to other devices */
     int64_t bytes_requested, sector_bytes; /* their ratio is the sector efficiency */
     int64_t shared_requests, bank_conflicts;
+    int64_t multicast_loads;
 } tcc_twin_counters;
 
 /* Work counts when it runs, so synchronise first. NAME_create warms up collectives: reset after it. A rank's

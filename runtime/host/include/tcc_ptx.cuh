@@ -100,6 +100,11 @@ TCC_INLINE bool tcc_await(const uint32_t *flag, uint32_t epoch, uint32_t *alarm,
     return tcc_twin_await(flag, epoch, alarm);
 }
 
+template <class T> TCC_INLINE void tcc_multicast_sum(const void *from, uint32_t *words) {
+    tcc_twin_multicast_sum(words, from, sizeof(T) == 2, tcc_same<T, tcc_bf16>);
+}
+TCC_INLINE void tcc_fence_alias() {}
+
 TCC_INLINE void tcc_copy_async(void *shared, const void *from, int bytes = 16) {
     tcc_twin_copy_async(shared, from, bytes);
 }
