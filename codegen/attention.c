@@ -117,8 +117,9 @@ void read_mask_sources(Plan *plan, Step *step) {
     for (int a = attention_tensors(node); a < node->arg_count; a++) {
         Arena scratch = {0};
         const Body *body = build_element_body(&scratch, plan, node->args[a]);
+        const bool *live = live_exprs(&scratch, body);
         FOR_EACH (expr, body->exprs) {
-            if (expr->kind != EXPR_LOAD) continue;
+            if (expr->kind != EXPR_LOAD || !live[expr - body->exprs.items]) continue;
             plan->values[expr->node].readers++;
             vec_push(plan->arena, &step->reads, expr->node);
         }

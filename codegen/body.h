@@ -83,6 +83,8 @@ int reduction_pass(const Body *body, const Reduction *reduction);
 int store_pass(const Plan *plan, const Body *body, const Store *store);
 int stored_value(const Plan *plan, const Body *body, const Store *store); /* without a rounding that the store does */
 
+/* Those that some store or reduction needs. Others may have been made for a side of a concat that is never taken. */
+bool *live_exprs(Arena *arena, const Body *body);
 /* Each marks the expressions that something uses directly. */
 void mark_index(const Index *index, bool *needed);
 void mark_store(const Plan *plan, const Body *body, const Store *store, bool *needed);

@@ -72,6 +72,19 @@ void mark_addend(const Reduction *reduction, bool *needed) {
     mark(needed, reduction->position);
 }
 
+bool *live_exprs(Arena *arena, const Body *body) {
+    bool *live = arena_array(arena, bool, body->exprs.count);
+    FOR_EACH (reduction, body->reductions) mark_addend(reduction, live);
+    FOR_EACH (store, body->stores) {
+        mark(live, store->value);
+        mark(live, store->guard);
+        mark_index(store->offset, live);
+    }
+    mark(live, body->owner);
+    mark_needed(body, live, NULL);
+    return live;
+}
+
 void mark_pass(const Plan *plan, const Body *body, int pass, bool *needed) {
     FOR_EACH (reduction, body->reductions)
         if (reduction->domain == SPAN_FULL && reduction_pass(body, reduction) == pass) mark_addend(reduction, needed);

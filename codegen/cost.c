@@ -58,6 +58,27 @@ int64_t matmul_step_ns(const Target *target, const Graph *graph, const Matmul *m
     return gemm_ns(target, &gemm, false);
 }
 
+int own_matmul_tile(const Target *target, const Gemm *slot, int members) {
+    if (target->shared_bytes_per_block < (48 << 10) || min64(slot->m, slot->n) <= 32) return 32;
+    int64_t large_tiles = members * slot->batch * ceil_div(slot->m, 128) * ceil_div(slot->n, 128);
+    return target->shared_bytes_per_block >= (96 << 10) && min64(slot->m, slot->n) > 64 && large_tiles >= target->sms
+               ? 128
+               : 64;
+}
+
+/* Smaller tiles load more for each product, and a slot's last tile may be partly empty. */
+static int64_t own_matmul_ns(const Target *target, const Gemm *slot, int members) {
+    int64_t tile = own_matmul_tile(target, slot, members), speed = OWN_MATMUL_SPEED *
+                                                                   (tile == 128  ? 100
+                                                                    : tile == 64 ? 65
+                                                                                 : 35) /
+                                                                   100;
+    int64_t tiles = members * slot->batch * ceil_div(slot->m, tile) * ceil_div(slot->n, tile);
+    int64_t flops = saturating_product(saturating_product(round_up(tiles, target->sms), 2 * tile * tile), slot->k);
+    int64_t bytes = 2 * (members * slot->batch * slot->m * (slot->k + slot->n) + slot->n * slot->k);
+    return target->launch_ns + max64(matmul_ns(target, slot->dtype, flops, 0) * 100 / speed, memory_ns(target, bytes));
+}
+
 static int64_t gemms_ns(const Target *target, const Gemm *gemms, int count, bool tails_overlap) {
     int64_t ns = 0;
     for (int i = 0; i < count; i++) ns += gemm_ns(target, &gemms[i], tails_overlap);
@@ -84,7 +105,9 @@ int64_t site_ns(const Target *target, const SiteShape *site, Strategy strategy) 
     int64_t final_sum = site->scatters ? memory_ns(target, sent) : 0;
     Link copy = {target->copy_gb_per_s, target->copy_latency_ns};
     if (strategy == STRATEGY_KERNEL) {
-        int64_t matmuls = site_matmuls_ns(target, site) * 100 / OWN_MATMUL_SPEED, link = transfer_ns(copy, sent);
+        int64_t matmuls = 0,
+                link = site->scatters ? transfer_ns(copy, sent) : (p - 1) * transfer_ns(copy, site->slot_bytes);
+        for (int i = 0; i < site->count; i++) matmuls += own_matmul_ns(target, &site->slots[i], p);
         return max64(matmuls, link + matmuls / p) + percent(link, COPY_INTERFERENCE) + 2 * copy.latency_ns + final_sum;
     }
     bool ring = strategy == STRATEGY_RING;
@@ -133,19 +156,9 @@ int64_t step_flops(const Plan *plan, const Step *step) {
     return flops;
 }
 
-int step_copies(const Plan *plan, const Step *step, int64_t *bytes) {
-    int copies = 0;
-    *bytes = 0;
-    FOR_EACH (collective, step->collectives) {
-        const Node *node = plan_node(plan, collective->node);
-        int64_t rows = collective->keeps_own_slot;
-        for (int i = 0; node->op == OP_EXCHANGE && i < node->attrs->transfer_count; i++)
-            if (node->attrs->transfers[i].from == node->attrs->transfers[i].to)
-                rows = max64(rows, node->attrs->transfers[i].rows);
-        copies += rows > 0;
-        if (rows) *bytes += rows * (node_bytes(node) / node->shape.dims[0]);
-    }
-    return copies;
+int64_t two_shot_part(const Node *node) {
+    return round_up(ceil_div(shape_elements(&node->shape), max64(1, node->attrs->group.size)), 16) *
+           dtype_bytes(node->dtype);
 }
 
 /* The calls that its matmuls would be, were they not cut into slots. */

@@ -18,6 +18,9 @@ int64_t gemm_ns(const Target *target, const Gemm *gemm, bool tails_overlap);
 Gemm matmul_gemm(const Graph *graph, const Matmul *matmul);
 int64_t matmul_step_ns(const Target *target, const Graph *graph, const Matmul *matmul);
 
+/* The side of a block's tile in the `kernel` strategy. */
+int own_matmul_tile(const Target *target, const Gemm *slot, int members);
+
 enum { MAX_SITE_MATMULS = 6 };
 
 typedef struct {
@@ -42,7 +45,6 @@ int64_t step_compute_ns(const Plan *plan, const Step *step); /* what it would ta
 int64_t step_link_ns(const Plan *plan, const Step *step);    /* what its collectives would take alone */
 int64_t step_flops(const Plan *plan, const Step *step);
 int64_t step_bytes_sent(const Plan *plan, const Step *step);
-/* The copies within the device that a step's collectives make, on the rank that makes the most. */
-int step_copies(const Plan *plan, const Step *step, int64_t *bytes);
+int64_t two_shot_part(const Node *node); /* the bytes that one member reduces */
 
 #endif

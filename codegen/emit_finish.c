@@ -8,7 +8,7 @@
 enum { WARP = 32 };
 
 static bool is_stored_here(const Writer *w, const Store *store, Span span, bool after_totals) {
-    return store->span == span && (w->body->exprs.items[store->value].pass > 0) == after_totals;
+    return store->span == span && (span == SPAN_COLUMN || w->body->exprs.items[store->value].pass > 0) == after_totals;
 }
 
 void emit_stores(Writer *w, Span span, bool after_totals, const char *condition) {

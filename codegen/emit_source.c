@@ -2,6 +2,20 @@
 #include "codegen/emit.h"
 #include "lib/escape.h"
 
+static void add_includes(Text *out, const Plan *plan) {
+    bool attends = false, multiplies = false, reads_peers = false;
+    FOR_EACH (step, plan->steps) {
+        attends |= (*step)->kind == STEP_ATTENTION;
+        multiplies |= (*step)->matmuls.count && (*step)->strategy == STRATEGY_KERNEL;
+        reads_peers |= (*step)->peer_sum;
+    }
+    text_add(out, "\n#include <tcc_kernels.cuh>\n#include <tcc_tables.h>\n");
+    if (attends) text_add(out, "#include <tcc_attention.cuh>\n");
+    if (multiplies) text_add(out, "#include <tcc_matmul.cuh>\n");
+    if (reads_peers) text_add(out, "#include <tcc_peers.cuh>\n");
+    text_add(out, "\n");
+}
+
 static int least_arch(const Plan *plan) {
     int arch = 80;
     FOR_EACH (step, plan->steps)
@@ -32,11 +46,7 @@ void print_cuda(Text *out, const Plan *plan, const char *header_name) {
         text_printf(out, "#include \"%s\"\n", header_name);
     else
         emit_declarations(out, plan);
-    bool reads_peers = false, attends = false;
-    FOR_EACH (step, plan->steps) attends |= (*step)->kind == STEP_ATTENTION;
-    FOR_EACH (kernel, plan->kernels) reads_peers |= kernel->launch.peer_sum;
-    text_printf(out, "\n%s#include <tcc_kernels.cuh>\n%s#include <tcc_tables.h>\n\n",
-                attends ? "#include <tcc_attention.cuh>\n" : "", reads_peers ? "#include <tcc_peers.cuh>\n" : "");
+    add_includes(out, plan);
     text_printf(
         out, "static_assert(%s_FINGERPRINT == 0x%016llxull, \"the header is from another version of the graph\");\n\n",
         name, (unsigned long long)interface_fingerprint(plan));

@@ -1,5 +1,6 @@
 /* The tables that libtccrt walks (tcc_tables.h). Equal descriptions are written once, and steps name their buffers, so
  * that a change to one node changes few lines. */
+#include "codegen/cost.h"
 #include "codegen/emit.h"
 #include "lib/escape.h"
 
@@ -39,7 +40,16 @@ static void add_loop(Text *text, const MatmulLoop *loop) {
     text_add(text, "}");
 }
 
-static const char *describe_matmul(Tables *t, const Matmul *mm) {
+static const char *describe_matmul_kernel(Tables *t, const Matmul *mm) {
+    Gemm slot = matmul_gemm(t->plan->graph, mm);
+    const char *initializer = arena_printf(
+        t->arena, "TCC_MATMUL_KERNEL(%s, %s, %s, %d)", slot.dtype == DT_BF16 ? "tcc_bf16" : "tcc_f16",
+        mm->matrices[MM_A].column == 1 ? "true" : "false", mm->matrices[MM_B].column == 1 ? "false" : "true",
+        own_matmul_tile(t->plan->target, &slot, (int)mm->slots.count));
+    return describe(t, "tcc_matmul_kernel", "own_matmul", initializer, NULL);
+}
+
+static const char *describe_matmul(Tables *t, const Matmul *mm, Strategy strategy) {
     const Plan *plan = t->plan;
     Text text = {.arena = t->arena};
     text_add(&text, "{");
@@ -68,7 +78,10 @@ static const char *describe_matmul(Tables *t, const Matmul *mm) {
         text_add(&text, i ? ", " : "");
         add_loop(&text, &mm->loops[i]);
     }
-    text_add(&text, mm->accumulates ? "}, 1}" : "}}");
+    if (strategy == STRATEGY_KERNEL)
+        text_printf(&text, "}, 0, &%s}", describe_matmul_kernel(t, mm));
+    else
+        text_add(&text, mm->accumulates ? "}, 1}" : "}}");
     const char *comment =
         arena_printf(t->arena, "[%lld, %lld] x [%lld, %lld]%s%s", LL(mm->m), LL(mm->k), LL(mm->k), LL(mm->n),
                      mm->batch > 1 ? arena_printf(t->arena, " in a batch of %lld", LL(mm->batch)) : "",
@@ -146,7 +159,7 @@ static void add_matmuls(Tables *t, const Step *step, bool joined) {
         int buffers[MM_OPERANDS];
         for (int i = 0; i < MM_OPERANDS; i++)
             buffers[i] = (*matmul)->holders[i] == NO_NODE ? 0 : t->plan->values[(*matmul)->holders[i]].buffer;
-        const char *what = arena_printf(t->arena, "shapes::%s", describe_matmul(t, *matmul));
+        const char *what = arena_printf(t->arena, "shapes::%s", describe_matmul(t, *matmul, step->strategy));
         add_row(t, plan_node(t->plan, (*matmul)->node)->name, "TCC_STEP_MATMUL", joined, what, buffers, MM_OPERANDS);
         joined = true;
     }

@@ -88,7 +88,7 @@ static void add_value(Text *out, const Plan *plan, int index) {
     text_printf(&line, "%%%d %s = %s", index, node->name, op_table[node->op].name);
     for (int a = 0; a < node->arg_count; a++) text_printf(&line, " %%%d", node->args[a]);
     text_printf(&line, " : %s%s, %s", dtype_name(node->dtype), shape_text(out->arena, &node->shape), made[value->made]);
-    if (value->made == MADE_IN_KERNEL || value->made == MADE_BY_STEP) text_printf(&line, " %d", value->step->id + 1);
+    if (value->step) text_printf(&line, " %d", value->step->id + 1);
     if (value->buffer) text_printf(&line, ", buffer %d as", value->buffer);
     for (int f = 0; value->buffer && f < value->layout->count; f++)
         text_printf(&line, " %lld:%lld", LL(value->layout->factors[f].size), LL(value->layout->factors[f].stride));

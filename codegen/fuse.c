@@ -175,24 +175,44 @@ static void fuse_step(Fusion *f, Step *step) {
     remember_reads(f, step, member);
 }
 
-static void make_nests(Plan *plan) {
-    for (int i = 0; i < plan->graph->nodes.count; i++) {
+static bool is_wanted(const Plan *plan, int node) {
+    const Value *value = &plan->values[node], *second = &plan->values[value->second ? value->second : node];
+    return value->buffer || value->readers || second->buffer || second->readers;
+}
+
+static bool make_nests(Plan *plan) {
+    int library_steps = plan->steps.count;
+    FOR_EACH (step, plan->steps)
+        if ((*step)->kind == STEP_ATTENTION) read_mask_sources(plan, *step);
+    /* Backwards, so that a member which turns out to have no reader is known before its nest is made. */
+    for (int i = plan->graph->nodes.count - 1; i >= 0; i--) {
         const Node *node = plan_node(plan, i);
         bool is_second = node->op == OP_RESULT && is_whole_reduction(plan, node->args[0]);
-        if (plan->values[i].made != MADE_IN_KERNEL || is_second) continue;
+        if (plan->values[i].made != MADE_IN_KERNEL || is_second || !is_wanted(plan, i)) continue;
         Step *step = plan_add_step(plan, STEP_KERNEL, i);
         Nest *nest = nest_for(plan, i);
         vec_push(plan->arena, &step->nests, nest);
     }
-    FOR_EACH (step, plan->steps)
-        if ((*step)->kind == STEP_ATTENTION) read_mask_sources(plan, *step);
-    FOR_EACH (step, plan->steps)
-        FOR_EACH (nest, (*step)->nests) tile_nest(plan, *nest, (TilingRequest){0}, &(*nest)->tiling);
+    for (int first = library_steps, last = plan->steps.count - 1; first < last; first++, last--) {
+        Step *kept = plan->steps.items[first];
+        plan->steps.items[first] = plan->steps.items[last];
+        plan->steps.items[last] = kept;
+    }
+
+    FOR_EACH (step, plan->steps) {
+        const Node *node = plan_node(plan, (*step)->node);
+        const char *fault =
+            (*step)->nests.count ? tile_nest(plan, nest_of(*step), (TilingRequest){0}, &nest_of(*step)->tiling) : NULL;
+        if (fault)
+            return error_at(plan->diag, node->pos, "'%s' does not fit the target %s: %s", node->name,
+                            plan->target->name, fault);
+    }
+    return true;
 }
 
 bool fuse(Plan *plan) {
     choose_members(plan);
-    make_nests(plan);
+    if (!make_nests(plan)) return false;
     settle_steps(plan);
     link_steps(plan);
     if (sort_steps(plan) != plan->steps.count)

@@ -155,9 +155,11 @@ static const char *fit_tiles(Fit *f) {
 static const char *fit_column_strips(Fit *f) {
     set_threads(f, min64(power_of_two(f->vectors), WARP), f->threads);
     f->t->steps = 1;
-    if (f->t->width * f->t->words[SPAN_COLUMN] > MOST_REGISTERS) return "the column totals do not fit in registers";
-    while (!fits(f))
-        if (!fewer_rows_at_once(f)) return "the column totals do not fit in shared memory";
+    while (!fits(f) || f->t->width * f->t->words[SPAN_COLUMN] > MOST_REGISTERS) {
+        if (f->t->width * f->t->words[SPAN_COLUMN] <= MOST_REGISTERS && fewer_rows_at_once(f)) continue;
+        if (f->t->width == 1) return "the column totals do not fit in shared memory";
+        f->t->width /= 2;
+    }
     return NULL;
 }
 

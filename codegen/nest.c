@@ -29,8 +29,9 @@ static void add_walks(Plan *plan, Nest *nest, const Body *body, int member) {
     FOR_EACH (store, body->stores)
         vec_push(plan->arena, &nest->walks,
                  walk_of(WALK_WRITE, store->node, member, store->offset, 0, store->guard != NO_EXPR));
+    const bool *live = live_exprs(body->pool.arena, body);
     FOR_EACH (expr, body->exprs) {
-        if (expr->kind != EXPR_LOAD || expr->node == member) continue;
+        if (expr->kind != EXPR_LOAD || expr->node == member || !live[expr - body->exprs.items]) continue;
         Walk walk = walk_of(WALK_READ, expr->node, member, expr->index, expr->variables, expr->args[0] != NO_EXPR);
         walk.counts = !nest_find(nest, WALK_READ, expr->node);
         plan->values[expr->node].readers += walk.counts;

@@ -113,7 +113,12 @@ static const char *why_not(const Plan *plan, const Node *collective, const SiteS
     if (group_spans_nodes(plan->target, &plan->graph->mesh, &collective->attrs->group)) return "its group spans nodes";
     if (!plan->target->copy_gb_per_s) return "the target has no peer access";
     if (shape->members > MAX_PEERS) return "its group has more than 16 members";
-    return strategy == STRATEGY_KERNEL ? "it is not built yet" : NULL;
+    for (int i = 0; i < shape->count && strategy == STRATEGY_KERNEL; i++) {
+        const Gemm *slot = &shape->slots[i];
+        if (!dtype_is_half(slot->dtype) || shape->wholes[i].result_bytes != 2) return "our matmul is for bf16 and f16";
+        if (slot->k != shape->wholes[i].k) return "the slots add up";
+    }
+    return NULL;
 }
 
 static const char *microseconds(Arena *arena, int64_t ns) {
@@ -127,10 +132,10 @@ static Site choose_strategy(const Plan *plan, const Node *collective, const Site
         site.strategy = (Strategy)(plan->options.overlap - OVERLAP_NONE);
         const char *fault = why_not(plan, collective, shape, site.strategy);
         if (fault)
-            text_printf(&why, "handed to the ring: %s cannot serve, since %s", strategy_name(site.strategy), fault);
+            text_printf(&why, "handed on, as %s cannot serve: %s", strategy_name(site.strategy), fault);
         else
             text_printf(&why, "%s was asked for", strategy_name(site.strategy));
-        if (fault) site.strategy = STRATEGY_RING;
+        if (fault) site.strategy = why_not(plan, collective, shape, STRATEGY_PEER) ? STRATEGY_RING : STRATEGY_PEER;
     } else {
         int64_t best = INT64_MAX;
         for (Strategy strategy = STRATEGY_NONE; strategy <= STRATEGY_KERNEL; strategy++) {

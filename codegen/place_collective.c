@@ -87,18 +87,34 @@ static void place_peer_sum(Plan *plan, int index, const Operand *source) {
     value->made = MADE_IN_KERNEL;
 }
 
+static const char *obstacle_to_kernel(const Matmul *mm) {
+    if (mm->loop_count) return "the matmul takes several calls for each slot";
+    if (!mm->slots.strides[MM_D]) return "the slots add up";
+    int64_t moves = 0;
+    for (int operand = MM_A; operand <= MM_D; operand++) {
+        const Matrix *matrix = &mm->matrices[operand];
+        moves |= matrix->offset | max64(matrix->row, matrix->column) | matrix->batch | mm->slots.strides[operand];
+    }
+    return moves % 8 || mm->m == 1 || mm->n == 1 || mm->k == 1 ? "an operand's rows are not aligned to 16 bytes" : NULL;
+}
+
+static void hand_on(Plan *plan, Step *step, Strategy to, const char *fault) {
+    step->site->why =
+        arena_printf(plan->arena, "handed on, as %s cannot serve: %s", strategy_name(step->strategy), fault);
+    step->strategy = to;
+}
+
 void share_destinations(Plan *plan, Step *step) {
     step->strategy = step->kind == STEP_COLLECTIVE_MATMUL ? step->site->strategy : step->strategy;
     if (step->kind != STEP_COLLECTIVE_MATMUL || step->strategy <= STRATEGY_RING) return;
-    const char *fault = NULL;
-    FOR_EACH (collective, step->collectives)
-        if (!can_share(plan, collective->node)) fault = "peers cannot write to an output";
-    if (fault) {
-        step->site->why = arena_printf(plan->arena, "handed to the ring: %s cannot serve, since %s",
-                                       strategy_name(step->strategy), fault);
-        step->strategy = STRATEGY_RING;
+    FOR_EACH (collective, step->collectives) {
+        if (can_share(plan, collective->node)) continue;
+        hand_on(plan, step, STRATEGY_RING, "peers cannot write to an output");
         return;
     }
+    FOR_EACH (matmul, step->matmuls)
+        if (step->strategy == STRATEGY_KERNEL && obstacle_to_kernel(*matmul))
+            hand_on(plan, step, STRATEGY_PEER, obstacle_to_kernel(*matmul));
     FOR_EACH (collective, step->collectives) share(plan, collective->node);
 }
 

@@ -47,14 +47,16 @@ static bool same_orientation(const Tiling *a, const Tiling *b) {
 
 static void retile(const Plan *plan, Nest *nest, TilingRequest request) {
     Tiling tiling;
-    if (!tile_nest(plan, nest, request, &tiling) && same_orientation(&tiling, &nest->tiling)) nest->tiling = tiling;
+    if (!tile_nest(plan, nest, request, &tiling) && same_orientation(&tiling, &nest->tiling) &&
+        tiling.width == request.width)
+        nest->tiling = tiling;
 }
 
 /* Returns false, and leaves the nest alone, if it has no tiling with this many threads. */
 static bool split_nest(Plan *plan, Nest *nest, int threads) {
-    Tiling first;
+    Tiling first = nest->tiling; /* fusion's own, if any number of threads will do */
     TilingRequest request = {.threads = threads};
-    if (tile_nest(plan, nest, request, &first) || (threads && first.second_launch)) return false;
+    if (threads && (tile_nest(plan, nest, request, &first) || first.second_launch)) return false;
     nest->tiling = first;
     Body *body = nest->body = build_body(plan->arena, plan, nest, &first);
     for (request.width = widest_access(body, plan, first.width);; request.width /= 2) {
@@ -155,10 +157,7 @@ static void share_launches(Plan *plan) {
 
 bool split(Plan *plan) {
     FOR_EACH (step, plan->steps)
-        FOR_EACH (nest, (*step)->nests)
-            if (!split_nest(plan, *nest, 0))
-                return error_at(plan->diag, plan_node(plan, (*step)->node)->pos, "no tiling of '%s' fits the target %s",
-                                plan_node(plan, (*step)->node)->name, plan->target->name);
+        FOR_EACH (nest, (*step)->nests) split_nest(plan, *nest, 0);
     if (!plan->options.unoptimised) share_launches(plan);
     return true;
 }

@@ -96,6 +96,7 @@ static bool take_counts(Execution *execution, const int64_t *c) {
     execution->measured =
         (Measured){c[COUNTED_LAUNCHES], c[COUNTED_MATMULS], c[COUNTED_KERNEL_BYTES], c[COUNTED_SENT], efficiency};
     execution->counted = true;
+    if (execution->command->dry) planned.kernels -= planned.matmul_kernels;
     return execution->matches_plan = c[COUNTED_LAUNCHES] == planned.kernels && c[COUNTED_SENT] == planned.bytes_sent;
 }
 
