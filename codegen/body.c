@@ -378,19 +378,13 @@ static int unrolled_at(Builder *b, int index, const Point *at, int guard) {
     return accumulator;
 }
 
-/* In the members' order, so that all get the same bits. */
 static int peer_sum_at(Builder *b, const Node *node, const Point *at) {
-    int source = node->args[0], total = NO_EXPR;
-    for (int member = 0; member < node->attrs->group.size; member++) {
-        Expr expr = expr_of(EXPR_LOAD, node->dtype, NO_EXPR, NO_EXPR, NO_EXPR);
-        expr.node = b->plan->values[source].held_by;
-        expr.index = offset_of(b, source, at);
-        expr.constant.i = member + 1;
-        expr.variables = b->tiling ? 1u << VAR_COLUMN : 0; /* one thread fetches it, not a whole row's */
-        int addend = add(b, expr);
-        total = member ? operate(b, op_of_reduce(node->attrs->reduce), node->dtype, total, addend, NO_EXPR) : addend;
-    }
-    return total;
+    Expr expr = expr_of(EXPR_LOAD, node->dtype, NO_EXPR, NO_EXPR, NO_EXPR);
+    expr.node = b->plan->values[node->args[0]].held_by;
+    expr.index = offset_of(b, node->args[0], at);
+    expr.constant.i = node->attrs->group.size;
+    expr.variables = b->tiling ? 1u << VAR_COLUMN : 0; /* one thread fetches it, not a whole row's */
+    return add(b, expr);
 }
 
 static int result_of(Builder *b, int node, int accumulator) {

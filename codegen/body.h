@@ -10,7 +10,7 @@ typedef enum {
     EXPR_CONSTANT,
     EXPR_INDEX,   /* `index` as a number */
     EXPR_INSIDE,  /* index >= 0, or the opposite if `constant` is set */
-    EXPR_LOAD,    /* (guard): `node` at `index`, or 0 if the guard is false; on member `constant` - 1, if set */
+    EXPR_LOAD,    /* (guard): `node` at `index`, or 0 if the guard is false; summed over `constant` peers, if set */
     EXPR_OP,      /* an elementwise op */
     EXPR_CONVERT, /* (x) to the type in which `dtype` is computed */
     EXPR_ROUND,   /* (x) to `dtype` */

@@ -7,7 +7,8 @@
 uint64_t interface_fingerprint(const Plan *plan);
 void emit_declarations(Text *out, const Plan *plan); /* the header, within its guard */
 void emit_signature(Text *out, const Plan *plan);
-void emit_stages(Text *out, const Plan *plan); /* the kernels, and every table up to `stages` */
+/* The kernels, and every table up to `stages`. Returns the fingerprint of the tables. */
+uint64_t emit_stages(Text *out, const Plan *plan);
 const char *axes_initializer(Arena *arena, const AxisList *axes);
 const char *dtype_constant(Dtype dtype);
 

@@ -117,16 +117,18 @@ static const char *op_text(Writer *w, const Expr *expr) {
     return text_string(&text);
 }
 
-const char *load_arguments(Writer *w, const Expr *load, const char *width, const char *column) {
+const char *load_call(Writer *w, const Expr *load, int width, const char *column) {
     const char *pointer = node_parameter(w, load->node, false), *offset = index_text(w, load->index, column);
-    if (!load->constant.i) return phrase(w, "%s(&%s[%s])", width, pointer, offset);
-    return phrase(w, "_coherent%s(&tcc_peer<%s>(peers, %d)[%s])", width, storage_type(load->dtype),
-                  (int)load->constant.i - 1, offset);
+    if (!load->constant.i)
+        return phrase(w, "%s(&%s[%s])", width ? phrase(w, "tcc_load<%d>", width) : "tcc_get", pointer, offset);
+    const char *sum = phrase(w, "tcc_sum_over_peers<%s, %d, %d>(peers, %s)", storage_type(load->dtype),
+                             width ? width : 1, (int)load->constant.i, offset);
+    return width ? sum : phrase(w, "tcc_only_element(%s)", sum);
 }
 
 static const char *load_text(Writer *w, int index, const char *column) {
     const Expr *expr = &w->body->exprs.items[index];
-    const char *get = phrase(w, "tcc_get%s", load_arguments(w, expr, "", column));
+    const char *get = load_call(w, expr, 0, column);
     const char *guard = expr->args[0] == NO_EXPR ? NULL : expr_text(w, expr->args[0]);
     if (w->live && level_of(w, index) == LEVEL_ROW) guard = guard ? phrase(w, "%s && %s", w->live, guard) : w->live;
     return guard ? phrase(w, "%s ? %s : 0", guard, get) : get;

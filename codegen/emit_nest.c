@@ -81,7 +81,7 @@ static void close_steps(Writer *w, int depth) {
 }
 
 static const char *vector_from_memory(Writer *w, const Expr *expr) {
-    const char *load = phrase(w, "tcc_load%s", load_arguments(w, expr, phrase(w, "<%d>", w->tiling->width), "column"));
+    const char *load = load_call(w, expr, w->tiling->width, "column");
     if (expr->args[0] == NO_EXPR) return load;
     return phrase(w, "%s ? %s : tcc_pack<%s, %d>()", expr_text(w, expr->args[0]), load, storage_type(expr->dtype),
                   w->tiling->width);

@@ -51,11 +51,12 @@ void print_cuda(Text *out, const Plan *plan, const char *header_name) {
         out, "static_assert(%s_FINGERPRINT == 0x%016llxull, \"the header is from another version of the graph\");\n\n",
         name, (unsigned long long)interface_fingerprint(plan));
     text_add(out, "namespace {\n\n");
-    emit_stages(out, plan);
+    uint64_t fingerprint = emit_stages(out, plan);
     emit_signature(out, plan);
     text_printf(
         out,
-        "\nextern \"C\" const tcc_program %s_program = {\n    1, %s_FINGERPRINT, &%s_signature, %d, %d, stages};\n",
-        name, name, name, least_arch(plan), plan->stage_count);
+        "\nextern \"C\" const tcc_program %s_program = {\n    1, 0x%016llxull, &%s_signature, %d, %d, stages, %d};\n",
+        name, (unsigned long long)fingerprint, name, least_arch(plan), plan->stage_count,
+        plan->options.multimem && plan->target->multimem);
     add_functions(out, name);
 }

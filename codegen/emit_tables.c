@@ -279,11 +279,13 @@ static void add_kernel(Tables *t, Text *out, const Kernel *kernel) {
         int buffer = t->plan->values[t->plan->values[sum->args[0]].held_by].buffer, position = 0;
         while (launch->buffers[position] != buffer) position++;
         text_printf(out, ", &shapes::%s, %d", describe_group(t, sum), position);
+    } else {
+        text_add(out, ", nullptr, 0");
     }
-    text_add(out, "};\n\n");
+    text_printf(out, ", 0x%08x};\n\n", (unsigned)hash_bytes(kernel->text, strlen(kernel->text)));
 }
 
-void emit_stages(Text *out, const Plan *plan) {
+uint64_t emit_stages(Text *out, const Plan *plan) {
     Arena arena = {0};
     Tables t = {
         &arena, plan, {.arena = &arena}, .described = {.arena = &arena}, .description_names = {.arena = &arena}};
@@ -298,5 +300,14 @@ void emit_stages(Text *out, const Plan *plan) {
     text_append(out, stages.data, stages.length);
     text_add(out, "/* buffers, steps, and the bytes of workspace, of symmetric memory and of counters */\n");
     text_printf(out, "const tcc_stage stages[] = {\n%s};\n\n", text_string(&list));
+    /* Without the kernels' names, which their own fingerprints cover. */
+    Text tables = t.descriptions;
+    for (const char *at = text_string(&stages), *name; *at; at = name + strcspn(name, ",")) {
+        name = strstr(at, "&kernels::");
+        if (!name) name = at + strlen(at);
+        text_append(&tables, at, (size_t)(name - at));
+    }
+    uint64_t fingerprint = hash_bytes(tables.data, tables.length) ^ interface_fingerprint(plan);
     arena_free(&arena);
+    return fingerprint;
 }

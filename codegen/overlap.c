@@ -326,7 +326,9 @@ static void choose_for_reduction(Plan *plan, int index) {
     Value *value = &plan->values[index];
     SiteShape shape = shape_for(plan, node, false);
     Overlap asked = plan->options.overlap;
-    if (asked == OVERLAP_RING || why_not(plan, node, &shape, STRATEGY_PEER) || !dtype_is_float(node->dtype)) return;
+    if (asked == OVERLAP_RING || why_not(plan, node, &shape, STRATEGY_PEER) || !dtype_is_float(node->dtype) ||
+        node->attrs->reduce != REDUCE_SUM)
+        return;
     Text why = {.arena = plan->arena};
     int64_t best = INT64_MAX;
     for (Strategy strategy = STRATEGY_NONE; strategy <= STRATEGY_KERNEL; strategy++) {

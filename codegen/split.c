@@ -128,14 +128,21 @@ static bool try_ride(Plan *plan, Step *rider, Step *host) {
     return true;
 }
 
+/* It waits for its peers, or it overwrites an input and must be free to go after all who read that. */
+static bool keeps_its_launch(const Plan *plan, const Step *step) {
+    return step->peer_sum || (plan->values[step->node].alone && node_class(plan_node(plan, step->node)) == CLASS_VIEW);
+}
+
 /* Large hosts come first, since their launches are needed anyway. */
 static void find_host(Plan *plan, const StepVec *kernels, int index, bool small_host) {
     Step *rider = kernels->items[index];
-    if (rider->merged_into || rider->nests.count > 1 || rider->peer_sum || !is_small(plan, rider)) return;
+    if (rider->merged_into || rider->nests.count > 1 || keeps_its_launch(plan, rider) || !is_small(plan, rider)) return;
     for (int tried = 2; tried < 2 * SEARCHED_NEIGHBOURS + 2; tried++) {
         int at = tried % 2 ? index + tried / 2 : index - tried / 2;
         Step *host = at >= 0 && at < kernels->count ? merged_step(kernels->items[at]) : NULL;
-        if (host && !host->peer_sum && (small_host || !is_small(plan, host)) && try_ride(plan, rider, host)) return;
+        if (host && !keeps_its_launch(plan, host) && (small_host || !is_small(plan, host)) &&
+            try_ride(plan, rider, host))
+            return;
     }
 }
 

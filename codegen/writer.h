@@ -52,8 +52,8 @@ void begin_nest(Writer *w, const Nest *nest);
 void begin_body(Writer *w, const Body *body, int64_t largest_count); /* which the index type must hold too */
 const char *index_text(Writer *w, const Index *index, const char *column);
 const char *expr_text(Writer *w, int expr);
-/* What follows "tcc_load" or "tcc_get" in a load; `width` is "<8>" or "". */
-const char *load_arguments(Writer *w, const Expr *load, const char *width, const char *column);
+/* A pack of `width` elements, or with 0 one computed value. */
+const char *load_call(Writer *w, const Expr *load, int width, const char *column);
 const char *accumulator_type(Writer *w, int node);
 const char *addend_text(Writer *w, const char *accumulator, int value, int mask, int position);
 typedef enum { LEVEL_KERNEL, LEVEL_ROW, LEVEL_VECTOR, LEVEL_LANE } Level;

@@ -102,10 +102,20 @@ static tcc_status prepare_memory(tcc_plan *plan) {
     return tcc_allocate_buffers(plan);
 }
 
+static uint64_t whole_fingerprint(const tcc_program *program) {
+    uint64_t hash = program->fingerprint;
+    for (const tcc_stage *stage = program->stages; stage < program->stages + program->stage_count; stage++)
+        for (int i = 0; i < stage->step_count; i++)
+            if (stage->steps[i].kind == TCC_STEP_KERNEL)
+                hash = (hash ^ ((const tcc_kernel *)stage->steps[i].what)->fingerprint) * 0x100000001b3u;
+    return hash;
+}
+
 static tcc_status agree_on_program(tcc_plan *plan, tcc_status status) {
     uint64_t *all = calloc((size_t)plan->ranks, sizeof *all);
     TRY_HOST_MEMORY(all);
-    status = tcc_agree(plan, status, &plan->program->fingerprint, all, sizeof *all);
+    uint64_t fingerprint = whole_fingerprint(plan->program);
+    status = tcc_agree(plan, status, &fingerprint, all, sizeof *all);
     for (int rank = 1; rank < plan->ranks && !status; rank++)
         if (all[rank] != all[0])
             status = tcc_fail(TCC_ERROR_MISMATCH,

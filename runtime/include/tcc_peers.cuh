@@ -24,6 +24,21 @@ template <class T> TCC_INLINE tcc_pack<T, 16 / sizeof(T)> tcc_sum_in_switch(cons
     return pack;
 }
 
+/* The same for N elements, with or without the switch. The members are added in order, so all get the same bits. */
+template <class T, int N, int MEMBERS> TCC_INLINE tcc_pack<T, N> tcc_sum_over_peers(const tcc_peers &peers, int64_t i) {
+    if constexpr (N * sizeof(T) == 16)
+        if (peers.multicast) return tcc_sum_in_switch<T>(peers, i);
+    float total[N], addend[N];
+    tcc_unpack(tcc_load_coherent<N>(tcc_peer<T>(peers, 0) + i), total);
+#pragma unroll
+    for (int member = 1; member < MEMBERS; member++) {
+        tcc_unpack(tcc_load_coherent<N>(tcc_peer<T>(peers, member) + i), addend);
+#pragma unroll
+        for (int lane = 0; lane < N; lane++) total[lane] += addend[lane];
+    }
+    return tcc_repack<T>(total);
+}
+
 TCC_INLINE int tcc_flag_index(const tcc_peers &peers, int row, int member) {
     return TCC_FLAG_ROWS + row * peers.size + member;
 }

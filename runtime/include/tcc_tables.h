@@ -74,6 +74,7 @@ typedef struct {
      * `peer_buffer`, which is TCC_SYMMETRIC and not written. tcc_peers.cuh says how. */
     const tcc_group *group;
     int peer_buffer;
+    uint32_t fingerprint; /* of its text; kept here so that a change to one kernel changes no other line */
 } tcc_kernel;
 
 /* In elements. One of `row` and `column` is 1; the other is the leading dim. */
@@ -214,7 +215,7 @@ typedef struct {
 
 typedef struct {
     int tables_version;
-    uint64_t fingerprint; /* of the whole program: all ranks must have the same */
+    uint64_t fingerprint; /* of the tables. With the kernels' own, it must be the same on all ranks */
     const tcc_signature *signature;
     int arch; /* the least that the program needs: 80, 89, 90 */
     int stage_count;
