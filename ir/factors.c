@@ -149,14 +149,30 @@ static void reads_own_part(Draft *draft) {
         use(draft, 0, dim, new_factor(draft, shape_at(draft, 0)->dims[dim], FACTOR_SUMMED));
 }
 
-static void slice(Draft *draft) {
+static void dynamic_slice(Draft *draft) {
     beside_dim(draft);
     reads_own_part(draft);
 }
 
+static void shifting(Draft *draft) {
+    int dim = draft->node->attrs->dim;
+    beside_dim(draft);
+    draft->factors[dim].kind = FACTOR_SHIFTED;
+    for (int i = RESULT; i < draft->node->arg_count; i++) use(draft, i, dim, dim);
+}
+
+/* A few rows are summed from those who have them, since they are seldom wanted sharded. */
+static void slice(Draft *draft) {
+    int dim = draft->node->attrs->dim;
+    if (draft->node->attrs->step == 1 && draft->node->shape.dims[dim] > max64(shape_at(draft, 0)->dims[dim] / 64, 1))
+        shifting(draft);
+    else
+        dynamic_slice(draft);
+}
+
 static void gather(Draft *draft) {
     int dim = draft->node->attrs->dim;
-    slice(draft);
+    dynamic_slice(draft);
     use(draft, 1, dim, dim);
     use(draft, RESULT, dim, dim);
 }
@@ -230,11 +246,21 @@ static void attention(Draft *draft) {
 }
 
 static void (*const by_op[OP_COUNT])(Draft *) = {
-    [OP_INPUT] = pinned,        [OP_RESHAPE] = reshape,       [OP_TRANSPOSE] = transpose,
-    [OP_EXPAND] = broadcasting, [OP_SLICE] = slice,           [OP_CONCAT] = beside_dim,
-    [OP_PAD] = beside_dim,      [OP_DYNAMIC_SLICE] = slice,   [OP_DYNAMIC_UPDATE] = update,
-    [OP_TAKE] = take,           [OP_INDEX_ADD] = index_add,   [OP_GATHER] = gather,
-    [OP_SCATTER] = update,      [OP_MICROBATCH] = beside_dim, [OP_ACCUMULATE] = broadcasting,
+    [OP_INPUT] = pinned,
+    [OP_RESHAPE] = reshape,
+    [OP_TRANSPOSE] = transpose,
+    [OP_EXPAND] = broadcasting,
+    [OP_SLICE] = slice,
+    [OP_CONCAT] = shifting,
+    [OP_PAD] = shifting,
+    [OP_DYNAMIC_SLICE] = dynamic_slice,
+    [OP_DYNAMIC_UPDATE] = update,
+    [OP_TAKE] = take,
+    [OP_INDEX_ADD] = index_add,
+    [OP_GATHER] = gather,
+    [OP_SCATTER] = update,
+    [OP_MICROBATCH] = beside_dim,
+    [OP_ACCUMULATE] = broadcasting,
     [OP_COLLECT] = beside_dim,
 };
 

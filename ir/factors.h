@@ -11,6 +11,7 @@ typedef enum {
     FACTOR_PARALLEL, /* the result has it */
     FACTOR_SUMMED,   /* cut, it leaves a pending sum */
     FACTOR_COMBINED, /* cut, the node combines a few numbers across ranks itself */
+    FACTOR_SHIFTED,  /* each operand has its own even blocks, and the node exchanges the rows that change hands */
 } FactorKind;
 
 typedef struct {
@@ -52,6 +53,7 @@ typedef struct Shardings {
     Rule *rules;             /* by node */
     Label *labels[MAX_AXES]; /* by node; NULL for an axis that does nothing */
     AxisSet settled;         /* the axes whose labels are final, and which other labels must agree with */
+    bool over_time;          /* the one axis is that of microbatches, which cannot exchange rows */
 } Shardings;
 
 Shardings *shardings_begin(Arena *arena, const Graph *graph);
@@ -83,5 +85,7 @@ Sharding sharding_under(const Shardings *shardings, int node, int operand);
 
 /* A reshape that both merges and splits a run of dims becomes two, so that a reshard can stand between them. */
 Graph *split_reshapes(Arena *arena, const Graph *graph);
+/* The graph with key and value heads repeated where these labels leave ranks idle in attention; NULL if none do. */
+Graph *repeat_key_heads(Arena *arena, const Shardings *shardings);
 
 #endif

@@ -33,6 +33,8 @@ static Role cut_role(const Shardings *shardings, int index, int axis, const Labe
         if (dims[d].factor != label->dim) continue;
         role.kind = ROLE_UNKNOWN;
         int64_t stride = label->stride, unit = label->unit, inner = dims[d].inner;
+        if (shardings->rules[index].factors[label->dim].kind == FACTOR_SHIFTED)
+            stride = ceil_div(shape->dims[d], graph->mesh.axes[axis].size);
         if (inner > 1) {
             if (stride % inner || unit % inner) continue;
             stride /= inner;
@@ -67,11 +69,13 @@ static bool cut_fits(const Shardings *shardings, int index, int axis, const Labe
     const Node *node = graph_node(shardings->graph, index);
     const Factor *factor = &shardings->rules[index].factors[label->dim];
     if (label->unit && node->op == OP_ARGMAX && factor->kind == FACTOR_COMBINED) return false; /* ties go by order */
+    bool shifts = factor->kind == FACTOR_SHIFTED;
+    if (shifts && (label->unit || shardings->over_time)) return false;
     Cut cut = cut_of(shardings, axis, label);
     for (int other = 0; other < shardings->graph->mesh.count; other++) {
         if (!(shardings->settled >> other & 1) || shardings->labels[other][index].kind != ROLE_CUT) continue;
         Cut theirs = cut_of(shardings, other, &shardings->labels[other][index]);
-        if (!cuts_nest(&cut, &theirs)) return false;
+        if (!cuts_nest(&cut, &theirs) || (shifts && theirs.dim == cut.dim)) return false;
     }
     for (int i = RESULT; i < node->arg_count && factor->grain > 1; i++)
         if (cut_role(shardings, index, axis, label, i).kind == ROLE_UNKNOWN) return false;
@@ -91,6 +95,8 @@ bool label_for(const Shardings *shardings, int index, int axis, int operand, con
     label->dim = (int16_t)dim->factor;
     label->stride = role->stride * dim->inner;
     label->unit = role->unit * dim->inner;
+    const Factor *factor = &shardings->rules[index].factors[dim->factor];
+    if (factor->kind == FACTOR_SHIFTED) label->stride = ceil_div(factor->size, shardings->graph->mesh.axes[axis].size);
     Role back = cut_role(shardings, index, axis, label, operand);
     return role_equal(&back, role) && cut_fits(shardings, index, axis, label);
 }
@@ -103,12 +109,15 @@ static bool has_factor(const Shardings *shardings, int index, int factor) {
     return false;
 }
 
+/* No annotation asks for such a cut, so it gives way even to axes that are not settled. */
 bool even_label(const Shardings *shardings, int index, int axis, int factor, Label *label) {
     const Factor *own = &shardings->rules[index].factors[factor];
     int64_t room = own->size, parts = shardings->graph->mesh.axes[axis].size;
     for (int other = 0; other < shardings->graph->mesh.count; other++) {
-        const Label *theirs = shardings->settled >> other & 1 ? &shardings->labels[other][index] : NULL;
-        if (theirs && theirs->kind == ROLE_CUT && theirs->dim == factor) room = min64(room, theirs->stride);
+        const Label *theirs = other != axis && shardings->labels[other] ? &shardings->labels[other][index] : NULL;
+        if (!theirs || theirs->kind != ROLE_CUT || theirs->dim != factor) continue;
+        if (theirs->stride % parts) return false;
+        room = min64(room, theirs->stride);
     }
     *label = (Label){.stride = round_up(ceil_div(room, parts), own->grain), .dim = (int16_t)factor, .kind = ROLE_CUT};
     return label->stride < room && has_factor(shardings, index, factor) && cut_fits(shardings, index, axis, label);

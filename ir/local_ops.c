@@ -152,8 +152,43 @@ static int window(Local *l, int64_t length) {
     return own_index(l, build_binary(b, OP_ADD, i, start));
 }
 
+static int with_pad_value(Local *l, int x, const Sharding *cuts) {
+    Builder *b = l->b;
+    const Attrs *attrs = l->node->attrs;
+    int64_t size = l->node->shape.dims[attrs->dim];
+    int i = build_iota(b, index_dtype(cuts, attrs->dim, size), SHAPE(l->shape.dims[attrs->dim]), 0);
+    i = build_along(b, global_index(l->p, i, cuts, attrs->dim, size), attrs->dim, l->shape.rank);
+    int begun = build_with_integer(b, OP_GE, i, attrs->start);
+    int inside = build_binary(b, OP_AND, begun,
+                              build_with_integer(b, OP_LT, i, attrs->start + whole_shape(l, 0)->dims[attrs->dim]));
+    Attrs fill = {.value = attrs->value, .literal = dtype_is_half(l->node->dtype)};
+    return build_where(b, inside, x, build_node(b, OP_CONSTANT, l->node->dtype, (Shape){0}, 0, NULL, &fill));
+}
+
+/* A slice, pad or concat. */
+static int shifting(Local *l) {
+    const Node *node = l->node;
+    int dim = node->attrs->dim;
+    Sharding result = sharding_at(l, RESULT), cuts = sharding_on(&result, 1u << dim);
+    if (!cuts.count) return as_it_is(l);
+    Piece *pieces = arena_array(l->p->scratch, Piece, node->arg_count);
+    int64_t place = node->op == OP_PAD ? node->attrs->start : 0;
+    for (int i = 0; i < node->arg_count; place += pieces[i++].count) {
+        int64_t size = whole_shape(l, i)->dims[dim];
+        pieces[i] = node->op == OP_SLICE ? (Piece){l->args[i], node->attrs->start, node->shape.dims[dim], 0, false}
+                                         : (Piece){l->args[i], 0, size, place, size == 1};
+    }
+    const char *why = arena_printf(l->p->scratch, "the %s '%s' moves rows along a sharded dim of %s (from line %d)",
+                                   op_table[node->op].name, node->name,
+                                   sharding_text(l->p->scratch, &l->b->graph->mesh, &result, &node->shape),
+                                   l->shardings->labels[cuts.cuts[0].axis][l->index].line);
+    int x = shift_rows(l->p, pieces, node->arg_count, &cuts.cuts[0], why);
+    return node->op == OP_PAD ? with_pad_value(l, x, &cuts) : x;
+}
+
 static int slice(Local *l) {
     int dim = l->node->attrs->dim;
+    if (l->shardings->rules[l->index].factors[dim].kind == FACTOR_SHIFTED) return shifting(l);
     return cuts_own_dim(l) ? build_take(l->b, l->args[0], window(l, l->shape.dims[dim]), dim) : as_it_is(l);
 }
 
@@ -238,10 +273,19 @@ static int attention(Local *l) {
 }
 
 static int (*const by_op[OP_COUNT])(Local *) = {
-    [OP_SLICE] = slice,         [OP_DYNAMIC_SLICE] = slice,  [OP_DYNAMIC_UPDATE] = dynamic_update,
-    [OP_TAKE] = indexed,        [OP_INDEX_ADD] = indexed,    [OP_GATHER] = indexed,
-    [OP_SCATTER] = indexed,     [OP_CONTRACT] = contraction, [OP_ATTEND] = attention,
-    [OP_ATTEND_DQ] = attention, [OP_ATTEND_DKV] = attention,
+    [OP_SLICE] = slice,
+    [OP_PAD] = shifting,
+    [OP_CONCAT] = shifting,
+    [OP_DYNAMIC_SLICE] = slice,
+    [OP_DYNAMIC_UPDATE] = dynamic_update,
+    [OP_TAKE] = indexed,
+    [OP_INDEX_ADD] = indexed,
+    [OP_GATHER] = indexed,
+    [OP_SCATTER] = indexed,
+    [OP_CONTRACT] = contraction,
+    [OP_ATTEND] = attention,
+    [OP_ATTEND_DQ] = attention,
+    [OP_ATTEND_DKV] = attention,
 };
 
 LocalResults local_op(Partitioner *p, const Shardings *shardings, int index, int *args) {

@@ -129,6 +129,7 @@ Graph *cut_microbatches(PassContext *context, const Graph *given) {
     Cutter cutter = {.context = context, .graph = over_time(context->arena, given)};
     cutter.shardings = shardings_begin(context->arena, cutter.graph);
     cutter.shardings->labels[0] = arena_array(context->arena, Label, count);
+    cutter.shardings->over_time = true;
     cutter.roles = arena_array(context->arena, Role, count);
     cutter.is_late = arena_array(context->arena, bool, count);
     if (given->pipeline.microbatches > 1 && !cut_inputs(&cutter, given)) return NULL;

@@ -57,6 +57,16 @@ int exchange_dim(Partitioner *p, int x, int dim, int64_t size, const Sharding *f
 /* Blocks that only change hands: the two have the same cuts, with the axes in another order. */
 int permute_blocks(Partitioner *p, int x, const Sharding *from, const Sharding *to, const char *why);
 
+/* Rows [start, start + count) of an operand along some dim, which become those from `place` on. */
+typedef struct {
+    int x;
+    int64_t start, count, place;
+    bool is_whole; /* else x is a block of an even cut */
+} Piece;
+
+/* This rank's block of the pieces put together, under a cut into even blocks. */
+int shift_rows(Partitioner *p, const Piece *pieces, int count, const Cut *cut, const char *why);
+
 /* local_ops.c: a node's work on blocks. `args` are its operands, each sharded as its labels ask. */
 typedef struct {
     int first, second; /* second is NO_NODE if it is simply the first's second result */

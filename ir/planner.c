@@ -196,6 +196,7 @@ static int64_t node_ns(const Planner *planner, int index, const Label *label) {
     int64_t parts = planner->graph->mesh.axes[planner->axis].size;
     int64_t block = min64(ceil_div(factor->size, label->stride * parts) * label->stride, factor->size);
     ns += site->work_ns * (1024 * block / factor->size) / 1024;
+    if (factor->kind == FACTOR_SHIFTED) return ns + site->move_ns;
     return factor->kind == FACTOR_COMBINED ? ns + site->combine_ns : ns;
 }
 
@@ -274,4 +275,11 @@ int64_t planner_overhead_ns(const Planner *planner) {
         ns += site->cost_ns + node_ns(planner, i, &planner->labels[i]) - site->work_ns / parts;
     }
     return ns;
+}
+
+int64_t planner_matmul_ns(const Planner *planner) {
+    int64_t ns = 0;
+    for (int i = 0; i < planner->graph->nodes.count; i++)
+        if (graph_node(planner->graph, i)->op == OP_CONTRACT) ns += planner->sites[i].work_ns;
+    return ns / planner->graph->mesh.axes[planner->axis].size;
 }

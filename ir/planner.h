@@ -61,6 +61,8 @@ void planner_reset(Planner *planner);
 int64_t planner_relabel(Planner *planner, int node, Label label);
 /* Communication, and work that ranks repeat. */
 int64_t planner_overhead_ns(const Planner *planner);
+/* The matmuls' own time, if the axis shares it out evenly. */
+int64_t planner_matmul_ns(const Planner *planner);
 
 /* Labels every node, spreading cuts from the pinned ones. Returns whether a weight's cut met another in a matmul. */
 bool spread_labels(Planner *planner, bool gather_weights);

@@ -2,9 +2,9 @@
  *
  * Each axis is planned by itself: cuts spread from the annotations (spread.c), and then the reshards between them move
  * to where they are cheapest (improve.c). Where a weight's cut meets an activation's in a matmul, the axis is planned
- * twice, keeping the weights and gathering them, and gathering has to be a fifth cheaper to win. That is what tells a
- * tensor-parallel axis from one of fully sharded weights. An axis's costs depend on how the others cut the tensors, so
- * with several axes a rough round goes first. */
+ * twice, keeping the weights and gathering them. Gathering wins if it halves the communication, or makes that and the
+ * matmuls together a fifth faster. That is what tells a tensor-parallel axis from one of fully sharded weights. An
+ * axis's costs depend on how the others cut the tensors, so with several axes a rough round goes first. */
 #include "ir/pipeline.h"
 #include "ir/planner.h"
 #include "lib/map.h"
@@ -39,7 +39,7 @@ static void plan_axis(Planner *planner, int axis, bool roughly) {
     spread_labels(planner, true);
     if (!roughly) improve_labels(planner);
     int64_t gathering = planner_overhead_ns(planner);
-    bool gathers = gathering < keeping - keeping / 5;
+    bool gathers = gathering < keeping / 2 || keeping - gathering > (keeping + planner_matmul_ns(planner)) / 5;
     if (!gathers) memcpy(*labels, kept, bytes);
     if (!roughly && planner->context->notes)
         text_printf(
@@ -108,24 +108,36 @@ static void note_shardings(const PassContext *context, Arena *scratch, const Gra
     }
 }
 
+static void plan_axes(PassContext *context, const Graph *graph, AxisList axes) {
+    Arena scratch = {0};
+    context->shardings = shardings_begin(context->arena, graph);
+    Planner planner = planner_begin(context, &scratch, context->shardings);
+    for (int i = 0; i < axes.count && axes.count > 1; i++) plan_axis(&planner, axes.axes[i], true);
+    for (int i = 0; i < axes.count; i++) {
+        plan_axis(&planner, axes.axes[i], false);
+        context->shardings->settled |= 1u << axes.axes[i];
+    }
+    if (context->notes) note_shardings(context, &scratch, graph);
+    arena_free(&scratch);
+}
+
 Graph *propagate(PassContext *context, const Graph *given) {
     context->shardings = NULL;
     if (given->manual) return (Graph *)given;
-    if (given->pipeline.enabled && !(given = cut_microbatches(context, given))) return NULL;
+    if (given->pipeline.enabled) given = cut_microbatches(context, given);
+    if (!given) return NULL;
     Graph *graph = split_reshapes(context->arena, given);
     settle_bound_inputs(context, graph);
     AxisList axes = annotated_axes(graph);
     if (axes.count) {
-        Arena scratch = {0};
-        context->shardings = shardings_begin(context->arena, graph);
-        Planner planner = planner_begin(context, &scratch, context->shardings);
-        for (int i = 1; i < axes.count; i++) plan_axis(&planner, axes.axes[i], true);
-        for (int i = 0; i < axes.count; i++) {
-            plan_axis(&planner, axes.axes[i], false);
-            context->shardings->settled |= 1u << axes.axes[i];
+        size_t noted = context->notes ? context->notes->length : 0;
+        plan_axes(context, graph, axes);
+        const Graph *repeated = repeat_key_heads(context->arena, context->shardings);
+        if (repeated) {
+            if (context->notes && context->notes->data) context->notes->data[context->notes->length = noted] = 0;
+            graph = simplify(context, repeated);
+            plan_axes(context, graph, axes);
         }
-        if (context->notes) note_shardings(context, &scratch, graph);
-        arena_free(&scratch);
     }
     settle_auto_ports(context, graph);
     return graph;

@@ -68,7 +68,7 @@ static void the_smaller_of_activation_and_weight_is_gathered(void) {
                        "nodes: [{name: y, op: linear, args: [x, w]}]\noutputs: [{name: y, sharding: auto}]";
     check_plan(arena_printf(&arena, form, "2*N"), "all_gather(d)", 12 * MIB);
     check_plan(arena_printf(&arena, form, "16*N"), "all_gather(d)", 24 * MIB);
-    /* The weight is smaller, but not by a fifth. */
+    /* The weight is smaller, but not by enough. */
     check_plan(arena_printf(&arena, form, "9*N/2"), "all_gather(d)", 27 * MIB);
 }
 
@@ -118,6 +118,27 @@ static void heads_that_do_not_divide_are_exchanged(void) {
         "nodes: [{name: heads, op: reshape, args: [x], shape: [N, 7, 64]}, {name: y, op: softmax, args: [heads]}]\n"
         "outputs: [{name: y, sharding: [null, d, null]}]",
         "exchange(d)", 48 * 4096);
+}
+
+static void a_shift_sends_only_the_rows_that_change_hands(void) {
+    check_plan("inputs: [{name: x, dtype: f32, shape: [4*N, 8], sharding: [d, null]}]\n"
+               "nodes: [{name: y, op: slice, args: [x], dim: 0, start: 1}]\noutputs: [{name: y, sharding: [d, null]}]",
+               "exchange(d)", 32);
+}
+
+static void ranks_share_key_heads_if_there_are_too_few(void) {
+    Setting setting = {0};
+    vec_push(&arena, &setting.read.overrides, (SizeOverride){"G", "2", false});
+    Outcome outcome = run_passes(&arena, workload("llama_block_train"), &setting);
+    FOR_EACH (node, outcome.spmd->nodes)
+        if (op_table[node->op].class == CLASS_ATTENTION)
+            CHECK_EQ(graph_arg(outcome.spmd, node, 0)->shape.dims[1], 32 / 4);
+    CHECK(passes_keep_values("mesh: [{name: d, size: 4}]\n"
+                             "inputs: [{name: q, dtype: f32, shape: [1, 8, 3, 2], sharding: [null, d, null, null]}, "
+                             "{name: k, dtype: f32, shape: [1, 2, 3, 2]}]\n"
+                             "nodes: [{name: y, op: attention, args: [q, k, k]}, {name: dk, op: grad, args: [y, k]}]\n"
+                             "outputs: [{name: y, sharding: auto}, dk]",
+                             &(Setting){.target = "tiny"}));
 }
 
 static void auto_ports_follow_their_neighbours(void) {
@@ -200,6 +221,8 @@ int main(void) {
     RUN(users_share_a_reshard);
     RUN(a_constraint_is_kept);
     RUN(heads_that_do_not_divide_are_exchanged);
+    RUN(a_shift_sends_only_the_rows_that_change_hands);
+    RUN(ranks_share_key_heads_if_there_are_too_few);
     RUN(auto_ports_follow_their_neighbours);
     RUN(a_collective_says_why);
     RUN(context_parallelism_follows_the_flag);

@@ -115,9 +115,9 @@ static void find_candidates(const Planner *planner, int index, Candidates *candi
         const Role *role = &planner->sites[node->args[k]].role;
         if (role->kind != ROLE_CUT) continue;
         bool kept = add_matching(planner, index, k, role, candidates);
-        if (!kept || op_table[node->op].class == CLASS_ATTENTION) lost = role;
-        if (kept && rule->factors[rule->dims[k][role->dim].factor].kind == FACTOR_SUMMED && node->op == OP_SLICE)
-            lost = role;
+        bool sums_slice =
+            kept && node->op == OP_SLICE && rule->factors[rule->dims[k][role->dim].factor].kind == FACTOR_SUMMED;
+        if (!kept || sums_slice || op_table[node->op].class == CLASS_ATTENTION) lost = role;
     }
     int results[] = {index, planner->sites[index].second_result};
     for (int i = 0; i < 2 && results[i] != NO_NODE; i++)
