@@ -207,7 +207,7 @@ static void a_generated_kernel_reads_its_peers() {
     fused_all_reduce program(2, 4);
     for (int seed = 0; seed < seed_count(8); seed++) {
         test_world world(program, (uint64_t)seed);
-        world.config.held_back = (uint64_t)(seed % 2) << seed % 8;
+        world.config.held_back = (uint64_t)(seed % 2) << seed % 8, world.options.replay_graph = seed / 2 % 2;
         CHECK(world.passes());
         CHECK_EQ(world.first_steps[1].strategy, TCC_STRATEGY_KERNEL);
         CHECK_EQ(tcc_twin_read_counters(0).kernel_launches + tcc_twin_read_counters(0).signal_launches, 3 * world.runs);

@@ -134,6 +134,7 @@ static void a_missing_rank_ends_the_others_with_a_timeout() {
         for (int made : {-1, 1}) {
             test_mlp mlp(1, 3, strategy);
             deserted_world world(mlp, made);
+            world.blocking = made > 0 && strategy == TCC_STRATEGY_RING;
             CHECK(!world.play());
             CHECK(!tcc_twin_error());
             for (int rank : {0, 2}) {

@@ -28,7 +28,7 @@ static void one_launch_takes_all_slots() {
             use_kernel(mlp, small_by_rows);
             test_world world(mlp, (uint64_t)(seed * 8 + ranks));
             world.config.held_back = seed % 2 ? 1u << seed % ranks : 0;
-            world.config.shared_bytes_per_block = 4096;
+            world.config.shared_bytes_per_block = 4096, world.options.replay_graph = (seed + ranks) % 2;
             CHECK(world.passes());
             check_ran_as(world, TCC_STRATEGY_KERNEL);
             CHECK_EQ(tcc_twin_read_counters(0).matmul_calls, 0);

@@ -1,4 +1,5 @@
-/* Messages by NCCL. Each team has a communicator of the plan's own, nonblocking so that it can be aborted. */
+/* Messages by NCCL. Each team has a communicator of the plan's own, which blocks or not as `world` does.
+ * That is the caller's choice to make: a nonblocking one can time out in create, but starts a thread for each group. */
 #include "runtime/plan.h"
 
 #include <stdatomic.h>
@@ -39,10 +40,9 @@ static ncclComm_t *lasting_slot(void) {
 
 static tcc_status open_team(tcc_plan *plan, tcc_team *team) {
     ncclComm_t parent = team == plan->teams.items ? plan->world : plan->teams.items[0].comm, *result = lasting_slot();
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
+
     *result = NULL;
-    TRY_NCCL(ncclCommSplit(parent, team->ranks[0], team->position, result, &config));
+    TRY_NCCL(ncclCommSplit(parent, team->ranks[0], team->position, result, NULL));
     tcc_status status = settle(plan, parent, result, "ncclCommSplit");
     team->comm = *result;
     return status ? status : settle(plan, team->comm, NULL, "ncclCommSplit");

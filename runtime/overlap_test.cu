@@ -14,6 +14,7 @@ static void each_strategy_computes_the_mlp() {
             for (int seed = 0; seed < seed_count(4); seed++) {
                 test_mlp mlp(1, ranks, strategy, 1 + seed % 2);
                 test_world world(mlp, (uint64_t)seed);
+                world.blocking = seed % 3 == 1;
                 world.config.held_back = seed % 4 < 2 ? 0 : 1u << seed % ranks;
                 CHECK(world.passes());
                 CHECK_EQ(world.first_steps[GATHER_STEP].strategy, strategy);

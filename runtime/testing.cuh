@@ -191,13 +191,13 @@ struct test_rank {
     }
 };
 
-/* Ranks on the twin, with nonblocking communicators or on one device. By default each makes a plan and runs it three
+/* Ranks on the twin, with communicators or on one device. By default each makes a plan and runs it three
  * times, with new inputs, checking each result or, with `back_to_back`, only the last. */
 struct test_world {
     const test_program &test;
     tcc_twin_config config = {};
     tcc_options options = {};
-    bool on_one_device = false, back_to_back = true;
+    bool on_one_device = false, back_to_back = true, blocking = false;
     int runs = 3;
 
     ncclUniqueId id = {};
@@ -237,10 +237,10 @@ struct test_world {
 
     void be_rank(int rank) {
         ncclComm_t comm = nullptr;
-        ncclConfig_t nonblocking = NCCL_CONFIG_INITIALIZER;
-        nonblocking.blocking = 0;
+        ncclConfig_t mode = NCCL_CONFIG_INITIALIZER;
+        mode.blocking = blocking;
         ncclResult_t state = ncclSuccess;
-        if (!on_one_device) state = ncclCommInitRankConfig(&comm, test.signature.ranks, id, rank, &nonblocking);
+        if (!on_one_device) state = ncclCommInitRankConfig(&comm, test.signature.ranks, id, rank, &mode);
         while (state == ncclInProgress && !ncclCommGetAsyncError(comm, &state)) continue;
         test_rank me = {&test, rank};
         me.allocate();

@@ -13,11 +13,21 @@ static TWIN_LIST(twin_thread *) ranks;
 static twin_thread *turn;
 static int64_t simulated_ms, activity;
 
+static void forget_thread(void *thread) { twin_clock_clear(&((twin_thread *)thread)->clock); }
+
+static void forget_at_its_end(void) {
+    static pthread_key_t key;
+    static bool has_key;
+    has_key = has_key || !pthread_key_create(&key, forget_thread);
+    if (has_key && !pthread_getspecific(key)) pthread_setspecific(key, &this_thread);
+}
+
 int twin_lock(void) {
     if (this_thread.depth++) return 0;
     pthread_mutex_lock(&lock);
     twin.self = &this_thread;
     activity++;
+    forget_at_its_end();
     if (!twin.devices) twin_start(NULL);
     return 0;
 }
@@ -180,7 +190,7 @@ static void join_the_ranks(const rank_start *start) {
 static void leave_the_ranks(const rank_start *start) {
     TWIN_LOCKED;
     twin_clock_join(&start->parent->clock, &this_thread.clock);
-    twin_clock_clear(&this_thread.clock);
+
     for (int i = 0; i < ranks.count; i++)
         if (ranks.items[i] == &this_thread) ranks.items[i] = ranks.items[--ranks.count];
     turn = NULL;
