@@ -243,8 +243,7 @@ struct pipeline : test_program {
             y = argument("y", true, TCC_F32, COLUMNS * COLUMNS);
         int part = scratch("part", TCC_WORKSPACE, 512);
         buffers[part].bytes = 4 * ROWS * COLUMNS, buffers[part].copies = 2, buffers[part].copy_stride = 256;
-        row<tcc_kernel>("cut", TCC_STEP_KERNEL, x,
-                        part) = {TCC_KERNEL(cut_microbatch), 1, ROWS * COLUMNS, 0, 1, 1, 1, nullptr, 0};
+        row<tcc_kernel>("cut", TCC_STEP_KERNEL, x, part) = {TCC_KERNEL(cut_microbatch), 1, ROWS * COLUMNS, 0, 1, 1, 1};
         tcc_collective &send = collective("send", 0, TCC_SEND, TCC_F32, ROWS * COLUMNS, part, 0);
         collective("receive", 0, TCC_RECEIVE, TCC_F32, ROWS * COLUMNS, 0, part).group = send.group = &outer_group;
         send.root = 1;

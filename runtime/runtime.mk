@@ -30,7 +30,7 @@ $(BUILD)/twin/%.c.o: %.c
 
 $(BUILD)/twin/%.cu.o: %.cu
 	@mkdir -p $(@D)
-	$(CXX) -Wall -Wextra -Werror $(CXXFLAGS) $(SANITIZE) $(TWIN_CXX) -fPIC -I. $(TWIN_INCLUDES) -MMD -MP -c $< -o $@
+	$(CXX) -Wall -Wextra -Wno-missing-field-initializers -Werror $(CXXFLAGS) $(SANITIZE) $(TWIN_CXX) -fPIC -I. $(TWIN_INCLUDES) -MMD -MP -c $< -o $@
 
 $(BUILD)/cuda/%.c.o: %.c
 	@mkdir -p $(@D)

@@ -135,8 +135,7 @@ template <class T> void test_program::sum_slots(const char *name, int from, int 
     shapes[shape][0] = buffers[from].bytes / buffers[to].bytes,
     shapes[shape][1] = buffers[to].bytes / (int64_t)sizeof(T);
     buffers[shape].data = shapes[shape];
-    row<tcc_kernel>(name, TCC_STEP_KERNEL, from, shape,
-                    to) = {TCC_KERNEL(sum_slots_kernel<T>), 2, 32, 0, 2, 1, 0, nullptr, 0};
+    row<tcc_kernel>(name, TCC_STEP_KERNEL, from, shape, to) = {TCC_KERNEL(sum_slots_kernel<T>), 2, 32, 0, 2, 1, 0};
 }
 
 /* One rank's plan, with a stream and arguments. */

@@ -27,7 +27,7 @@ struct random_steps : test_program {
                 collective("collective", 0, TCC_ALL_REDUCE, TCC_F32, units * UNIT / 4, ends[from], ends[1 - from]);
             } else {
                 row<tcc_kernel>("kernel", TCC_STEP_KERNEL, ends[from],
-                                ends[1 - from]) = {TCC_KERNEL(never_run), 1, 32, 0, 1, 1, 0, nullptr, 0};
+                                ends[1 - from]) = {TCC_KERNEL(never_run), 1, 32, 0, 1, 1, 0};
             }
         }
     }

@@ -41,7 +41,25 @@ static void other_types(int rank, ncclComm_t comm, float *x) {
     if (!rank) ncclRecv(x, 4, ncclInt32, 1, comm, NULL);
 }
 
+static void one_captures(int rank, ncclComm_t comm, float *x) {
+    cudaStream_t stream = NULL;
+    cudaGraph_t graph = NULL;
+    cudaGraphExec_t executable = NULL;
+    cudaStreamCreate(&stream);
+    if (rank) cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal);
+    ncclAllReduce(x, x, 4, ncclFloat32, ncclSum, comm, stream);
+    if (rank) {
+        cudaStreamEndCapture(stream, &graph);
+        cudaGraphInstantiate(&executable, graph, 0);
+        cudaGraphLaunch(executable, stream);
+        cudaGraphExecDestroy(executable);
+        cudaGraphDestroy(graph);
+    }
+    cudaStreamDestroy(stream);
+}
+
 static void mismatches_are_reported(void) {
+    CHECK_CONTAINS(fault_of(one_captures), "from a graph");
     CHECK_CONTAINS(fault_of(other_counts), "mismatched collectives");
     CHECK_CONTAINS(fault_of(other_ops), "mismatched collectives");
     CHECK_CONTAINS(fault_of(other_roots), "mismatched collectives");

@@ -29,6 +29,7 @@ typedef struct {
     ncclDataType_t type;
     ncclRedOp_t reduce;
     int color, key;
+    bool captured;
 } twin_call;
 
 typedef struct twin_post {

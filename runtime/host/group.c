@@ -150,7 +150,7 @@ static ncclResult_t add_call(twin_call call, ncclComm_t comm, cudaStream_t strea
     if (group->calls.count && group->stream != stream)
         return NCCL_REFUSE(ncclInvalidUsage, "the twin takes a group on one stream only");
     if (!call.count && call.kind < CALL_SEND) return ncclSuccess;
-    call.clique = comm->clique->serial, call.rank = comm->rank;
+    call.clique = comm->clique->serial, call.rank = comm->rank, call.captured = stream->capture;
     group->stream = stream, group->nonblocking |= !comm->blocking;
     *TWIN_PUSH(group->calls) = call;
     return ncclSuccess;
