@@ -33,7 +33,7 @@ Plan *compile(Arena *arena, const Graph *graph, const CompileOptions *options, D
         if (!graph || (options->verify && !graph_verify(graph, graph_passes[i].name, diag))) return NULL;
         if (graph_passes[i].run == partition) plan->spmd = graph;
     }
-    plan->lowered = graph;
+    plan->lowered = options->unoptimised || options->overlap == OVERLAP_NONE ? graph : even_slots(&context, graph);
     plan->copied_aliases = arena_array(arena, bool, graph->outputs.count);
     for (int i = 0; i < COUNT(plan_passes); i = plan->again ? 0 : i + 1) {
         plan->again = false;

@@ -53,7 +53,11 @@ static const char *describe_ops(Arena *arena, const Plan *plan, const Nest *nest
             ahead += weights[*other] > weights[*op] || (weights[*other] == weights[*op] && other < op);
         if (ahead < NAMED_OPS) text_printf(&text, "%s_", short_op_name(*op));
     }
-    return ops.count ? text_string(&text) : "copy_";
+    if (ops.count) return text_string(&text);
+    const Node *member = plan_node(plan, view_root(plan->graph, nest->walks.items[0].node));
+    return plan->values[member - plan->graph->nodes.items].made == MADE_BY_STEP || member->op == OP_INPUT
+               ? "copy"
+               : short_op_name(member->op);
 }
 
 static void add_comment(Text *text, Arena *arena, const Plan *plan, const Step *step, bool finishes) {

@@ -53,14 +53,29 @@ static const char *column_in_tile(Writer *w) {
     return w->tiling->column_groups > 1 ? "column - first_column" : "column";
 }
 
-static void open_steps(Writer *w, bool unrolled) {
+/* A run of a thread's steps through a row. */
+typedef struct {
+    int64_t first, end;
+    bool unrolled;
+} Steps;
+
+/* Steps in registers have to be unrolled, and too many of the others with them would spill. Returns how many runs. */
+static int runs_of_steps(const Tiling *t, Steps runs[2]) {
+    bool both = t->register_steps && t->shared_steps && !t->words[SPAN_COLUMN];
+    runs[0] =
+        (Steps){0, both ? t->register_steps : t->steps, t->register_steps || t->words[SPAN_COLUMN] || t->steps <= 4};
+    runs[1] = (Steps){t->register_steps, t->steps, false};
+    return 1 + both;
+}
+
+static void open_steps(Writer *w, Steps run) {
     const Tiling *t = w->tiling;
     const char *first = t->column_groups > 1 ? "first_column + " : "";
     if (t->steps > 1) {
-        line(w, unrolled ? "#pragma unroll" : "#pragma unroll 4");
-        open_block(w, "for (unsigned step = 0; step < %lld; step++)", LL(t->steps));
-        line(w, "const %s column = %s(step * (%s)%d + across) * %d;", w->index_type, first, w->index_type,
-             t->row_threads, t->width);
+        line(w, run.unrolled ? "#pragma unroll" : tiling_threads(t) > 512 ? "#pragma unroll 2" : "#pragma unroll 4");
+        open_block(w, "for (unsigned step = %lld; step < %lld; step++)", LL(run.first), LL(run.end));
+        line(w, "[[maybe_unused]] const %s column = %s((%s)step * %d + across) * %d;", w->index_type, first,
+             w->index_type, t->row_threads, t->width);
     } else {
         open_block(w, "%s", "");
         line(w, "[[maybe_unused]] const unsigned step = 0;");
@@ -93,7 +108,7 @@ static void mark_address(const Expr *expr, bool *needed) {
 }
 
 /* All of a row's loads are issued before the first is used. */
-static void emit_early_loads(Writer *w, const Loops *loops, const bool *needed, int pass) {
+static void emit_early_loads(Writer *w, const Loops *loops, const bool *needed, int pass, Steps run) {
     bool *addresses = no_exprs(w), any = false;
     for (int i = 0; i < w->body->exprs.count; i++) {
         if (!needed[i] || !is_loaded_early(w, i, pass)) continue;
@@ -103,7 +118,7 @@ static void emit_early_loads(Writer *w, const Loops *loops, const bool *needed, 
     if (!any) return;
     bool *scope = save_scope(w);
     int depth = w->depth;
-    open_steps(w, w->tiling->register_steps);
+    open_steps(w, run);
     define_needed(w, addresses, LEVEL_VECTOR);
     for (int i = 0; i < w->body->exprs.count; i++)
         if (needed[i] && is_loaded_early(w, i, pass))
@@ -188,30 +203,35 @@ static void emit_lanes(Writer *w, const Loops *loops, const bool *roots, int pas
             emit_vector_store(w, loops, store, arrays[store - w->body->stores.items]);
 }
 
-static void emit_pass(Writer *w, const Loops *loops, int pass) {
-    const Tiling *t = w->tiling;
-    bool *roots = no_exprs(w), *needed = no_exprs(w), *loaded = no_exprs(w), any = false;
-    mark_pass(w->plan, w->body, pass, roots);
-    for (int i = 0; i < w->body->exprs.count; i++) any |= needed[i] = w->body->needed_in[i] >> pass & 1;
-    if (!any) return;
-    define_needed(w, roots, LEVEL_ROW);
-    emit_early_loads(w, loops, needed, pass);
-
-    bool *scope = save_scope(w);
+static void emit_steps(Writer *w, const Loops *loops, const bool *roots, int pass, Steps run) {
+    bool *scope = save_scope(w), *at_hand = no_exprs(w), *uniform = no_exprs(w);
+    bool *needed = arena_copy(w->arena, roots, (size_t)w->body->exprs.count);
     int depth = w->depth;
-    open_steps(w, t->register_steps || t->words[SPAN_COLUMN] || t->steps <= 4);
-    /* What is held needs no address. */
+    open_steps(w, run);
     for (int i = 0; i < w->body->exprs.count; i++)
-        loaded[i] = w->known[i] || (is_held(w, i) && !is_left_by(w, i, pass));
-    needed = arena_copy(w->arena, roots, (size_t)w->body->exprs.count);
-    mark_needed(w->body, needed, loaded);
-    bool *uniform = no_exprs(w);
+        at_hand[i] = w->known[i] || (is_held(w, i) && !is_left_by(w, i, pass));
+    mark_needed(w->body, needed, at_hand);
     for (int i = 0; i < w->body->exprs.count; i++) uniform[i] = needed[i] && level_of(w, i) < LEVEL_LANE;
     define_needed(w, uniform, LEVEL_VECTOR);
-    emit_vector_loads(w, loops, needed, loaded);
+    emit_vector_loads(w, loops, needed, at_hand);
     emit_lanes(w, loops, roots, pass);
     close_steps(w, depth);
     restore_scope(w, scope);
+}
+
+static void emit_pass(Writer *w, const Loops *loops, int pass) {
+    bool *roots = no_exprs(w), *needed = no_exprs(w), *by_row = no_exprs(w), any = false;
+    mark_pass(w->plan, w->body, pass, roots);
+    for (int i = 0; i < w->body->exprs.count; i++) {
+        any |= needed[i] = w->body->needed_in[i] >> pass & 1;
+        by_row[i] = needed[i] && level_of(w, i) <= LEVEL_ROW;
+    }
+    if (!any) return;
+    define_needed(w, by_row, LEVEL_ROW);
+    Steps runs[2];
+    int count = runs_of_steps(w->tiling, runs);
+    for (int i = 0; i < count; i++) emit_early_loads(w, loops, needed, pass, runs[i]);
+    for (int i = 0; i < count; i++) emit_steps(w, loops, roots, pass, runs[i]);
 }
 
 static const char *first_in_row(Writer *w) { return w->live ? phrase(w, "%s && across == 0", w->live) : "across == 0"; }
@@ -412,7 +432,8 @@ void emit_nest(Writer *w, const Nest *nest, const Scratch *scratch, const char *
     const Tiling *t = w->tiling;
     Loops loops = {scratch, arena_array(w->arena, const char *, w->body->exprs.count), NULL};
     loops.tiles = arena_array(w->arena, const char *, w->body->stores.count);
-    line(w, "const unsigned across = threadIdx.x%s;", t->rows_at_once > 1 ? phrase(w, " %% %d", t->row_threads) : "");
+    line(w, "[[maybe_unused]] const unsigned across = threadIdx.x%s;",
+         t->rows_at_once > 1 ? phrase(w, " %% %d", t->row_threads) : "");
     const char *row_group = t->column_groups > 1 ? phrase(w, "(%s / %lld)", block, LL(t->column_groups)) : block;
     if (t->column_groups > 1) {
         const char *group = t->row_groups > 1 ? phrase(w, "(%s %% %lld)", block, LL(t->column_groups)) : block;

@@ -226,6 +226,8 @@ static void add_buffers(Tables *t, Text *out, const Stage *stage) {
         text_printf(&rows, "    {%s, %s, %lld, %lld", escape_c_string(t->arena, buffer->name), spaces[buffer->space],
                     LL(placement->offset), LL(buffer->bytes));
         if (buffer->space == SPACE_ARGUMENT) text_printf(&rows, ", %d", buffer->argument);
+        if (buffer->microbatch_stride)
+            text_printf(&rows, ", %d, %lld", t->plan->graph->pipeline.microbatches, LL(buffer->microbatch_stride));
         if (buffer->space == SPACE_CONSTANT) text_printf(&rows, ", 0, 0, 0, shapes::%s", describe_constant(t, buffer));
         if (placement->copies)
             text_printf(&rows, ", 0, %d, %lld", placement->copies, LL(placement_stride(t->plan, placement)));

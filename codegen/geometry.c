@@ -7,9 +7,8 @@ enum {
     VECTOR_BYTES = 16,
     SECTOR_BYTES = 32,
     USUAL_THREADS = 256,
-    EASY_REGISTERS = 32,      /* that a thread's share of a row takes, by preference */
-    MOST_REGISTERS = 64,      /* and at most, in a block of up to 512 threads */
-    MOST_UNROLLED_STEPS = 32, /* of a row that is partly in registers */
+    EASY_REGISTERS = 32, /* that a thread's share of a row takes, by preference */
+    MOST_REGISTERS = 64, /* and at most, in a block of up to 512 threads */
     LAST_BLOCK_BYTES = 64 << 10,
     PARTIAL_SHARE = 50, /* the partials are at most this fraction of the traffic, if there is a choice */
     FLAG_BYTES = 16,
@@ -100,7 +99,7 @@ static void hold_rows(Fit *f) {
     int64_t room = f->target->shared_bytes_per_block - row_scratch_bytes(f) - transposed_bytes(f);
     int64_t shared_steps = min64(t->steps, room / ((int64_t)tiling_threads(t) * t->width * request->cached_bytes));
     int64_t left = t->steps - shared_steps;
-    if (left && (t->steps > MOST_UNROLLED_STEPS || left * t->width * request->cached_loads > EASY_REGISTERS)) return;
+    if (left * t->width * request->cached_loads > EASY_REGISTERS) return;
     t->register_steps = (int)left;
     t->shared_steps = (int)shared_steps;
 }

@@ -53,6 +53,32 @@ static void pin_output(Plan *plan, int index) {
     plan_give_buffer(plan, staged);
 }
 
+/* A microbatch's part of an input is read where it lies, if it is as well aligned as the whole. */
+static void place_microbatch(Plan *plan, int index) {
+    const Node *node = plan_node(plan, index);
+    Value *value = &plan->values[index];
+    Operand places[MAX_PLACES];
+    DimLayout dims;
+    int dim = node->attrs->dim;
+    if (value->buffer || !find_places(plan, node->args[0], places) || plan_node(plan, places[0].node)->op != OP_INPUT ||
+        !layout_by_dim(&places[0].layout, &graph_arg(plan->graph, node, 0)->shape, &dims) ||
+        dims.first[dim + 1] != dims.first[dim] + 1)
+        return;
+    Buffer part = *plan_buffer(plan, plan->values[places[0].node].buffer);
+    Factor *cut = &dims.layout.factors[dims.first[dim]];
+    cut->size = node->shape.dims[dim];
+    part.microbatch_stride = cut->size * cut->stride * dtype_bytes(node->dtype);
+    bool is_overwritten = false;
+    FOR_EACH (output, plan->graph->outputs) is_overwritten |= output->alias == part.argument;
+    if (is_overwritten || !part.microbatch_stride || part.microbatch_stride % 16) return;
+    Layout layout = {.offset = dims.layout.offset};
+    for (int f = 0; f < dims.layout.count; f++) layout_append(&layout, dims.layout.factors[f]);
+    part.bytes = layout_span(&layout) * dtype_bytes(node->dtype);
+    value->layout = keep_layout(plan, &layout);
+    value->buffer = plan_add_buffer(plan, part);
+    value->made = MADE_BEFORE;
+}
+
 static void pin_ports(Plan *plan) {
     const Graph *graph = plan->graph;
     plan->buffers.count = 0;
@@ -138,6 +164,8 @@ bool choose_layouts(Plan *plan) {
             if (!place_contraction(plan, i)) return false;
         } else if (node_class(node) == CLASS_ATTENTION) {
             place_attention(plan, i);
+        } else if (node->op == OP_MICROBATCH) {
+            place_microbatch(plan, i);
         } else if (is_library_op(node)) {
             place_collective(plan, i);
         }

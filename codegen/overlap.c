@@ -6,6 +6,7 @@
 #include "codegen/cost.h"
 #include "ir/build.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 typedef struct {
@@ -301,21 +302,32 @@ static const char *find_scatter_site(Search *s, int scatter) {
     return NULL;
 }
 
-/* Activations first, since a weight can be fetched early instead; rows before their scales. */
-static int urgency(const Graph *graph, int index) {
-    const Node *node = graph_node(graph, index);
-    if (node->op == OP_REDUCE_SCATTER) return node->attrs->reduce == REDUCE_SUM ? 1 : -1;
-    return node->op != OP_ALL_GATHER ? -1 : gathers_input(graph, index) ? 2 : 0;
+typedef struct {
+    int node;
+    int64_t bytes;
+} Candidate;
+
+/* A matmul can hide only one collective, so the largest chooses first. */
+static int largest_first(const void *a, const void *b) {
+    const Candidate *x = a, *y = b;
+    return x->bytes != y->bytes ? (x->bytes < y->bytes ? 1 : -1) : x->node - y->node;
 }
 
 static void find_sites(Search *s) {
     const Graph *graph = s->plan->graph;
-    for (int round = 0; round < 3; round++) {
-        for (int i = 0; i < graph->nodes.count; i++) {
-            if (s->claimed[i] || urgency(graph, i) != round) continue;
-            const char *fault = round == 1 ? find_scatter_site(s, i) : find_gather_site(s, i);
-            if (fault) s->notes[i] = fault;
-        }
+    Vec(Candidate) candidates = {0};
+    for (int i = 0; i < graph->nodes.count; i++) {
+        const Node *node = graph_node(graph, i);
+        if (node->op == OP_ALL_GATHER || (node->op == OP_REDUCE_SCATTER && node->attrs->reduce == REDUCE_SUM))
+            vec_push(s->plan->arena, &candidates, (Candidate){i, node_bytes_sent(graph, node)});
+    }
+    if (candidates.count) qsort(candidates.items, (size_t)candidates.count, sizeof(Candidate), largest_first);
+    FOR_EACH (candidate, candidates) {
+        int i = candidate->node;
+        if (s->claimed[i]) continue;
+        const char *fault =
+            graph_node(graph, i)->op == OP_ALL_GATHER ? find_gather_site(s, i) : find_scatter_site(s, i);
+        if (fault) s->notes[i] = fault;
     }
 }
 

@@ -14,7 +14,8 @@ typedef struct {
     MatmulProblem problem;
     Matmul matmul;
     int holders[MM_OPERANDS];
-    int result; /* the last node of the epilogue */
+    int result;       /* the last node of the epilogue */
+    bool accumulates; /* over microbatches */
     Site *site;
     int64_t ns; /* -1: it does not fit */
 } Choice;
@@ -51,7 +52,7 @@ static Choice fit_for_collective(const Plan *plan, const Choice *open, const Cho
     if (!from_collective(plan, open->result, collective, layout)) return choice;
     choice.problem.free &= ~(1u << MM_D);
     Site *site = plan->values[collective].site;
-    if (site && site->scatters && !open->site) {
+    if (site && site->scatters && !open->site && !open->accumulates) {
         const Node *node = plan_node(plan, collective);
         Choice overlapped = choice;
         overlapped.site = site;
@@ -157,10 +158,14 @@ static int next_in_epilogue(const Plan *plan, int node, int *through) {
 
 static bool extend_epilogue(const Plan *plan, Choice *open) {
     int through, next = next_in_epilogue(plan, open->result, &through);
-    if (next == NO_NODE || open->problem.gelu) return false;
+    if (next == NO_NODE || open->problem.gelu || open->accumulates) return false;
     const Node *user = plan_node(plan, next), *product = plan_node(plan, open->problem.node);
     open->result = next;
     if (user->op == OP_GELU_TANH) return open->problem.gelu = true;
+    if (user->op == OP_ACCUMULATE) {
+        bool is_plain_sum = user->attrs->reduce == REDUCE_SUM && user->dtype == product->dtype && !open->site;
+        return open->accumulates = is_plain_sum && !(open->problem.present & (1u << MM_C | 1u << MM_BIAS));
+    }
     if (user->op != OP_ADD) return false;
 
     int other = user->args[user->args[0] == through], root = view_root(plan->graph, other);
@@ -220,6 +225,7 @@ bool place_contraction(Plan *plan, int index) {
 
     Step *step = step_for(plan, &choice);
     Matmul *matmul = arena_copy(plan->arena, &choice.matmul, sizeof *matmul);
+    matmul->accumulates = choice.accumulates;
     for (int arg = 0; arg < node->arg_count; arg++) {
         MatmulOperand operand = operand_of_arg[arg];
         if (choice.problem.free >> operand & 1)

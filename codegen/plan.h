@@ -13,8 +13,9 @@ typedef struct {
     const char *name;
     Space space;
     int64_t bytes;
-    int node;     /* the value that it was made for, or NO_NODE for a kernel's scratch */
-    int argument; /* SPACE_ARGUMENT */
+    int node;                  /* the value that it was made for, or NO_NODE for a kernel's scratch */
+    int argument;              /* SPACE_ARGUMENT */
+    int64_t microbatch_stride; /* for one microbatch's part of an input: bytes to the next; else 0 */
 } Buffer;
 
 typedef struct Step Step;
@@ -217,6 +218,7 @@ int64_t placement_stride(const Plan *plan, const Placement *placement); /* bytes
 const char *strategy_name(Strategy strategy);
 
 /* The passes. Those that return false have reported an error. */
+Graph *even_slots(PassContext *context, const Graph *graph);
 const Graph *regather(Plan *plan, const Graph *graph);
 bool legalize(Plan *plan);
 bool overlap(Plan *plan);
