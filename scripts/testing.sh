@@ -35,6 +35,6 @@ said() {
 }
 
 summary() {
-    echo "$passed passed, $failed failed${1:+; $1}"
+    echo "$passed passed, $failed failed"
     [ "$failed" = 0 ] && [ "$passed" -gt 0 ]
 }

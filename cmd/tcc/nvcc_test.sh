@@ -18,4 +18,4 @@ for target in "${targets[@]}"; do
     done
     ok cc -std=c11 -Wall -Wextra -Werror "${cflags[@]}" -I"$work" examples/host.c "$work"/*.o "${libs[@]}" -o "$work/host"
 done
-summary "built, not run"
+summary

@@ -1,0 +1,46 @@
+"""Tensors that are known when exporting: folded by PyTorch, and written in the shortest form."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .graph import Builder, ExportError, Value
+
+LISTED_ELEMENTS = 4096
+
+
+def without_repeats(x: torch.Tensor) -> torch.Tensor:
+    """Cuts to size 1 each dim along which nothing changes."""
+    for dim in range(x.dim()):
+        if torch.equal(x, x.narrow(dim, 0, 1).expand_as(x)):
+            x = x.narrow(dim, 0, 1)
+    return x
+
+
+class FoldingBuilder(Builder):
+    """Takes a known tensor wherever a value is wanted."""
+
+    recipes: dict[int, tuple[torch.Tensor, Callable[[], Any]]]
+    """By a tensor's id: how to compute it in the graph, which beats listing a large one."""
+
+    def value(self, x: Any, dtype: torch.dtype | None = None) -> Value:
+        if not isinstance(x, Value):
+            x = self.constant(x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=dtype))
+        return self.cast(x, dtype or x.dtype)
+
+    def constant(self, x: torch.Tensor) -> Value:
+        if not x.numel():
+            raise ExportError("a tensor cannot be empty")
+        core = without_repeats(x)
+        if core.numel() == 1:
+            return self.filled(core.item(), x.dtype, x.shape)
+        counts = x.dtype in (torch.int32, torch.int64) and core.numel() in core.shape
+        if counts and bool((core.flatten().diff() == 1).all()):
+            iota, first = self.iota(x.shape, core.shape.index(core.numel()), x.dtype), int(core.flatten()[0])
+            return self.elementwise("add", iota, first) if first else iota
+        if core.numel() > LISTED_ELEMENTS and id(x) in self.recipes:
+            with contextlib.suppress(ExportError):
+                return self.value(self.recipes[id(x)][1]())
+        return self.expand(self.filled(core.tolist(), x.dtype, core.shape), x.shape)
