@@ -179,6 +179,30 @@ static void context_parallelism_follows_the_flag(void) {
     }
 }
 
+static void attention_has_its_gradients_under_either_balance(void) {
+    const char *balances[] = {"head_tail", "{input: order}"};
+    for (int i = 0; i < COUNT(balances); i++)
+        for (ContextParallel way = CONTEXT_GATHER; way <= CONTEXT_ALL_TO_ALL; way++) {
+            const char *text = arena_printf(
+                &arena,
+                "mesh: [{name: cp, size: 2, balance: %s}]\n"
+                "inputs: [{name: order, dtype: i32, shape: [12]}, {name: mask, dtype: bool, shape: [12, 12]},\n"
+                "  {name: q, dtype: f32, shape: [1, 4, 12, 2], sharding: &cut [null, null, cp, null]},\n"
+                "  {name: k, dtype: f32, shape: [1, 2, 12, 2], sharding: *cut},\n"
+                "  {name: v, dtype: f32, shape: [1, 2, 12, 3], sharding: *cut}]\n"
+                "nodes: [{name: out, op: attention, args: [q, k, v, mask], causal: true}, {name: y, op: sin, args: "
+                "[out]},\n"
+                "  {name: dq, op: grad, args: [y, q]}, {name: dk, op: grad, args: [y, k]}, {name: dv, op: grad, args: "
+                "[y, v]}]\n"
+                "outputs: [{name: dq, sharding: *cut}, {name: dk, sharding: *cut}, {name: dv, sharding: *cut}]",
+                balances[i]);
+            Setting setting = {"tiny", way, .exact = false};
+            if (!CHECK(passes_keep_values(text, &setting))) continue;
+            CHECK_EQ(count_ops(run_passes(&arena, text, &setting).spmd, OP_REDUCE_SCATTER),
+                     way == CONTEXT_GATHER ? 2 : 0);
+        }
+}
+
 /* The same nodes by depth, and last first within one depth. */
 static const Graph *in_another_order(const Graph *graph) {
     Graph *other = graph_like(&arena, graph);
@@ -226,6 +250,7 @@ int main(void) {
     RUN(auto_ports_follow_their_neighbours);
     RUN(a_collective_says_why);
     RUN(context_parallelism_follows_the_flag);
+    RUN(attention_has_its_gradients_under_either_balance);
     RUN(the_plan_does_not_follow_the_order_of_nodes);
     arena_free(&arena);
     return test_summary();
