@@ -3,6 +3,7 @@
 #include "ir/cost.h"
 #include "ir/evaluate.h"
 #include "ir/pipeline.h"
+#include "ir/print.h"
 #include "ir/verify.h"
 
 #include <stdio.h>
@@ -40,14 +41,22 @@ Outcome run_passes(Arena *arena, const char *source, const Setting *setting) {
     return outcome;
 }
 
+/* What `--emit spmd` prints is what is evaluated, so that it is known to mean the same. */
+static const Graph *read_back(Arena *arena, const Graph *program, Diag *diag) {
+    if (program->pipeline.enabled) return program;
+    Text text = {.arena = arena};
+    print_graph(&text, program);
+    return read_graph(arena, text.data, text.length, NULL, diag);
+}
+
 const char *find_mismatch(Arena *arena, const Outcome *outcome, const Setting *setting, uint64_t seed) {
     if (outcome->error) return outcome->error;
     Diag diag = {.file = "graph", .messages = {.arena = arena}};
     const Tensor *inputs = draw_inputs(arena, outcome->core, seed);
     Tensor *expected = evaluate(arena, outcome->core, inputs, &diag);
-    const Graph *programs[] = {outcome->spmd, outcome->lowered};
+    const Graph *programs[] = {read_back(arena, outcome->spmd, &diag), outcome->lowered};
     for (int p = 0; p < COUNT(programs); p++) {
-        const Tensor *got = expected ? evaluate(arena, programs[p], inputs, &diag) : NULL;
+        const Tensor *got = expected && programs[p] ? evaluate(arena, programs[p], inputs, &diag) : NULL;
         if (!got) return text_string(&diag.messages);
         for (int i = 0; i < outcome->core->outputs.count; i++) {
             for (int64_t k = 0; setting && setting->exact && k < shape_elements(&expected[i].shape); k++)
