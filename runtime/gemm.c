@@ -135,11 +135,12 @@ tcc_status tcc_prepare_gemm(tcc_plan *plan, const tcc_gemm_shape *shape, int *in
 
 tcc_status tcc_run_gemm(const tcc_plan *plan, int index, char *const *operands, void *workspace, cudaStream_t stream) {
     const gemm *g = &plan->gemms->all.items[index];
+    /* In place, the library wants the very same layout. */
+    int c = g->shape.has_addend && operands[TCC_MATMUL_C] != operands[TCC_MATMUL_D] ? TCC_MATMUL_C : TCC_MATMUL_D;
     float alpha = 1, beta = g->shape.has_addend ? 1 : 0;
     TRY(set_pointers(g, operands[TCC_MATMUL_BIAS], operands[TCC_MATMUL_SCALE_A], operands[TCC_MATMUL_SCALE_B]));
     TRY_CUBLAS(cublasLtMatmul(plan->gemms->handle, g->desc, &alpha, operands[TCC_MATMUL_B], g->layouts[TCC_MATMUL_B],
-                              operands[TCC_MATMUL_A], g->layouts[TCC_MATMUL_A], &beta,
-                              operands[g->shape.has_addend ? TCC_MATMUL_C : TCC_MATMUL_D], g->layouts[TCC_MATMUL_C],
+                              operands[TCC_MATMUL_A], g->layouts[TCC_MATMUL_A], &beta, operands[c], g->layouts[c],
                               operands[TCC_MATMUL_D], g->layouts[TCC_MATMUL_D], &g->algorithm, workspace,
                               (size_t)plan->cublas_bytes, stream));
     return TCC_OK;

@@ -133,7 +133,7 @@ static int in_processes(test_world &world, bool (*check)(const test_world &, int
         world.be_rank(rank);
         bool held = check(world, rank);
         if (!held) fprintf(stderr, "rank %d: %d wrong. %s\n", rank, world.wrong, world.messages[rank]);
-        _exit(!held);
+        exit(!held);
     }
     for (int status; wait(&status) > 0;) good += status == 0;
     return good;

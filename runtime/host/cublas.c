@@ -248,6 +248,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
                       .workspace = algo && algo->data[ALGO_WORKSPACE] ? workspace : NULL};
     const char *fault = twin_fault_in_gemm(&gemm);
     if (!fault) fault = fault_in_pointers(&gemm, algo, workspace_bytes);
+    if (!fault && c == d && c_layout != d_layout) fault = "C in the place of D, with a layout of its own";
     if (!fault && handle->device != twin_stream(stream)->device) fault = "a stream of another device";
     if (fault) return CUBLAS_REFUSE(CUBLAS_STATUS_INVALID_VALUE, "cuBLASLt does not take %s", fault);
     twin_op *op = twin_new_op(&matmul_kind, sizeof gemm);
