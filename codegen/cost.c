@@ -6,8 +6,10 @@
 /* Percentages and counts that hold for every target; the rates and latencies are the target's own. */
 enum {
     RING_SM_SHARE = 20,     /* of the link time: matmuls slow down while NCCL's kernels hold SMs */
-    COPY_INTERFERENCE = 10, /* of the link time: copies compete with matmuls for memory and power */
+    COPY_INTERFERENCE = 5, /* of the link time: copies compete with matmuls for memory and power */
     OWN_MATMUL_SPEED = 80,  /* of cuBLASLt's: mma.sync reaches about 60% of peak where the library reaches 75% */
+    RING_STEP_GAP = 4, /* launches' worth of time that each step adds on the device */
+    PEER_STEP_GAP = 3,
     RING_STEP_LAUNCHES = 6, /* host time for one step: an NCCL group, events and the matmul */
     PEER_STEP_LAUNCHES = 5, /* a copy, a signal, a wait and the matmul */
     PEER_LOAD_SPEED = 70,   /* of a copy engine's: kernels that load from peers */
@@ -30,8 +32,8 @@ int64_t gemm_ns(const Target *target, const Gemm *gemm, bool tails_overlap) {
         int64_t shrink = target->shared_bytes_per_block < (48 << 10) ? 16 : 1;
         int64_t rows = tiles[i].rows / shrink, columns = tiles[i].columns / shrink;
         int64_t count = gemm->batch * ceil_div(gemm->m, rows) * ceil_div(gemm->n, columns);
-        /* With few tiles the library splits k, so idle SMs cost at most so much. */
-        int64_t paid = tails_overlap ? count : min64(round_up(count, target->sms), 4 * count);
+        /* The library wins back about half of a last wave's idle SMs, and splits k if there are very few tiles. */
+        int64_t paid = tails_overlap ? count : min64((count + round_up(count, target->sms)) / 2, 4 * count);
         int64_t flops = saturating_product(saturating_product(paid, 2 * rows * columns), gemm->k);
         best = min64(best, matmul_ns(target, gemm->dtype, flops, 0) * 100 / tiles[i].speed);
     }
@@ -108,12 +110,13 @@ int64_t site_ns(const Target *target, const SiteShape *site, Strategy strategy) 
         int64_t matmuls = 0,
                 link = site->scatters ? transfer_ns(copy, sent) : (p - 1) * transfer_ns(copy, site->slot_bytes);
         for (int i = 0; i < site->count; i++) matmuls += own_matmul_ns(target, &site->slots[i], p);
-        return max64(matmuls, link + matmuls / p) + percent(link, COPY_INTERFERENCE) + 2 * copy.latency_ns + final_sum;
+        return max64(matmuls, link + matmuls / p) + percent(link, COPY_INTERFERENCE) + 2 * copy.latency_ns + p * target->launch_ns + final_sum;
     }
     bool ring = strategy == STRATEGY_RING;
     int64_t transfer = transfer_ns(ring ? site->link : copy, site->slot_bytes);
     int64_t host = p * (calls - 1 + (ring ? RING_STEP_LAUNCHES : PEER_STEP_LAUNCHES)) * target->launch_ns;
-    int64_t device = pipelined_ns(p, (p - 1) * flowing + alone, alone, transfer);
+    int64_t device = pipelined_ns(p, max64((p - 1) * flowing + alone, site_matmuls_ns(target, site)), alone, transfer);
+    device += p * (ring ? RING_STEP_GAP : PEER_STEP_GAP) * target->launch_ns;
     int64_t interference = percent((p - 1) * transfer, ring ? RING_SM_SHARE : COPY_INTERFERENCE);
     return max64(device + interference, host) + (ring ? 0 : 2 * copy.latency_ns) + final_sum;
 }
