@@ -32,7 +32,7 @@ host: $(HOST_PRODUCTS)
 
 COMPILER_OBJECTS := $(call objects,$(COMPILER_DIRS) runtime/checkpoint)
 COMMAND_OBJECTS := $(call objects,cmd/tcc)
-TESTING_OBJECTS := $(call objects,ir/testing)
+TESTING_OBJECTS := $(call objects,ir/testing codegen/testing)
 OBJECTS := $(COMPILER_OBJECTS) $(COMMAND_OBJECTS) $(TESTING_OBJECTS) $(UNIT_TESTS:=.o)
 
 $(OBJECTS): $(BUILD)/%.o: %.c

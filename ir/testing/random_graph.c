@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { BALANCED_SIZE = 12, MAX_ELEMENTS = 1500 };
+enum { BALANCED_SIZE = 12, SMALL_ELEMENTS = 1500, LARGE_ELEMENTS = 50000 };
 #define FORMAT(...) arena_printf(sketch->arena, __VA_ARGS__)
 
 int sketch_below(Sketch *sketch, int limit) { return (int)random_below(&sketch->random, limit); }
@@ -16,7 +16,8 @@ static bool one_in(Sketch *sketch, int odds) { return !sketch_below(sketch, odds
 
 int64_t sketch_size(Sketch *sketch) {
     static const int sizes[] = {1, 2, 3, 4, 4, 5, 6, 6, 7, 8, 9, BALANCED_SIZE, BALANCED_SIZE, 16};
-    return sizes[sketch_below(sketch, COUNT(sizes))];
+    static const int large[] = {1, 3, 8, BALANCED_SIZE, 16, 24, 32, 33, 48, 64, 64, 96, 100, 128, 128, 257, 384};
+    return sketch->large ? large[sketch_below(sketch, COUNT(large))] : sizes[sketch_below(sketch, COUNT(sizes))];
 }
 
 static const char *axes_text(Sketch *sketch, const AxisList *axes) {
@@ -55,15 +56,32 @@ static const char *draw_sharding(Sketch *sketch, const Shape *shape, bool may_be
     return sharding_keys(sketch, &sharding, shape->rank);
 }
 
-static const char *draw_layout(Sketch *sketch, int rank) {
-    if (rank < 2 || !one_in(sketch, 4)) return "";
+static Shape draw_order(Sketch *sketch, int rank) {
     Shape order = {.rank = rank};
     for (int d = 0; d < rank; d++) {
         int other = sketch_below(sketch, d + 1);
         order.dims[d] = order.dims[other];
         order.dims[other] = d;
     }
+    return order;
+}
+
+static const char *draw_layout(Sketch *sketch, int rank) {
+    if (rank < 2 || !one_in(sketch, 4)) return "";
+    Shape order = draw_order(sketch, rank);
     return FORMAT(", layout: %s", shape_text(sketch->arena, &order));
+}
+
+/* With gaps, aligned or not, and now and then a dim that is broadcast. */
+static const char *draw_strides(Sketch *sketch, const Shape *shape) {
+    static const int gaps[] = {0, 0, 1, 8, 16};
+    Shape order = draw_order(sketch, shape->rank), strides = order;
+    int64_t stride = 1 + one_in(sketch, 5);
+    for (int i = 0; i < shape->rank; i++) {
+        strides.dims[order.dims[i]] = one_in(sketch, 12) ? 0 : stride;
+        stride = stride * shape->dims[order.dims[i]] + gaps[sketch_below(sketch, COUNT(gaps))];
+    }
+    return FORMAT(", strides: %s", shape_text(sketch->arena, &strides));
 }
 
 /* Integers stay whole on input, where they may be indices. */
@@ -98,6 +116,8 @@ int sketch_input(Sketch *sketch, Dtype dtype, Shape shape, const char *hints) {
         value->options = shape.rank ? value->output_options : "";
         shape.dims[0] *= shape.rank ? mesh_ranks(&sketch->mesh) : 0;
     }
+    if (shape.rank && !strstr(value->options, "layout") && !strstr(value->options, "auto") && one_in(sketch, 8))
+        value->options = FORMAT("%s%s", value->options, draw_strides(sketch, &value->shape));
     value->text = FORMAT("dtype: %s, shape: %s%s", dtype_name(dtype), shape_text(sketch->arena, &shape), hints);
     return sketch->count++;
 }
@@ -133,7 +153,9 @@ static bool is_well_formed(Sketch *sketch) {
         const Node *last = graph_node(graph, graph->outputs.items[graph->outputs.count - 1].node);
         sketch->values[sketch->count - 1].dtype = last->dtype;
         sketch->values[sketch->count - 1].shape = last->shape;
-        holds = shape_elements(&last->shape) <= MAX_ELEMENTS && last->shape.rank <= 5;
+        holds = shape_elements(&last->shape) <= (sketch->large ? LARGE_ELEMENTS : SMALL_ELEMENTS);
+        for (int i = 0; i < sketch->count; i++) holds &= shape_elements(&sketch->values[i].shape) <= LARGE_ELEMENTS;
+        holds &= last->shape.rank <= 5;
         holds &= !sketch->manual || last->shape.rank || NUMBERS >> last->dtype & 1;
     }
     arena_free(&scratch);
@@ -142,8 +164,8 @@ static bool is_well_formed(Sketch *sketch) {
 
 static void alias_an_input(Sketch *sketch, SketchValue *output) {
     for (SketchValue *input = sketch->values + 1; input < output; input++) {
-        if (!input->is_input || input->is_aliased || input->dtype != output->dtype ||
-            !shape_equal(&input->shape, &output->shape))
+        if (!input->is_input || input->is_aliased || strstr(input->options, "strides") ||
+            input->dtype != output->dtype || !shape_equal(&input->shape, &output->shape))
             continue;
         output->output_options = FORMAT("%s, alias: v%d", input->options, (int)(input - sketch->values));
         input->is_aliased = true;
@@ -156,6 +178,8 @@ static void draw_node(Sketch *sketch) {
     const char *text = draw_op(sketch, x);
     if (sketch->microbatches && sketch->stage < 2 && one_in(sketch, 3))
         text = FORMAT("%s, stage: %d", text, sketch->stage + 1);
+    sketch->backward |= one_in(sketch, 25);
+    if (sketch->backward) text = FORMAT("%s, phase: backward", text);
     SketchValue *value = &sketch->values[sketch->count++];
     *value = (SketchValue){.text = text, .options = "", .output_options = ""};
     if (!is_well_formed(sketch)) {
@@ -172,8 +196,8 @@ static void draw_node(Sketch *sketch) {
 
 static void draw_header(Sketch *sketch) {
     static const int meshes[][3] = {{0}, {2}, {3}, {4}, {4}, {5}, {2, 2}, {2, 2}, {2, 3}, {3, 2}, {1, 3}, {2, 2, 2}};
-    const int *sizes =
-        meshes[sketch->manual ? 1 + sketch_below(sketch, COUNT(meshes) - 1) : sketch_below(sketch, COUNT(meshes))];
+    const int *sizes = meshes[sketch->manual + sketch_below(sketch, COUNT(meshes) - sketch->manual)];
+    if (sketch->large && !sketch->manual && one_in(sketch, 3)) sizes = meshes[0];
     Text text = {.arena = sketch->arena};
     text_printf(&text, "name: random\n%smesh: [", sketch->manual ? "mode: manual\n" : "");
     for (int i = 0; i < 3 && sizes[i]; i++) {
@@ -194,12 +218,27 @@ static void draw_header(Sketch *sketch) {
         sketch->values[sketch_input(sketch, DT_I32, SHAPE(BALANCED_SIZE), "")].options = "";
 }
 
+/* One dim, any of them, takes most of the room that the others leave. */
+static void stretch(Sketch *sketch, Shape *shape) {
+    int dim = sketch_below(sketch, shape->rank);
+    shape->dims[dim] = 1;
+    for (int d = 0; shape_elements(shape) * 8 > LARGE_ELEMENTS; d = (d + 1) % shape->rank)
+        shape->dims[d] = ceil_div(shape->dims[d], 4);
+    int64_t room = LARGE_ELEMENTS / shape_elements(shape) >> sketch_below(sketch, 4);
+    int64_t multiple = one_in(sketch, 4) ? 1 : room >= 256 && one_in(sketch, 2) ? 128 : room >= 8 ? 8 : 1;
+    shape->dims[dim] = room / multiple * multiple;
+}
+
 static void draw_first_input(Sketch *sketch) {
     static const Dtype dtypes[] = {DT_F32, DT_F32, DT_F32, DT_BF16, DT_BF16, DT_F16, DT_I32};
     Dtype dtype = dtypes[sketch_below(sketch, COUNT(dtypes))];
     if (sketch->exact && dtype_is_half(dtype)) dtype = DT_F32;
     Shape shape = {.rank = 1 + sketch_below(sketch, 3) + one_in(sketch, 4)};
-    for (int d = 0; d < shape.rank; d++) shape.dims[d] = min64(sketch_size(sketch), d < 2 ? 16 : 16 / shape.rank);
+    for (int d = 0; d < shape.rank; d++) {
+        shape.dims[d] = sketch_size(sketch);
+        if (!sketch->large && d >= 2) shape.dims[d] = min64(shape.dims[d], 16 / shape.rank);
+    }
+    if (sketch->large) stretch(sketch, &shape);
     if (sketch->microbatches) shape.dims[0] = BALANCED_SIZE;
     SketchValue *value = &sketch->values[sketch_input(sketch, dtype, shape, NULL)];
     if (!sketch->microbatches) return;
@@ -207,9 +246,9 @@ static void draw_first_input(Sketch *sketch) {
     if (!is_well_formed(sketch)) value->options = "";
 }
 
-Sketch *draw_sketch(Arena *arena, uint64_t number) {
+Sketch *draw_sketch(Arena *arena, uint64_t number, bool large) {
     Sketch *sketch = arena_new(arena, Sketch);
-    *sketch = (Sketch){.arena = arena, .random = number};
+    *sketch = (Sketch){.arena = arena, .random = number, .large = large};
     sketch->exact = one_in(sketch, 3);
     sketch->manual = one_in(sketch, 10);
     if (!sketch->manual && one_in(sketch, 7)) sketch->microbatches = 2 + sketch_below(sketch, 2);
@@ -219,7 +258,7 @@ Sketch *draw_sketch(Arena *arena, uint64_t number) {
     return sketch;
 }
 
-static const char *fault_of(Arena *arena, const Sketch *sketch, uint64_t number, bool *refused) {
+const char *judge_passes(Arena *arena, const Sketch *sketch, uint64_t number, bool *refused) {
     Arena scratch = {0};
     Setting setting = {number % 2 ? "tiny" : "h100", (ContextParallel)(number % 3), sketch->exact, {0}};
     Outcome outcome = run_passes(&scratch, sketch_text(&scratch, sketch), &setting);
@@ -239,16 +278,17 @@ static SketchValue simpler(SketchValue value, int way, bool manual) {
     return value;
 }
 
-const char *check_random_graph(Arena *arena, uint64_t number, bool *refused) {
-    Sketch *sketch = draw_sketch(arena, number);
-    const char *fault = fault_of(arena, sketch, number, refused);
+const char *check_random_graph(Arena *arena, uint64_t number, bool large, Judge *judge, bool *refused) {
+    Sketch *sketch = draw_sketch(arena, number, large);
+    const char *fault = judge(arena, sketch, number, refused);
     if (!fault) return NULL;
     for (int way = 0; way < 8; way++)
         for (int i = sketch->count - 1; i >= 0; i--) {
             SketchValue before = sketch->values[i];
+            const char *text = sketch_text(arena, sketch);
             sketch->values[i] = simpler(before, way % 4, sketch->manual);
-            bool ignored;
-            const char *still = fault_of(arena, sketch, number, &ignored);
+            bool ignored, changed = strcmp(text, sketch_text(arena, sketch)) != 0;
+            const char *still = changed ? judge(arena, sketch, number, &ignored) : NULL;
             if (still)
                 fault = still;
             else

@@ -19,7 +19,8 @@ typedef struct {
     Arena *arena;
     uint64_t random;
     bool exact; /* small integers, and only ops that keep them exact */
-    bool manual;
+    bool large; /* long rows and many of them, which take the kernels of real workloads */
+    bool manual, backward;
     int microbatches, stage;
     Mesh mesh; /* without the pipeline's axis */
     const char *header;
@@ -27,13 +28,16 @@ typedef struct {
     SketchValue values[MAX_SKETCH_VALUES];
 } Sketch;
 
-Sketch *draw_sketch(Arena *arena, uint64_t number);
+Sketch *draw_sketch(Arena *arena, uint64_t number, bool large);
 /* As YAML. Values that nothing reads are outputs too. */
 const char *sketch_text(Arena *arena, const Sketch *sketch);
 
-/* Runs graph `number` through the passes and the evaluator. Returns NULL, or the fault and the smallest graph found
- * that still has one. A pipeline may be refused, which sets `refused`. */
-const char *check_random_graph(Arena *arena, uint64_t number, bool *refused);
+/* Returns NULL, or what is wrong with a graph. A pipeline may be refused, which sets `refused`. */
+typedef const char *Judge(Arena *arena, const Sketch *sketch, uint64_t number, bool *refused);
+/* The passes, held against the evaluator. */
+Judge judge_passes;
+/* Returns NULL, or the judge's fault and the smallest graph found that still has one. */
+const char *check_random_graph(Arena *arena, uint64_t number, bool large, Judge *judge, bool *refused);
 
 /* For the generator's own files. */
 int sketch_below(Sketch *sketch, int limit);

@@ -54,6 +54,14 @@ static const char *binary(Sketch *sketch, const Subject *s) {
                     : FORMAT("op: %s, args: [%s, v%d]", op, other, s->x);
 }
 
+/* With any earlier value, which is how a total comes back to the rows that it was taken over. */
+static const char *rejoin(Sketch *sketch, const Subject *s) {
+    int other = BELOW(sketch->count);
+    for (int tries = 0; tries < 4 && shape_elements(&sketch->values[other].shape) <= shape_elements(&s->shape); tries++)
+        other = BELOW(sketch->count);
+    return FORMAT("op: %s, args: [v%d, v%d]", PICK("add", "sub", "mul", "maximum"), other, s->x);
+}
+
 static const char *where(Sketch *sketch, const Subject *s) {
     if (s->dtype == DT_BOOL)
         return FORMAT("op: where, args: [v%d, v%d, 0]", s->x, value_like(sketch, DT_F32, s->shape));
@@ -70,7 +78,7 @@ static const char *cast(Sketch *sketch, const Subject *s) {
 static const char *reduction(Sketch *sketch, const Subject *s) {
     const char *op = sketch->exact ? PICK("sum", "sum", "max", "min")
                                    : PICK("sum", "sum", "max", "min", "mean", "var, correction: 0", "var");
-    const char *keepdim = PICK("true", "false");
+    const char *keepdim = PICK("true", "true", "false");
     if (!BELOW(6)) return FORMAT("op: argmax, args: [v%d], dim: %d, keepdim: %s", s->x, s->dim, keepdim);
     Shape dims = {0};
     for (int d = 0; d < s->shape.rank; d++)
@@ -202,9 +210,11 @@ static const char *attention(Sketch *sketch, const Subject *s) {
     if (sketch->exact) return product(sketch, s);
     Shape q = s->shape;
     for (int d = 0; d < 4 && s->shape.rank != 4; d++) q.dims[d] = d == 2 ? sketch_size(sketch) : 1 + BELOW(d ? 4 : 2);
+    if (sketch->large && s->shape.rank != 4) q.dims[3] = min64(sketch_size(sketch), 128);
     q.rank = 4;
     int query = s->shape.rank == 4 ? s->x : sketch_input(sketch, s->dtype, q, NULL);
     Shape k = shape_with(q, 2, BELOW(2) ? q.dims[2] : sketch_size(sketch));
+    if (q.dims[2] * k.dims[2] * q.dims[0] * q.dims[1] > 200000) return by_rows(sketch, s);
     for (k.dims[1] = 1 + BELOW(q.dims[1]); q.dims[1] % k.dims[1];) k.dims[1]--;
     int key = sketch_input(sketch, s->dtype, k, NULL);
     int value = sketch_input(sketch, s->dtype, BELOW(2) ? k : shape_with(k, 3, 3), NULL);
@@ -246,10 +256,13 @@ const char *draw_op(Sketch *sketch, int x) {
         gradient,  gradient, gradient,  unary,     binary,  binary,  expand,  cast,      unary,
         binary,    where,    reduction, reduction, source,  reshape, reshape, transpose, along_dim,
         along_dim, indexing, indexing,  product,   product, product, by_rows, by_rows,   attention};
+    static const char *(*const fusing[])(Sketch *, const Subject *) = {rejoin,  rejoin,    reduction, reduction,
+                                                                       by_rows, transpose, product};
     const SketchValue *value = &sketch->values[x];
     Subject s = {x, value->shape.rank ? BELOW(value->shape.rank) : 0, value->dtype, value->shape, 0};
     s.size = s.shape.rank ? s.shape.dims[s.dim] : 0;
     if (s.shape.rank && sketch->manual && BELOW(2)) return collective(sketch, &s);
     if (s.shape.rank && dtype_is_fp8(s.dtype) && BELOW(2)) return product(sketch, &s);
+    if (BELOW(8) < (sketch->large ? 4 : 1)) return fusing[s.shape.rank ? BELOW(COUNT(fusing)) : 0](sketch, &s);
     return kinds[BELOW(s.shape.rank ? COUNT(kinds) : 8)](sketch, &s);
 }

@@ -1,0 +1,89 @@
+/* Random graphs through the whole compiler and the twin. A graph's number settles it, its size and its flags.
+ *     random_twin_test                  a short set; more with CI set; with TCC_SOAK 2,000, or TCC_SOAK_GRAPHS
+ *     random_twin_test FIRST COUNT      those graphs
+ *     random_twin_test --print NUMBER   one graph as YAML, with its flags in a comment */
+#include "codegen/testing/tool.h"
+#include "ir/testing/harness.h"
+#include "ir/testing/random_graph.h"
+#include "lib/random.h"
+#include "lib/test.h"
+
+#include <stdlib.h>
+
+static uint64_t first = 0, count = 30;
+
+static bool is_large(uint64_t number) { return number % 3; }
+
+static const char *flags_of(Arena *arena, uint64_t number, const char *target) {
+    static const char *const modes[] = {"--overlap auto",
+                                        "--overlap auto",
+                                        "--overlap none",
+                                        "--overlap ring",
+                                        "--overlap peer",
+                                        "--overlap kernel",
+                                        "-O0"};
+    static const char *const context[] = {"auto", "gather", "all-to-all"};
+    uint64_t random = ~number;
+    const char *mode = modes[random_below(&random, COUNT(modes))], *parallel = context[random_below(&random, 3)];
+    if (!target) target = random_below(&random, 3) ? "tiny" : "h100";
+    return arena_printf(arena, "--target %s %s --context-parallel %s", target, mode, parallel);
+}
+
+static const char *fault_in(Arena *arena, const Sketch *sketch, const char *command, bool *refused) {
+    const char *graph = sketch_text(arena, sketch);
+    Answer answer = ask_tcc(arena, graph, "%s", command);
+    *refused = answer.status == 1 && !strstr(answer.said, "internal") &&
+               (strstr(answer.said, "microbatches") || run_passes(arena, graph, NULL).core == NULL);
+    return answer.status && !*refused
+               ? arena_printf(arena, "tcc %s: status %d\n%s", command, answer.status, answer.said)
+               : NULL;
+}
+
+static const char *judge_twin(Arena *arena, const Sketch *sketch, uint64_t number, bool *refused) {
+    const char *command = arena_printf(arena, "check --seed %d %s", (int)number, flags_of(arena, number, NULL));
+    return fault_in(arena, sketch, command, refused);
+}
+
+static const char *judge_nvcc(Arena *arena, const Sketch *sketch, uint64_t number, bool *refused) {
+    const char *fault =
+        fault_in(arena, sketch, arena_printf(arena, "compile %s", flags_of(arena, number, "h100")), refused);
+    return fault || *refused ? fault : nvcc_faults(arena, 90);
+}
+
+static void judge_all(Judge *judge, uint64_t graphs) {
+    uint64_t refusals = 0;
+    for (uint64_t number = first; number < first + graphs; number++) {
+        Arena arena = {0};
+        bool refused;
+        const char *fault = check_random_graph(&arena, number, is_large(number), judge, &refused);
+        if (!CHECK(!fault)) fprintf(stderr, "%s\n", fault);
+        refusals += refused;
+        arena_free(&arena);
+    }
+    printf("%llu graphs, %llu of them refused; ", (unsigned long long)graphs, (unsigned long long)refusals);
+    CHECK(refusals <= 3 + graphs / 15);
+}
+
+static void random_graphs_agree_with_the_evaluator(void) { judge_all(judge_twin, count); }
+static void a_sample_builds_with_nvcc(void) { judge_all(judge_nvcc, count / 15); }
+
+int main(int argc, char **argv) {
+    if (argc == 3 && !strcmp(argv[1], "--print")) {
+        Arena arena = {0};
+        uint64_t number = strtoull(argv[2], NULL, 10);
+        printf("# %s\n%s", flags_of(&arena, number, NULL),
+               sketch_text(&arena, draw_sketch(&arena, number, is_large(number))));
+        arena_free(&arena);
+        return 0;
+    }
+    const char *asked = getenv("TCC_SOAK_GRAPHS");
+    if (getenv("CI")) count = 250;
+    if (is_soak()) count = asked ? strtoull(asked, NULL, 10) : 2000;
+    if (argc == 3) {
+        first = strtoull(argv[1], NULL, 10);
+        count = strtoull(argv[2], NULL, 10);
+    }
+    RUN(random_graphs_agree_with_the_evaluator);
+    if (has_nvcc()) RUN(a_sample_builds_with_nvcc);
+    return test_summary();
+}

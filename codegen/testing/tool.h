@@ -1,0 +1,41 @@
+/* For tests: runs tcc as a user would, and reads its report. */
+#ifndef TCC_CODEGEN_TESTING_TOOL_H
+#define TCC_CODEGEN_TESTING_TOOL_H
+
+#include "lib/document.h"
+
+typedef struct {
+    int status;
+    const char *said;  /* on both streams */
+    const Doc *report; /* NULL unless it succeeded */
+} Answer;
+
+/* `command` is "check", "run" or "compile" and then flags. `graph` is a graph's text or a workload's name. */
+Answer ask_tcc(Arena *arena, const char *graph, const char *command, ...) __attribute__((format(printf, 3, 4)));
+/* The same, but a failure ends the test program, with the graph and the message. */
+const Doc *report_of(Arena *arena, const char *graph, const char *command, ...) __attribute__((format(printf, 3, 4)));
+
+/* The path of a file that is removed at exit. */
+const char *scratch_file(Arena *arena, const char *name);
+const char *file_text(Arena *arena, const char *path);
+const char *workload_text(Arena *arena, const char *name);
+/* With every `old` replaced. There must be one. */
+const char *replaced(Arena *arena, const char *text, const char *old, const char *new);
+
+/* By a path such as "totals.kernels". */
+const Doc *field(const Doc *report, const char *path);
+static inline int64_t figure(const Doc *report, const char *path) { return field(report, path)->integer; }
+/* The steps whose `key` is `value`, or is a list that holds it. */
+int count_steps(const Doc *report, const char *key, const char *value);
+#define FOR_EACH_STEP(step, report)                                                                                    \
+    for (const Doc *steps_ = field(report, "steps"), *step = steps_->items; step < steps_->items + steps_->count;      \
+         step++)
+
+/* Builds what the last compile wrote. Returns nvcc's complaints, a spill among them, or NULL. */
+const char *nvcc_faults(Arena *arena, int arch);
+/* What the last compile wrote, as PTX. */
+const char *nvcc_ptx(Arena *arena, int arch);
+bool has_nvcc(void);
+bool is_soak(void);
+
+#endif
