@@ -14,7 +14,8 @@ typedef struct {
     bool explain;     /* keep the passes' notes, for print_explanation */
     bool multimem;    /* allow reduction inside the switch */
     ContextParallel context_parallel;
-    int64_t memory_limit; /* bytes of workspace; 0 for no limit */
+    int64_t memory_limit;  /* bytes of workspace; 0 for no limit */
+    struct Tuning *tuning; /* measured choices, or NULL; the passes record there what they ask */
 } CompileOptions;
 
 /* What the host twin counted, on the busiest rank. */

@@ -2,6 +2,7 @@
  * that a change to one node changes few lines. */
 #include "codegen/cost.h"
 #include "codegen/emit.h"
+#include "codegen/tuning.h"
 #include "lib/escape.h"
 
 #define LL(x) ((long long)(x))
@@ -40,12 +41,23 @@ static void add_loop(Text *text, const MatmulLoop *loop) {
     text_add(text, "}");
 }
 
+static int tuned_for_matmul(const Plan *plan, const Matmul *mm, const char *what, int usual, const char *options) {
+    return tuned_number(plan->options.tuning, usual, options, "%s for %lld of %s %lld x %lld x %lld, %c%c", what,
+                        LL(mm->batch), dtype_name(plan_node(plan, mm->holders[MM_A])->dtype), LL(mm->m), LL(mm->n),
+                        LL(mm->k), mm->matrices[MM_A].column == 1 ? 'N' : 'T',
+                        mm->matrices[MM_B].column == 1 ? 'N' : 'T');
+}
+
 static const char *describe_matmul_kernel(Tables *t, const Matmul *mm) {
     Gemm slot = matmul_gemm(t->plan->graph, mm);
+    int64_t shared = t->plan->target->shared_bytes_per_block;
+    int tile = tuned_for_matmul(t->plan, mm, "tile", own_matmul_tile(t->plan->target, &slot, (int)mm->slots.count),
+                                shared >= 96 << 10   ? "32 64 128"
+                                : shared >= 48 << 10 ? "32 64"
+                                                     : "32");
     const char *initializer = arena_printf(
         t->arena, "TCC_MATMUL_KERNEL(%s, %s, %s, %d)", slot.dtype == DT_BF16 ? "tcc_bf16" : "tcc_f16",
-        mm->matrices[MM_A].column == 1 ? "true" : "false", mm->matrices[MM_B].column == 1 ? "false" : "true",
-        own_matmul_tile(t->plan->target, &slot, (int)mm->slots.count));
+        mm->matrices[MM_A].column == 1 ? "true" : "false", mm->matrices[MM_B].column == 1 ? "false" : "true", tile);
     return describe(t, "tcc_matmul_kernel", "own_matmul", initializer, NULL);
 }
 
@@ -78,8 +90,12 @@ static const char *describe_matmul(Tables *t, const Matmul *mm, Strategy strateg
         text_add(&text, i ? ", " : "");
         add_loop(&text, &mm->loops[i]);
     }
+    int algorithm = strategy == STRATEGY_KERNEL ? 0 : tuned_for_matmul(plan, mm, "cuBLASLt algorithm", 0, "0 1 2 3");
     if (strategy == STRATEGY_KERNEL)
         text_printf(&text, "}, 0, &%s}", describe_matmul_kernel(t, mm));
+    else if (algorithm)
+        text_printf(&text, "}, %d, nullptr, %d, %lld}", mm->accumulates, algorithm,
+                    LL(plan->options.tuning->cublas_version));
     else
         text_add(&text, mm->accumulates ? "}, 1}" : "}}");
     const char *comment =

@@ -6,7 +6,7 @@ enum {
     WARP = 32,
     VECTOR_BYTES = 16,
     SECTOR_BYTES = 32,
-    USUAL_THREADS = 256,
+
     EASY_REGISTERS = 32, /* that a thread's share of a row takes, by preference */
     MOST_REGISTERS = 64, /* and at most, in a block of up to 512 threads */
     LAST_BLOCK_BYTES = 64 << 10,
@@ -261,7 +261,7 @@ const char *choose_geometry(const Target *target, const Demand *demand, Tiling *
     while (t->columns.size % t->width) t->width /= 2;
     Fit f = {target, demand, t, t->columns.size / t->width, WARP, 0};
     while (f.most_threads < 1024 && 2 * f.most_threads * 32 <= target->shared_bytes_per_block) f.most_threads *= 2;
-    f.threads = (int)min64(USUAL_THREADS, f.most_threads);
+    f.threads = (int)min64(demand->usual_threads, f.most_threads);
     const char *fault = fit_block(&f);
     if (fault) return fault;
     t->column_groups = ceil_div(t->columns.size, tile_columns(t));

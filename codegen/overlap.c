@@ -4,6 +4,7 @@
  * slot while the next arrives. A scatter's site is a contraction whose result only the reduce-scatter reads. That
  * becomes an all-to-all and a plain sum over the slots, which then fuses with what follows it. */
 #include "codegen/cost.h"
+#include "codegen/tuning.h"
 #include "ir/build.h"
 
 #include <stdlib.h>
@@ -126,6 +127,16 @@ static const char *microseconds(Arena *arena, int64_t ns) {
     return arena_printf(arena, "%lld.%lld us", (long long)(ns / 1000), (long long)(ns / 100 % 10));
 }
 
+static Strategy tuned_strategy(const Plan *plan, Strategy usual, const Text *options, const Node *collective,
+                               const char *beside) {
+    const char *name = tuned(plan->options.tuning, strategy_name(usual), options->data + 1,
+                             "strategy of %s of %lld bytes over %d ranks%s", op_table[collective->op].name,
+                             (long long)node_bytes(collective), collective->attrs->group.size, beside);
+    Strategy strategy = STRATEGY_NONE;
+    while (strcmp(strategy_name(strategy), name) != 0) strategy++;
+    return strategy;
+}
+
 static Site choose_strategy(const Plan *plan, const Node *collective, const SiteShape *shape) {
     Site site = {.scatters = shape->scatters};
     Text why = {.arena = plan->arena};
@@ -139,6 +150,7 @@ static Site choose_strategy(const Plan *plan, const Node *collective, const Site
         if (fault) site.strategy = why_not(plan, collective, shape, STRATEGY_PEER) ? STRATEGY_RING : STRATEGY_PEER;
     } else {
         int64_t best = INT64_MAX;
+        Text options = {.arena = plan->arena}, beside = options;
         for (Strategy strategy = STRATEGY_NONE; strategy <= STRATEGY_KERNEL; strategy++) {
             if (why_not(plan, collective, shape, strategy)) continue;
             int64_t ns = site_ns(plan->target, shape, strategy);
@@ -146,7 +158,14 @@ static Site choose_strategy(const Plan *plan, const Node *collective, const Site
                         microseconds(plan->arena, ns));
             if (ns < best) site.strategy = strategy;
             best = min64(best, ns);
+            text_printf(&options, " %s", strategy_name(strategy));
         }
+        for (const Gemm *gemm = shape->wholes; gemm < shape->wholes + shape->count; gemm++)
+            text_printf(&beside, ", with %s %lld x %lld x %lld", dtype_name(gemm->dtype),
+                        (long long)(gemm->batch * gemm->m), (long long)gemm->n, (long long)gemm->k);
+        Strategy modelled = site.strategy;
+        site.strategy = tuned_strategy(plan, modelled, &options, collective, beside.data);
+        if (site.strategy != modelled) text_add(&why, "; overruled by tuning");
     }
     site.why = text_string(&why);
     return site;
@@ -341,6 +360,7 @@ static void choose_for_reduction(Plan *plan, int index) {
     if (asked == OVERLAP_RING || why_not(plan, node, &shape, STRATEGY_PEER) || !dtype_is_float(node->dtype) ||
         node->attrs->reduce != REDUCE_SUM)
         return;
+    Text options = {.arena = plan->arena};
     Text why = {.arena = plan->arena};
     int64_t best = INT64_MAX;
     for (Strategy strategy = STRATEGY_NONE; strategy <= STRATEGY_KERNEL; strategy++) {
@@ -352,7 +372,11 @@ static void choose_for_reduction(Plan *plan, int index) {
         if (strategy == STRATEGY_KERNEL && node->op == OP_ALL_REDUCE) ns -= plan->target->launch_ns;
         if (ns < best) value->strategy = strategy;
         best = min64(best, ns);
+        text_printf(&options, " %s", strategy_name(strategy));
     }
+    Strategy modelled = value->strategy;
+    if (asked == OVERLAP_AUTO) value->strategy = tuned_strategy(plan, modelled, &options, node, "");
+    if (value->strategy != modelled) text_add(&why, "; overruled by tuning");
     value->note = text_string(&why);
     if (asked == OVERLAP_AUTO) return;
     value->strategy = asked == OVERLAP_PEER && node->op == OP_ALL_REDUCE ? STRATEGY_PEER : STRATEGY_KERNEL;

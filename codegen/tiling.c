@@ -3,6 +3,7 @@
  * Columns run along memory. A member may use a row's total within that row, which then stays in one block. A total
  * over columns or over everything is known only when all blocks are done, so only what has its shape may follow it. */
 #include "codegen/tiling.h"
+#include "codegen/tuning.h"
 
 enum { MAX_MEMBERS = 64, MAX_PASSES = 8, MAX_ROW_WORDS = 24, READ_WEIGHT = 4 };
 
@@ -239,6 +240,9 @@ static const char *try_orientation(Survey *s, int vector, bool transposes, Tilin
     if (!measure_accesses(s, t, &demand) && must_coalesce) return "one would have to walk a tensor across its layout";
     const Node *first = plan_node(s->plan, s->nest->walks.items->node);
     demand.owners = first->op == OP_INDEX_ADD ? first->shape.dims[first->attrs->dim] : 1;
+    demand.usual_threads = tuned_number(s->plan->options.tuning, USUAL_THREADS, "128 256 512",
+                                        "threads in a block for %lld x %lld elements", (long long)t->rows.size,
+                                        (long long)t->columns.size);
     return choose_geometry(s->plan->target, &demand, t);
 }
 

@@ -6,6 +6,7 @@
 
 typedef struct {
     TilingRequest request;
+    int usual_threads;
     bool needs_whole_rows;
     bool only_extremes[REDUCED_SPANS];                            /* every reduction to this span has a 32-bit key */
     int most_words;                                               /* in one accumulator */
@@ -13,6 +14,8 @@ typedef struct {
     int widest_element;                                           /* among the accesses along columns */
     int64_t owners;                                               /* an update in order: its distinct target rows */
 } Demand;
+
+enum { USUAL_THREADS = 256 };
 
 /* Chooses threads, tiles and grid. Returns NULL, or else what does not fit. */
 const char *choose_geometry(const Target *target, const Demand *demand, Tiling *tiling);

@@ -39,7 +39,17 @@ static bool next_event(Yaml *yaml) {
         pos = (Pos){1, 1};
         advance(&pos, yaml->diag->source, yaml->diag->source + parser->problem_offset);
     }
-    if (line_is_tabbed(yaml->diag, pos.line)) return error_at(yaml->diag, pos, "a tab as indentation; YAML needs spaces");
+    if (line_is_tabbed(yaml->diag, pos.line))
+        return error_at(yaml->diag, pos, "a tab as indentation; YAML needs spaces");
+    const char *space = memmem(yaml->diag->source, yaml->diag->source_length, "\xc2\xa0", 2);
+    if (space) {
+        Pos at = {1, 1};
+        advance(&at, yaml->diag->source, space);
+        if (at.line == pos.line || at.line + 1 == pos.line)
+            return error_at(yaml->diag, at, "a no-break space; YAML needs a plain one");
+    }
+    if (yaml->diag->source_length >= 3 && !memcmp(yaml->diag->source, "```", 3))
+        return error_at(yaml->diag, pos, "a Markdown fence; remove its two lines");
     error_at(yaml->diag, pos, "%s", parser->problem ? parser->problem : "out of memory");
     if (parser->context) note_at(yaml->diag, position(parser->context_mark), "%s that begins here", parser->context);
     return false;
@@ -155,7 +165,8 @@ static bool read_stream(Yaml *yaml, Doc *root) {
         int height = 0;
         if (!next_event(yaml) || !read_value(yaml, 0, &doc, &height)) return false;
         if (doc.kind == DOC_NULL) continue;
-        if (root->kind != DOC_NULL) return error_at(yaml->diag, start, "a second document begins here; a file holds one");
+        if (root->kind != DOC_NULL)
+            return error_at(yaml->diag, start, "a second document begins here; a file holds one");
         *root = doc;
     }
     return false;

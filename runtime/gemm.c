@@ -2,6 +2,9 @@
  */
 #include "runtime/gemm.h"
 
+#include <stdatomic.h>
+#include <stdio.h>
+
 enum { MOST_WORKSPACE_BYTES = 32 << 20, MOST_ALGORITHMS = 16 };
 
 typedef struct {
@@ -30,6 +33,15 @@ struct tcc_gemms {
 bool tcc_gemms_may_overlap(const tcc_plan *plan) {
     size_t version = cublasLtGetVersion();
     return plan->arch < 100 || plan->arch >= 120 || version < 120800 || version > 130100;
+}
+
+bool tcc_is_tuned_version(int version) {
+    static atomic_flag warned = ATOMIC_FLAG_INIT;
+    if ((size_t)version == cublasLtGetVersion()) return true;
+    if (!atomic_flag_test_and_set(&warned))
+        fprintf(stderr, "tcc: warning: ignoring matmul algorithms that were tuned for cuBLASLt %d; this is %zu\n",
+                version, cublasLtGetVersion());
+    return false;
 }
 
 static tcc_status start(tcc_plan *plan) {

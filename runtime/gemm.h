@@ -20,5 +20,7 @@ void tcc_free_gemms(tcc_plan *plan);
 
 /* cuBLASLt 12.8 to 13.1.0 can give wrong results on sm_10x and sm_11x while another matmul runs. */
 bool tcc_gemms_may_overlap(const tcc_plan *plan);
+/* Warns, once, if the library is not of this version. */
+bool tcc_is_tuned_version(int version);
 
 #endif

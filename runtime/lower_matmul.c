@@ -74,6 +74,7 @@ static tcc_gemm_shape shape_of(const tcc_lowering *l, const tcc_matmul *matmul, 
         int64_t before = tcc_position_along(plan->program->signature, plan->rank, extent->axes) * extent->block;
         shape.k = tcc_max(0, tcc_min(extent->block, extent->total - before));
     }
+    if (matmul->algorithm && tcc_is_tuned_version(matmul->cublas_version)) shape.algorithm = matmul->algorithm;
     if ((size_t)l->step < plan->options.matmul_algorithm_count)
         shape.algorithm = plan->options.matmul_algorithms[l->step];
     return shape;

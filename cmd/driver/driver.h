@@ -18,6 +18,12 @@ typedef struct {
     void **blocks; /* [rank][output], on the host */
 } Run;
 
+/* A rank's, in milliseconds. The steps follow the runs in one array. */
+typedef struct {
+    float *runs, *steps;
+    int step_count;
+} Times;
+
 typedef struct {
     Arena arena;
     Words settings;
@@ -26,7 +32,8 @@ typedef struct {
     Vec(Run) runs;
     ncclUniqueId id;
     tcc_local_world *local_world;
-    int devices;
+    int devices, timed_runs;
+    Times *times;
     int process_rank; /* under a launcher, this process's only rank; else -1 */
     _Atomic bool failed;
 } Job;
@@ -38,6 +45,7 @@ bool fail(Job *job, const char *format, ...) __attribute__((format(printf, 2, 3)
 /* Gives every process of a launcher the id that rank 0 has. */
 bool share_id(Job *job);
 void run_rank(int rank, void *job);
+void print_times(const Job *job);
 bool write_outputs(Job *job, const Run *run);
 
 /* twin.c or gpu.c */

@@ -97,6 +97,8 @@ static bool make_world(Job *job) {
 
 static void run_job(Job *job) {
     job->process_rank = (int)setting(job, "rank", -1);
+    job->timed_runs = (int)setting(job, "time", 0);
+    job->times = arena_array(&job->arena, Times, job->signature->ranks);
     device_prepare(job);
     if (!make_world(job)) return;
     if (job->process_rank >= 0)
@@ -104,7 +106,10 @@ static void run_job(Job *job) {
     else
         device_run_ranks(job);
     if (job->local_world) tcc_local_world_destroy(job->local_world);
-    if (job->process_rank < 0) device_finish(job);
+    if (job->timed_runs)
+        print_times(job);
+    else if (job->process_rank < 0)
+        device_finish(job);
 }
 
 int main(int argc, char **argv) {

@@ -5,7 +5,16 @@
 /* The name of addend i >= 1 of a partial input. No value's name can hold that character. */
 #define ADDEND_NAME "%s\x01%d"
 
-/* The twin's driver prints a line of these for each rank, for one run. */
-enum { COUNTED_LAUNCHES, COUNTED_MATMULS, COUNTED_KERNEL_BYTES, COUNTED_SENT, COUNTED_REQUESTED, COUNTED_SECTOR_BYTES, COUNTED_FIELDS };
+/* With time=N the driver prints cuBLASLt's version, and then for each rank: how many steps it has, the nanoseconds of
+ * N runs, and those of each step. Otherwise the twin's driver prints a line of these for each rank, for one run. */
+enum {
+    COUNTED_LAUNCHES,
+    COUNTED_MATMULS,
+    COUNTED_KERNEL_BYTES,
+    COUNTED_SENT,
+    COUNTED_REQUESTED,
+    COUNTED_SECTOR_BYTES,
+    COUNTED_FIELDS
+};
 
 #endif

@@ -1,27 +1,17 @@
 /* One rank's life. Each run has buffers of its own, so that runs follow each other with no wait on the host. */
-#include "cmd/driver/driver.h"
+#include "cmd/driver/rank.h"
 #include "lib/clock.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-typedef struct {
-    Job *job;
-    int rank, runs, tensors, timeout_ms;
-    ncclComm_t world;
-    cudaStream_t stream;
-    tcc_plan *plan;
-    void **buffers; /* [run][tensor] */
-} Rank;
-
-static bool cuda_ok(const Rank *self, cudaError_t error, const char *call) {
+bool cuda_ok(const Rank *self, cudaError_t error, const char *call) {
     return error == cudaSuccess ||
            fail(self->job, "rank %d: %.*s: %s", self->rank, (int)strcspn(call, "("), call, cudaGetErrorString(error));
 }
-#define CUDA(call) cuda_ok(self, call, #call)
 
-static bool tcc_ok(const Rank *self, tcc_status status) {
+bool tcc_ok(const Rank *self, tcc_status status) {
     return status == TCC_OK || fail(self->job, "rank %d: %s", self->rank, tcc_last_error());
 }
 
@@ -39,7 +29,7 @@ static bool nccl_ok(const Rank *self, ncclResult_t state, const char *call) {
 static bool join_world(Rank *self) {
     const Job *job = self->job;
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
+    config.blocking = job->timed_runs > 0; /* a nonblocking one starts a thread for each group, which would be timed */
     return job->signature->ranks == 1 || job->local_world ||
            NCCL(ncclCommInitRankConfig(&self->world, job->signature->ranks, job->id, self->rank, &config));
 }
@@ -89,9 +79,7 @@ static bool copy_out(const Rank *self, const void *buffer, size_t bytes, void **
     return CUDA(cudaMemcpy(*block, buffer, bytes, cudaMemcpyDeviceToHost));
 }
 
-static bool finish_stream(const Rank *self) {
-    return tcc_ok(self, tcc_plan_wait(self->plan, self->stream, self->timeout_ms));
-}
+bool finish_stream(const Rank *self) { return tcc_ok(self, tcc_plan_wait(self->plan, self->stream, self->timeout_ms)); }
 
 static bool receive(const Rank *self, int from, size_t bytes, void **block) {
     void *staging = NULL;
@@ -151,7 +139,8 @@ void run_rank(int rank, void *context) {
                  .timeout_ms = (int)setting(job, "timeout", 600000)};
     self.tensors = signature->input_count + signature->output_count;
     self.buffers = arena_array(&arena, void *, self.runs *self.tensors);
-    if (!live(&self)) _Exit(1); /* the other ranks may be waiting for this one */
+    if (!live(&self) || (job->timed_runs && !time_rank(&self)))
+        _Exit(1); /* the other ranks may be waiting for this one */
     tcc_plan_destroy(self.plan);
     for (int i = 0; i < self.runs * self.tensors; i++)
         if (i % self.tensors < signature->input_count || signature->tensors[i % self.tensors].alias < 0)

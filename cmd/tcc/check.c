@@ -63,10 +63,8 @@ static bool save_inputs(Command *command, const Tensor *inputs, const char *path
     for (int i = 0; i < command->graph->inputs.count; i++)
         for (int part = 0; part < inputs[i].parts; part++) {
             const Port *port = &command->graph->inputs.items[i];
-            vec_push(&scratch, &saved,
-                     (SavedTensor){part ? arena_printf(&scratch, ADDEND_NAME, port->name, part) : port->name,
-                                   tcc_safetensors_dtype((tcc_dtype)port->dtype), port->shape.rank, port->shape.dims,
-                                   dtype_bytes(port->dtype), NULL});
+            vec_push(&scratch, &saved, saved_port(port));
+            if (part) saved.items[saved.count - 1].name = arena_printf(&scratch, ADDEND_NAME, port->name, part);
         }
     Text file = lay_out_safetensors(&scratch, saved.items, saved.count);
     const SavedTensor *next = saved.items;

@@ -1,5 +1,6 @@
 #include "cmd/tcc/command.h"
 
+#include "codegen/tuning.h"
 #include "lib/escape.h"
 #include "lib/file.h"
 
@@ -19,8 +20,20 @@ bool load_plan(Command *command) {
     if (!target_load(command->arena, command->target_name, &command->target, command->diag)) return false;
     command->compile.target = &command->target;
     command->compile.explain = command->subcommand == EXPLAIN;
-    command->graph = read_graph_file(command->arena, command->file, &command->read, command->diag);
+    Diag about_tuning = {.messages = {.arena = command->arena}};
+    if (command->tuning_file) {
+        command->compile.tuning = arena_new(command->arena, Tuning);
+        command->compile.tuning->keys.arena = command->arena;
+    }
+    if (!command->tuning_file ||
+        read_tuning(command->tuning_file, &command->target, command->compile.tuning, &about_tuning))
+        command->graph = read_graph_file(command->arena, command->file, &command->read, command->diag);
     command->plan = command->graph ? compile(command->arena, command->graph, &command->compile, command->diag) : NULL;
+    if (command->plan && command->tuning_file) {
+        print_cuda(&(Text){.arena = command->arena}, command->plan, NULL); /* the matmuls' choices are made there */
+        warn_of_unused(command->compile.tuning, &about_tuning);
+    }
+    text_add(&command->diag->messages, text_string(&about_tuning.messages));
     return command->plan;
 }
 

@@ -8,19 +8,19 @@
 
 typedef enum { DEVICE_AUTO, DEVICE_CUDA, DEVICE_HOST } Device;
 typedef enum { EMIT_CUDA, EMIT_SPMD, EMIT_IR, EMIT_DOT, EMIT_TRACE, EMIT_RUNTIME, EMIT_SCHEMA } Emit;
-typedef enum { COMPILE, RUN, CHECK, EXPLAIN, BENCH, INSPECT, SUBCOMMAND_COUNT } Subcommand;
+typedef enum { COMPILE, RUN, CHECK, EXPLAIN, BENCH, TUNE, INSPECT, SUBCOMMAND_COUNT } Subcommand;
 
 typedef struct {
     Arena *arena;
     Diag *diag;
     Subcommand subcommand;
-    const char *file, *output, *report, *target_name;
+    const char *file, *output, *report, *target_name, *tuning_file;
     Words inputs;
     ReadOptions read;
     CompileOptions compile;
     Emit emit;
     Device device;
-    int64_t seed, seeds, runs, held_back, timeout_ms;
+    int64_t seed, seeds, runs, timed_runs, held_back, timeout_ms;
     bool diff, dry, share_gpu, json, cflags, libs, help, version;
 
     /* Under mpirun or torchrun, `tcc run` is one rank of `processes`. Else that is 0. */
@@ -48,6 +48,7 @@ bool command_explain(Command *command);
 bool command_run(Command *command);
 bool command_check(Command *command);
 bool command_bench(Command *command);
+bool command_tune(Command *command);
 bool command_inspect(Command *command);
 
 /* installation.c: the files that come with the program, in a build tree or under a prefix. */

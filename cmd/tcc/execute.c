@@ -2,6 +2,7 @@
 
 #include "cmd/driver/protocol.h"
 #include "lib/file.h"
+#include "runtime/include/tcc_checkpoint.h"
 
 #include <errno.h>
 #include <math.h>
@@ -90,6 +91,19 @@ const char *work_file(const Execution *execution, const char *name) {
     return arena_printf(execution->command->arena, "%s/%s", execution->cache.work, name);
 }
 
+SavedTensor saved_port(const Port *port) {
+    return (SavedTensor){port->name,
+                         tcc_safetensors_dtype((tcc_dtype)port->dtype),
+                         port->shape.rank,
+                         port->shape.dims,
+                         dtype_bytes(port->dtype),
+                         NULL};
+}
+
+AxisList pipeline_axes(const Graph *graph) {
+    return (AxisList){graph->pipeline.enabled, {(int8_t)graph->pipeline.axis}};
+}
+
 static bool take_counts(Execution *execution, const int64_t *c) {
     Totals planned = plan_totals(execution->command->plan);
     double efficiency = c[COUNTED_SECTOR_BYTES] ? (double)c[COUNTED_REQUESTED] / (double)c[COUNTED_SECTOR_BYTES] : 1;
@@ -103,7 +117,7 @@ static bool take_counts(Execution *execution, const int64_t *c) {
 /* Each figure is the largest over a stage's ranks. The plan describes one of the stages. */
 static void read_counters(Execution *execution, char *text) {
     const Graph *graph = execution->command->graph;
-    AxisList pipeline = {graph->pipeline.enabled, {(int8_t)graph->pipeline.axis}};
+    AxisList pipeline = pipeline_axes(graph);
     int stages = axes_size(&graph->mesh, &pipeline);
     int64_t *most = arena_array(execution->command->arena, int64_t, stages * COUNTED_FIELDS);
     for (int rank = 0; rank < mesh_ranks(&graph->mesh); rank++) {
@@ -122,7 +136,7 @@ bool execute(Execution *execution, int64_t seed, const Words *arguments, Text *o
     ADD_WORDS(arena, &words, driver_path(arena, execution->device), execution->library, command->graph->name);
 #define SETTING(key, value) ADD_WORDS(arena, &words, arena_printf(arena, key "=%lld", (long long)(value)))
     SETTING("seed", seed);
-    SETTING("watch", command->subcommand == CHECK || command->report);
+    SETTING("watch", command->subcommand == CHECK || (command->subcommand == RUN && command->report));
     SETTING("share", command->share_gpu);
     SETTING("held_back", command->held_back);
     SETTING("timeout", command->timeout_ms);

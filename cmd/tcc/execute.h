@@ -4,6 +4,7 @@
 
 #include "cmd/tcc/cache.h"
 #include "cmd/tcc/command.h"
+#include "lib/safetensors.h"
 
 typedef struct {
     Command *command;
@@ -23,6 +24,10 @@ const char *work_file(const Execution *execution, const char *name);
 
 /* `arguments` are the driver's (cmd/driver/driver.h); with no files among them, the run is dry. */
 bool execute(Execution *execution, int64_t seed, const Words *arguments, Text *output);
+
+SavedTensor saved_port(const Port *port);
+/* The pipeline's axis, or none. */
+AxisList pipeline_axes(const Graph *graph);
 
 /* build.c */
 bool build_library(Execution *execution);

@@ -5,14 +5,21 @@
 #include <stdio.h>
 
 static bool dispatch(Command *command) {
-    static bool (*const subcommands[SUBCOMMAND_COUNT])(Command *) = {command_compile, command_run, command_check, command_explain, command_bench, command_inspect};
+    static bool (*const subcommands[SUBCOMMAND_COUNT])(Command *) = {
+        command_compile, command_run, command_check, command_explain, command_bench, command_tune, command_inspect};
     Text text = {.arena = command->arena};
-    if (command->help) print_help(&text);
-    else if (command->version) text_add(&text, "tcc " TCC_VERSION "\n");
-    else if (command->emit == EMIT_SCHEMA) print_schema(&text);
-    else if (command->cflags || command->libs) return command_flags(command);
-    else if (command->emit == EMIT_RUNTIME) return command_emit_runtime(command);
-    else return subcommands[command->subcommand](command);
+    if (command->help)
+        print_help(&text);
+    else if (command->version)
+        text_add(&text, "tcc " TCC_VERSION "\n");
+    else if (command->emit == EMIT_SCHEMA)
+        print_schema(&text);
+    else if (command->cflags || command->libs)
+        return command_flags(command);
+    else if (command->emit == EMIT_RUNTIME)
+        return command_emit_runtime(command);
+    else
+        return subcommands[command->subcommand](command);
     return write_output(command, command->emit == EMIT_SCHEMA && command->output ? command->output : "-", &text);
 }
 

@@ -6,9 +6,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const char *const subcommand_names[SUBCOMMAND_COUNT] = {"compile", "run", "check", "explain", "bench", "inspect"};
+static const char *const subcommand_names[SUBCOMMAND_COUNT] = {"compile", "run",  "check",  "explain",
+                                                               "bench",   "tune", "inspect"};
 
-enum { COMPILING = 1 << COMPILE, CHECKING = 1 << CHECK, RUNNING = 1 << RUN | CHECKING | 1 << BENCH, GRAPHS = COMPILING | RUNNING | 1 << EXPLAIN, ALL = GRAPHS | 1 << INSPECT };
+enum {
+    COMPILING = 1 << COMPILE,
+    CHECKING = 1 << CHECK,
+    TIMING = 1 << BENCH | 1 << TUNE,
+    RUNNING = 1 << RUN | CHECKING | TIMING,
+    GRAPHS = COMPILING | RUNNING | 1 << EXPLAIN,
+    ALL = GRAPHS | 1 << INSPECT
+};
 
 typedef enum { FLAG, TEXT, LIST, CHOICE, NUMBER, POSITIVE, DIM, AXIS } Kind;
 
@@ -23,18 +31,22 @@ typedef struct {
 
 #define FIELD(name) offsetof(Command, name)
 static const Option options[] = {
-    {"-o", TEXT, "FILE", FIELD(output), COMPILING | 1 << RUN, "where to write; - is standard output"},
+    {"-o", TEXT, "FILE", FIELD(output), COMPILING | 1 << RUN | 1 << TUNE, "where to write; - is standard output"},
     {"-D", DIM, "NAME=SIZE", 0, GRAPHS, "override a named size"},
     {"--mesh", AXIS, "AXIS=SIZE", 0, GRAPHS, "override a mesh axis's size"},
     {"--small", FLAG, NULL, FIELD(read.small), GRAPHS, "use the graph's x-small sizes"},
     {"--name", TEXT, "IDENTIFIER", FIELD(read.name), GRAPHS, "the prefix of the generated symbols"},
     {"--target", TEXT, "a100|l40s|h100|h200|b200|tiny|FILE", FIELD(target_name), GRAPHS, "the GPU to plan for (h100)"},
-    {"--overlap", CHOICE, "auto|none|ring|peer|kernel", FIELD(compile.overlap), GRAPHS, "how collectives overlap with matmuls"},
-    {"--context-parallel", CHOICE, "auto|gather|all-to-all", FIELD(compile.context_parallel), GRAPHS, "how attention spans a sharded sequence"},
+    {"--overlap", CHOICE, "auto|none|ring|peer|kernel", FIELD(compile.overlap), GRAPHS,
+     "how collectives overlap with matmuls"},
+    {"--context-parallel", CHOICE, "auto|gather|all-to-all", FIELD(compile.context_parallel), GRAPHS,
+     "how attention spans a sharded sequence"},
     {"--multimem", FLAG, NULL, FIELD(compile.multimem), GRAPHS, "allow reduction inside the switch"},
-    {"--memory-limit", POSITIVE, "BYTES", FIELD(compile.memory_limit), GRAPHS, "the most workspace on a rank; K, M and G count by 1024"},
+    {"--memory-limit", POSITIVE, "BYTES", FIELD(compile.memory_limit), GRAPHS,
+     "the most workspace on a rank; K, M and G count by 1024"},
     {"-O0", FLAG, NULL, FIELD(compile.unoptimised), GRAPHS, "no fusion and no overlap"},
     {"--verify", FLAG, NULL, FIELD(compile.verify), GRAPHS, "check the IR after each pass"},
+    {"--tuning", TEXT, "FILE", FIELD(tuning_file), GRAPHS & ~(1 << TUNE), "take the choices that tcc tune wrote"},
     {"--report", TEXT, "FILE", FIELD(report), GRAPHS, "write the plan as JSON"},
     {"--emit", CHOICE, "cuda|spmd|ir|dot|trace|runtime|schema", FIELD(emit), COMPILING, "what to write"},
     {"--diff", FLAG, NULL, FIELD(diff), COMPILING, "print how the outputs would change, and write nothing"},
@@ -44,8 +56,10 @@ static const Option options[] = {
     {"-i", LIST, "FILE", FIELD(inputs), 1 << RUN, "run: inputs, as safetensors, an index or a directory"},
     {"--seed", NUMBER, "N", FIELD(seed), RUNNING, "of the random inputs and of the twin's schedule (0)"},
     {"--seeds", POSITIVE, "N", FIELD(seeds), CHECKING, "check: try N schedules of the twin, from that seed on"},
-    {"--runs", POSITIVE, "N", FIELD(runs), CHECKING | 1 << BENCH, "check, bench: run N times in a row"},
-    {"--hold-back", NUMBER, "RANK", FIELD(held_back), CHECKING, "check: on the twin, this rank moves only when no other can"},
+    {"--runs", POSITIVE, "N", FIELD(runs), CHECKING, "check: run N times in a row"},
+    {"--repeat", POSITIVE, "N", FIELD(timed_runs), TIMING, "bench, tune: time N runs (20)"},
+    {"--hold-back", NUMBER, "RANK", FIELD(held_back), CHECKING,
+     "check: on the twin, this rank moves only when no other can"},
     {"--dry", FLAG, NULL, FIELD(dry), CHECKING, "check: only the schedule, without values, so at any size"},
     {"--json", FLAG, NULL, FIELD(json), 1 << BENCH, "bench: print JSON"},
     {"--cflags", FLAG, NULL, FIELD(cflags), COMPILING, "print what nvcc, or with --device host c++, needs to compile"},
@@ -62,6 +76,7 @@ void print_help(Text *out) {
                   "  tcc check GRAPH                         compare with the reference on random inputs\n"
                   "  tcc explain GRAPH                       the plan in words\n"
                   "  tcc bench GRAPH                         time it on GPUs, or else print the estimate\n"
+                  "  tcc tune GRAPH -o FILE                  find the fastest choices on these GPUs\n"
                   "  tcc inspect FILE                        list a checkpoint's tensors\n\n"
                   "Options:\n");
     for (const Option *option = options; option < options + COUNT(options); option++) {
@@ -90,13 +105,15 @@ static bool set_number(Command *command, const Option *option, const char *value
     const char *unit = is_bytes && *end ? strchr(units, *end) : NULL;
     if (unit) valid &= !__builtin_mul_overflow(*field, (int64_t)1 << 10 * (unit - units + 1), field), end++;
     if (valid && !*end && *field >= (option->kind == POSITIVE) && (is_bytes || *field <= INT32_MAX)) return true;
-    return complain(command, "%s needs a whole number from %d up, not '%s'", option->name, option->kind == POSITIVE, value);
+    return complain(command, "%s needs a whole number from %d up, not '%s'", option->name, option->kind == POSITIVE,
+                    value);
 }
 
 static bool add_overrides(Command *command, const Option *option, const char *value) {
     for (char *rest = arena_strdup(command->arena, value), *size; (size = strsep(&rest, ","));) {
         const char *name = strsep(&size, "=");
-        if (!*name || !size || !*size) return complain(command, "%s needs %s, not '%s'", option->name, option->value, value);
+        if (!*name || !size || !*size)
+            return complain(command, "%s needs %s, not '%s'", option->name, option->value, value);
         vec_push(command->arena, &command->read.overrides, (SizeOverride){name, size, option->kind == AXIS});
     }
     return true;
@@ -118,14 +135,19 @@ static bool set_option(Command *command, const Option *option, const char *value
 /* Takes `--name VALUE`, `--name=VALUE`, `-D VALUE` and `-DVALUE`. */
 static const Option *read_option(Command *command, char ***argv) {
     const char *word = !strcmp(**argv, "-h") ? "--help" : **argv;
-    Suggestion near = {.arena = command->arena, .word = arena_printf(command->arena, "%.*s", (int)strcspn(word, "="), word)};
+    Suggestion near = {.arena = command->arena,
+                       .word = arena_printf(command->arena, "%.*s", (int)strcspn(word, "="), word)};
     for (const Option *option = options; option < options + COUNT(options); option++) {
         suggest(&near, option->name);
         size_t length = strlen(option->name);
-        if (strncmp(word, option->name, length) != 0 || (word[length] && (!option->value || (length > 2 && word[length] != '=')))) continue;
+        if (strncmp(word, option->name, length) != 0 ||
+            (word[length] && (!option->value || (length > 2 && word[length] != '='))))
+            continue;
         const char *value = !option->value ? "" : word[length] ? word + length + (length > 2) : *++*argv;
-        if (!value || (option->value && !*value)) complain(command, "%s needs %s", option->name, option->value);
-        else if (set_option(command, option, value)) return option;
+        if (!value || (option->value && !*value))
+            complain(command, "%s needs %s", option->name, option->value);
+        else if (set_option(command, option, value))
+            return option;
         return NULL;
     }
     complain(command, "unknown option '%s'%s", word, near.nearest ? suggestion_text(&near) : "; see tcc --help");
@@ -141,19 +163,25 @@ static bool read_words(Command *command, const Words *words) {
     }
     if (first < words->count) command->file = words->items[first];
     if (words->count <= first + 1) return true;
-    if (!first && !strpbrk(near.word, "./")) return complain(command, "unknown command '%s'%s", near.word, suggestion_text(&near));
+    if (!first && !strpbrk(near.word, "./"))
+        return complain(command, "unknown command '%s'%s", near.word, suggestion_text(&near));
     return complain(command, "one file at a time: '%s' is one too many", words->items[first + 1]);
 }
 
 static bool check_usage(Command *command) {
     bool compiles = command->subcommand == COMPILE, to_stream = !command->output || !strcmp(command->output, "-");
-    if (command->help || command->version || command->cflags || command->libs || command->emit == EMIT_SCHEMA) return true;
-    if (command->emit == EMIT_RUNTIME) return (!to_stream && !command->diff) || complain(command, "--emit runtime needs -o DIRECTORY, and takes no --diff");
-    if (!command->file) return complain(command, "no %s was given; see tcc --help", command->subcommand == INSPECT ? "file" : "graph");
+    if (command->help || command->version || command->cflags || command->libs || command->emit == EMIT_SCHEMA)
+        return true;
+    if (command->emit == EMIT_RUNTIME)
+        return (!to_stream && !command->diff) ||
+               complain(command, "--emit runtime needs -o DIRECTORY, and takes no --diff");
+    if (!command->file)
+        return complain(command, "no %s was given; see tcc --help", command->subcommand == INSPECT ? "file" : "graph");
     if (command->diff && to_stream) return complain(command, "--diff needs -o FILE, to compare with");
     if (command->subcommand == RUN && !command->output) return complain(command, "run needs -o OUT.safetensors");
     if (command->dry && command->device == DEVICE_CUDA) return complain(command, "--dry runs on the host twin only");
-    if (command->output && command->report && !strcmp(command->output, command->report)) return complain(command, "-o and --report name the same file");
+    if (command->output && command->report && !strcmp(command->output, command->report))
+        return complain(command, "-o and --report name the same file");
     if (!compiles || command->output || command->report || command->emit != EMIT_CUDA) return true;
     return complain(command, "say where to write: -o kernels.cu, or -o - for standard output");
 }

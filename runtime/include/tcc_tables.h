@@ -140,6 +140,7 @@ typedef struct {
     tcc_loop loops[TCC_MAX_LOOPS]; /* over the dims that one call cannot take */
     int accumulates;               /* for each microbatch but the first, d is its own addend */
     const tcc_matmul_kernel *kernel;
+    int algorithm, cublas_version; /* which of cuBLASLt's suggestions to take, if the library is of that version */
 } tcc_matmul;
 
 typedef enum {
