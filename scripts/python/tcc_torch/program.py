@@ -158,22 +158,26 @@ class Program:
                 ]
         return cut
 
-    def run(self, inputs: Mapping[str, Blocks]) -> dict[str, Blocks]:
-        """Runs on the blocks' own memory: on PyTorch's current stream, or on the twin. Returns the outputs' blocks."""
-        slots: list[Blocks] = []
-        for port in self.inputs:
-            if port.name not in inputs:
-                raise ValueError(f"the input '{port.name}' is missing")
-            for rank, block in zip(self.ranks, inputs[port.name], strict=True):
-                if port.is_used(rank) and (block is None or not port.is_block(block, self.device)):
-                    raise ValueError(
-                        f"a block of '{port.name}' must be {port.dtype} {list(port.local_shape)} on {self.device}, "
-                        f"with strides {list(port.strides)}, aligned to 16 bytes"
-                    )
-            slots.append(inputs[port.name])
+    def checked(self, port: Port, given: Mapping[str, Blocks]) -> Blocks:
+        if port.name not in given:
+            raise ValueError(f"the input '{port.name}' is missing")
+        for rank, block in zip(self.ranks, given[port.name], strict=True):
+            if port.is_used(rank) and (block is None or not port.is_block(block, self.device)):
+                raise ValueError(
+                    f"a block of '{port.name}' must be {port.dtype} {list(port.local_shape)} on {self.device}, "
+                    f"with strides {list(port.strides)}, aligned to 16 bytes"
+                )
+        return given[port.name]
+
+    def run(self, inputs: Mapping[str, Blocks], outputs: Mapping[str, Blocks] | None = None) -> dict[str, Blocks]:
+        """Runs on the blocks' own memory: on PyTorch's current stream, or on the twin. Returns the outputs' blocks,
+        which are new unless `outputs` has them."""
+        slots = [self.checked(port, inputs) for port in self.inputs]
         for port in self.outputs:
             if port.alias is not None:
                 slots.append(slots[port.alias])
+            elif outputs and port.name in outputs:
+                slots.append(self.checked(port, outputs))
             else:
                 slots.append([port.new_block(self.device) if port.is_used(rank) else None for rank in self.ranks])
         stream = c_void_p(None if self.library.on_twin else torch.cuda.current_stream(self.device).cuda_stream)

@@ -90,7 +90,7 @@ class Port:
         return held
 
     def new_block(self, device: torch.device) -> Tensor:
-        memory = torch.zeros(self.raw.bytes, dtype=torch.uint8, device=device)
+        memory = torch.empty(self.raw.bytes, dtype=torch.uint8, device=device)
         return memory.view(self.dtype).as_strided(self.local_shape, self.strides)
 
     def is_block(self, x: Tensor, device: torch.device) -> bool:
@@ -107,7 +107,7 @@ class Port:
         for dim in range(whole.dim()):
             held = held[(slice(None),) * dim + (self.indices(dim, rank, orders),)]
         if self.part(rank):
-            return self.new_block(device)
+            return self.new_block(device).zero_()
         if self.is_block(held, device):
             return held
         block = self.new_block(device)
