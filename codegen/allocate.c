@@ -73,8 +73,7 @@ static void find_lifetimes(Plan *plan, int index) {
     Stage *stage = &plan->stages[index];
     int *placements = arena_array(plan->arena, int, plan->buffers.count);
     for (int position = 0; position < stage->steps.count; position++) {
-        Arena scratch = {0};
-        IntVec buffers = step_buffers(&scratch, plan, stage->steps.items[position], index);
+        IntVec buffers = step_buffers(&plan->scratch, plan, stage->steps.items[position], index);
         int over = plan->graph->pipeline.enabled ? position : position_when_over(stage, position);
         FOR_EACH (buffer, buffers) {
             if (!placements[*buffer]) {
@@ -84,7 +83,7 @@ static void find_lifetimes(Plan *plan, int index) {
             Placement *placement = &stage->buffers.items[placements[*buffer] - 1];
             placement->last_use = (int)max64(placement->last_use, over);
         }
-        arena_free(&scratch);
+        arena_reset(&plan->scratch);
     }
     if (plan->graph->pipeline.enabled) keep_across_turns(plan, index);
 }

@@ -538,17 +538,32 @@ static void add_member(Builder *b, const Walk *walk) {
     }
 }
 
-static Builder begin(Arena *arena, const Plan *plan, const Nest *nest, const Tiling *tiling) {
+static Builder begin(Arena *arena, Arena *scratch, const Plan *plan, const Nest *nest, const Tiling *tiling) {
     Body *body = arena_new(arena, Body);
-    *body = (Body){.pool = index_pool(arena), .owner = NO_EXPR};
-    return (Builder){
-        arena, plan, nest, tiling, body, &body->pool, .expr_ids = {.arena = arena}, .evaluated = {.arena = arena}};
+    *body = (Body){.pool = index_pool(arena, scratch), .owner = NO_EXPR};
+    return (Builder){scratch,
+                     plan,
+                     nest,
+                     tiling,
+                     body,
+                     &body->pool,
+                     .expr_ids = {.arena = scratch},
+                     .evaluated = {.arena = scratch}};
 }
 
-Body *build_body(Arena *arena, const Plan *plan, const Nest *nest, const Tiling *tiling) {
-    Builder b = begin(arena, plan, nest, tiling);
+#define KEEP(arena, vec)                                                                                               \
+    ((vec).items = arena_copy(arena, (vec).items, (size_t)((vec).capacity = (vec).count) * sizeof *(vec).items))
+
+Body *build_body(Arena *arena, Plan *plan, const Nest *nest, const Tiling *tiling) {
+    Builder b = begin(arena, &plan->scratch, plan, nest, tiling);
     FOR_EACH (walk, nest->walks)
         if (walk->kind == WALK_DOMAIN) add_member(&b, walk);
+    if (arena == &plan->scratch) return b.body;
+    KEEP(arena, b.body->exprs);
+    KEEP(arena, b.body->stores);
+    KEEP(arena, b.body->reductions);
+    KEEP(arena, b.body->member_values);
+    arena_reset(&plan->scratch);
     return b.body;
 }
 
@@ -560,14 +575,14 @@ static Point loop_point(Builder *b, int node, int loops) {
 }
 
 Body *build_element_body(Arena *arena, const Plan *plan, int node) {
-    Builder b = begin(arena, plan, NULL, NULL);
+    Builder b = begin(arena, arena, plan, NULL, NULL);
     Point at = loop_point(&b, node, MAX_DIMS);
     b.body->owner = value_at(&b, node, &at, NO_EXPR);
     return b.body;
 }
 
 Body *build_address_body(Arena *arena, const Plan *plan, int node) {
-    Builder b = begin(arena, plan, NULL, NULL);
+    Builder b = begin(arena, arena, plan, NULL, NULL);
     Point at = loop_point(&b, node, 3);
     vec_push(arena, &b.body->stores, (Store){.node = node, .offset = offset_of(&b, node, &at)});
     return b.body;

@@ -67,7 +67,7 @@ typedef struct Body {
 } Body;
 
 /* With a tiling, indices are in its rows and columns and only members that have buffers are stored. */
-Body *build_body(Arena *arena, const Plan *plan, const Nest *nest, const Tiling *tiling);
+Body *build_body(Arena *arena, Plan *plan, const Nest *nest, const Tiling *tiling);
 /* For attention, with loop d as the index along dim d: a value's element, in `owner`; and the offset of its row, in the
  * only store. */
 Body *build_element_body(Arena *arena, const Plan *plan, int node);

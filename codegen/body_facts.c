@@ -45,9 +45,8 @@ static int last_pass(const Body *body) {
 }
 
 int store_pass(const Plan *plan, const Body *body, const Store *store) {
-    const Buffer *buffer = plan_buffer(plan, plan->values[store->node].buffer);
-    bool overwrites_input = buffer->space == SPACE_ARGUMENT && buffer->argument < plan->graph->inputs.count;
-    return overwrites_input ? last_pass(body) : body->exprs.items[store->value].pass;
+    return replaces_input(plan, plan->values[store->node].buffer) ? last_pass(body)
+                                                                  : body->exprs.items[store->value].pass;
 }
 
 static void mark(bool *needed, int expr) {

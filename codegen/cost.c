@@ -5,10 +5,10 @@
 
 /* Percentages and counts that hold for every target; the rates and latencies are the target's own. */
 enum {
-    RING_SM_SHARE = 20,     /* of the link time: matmuls slow down while NCCL's kernels hold SMs */
+    RING_SM_SHARE = 20,    /* of the link time: matmuls slow down while NCCL's kernels hold SMs */
     COPY_INTERFERENCE = 5, /* of the link time: copies compete with matmuls for memory and power */
-    OWN_MATMUL_SPEED = 80,  /* of cuBLASLt's: mma.sync reaches about 60% of peak where the library reaches 75% */
-    RING_STEP_GAP = 4, /* launches' worth of time that each step adds on the device */
+    OWN_MATMUL_SPEED = 80, /* of cuBLASLt's: mma.sync reaches about 60% of peak where the library reaches 75% */
+    RING_STEP_GAP = 4,     /* launches' worth of time that each step adds on the device */
     PEER_STEP_GAP = 3,
     RING_STEP_LAUNCHES = 6, /* host time for one step: an NCCL group, events and the matmul */
     PEER_STEP_LAUNCHES = 5, /* a copy, a signal, a wait and the matmul */
@@ -110,7 +110,8 @@ int64_t site_ns(const Target *target, const SiteShape *site, Strategy strategy) 
         int64_t matmuls = 0,
                 link = site->scatters ? transfer_ns(copy, sent) : (p - 1) * transfer_ns(copy, site->slot_bytes);
         for (int i = 0; i < site->count; i++) matmuls += own_matmul_ns(target, &site->slots[i], p);
-        return max64(matmuls, link + matmuls / p) + percent(link, COPY_INTERFERENCE) + 2 * copy.latency_ns + p * target->launch_ns + final_sum;
+        return max64(matmuls, link + matmuls / p) + percent(link, COPY_INTERFERENCE) + 2 * copy.latency_ns +
+               p * target->launch_ns + final_sum;
     }
     bool ring = strategy == STRATEGY_RING;
     int64_t transfer = transfer_ns(ring ? site->link : copy, site->slot_bytes);

@@ -10,9 +10,8 @@ void begin_nest(Writer *w, const Nest *nest) {
 }
 
 void begin_body(Writer *w, const Body *body, int64_t largest_count) {
-    FOR_EACH (index, body->pool.indices) largest_count = max64(largest_count, max64((*index)->high, -(*index)->low));
     w->body = body;
-    w->index_type = largest_count > INT32_MAX ? "uint64_t" : "unsigned";
+    w->index_type = max64(largest_count, body->pool.largest) > INT32_MAX ? "uint64_t" : "unsigned";
     w->names = arena_array(w->arena, const char *, w->body->exprs.count);
     w->totals = arena_array(w->arena, const char *, w->body->reductions.count);
     w->known = no_exprs(w);

@@ -151,7 +151,7 @@ static void add_launch(Emitter *e, Writer *w, Step *step, Launch launch) {
     vec_push(plan->arena, &step->launches, launch);
 }
 
-static Writer new_writer(Plan *plan, Arena *arena) { return (Writer){plan, arena, {.arena = arena}, .depth = 1}; }
+static Writer new_writer(Plan *plan) { return (Writer){plan, &plan->scratch, {.arena = &plan->scratch}, .depth = 1}; }
 
 static Scratch make_scratch(Emitter *e, const Step *step) {
     int64_t partial_bytes = 0, counter_bytes = 0;
@@ -173,8 +173,7 @@ static Scratch make_scratch(Emitter *e, const Step *step) {
 }
 
 static void emit_step(Emitter *e, Step *step) {
-    Arena arena = {0};
-    Writer w = new_writer(e->plan, &arena);
+    Writer w = new_writer(e->plan);
     w.reads_peers = step->peer_sum;
     const Scratch first_scratch = make_scratch(e, step);
     const Nest *lead = step->nests.items[0];
@@ -193,21 +192,20 @@ static void emit_step(Emitter *e, Step *step) {
     }
     add_launch(e, &w, step, launch);
     if (lead->tiling.second_launch) {
-        w = new_writer(e->plan, &arena);
+        w = new_writer(e->plan);
         begin_nest(&w, lead);
         emit_second_stage(&w, &first_scratch, true);
         int shared_bytes = (int)min64(lead->tiling.shared_bytes, 16 + 16 * launch.threads);
         add_launch(e, &w, step,
                    (Launch){second_stage_blocks(&lead->tiling), launch.threads, shared_bytes, .finishes = true});
     }
-    arena_free(&arena);
+    arena_reset(&e->plan->scratch);
 }
 
 static void emit_attention(Emitter *e, Step *step) {
-    Arena arena = {0};
-    Writer w = new_writer(e->plan, &arena);
+    Writer w = new_writer(e->plan);
     add_launch(e, &w, step, emit_attention_problem(&w, step));
-    arena_free(&arena);
+    arena_reset(&e->plan->scratch);
 }
 
 bool emit_kernels(Plan *plan) {

@@ -73,9 +73,10 @@ static int matching_walk(const Nest *nest, const Walk *link) {
     return found;
 }
 
-static const char *judge(const Plan *plan, const Nest *a, const Nest *b, Nest *joined) {
+static const char *judge(Plan *plan, const Nest *a, const Nest *b, Nest *joined) {
     if (!joined) return "they walk their shared tensor in ways that do not line up";
-    if (joined->operations > MAX_KERNEL_OPERATIONS || nest_buffers(plan, joined) > MAX_STEP_BUFFERS - SCRATCH_BUFFERS)
+    find_memory_walks(plan, joined);
+    if (joined->operations > MAX_KERNEL_OPERATIONS || nest_buffers(joined) > MAX_STEP_BUFFERS - SCRATCH_BUFFERS)
         return "the kernel would be too long";
     FOR_EACH (walk, joined->walks)
         if (walk->kind == WALK_READ && plan->values[walk->member].over_peers &&
@@ -100,8 +101,7 @@ static const char *try_join(Plan *plan, Step *step, const Link *link) {
     if (level < 0) return "another step has to run between them";
     if (walk < 0 || !own->walks.items[link->walk].exact) return "one reads their shared tensor at computed positions";
 
-    Arena scratch = {0};
-    Nest *joined = nest_join(&scratch, other, walk, own, link->walk);
+    Nest *joined = nest_join(&plan->scratch, other, walk, own, link->walk);
     fault = judge(plan, other, own, joined);
     if (!fault) {
         Nest grown = *joined;
@@ -112,7 +112,7 @@ static const char *try_join(Plan *plan, Step *step, const Link *link) {
         link->other->node = (int)max64(link->other->node, step->node);
         merge_steps(plan, link->other, step, level);
     }
-    arena_free(&scratch);
+    arena_reset(&plan->scratch);
     return fault;
 }
 
@@ -201,8 +201,9 @@ static bool make_nests(Plan *plan) {
 
     FOR_EACH (step, plan->steps) {
         const Node *node = plan_node(plan, (*step)->node);
-        const char *fault =
-            (*step)->nests.count ? tile_nest(plan, nest_of(*step), (TilingRequest){0}, &nest_of(*step)->tiling) : NULL;
+        if (!(*step)->nests.count) continue;
+        find_memory_walks(plan, nest_of(*step));
+        const char *fault = tile_nest(plan, nest_of(*step), (TilingRequest){0}, &nest_of(*step)->tiling);
         if (fault)
             return error_at(plan->diag, node->pos, "'%s' does not fit the target %s: %s", node->name,
                             plan->target->name, fault);

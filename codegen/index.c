@@ -15,8 +15,8 @@ int64_t gcd64(int64_t a, int64_t b) {
 
 static int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
 
-IndexPool index_pool(Arena *arena) {
-    return (IndexPool){.arena = arena, .atom_ids = {.arena = arena}, .index_ids = {.arena = arena}};
+IndexPool index_pool(Arena *arena, Arena *scratch) {
+    return (IndexPool){.arena = arena, .atom_ids = {.arena = scratch}, .index_ids = {.arena = scratch}};
 }
 
 /* The terms are in the order of their atoms, and none is zero. */
@@ -40,7 +40,8 @@ static const Index *intern(IndexPool *pool, const Term *terms, int count, int64_
         *(terms[i].factor < 0 ? &index->low : &index->high) += terms[i].factor * terms[i].atom->high;
         index->variables |= terms[i].atom->variables;
     }
-    vec_push(pool->arena, &pool->indices, index);
+    pool->largest = max64(pool->largest, max64(index->high, -index->low));
+    vec_push(pool->index_ids.arena, &pool->indices, index);
     return index;
 }
 
@@ -53,7 +54,7 @@ static const Index *from_atom(IndexPool *pool, Atom atom) {
     if (*id == MAP_ABSENT) {
         *id = atom.id = pool->atoms.count;
         const Atom *kept = arena_copy(pool->arena, &atom, sizeof atom);
-        vec_push(pool->arena, &pool->atoms, kept);
+        vec_push(pool->atom_ids.arena, &pool->atoms, kept);
     }
     return only(pool, pool->atoms.items[*id]);
 }

@@ -41,12 +41,14 @@ typedef struct {
     Map atom_ids, index_ids;
     Vec(const Atom *) atoms;
     Vec(const Index *) indices;
+    int64_t largest; /* magnitude that any index reaches */
     /* The first cut of a loop that would have removed a quotient or a remainder; `cut_inner` is 0 if there is none. */
     int cut_loop;
     int64_t cut_inner;
 } IndexPool;
 
-IndexPool index_pool(Arena *arena);
+/* The indices live in `arena`. No more can be made once `scratch` is gone. */
+IndexPool index_pool(Arena *arena, Arena *scratch);
 const Index *index_constant(IndexPool *pool, int64_t constant);
 const Index *index_variable(IndexPool *pool, int variable, int64_t size);
 const Index *index_value(IndexPool *pool, int value, int64_t size, uint32_t variables);

@@ -53,11 +53,10 @@ Nest *nest_for(Plan *plan, int node) {
     domain.loops = all_loops(nest);
     vec_push(plan->arena, &nest->walks, domain);
     for (bool settled = false; !settled;) {
-        Arena scratch = {0};
-        const Body *body = build_body(&scratch, plan, nest, NULL);
+        const Body *body = build_body(&plan->scratch, plan, nest, NULL);
         settled = !body->pool.cut_inner || !nest_cut(nest, body->pool.cut_loop, body->pool.cut_inner);
         if (settled) add_walks(plan, nest, body, node);
-        arena_free(&scratch);
+        arena_reset(&plan->scratch);
     }
     return nest;
 }
@@ -80,31 +79,37 @@ int64_t walk_bytes(const Plan *plan, const Nest *nest, const Walk *walk) {
     return min64(elements, shape_elements(&node->shape)) * dtype_bytes(node->dtype);
 }
 
-bool walk_touches_memory(const Plan *plan, const Nest *nest, const Walk *walk) {
-    if (walk->kind == WALK_DOMAIN) return false;
-    int readers = 0;
-    FOR_EACH (other, nest->walks) {
-        if (other->node != walk->node) continue;
-        if (walk->kind == WALK_READ && other->kind == WALK_WRITE) return false;
-        if (walk->kind == WALK_READ && other->kind == WALK_READ && other < walk && walks_agree(nest, other, walk))
-            return false;
-        readers += other->kind == WALK_READ && other->counts;
+/* Members come in order, so a write comes before the reads of what it wrote. */
+void find_memory_walks(Plan *plan, Nest *nest) {
+    FOR_EACH (walk, nest->walks) plan->values[walk->node].seen = (Seen){0};
+    FOR_EACH (walk, nest->walks) {
+        Seen *seen = &plan->values[walk->node].seen;
+        seen->written |= walk->kind == WALK_WRITE;
+        if (walk->kind != WALK_READ) continue;
+        seen->readers += walk->counts;
+        walk->in_memory = !seen->written;
+        walk->leads = walk->in_memory && !seen->first_read;
+        if (walk->leads) seen->first_read = (int)(walk - nest->walks.items);
+        for (const Walk *other = nest->walks.items + seen->first_read; walk->in_memory && other < walk; other++)
+            walk->in_memory = other->kind != WALK_READ || other->node != walk->node || !walks_agree(nest, other, walk);
     }
-    const Value *value = &plan->values[walk->node];
-    return walk->kind == WALK_READ || value->buffer || readers < value->readers;
+    FOR_EACH (walk, nest->walks) {
+        const Value *value = &plan->values[walk->node];
+        if (walk->kind == WALK_WRITE)
+            walk->in_memory = walk->leads = value->buffer || value->seen.readers < value->readers;
+    }
 }
 
-int nest_buffers(const Plan *plan, const Nest *nest) {
+int nest_buffers(const Nest *nest) {
     int count = 0;
-    FOR_EACH (walk, nest->walks)
-        count += walk == nest_find(nest, walk->kind, walk->node) && walk_touches_memory(plan, nest, walk);
+    FOR_EACH (walk, nest->walks) count += walk->leads;
     return count;
 }
 
 bool nest_overwrites_safely(const Plan *plan, const Nest *nest) {
     FOR_EACH (write, nest->walks) {
         int buffer = plan->values[write->node].buffer;
-        if (write->kind != WALK_WRITE || !buffer) continue;
+        if (write->kind != WALK_WRITE || !replaces_input(plan, buffer)) continue;
         FOR_EACH (read, nest->walks) {
             if (read->kind != WALK_READ || read->node == write->node || plan->values[read->node].buffer != buffer)
                 continue;

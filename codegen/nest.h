@@ -18,6 +18,8 @@ typedef struct {
     int member;     /* the node of the member that makes this access */
     bool exact;     /* unconditional, and wholly described by offset and strides */
     bool counts;    /* the first read of this node by this member */
+    bool in_memory; /* it goes to memory, and not only between members; of equal reads, the first alone */
+    bool leads;     /* in memory, and the first of its kind for this node */
     uint32_t loops; /* those that it depends on */
     int64_t offset, strides[MAX_LOOPS];
 } Walk;
@@ -86,10 +88,10 @@ Nest *nest_join(Arena *arena, const Nest *a, int a_walk, const Nest *b, int b_wa
 const Walk *nest_find(const Nest *nest, WalkKind kind, int node);
 bool walks_agree(const Nest *nest, const Walk *a, const Walk *b);
 int64_t walk_bytes(const Plan *plan, const Nest *nest, const Walk *walk);
-/* Whether a walk goes to memory, and not to or from another member alone. */
-bool walk_touches_memory(const Plan *plan, const Nest *nest, const Walk *walk);
+/* Sets `in_memory` and `leads`, once the readers of every node are counted. */
+void find_memory_walks(Plan *plan, Nest *nest);
 /* Counts what a launch of it needs pointers for, scratch aside. */
-int nest_buffers(const Plan *plan, const Nest *nest);
+int nest_buffers(const Nest *nest);
 /* False if a thread might overwrite an aliased input that another has yet to read. */
 bool nest_overwrites_safely(const Plan *plan, const Nest *nest);
 

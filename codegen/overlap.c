@@ -400,6 +400,7 @@ static int *rewrite_scatters(const Search *s) {
         map[i] = build_reduction(&b, OP_SUM, map[i], NO_NODE, 1, true);
     }
     s->plan->graph = build_end(&b, map);
+    graph_release(graph);
     return same;
 }
 

@@ -2,7 +2,17 @@
 
 enum { MAX_VIEW_CHAIN = 32 };
 
-const Layout *keep_layout(Plan *plan, const Layout *layout) { return arena_copy(plan->arena, layout, sizeof *layout); }
+const Layout *keep_layout(Plan *plan, const Layout *layout) {
+    int64_t key[2 * MAX_FACTORS + 1] = {layout->offset};
+    memcpy(key + 1, layout->factors, (size_t)layout->count * sizeof(Factor));
+    int *kept = map_slot(&plan->layout_ids, key, sizeof *key + (size_t)layout->count * sizeof(Factor));
+    if (*kept == MAP_ABSENT) {
+        *kept = plan->layouts.count;
+        const Layout *copy = arena_copy(plan->arena, layout, sizeof *layout);
+        vec_push(plan->arena, &plan->layouts, copy);
+    }
+    return plan->layouts.items[*kept];
+}
 
 /* The views from `node` up to the first value that has a buffer or is no view. Returns how many; *top is that value. */
 static int views_above(const Plan *plan, int node, bool reorderings_only, int views[MAX_VIEW_CHAIN], int *top) {

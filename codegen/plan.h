@@ -4,6 +4,7 @@
 
 #include "codegen/compile.h"
 #include "codegen/strides.h"
+#include "lib/map.h"
 
 enum { MAX_STEP_BUFFERS = 24, MAX_MATMUL_LOOPS = 3, MAX_PEERS = 16, NO_BUFFER = 0 };
 
@@ -32,6 +33,12 @@ typedef enum {
 
 typedef enum { STRATEGY_NONE, STRATEGY_RING, STRATEGY_PEER, STRATEGY_KERNEL } Strategy;
 
+/* Scratch for one pass over the walks of a nest. */
+typedef struct {
+    int readers, first_read;
+    bool written;
+} Seen;
+
 /* What the plan knows of one node. */
 typedef struct {
     Made made;
@@ -49,6 +56,7 @@ typedef struct {
     bool over_peers; /* an all-reduce that a kernel does itself, by reading each member's operand */
     bool alone;      /* fuses with nothing */
     bool updates;    /* writes only some elements of a buffer that already holds the rest */
+    Seen seen;
     Step *step;
     Site *site;
     Strategy strategy; /* of a collective that has no site */
@@ -177,6 +185,7 @@ typedef enum {
 
 struct Plan {
     Arena *arena;
+    Arena scratch; /* for one nest or kernel at a time; reset after each */
     Diag *diag;
     CompileOptions options;
     const Target *target;
@@ -186,7 +195,9 @@ struct Plan {
     Value *values;
     bool *copied_aliases; /* for each output: it cannot be written in place, so it goes through the workspace */
     Thrift thrift;
-    bool again; /* a pass has learnt something that an earlier one needs */
+    bool again;     /* a pass has learnt something that an earlier one needs */
+    Map layout_ids; /* equal layouts are kept once */
+    Vec(const Layout *) layouts;
     Vec(Buffer) buffers;
     StepVec steps;
     Vec(Kernel) kernels;
@@ -198,6 +209,11 @@ struct Plan {
 
 static inline const Node *plan_node(const Plan *plan, int node) { return graph_node(plan->graph, node); }
 static inline Buffer *plan_buffer(const Plan *plan, int buffer) { return &plan->buffers.items[buffer]; }
+/* For a buffer that is written. */
+static inline bool replaces_input(const Plan *plan, int buffer) {
+    return plan_buffer(plan, buffer)->space == SPACE_ARGUMENT &&
+           plan_buffer(plan, buffer)->argument < plan->graph->inputs.count;
+}
 static inline bool is_recomputed(const Node *node) { return node->recompute && node->instance; }
 static inline OpClass node_class(const Node *node) { return op_table[node->op].class; }
 

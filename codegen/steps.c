@@ -88,7 +88,7 @@ static void list_accesses(Plan *plan, Step *step, const Nest *nest) {
         Value *value = &plan->values[walk->node];
         if (walk->kind == WALK_WRITE) value->step = step;
         if (walk->kind == WALK_DOMAIN && value->over_peers) step->peer_sum = walk->node;
-        if (walk != nest_find(nest, walk->kind, walk->node) || !walk_touches_memory(plan, nest, walk)) continue;
+        if (!walk->leads) continue;
         vec_push(plan->arena, walk->kind == WALK_READ ? &step->reads : &step->writes, walk->node);
         int base = walk->kind == WALK_WRITE && value->updates ? plan_node(plan, walk->node)->args[0] : NO_NODE;
         if (base != NO_NODE && plan->values[base].buffer) vec_push(plan->arena, &step->reads, base);

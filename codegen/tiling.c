@@ -54,7 +54,7 @@ static bool survey_nest(Survey *s) {
         uint32_t loops = spanned(s->plan, nest, walk), rest = all_loops(nest) & ~loops;
         if (loops && rest && !s->side) s->side = loops;
         if (loops && rest && loops != s->side && rest != s->side) return false;
-        s->bytes[w] = walk_touches_memory(s->plan, nest, walk) ? walk_bytes(s->plan, nest, walk) : 0;
+        s->bytes[w] = walk->in_memory ? walk_bytes(s->plan, nest, walk) : 0;
         int64_t weight = s->bytes[w] * (walk->kind == WALK_READ ? READ_WEIGHT : 1);
         for (int l = 0; l < nest->loop_count; l++) s->along[l] += walk->strides[l] == 1 ? weight : 0;
         if (walk->loops == all_loops(nest) && weight > most) {

@@ -30,8 +30,7 @@ static int64_t fetches(const Plan *plan, const Nest *nest, int node) {
 static int64_t bytes_read(const Plan *plan, const Nest *nest, int node) {
     int64_t bytes = 0;
     FOR_EACH (walk, nest->walks)
-        if (walk->kind == WALK_READ && walk->node == node && walk_touches_memory(plan, nest, walk))
-            bytes += walk_bytes(plan, nest, walk);
+        if (walk->kind == WALK_READ && walk->node == node && walk->in_memory) bytes += walk_bytes(plan, nest, walk);
     int64_t stored = layout_span(plan->values[node].layout) * dtype_bytes(plan_node(plan, node)->dtype);
     return min64(bytes, min64(stored, node_bytes(plan_node(plan, node)))) * fetches(plan, nest, node);
 }
@@ -47,7 +46,7 @@ static bool is_in_second_launch(const Nest *nest, const Walk *walk) {
 static void count_nest(const Plan *plan, const Nest *nest, Launch *launch) {
     const Tiling *t = &nest->tiling;
     FOR_EACH (walk, nest->walks) {
-        if (walk != nest_find(nest, walk->kind, walk->node) || !walk_touches_memory(plan, nest, walk)) continue;
+        if (!walk->leads) continue;
         if (walk->kind == WALK_READ && !launch->finishes) launch->bytes_read += bytes_read(plan, nest, walk->node);
         if (walk->kind != WALK_WRITE || is_in_second_launch(nest, walk) != launch->finishes) continue;
         Op op = plan_node(plan, walk->node)->op;

@@ -72,13 +72,17 @@ static const char *shortened(const char *name) {
     return length > LONGEST_NAME ? name + length - LONGEST_NAME : name;
 }
 
+static bool is_word_character(char c) {
+    return ((c | 32) >= 'a' && (c | 32) <= 'z') || (c >= '0' && c <= '9') || c == '_';
+}
+
 /* Every other word of the text, whether a variable of ours or a function that it calls, is taken first. */
 static void reserve_words(Map *taken, const char *text) {
-    static const char word[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
-    for (text += strcspn(text, word); *text; text += strcspn(text, word)) {
-        size_t length = strspn(text, word);
-        *map_slot(taken, text, length) = 1;
-        text += length;
+    while (*text) {
+        size_t length = 0;
+        while (is_word_character(text[length])) length++;
+        if (length && *text > '9') *map_slot(taken, text, length) = 1;
+        text += length ? length : 1;
     }
 }
 

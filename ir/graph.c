@@ -14,9 +14,17 @@ Graph *graph_like(Arena *arena, const Graph *graph) {
     Graph *like = arena_new(arena, Graph);
     *like = (Graph){
         .arena = arena, .name = graph->name, .mesh = graph->mesh, .manual = graph->manual, .pipeline = graph->pipeline};
-    FOR_EACH (port, graph->inputs) vec_push(arena, &like->inputs, *port);
-    FOR_EACH (port, graph->outputs) vec_push(arena, &like->outputs, *port);
+    like->inputs.count = like->inputs.capacity = graph->inputs.count;
+    like->inputs.items = arena_copy(arena, graph->inputs.items, (size_t)graph->inputs.count * sizeof(Port));
+    like->outputs.count = like->outputs.capacity = graph->outputs.count;
+    like->outputs.items = arena_copy(arena, graph->outputs.items, (size_t)graph->outputs.count * sizeof(Port));
     return like;
+}
+
+void graph_release(const Graph *graph) {
+    arena_release(graph->arena, graph->nodes.items, (size_t)graph->nodes.capacity * sizeof(Node));
+    arena_release(graph->arena, graph->inputs.items, (size_t)graph->inputs.capacity * sizeof(Port));
+    arena_release(graph->arena, graph->outputs.items, (size_t)graph->outputs.capacity * sizeof(Port));
 }
 
 int mesh_ranks(const Mesh *mesh) { return mesh_stride(mesh, -1); }

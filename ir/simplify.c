@@ -246,6 +246,7 @@ Graph *simplify(PassContext *context, const Graph *graph) {
         if (needed[i]) map[i] = simplify_node(&s, graph_node(graph, i), map);
     build_end(&s.b, map);
     Graph *result = drop_unused(&s);
+    if (result->nodes.items != s.b.graph->nodes.items) graph_release(s.b.graph);
     arena_free(&s.scratch);
     return result;
 }

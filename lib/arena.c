@@ -69,6 +69,35 @@ void arena_free(Arena *arena) {
     *arena = (Arena){0};
 }
 
+void arena_reset(Arena *arena) {
+    if (!arena->end) {
+        arena_free(arena);
+        return;
+    }
+    char *start = arena->end - BLOCK_BYTES;
+    for (ArenaBlock *block = arena->blocks, *previous; block; block = previous) {
+        previous = block->previous;
+        if (block->data == start)
+            arena->blocks = block;
+        else
+            free(block);
+    }
+    arena->blocks->previous = NULL;
+    memset(start, 0, (size_t)(arena->next - start));
+    arena->next = start;
+}
+
+void arena_release(Arena *arena, void *data, size_t size) {
+    if (size <= BLOCK_BYTES) return;
+    for (ArenaBlock **link = &arena->blocks; *link; link = &(*link)->previous) {
+        ArenaBlock *block = *link;
+        if (block->data != data) continue;
+        *link = block->previous;
+        free(block);
+        return;
+    }
+}
+
 void *vec_grow(Arena *arena, void *items, int *capacity, size_t item_size) {
     if (*capacity > INT32_MAX / 2) out_of_memory();
     int grown = *capacity ? 2 * *capacity : 4;

@@ -17,6 +17,10 @@ void *arena_copy(Arena *arena, const void *data, size_t size);
 char *arena_strdup(Arena *arena, const char *text);
 char *arena_printf(Arena *arena, const char *format, ...) __attribute__((format(printf, 2, 3)));
 void arena_free(Arena *arena);
+/* Frees everything, but keeps a block for what comes next: for scratch that is used over and over. */
+void arena_reset(Arena *arena);
+/* Gives one allocation of `size` bytes back early, if it is large enough to matter. */
+void arena_release(Arena *arena, void *data, size_t size);
 
 #define arena_array(arena, type, count) ((type *)arena_alloc(arena, (size_t)(count), sizeof(type)))
 #define arena_new(arena, type) arena_array(arena, type, 1)
