@@ -2,6 +2,8 @@
 #include "codegen/attention.h"
 #include "ir/verify.h"
 
+#include <time.h>
+
 static const struct {
     const char *name;
     Graph *(*run)(PassContext *, const Graph *);
@@ -13,12 +15,59 @@ static const struct {
     {"lower collectives", lower_collectives},
     {"lower attention", lower_attention},
     {"simplify", simplify},
+    {"even slots", even_slots},
     {"repeat aliased outputs", repeat_aliased_outputs},
 };
 
-static bool (*const plan_passes[])(Plan *) = {
-    legalize, overlap, choose_layouts, fuse, split, order_aliases, schedule, emit_kernels, allocate, estimate,
+static const struct {
+    const char *name;
+    bool (*run)(Plan *);
+} plan_passes[] = {
+    {"legalize", legalize}, {"overlap", overlap},   {"layout", choose_layouts},
+    {"fuse", fuse},         {"split", split},       {"order aliases", order_aliases},
+    {"schedule", schedule}, {"emit", emit_kernels}, {"allocate", allocate},
+    {"estimate", estimate},
 };
+
+static void note_time(const Plan *plan, const char *pass, clock_t start) {
+    if (plan->options.pass_times)
+        text_printf(plan->options.pass_times, "%-24s %9.3f ms\n", pass,
+                    1e3 * (double)(clock() - start) / CLOCKS_PER_SEC);
+}
+
+/* From the user's graph to one rank's program. */
+static bool run_graph_passes(Plan *plan, const Graph *graph) {
+    const CompileOptions *options = &plan->options;
+    PassContext context = {plan->arena, plan->diag, plan->target, options->context_parallel,
+                           .notes = options->explain ? &plan->notes : NULL};
+    for (int i = 0; i < COUNT(graph_passes); i++) {
+        if (graph_passes[i].run == lower_attention && !options->unoptimised && attention_fits(plan->target, graph))
+            continue;
+        if (graph_passes[i].run == even_slots && (options->unoptimised || options->overlap == OVERLAP_NONE)) continue;
+        const Graph *before = graph;
+        clock_t start = clock();
+        graph = graph_passes[i].run(&context, before);
+        note_time(plan, graph_passes[i].name, start);
+        if (!graph || (options->verify && !graph_verify(graph, graph_passes[i].name, plan->diag))) return false;
+        if (graph_passes[i].run == partition) plan->spmd = graph;
+        if (i && graph != before && before != plan->spmd) graph_release(before);
+    }
+    plan->lowered = graph;
+    return true;
+}
+
+/* From that program to steps. A pass that finds an earlier choice untenable has them all run again. */
+static bool run_plan_passes(Plan *plan) {
+    plan->copied_aliases = arena_array(plan->arena, bool, plan->lowered->outputs.count);
+    for (int i = 0; i < COUNT(plan_passes); i = plan->again ? 0 : i + 1) {
+        clock_t start = clock();
+        plan->again = false;
+        if (!plan_passes[i].run(plan)) return false;
+        note_time(plan, plan_passes[i].name, start);
+    }
+    plan->graph->outputs.count = plan->spmd->outputs.count; /* without the repeated ones */
+    return true;
+}
 
 Plan *compile(Arena *arena, const Graph *graph, const CompileOptions *options, Diag *diag) {
     Plan *plan = arena_new(arena, Plan);
@@ -28,27 +77,7 @@ Plan *compile(Arena *arena, const Graph *graph, const CompileOptions *options, D
                    .target = options->target,
                    .layout_ids = {.arena = arena},
                    .notes = {.arena = arena}};
-    PassContext context = {arena, diag, options->target, options->context_parallel,
-                           .notes = options->explain ? &plan->notes : NULL};
-    for (int i = 0; i < COUNT(graph_passes); i++) {
-        bool has_flash_kernels =
-            !options->unoptimised && graph_passes[i].run == lower_attention && attention_fits(options->target, graph);
-        if (has_flash_kernels) continue;
-        const Graph *before = graph;
-        graph = graph_passes[i].run(&context, before);
-        if (i && graph != before && before != plan->spmd) graph_release(before);
-        if (!graph || (options->verify && !graph_verify(graph, graph_passes[i].name, diag))) return NULL;
-        if (graph_passes[i].run == partition) plan->spmd = graph;
-    }
-    plan->lowered = options->unoptimised || options->overlap == OVERLAP_NONE ? graph : even_slots(&context, graph);
-    plan->copied_aliases = arena_array(arena, bool, graph->outputs.count);
-    bool fine = true;
-    for (int i = 0; fine && i < COUNT(plan_passes); i = plan->again ? 0 : i + 1) {
-        plan->again = false;
-        fine = plan_passes[i](plan);
-    }
+    bool compiled = run_graph_passes(plan, graph) && run_plan_passes(plan);
     arena_free(&plan->scratch);
-    if (!fine) return NULL;
-    plan->graph->outputs.count = plan->spmd->outputs.count; /* without the repeated ones */
-    return plan;
+    return compiled ? plan : NULL;
 }

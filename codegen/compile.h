@@ -16,6 +16,7 @@ typedef struct {
     ContextParallel context_parallel;
     int64_t memory_limit;  /* bytes of workspace; 0 for no limit */
     struct Tuning *tuning; /* measured choices, or NULL; the passes record there what they ask */
+    Text *pass_times;      /* if not NULL, gets a line for each pass */
 } CompileOptions;
 
 /* What the host twin counted, on the busiest rank. */

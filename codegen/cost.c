@@ -114,10 +114,12 @@ int64_t site_ns(const Target *target, const SiteShape *site, Strategy strategy) 
                p * target->launch_ns + final_sum;
     }
     bool ring = strategy == STRATEGY_RING;
-    int64_t transfer = transfer_ns(ring ? site->link : copy, site->slot_bytes);
-    int64_t host = p * (calls - 1 + (ring ? RING_STEP_LAUNCHES : PEER_STEP_LAUNCHES)) * target->launch_ns;
-    int64_t device = pipelined_ns(p, max64((p - 1) * flowing + alone, site_matmuls_ns(target, site)), alone, transfer);
-    device += p * (ring ? RING_STEP_GAP : PEER_STEP_GAP) * target->launch_ns;
+    int64_t pieces = max64(1, site->pieces);
+    int64_t transfer = pieces * transfer_ns(ring ? site->link : copy, site->slot_bytes / pieces);
+    int64_t host = p * (calls + pieces * ((ring ? RING_STEP_LAUNCHES : PEER_STEP_LAUNCHES) - 1)) * target->launch_ns;
+    int64_t device =
+        pipelined_ns(p, max64((p - 1) * flowing + alone, site_matmuls_ns(target, site)), alone / pieces, transfer);
+    device += p * pieces * (ring ? RING_STEP_GAP : PEER_STEP_GAP) * target->launch_ns;
     int64_t interference = percent((p - 1) * transfer, ring ? RING_SM_SHARE : COPY_INTERFERENCE);
     return max64(device + interference, host) + (ring ? 0 : 2 * copy.latency_ns) + final_sum;
 }
@@ -168,7 +170,10 @@ int64_t two_shot_part(const Node *node) {
 /* The calls that its matmuls would be, were they not cut into slots. */
 static Gemm uncut(const Graph *graph, const Matmul *matmul) {
     Gemm gemm = matmul_gemm(graph, matmul);
-    const int64_t *strides = matmul->slots.strides;
+    const int64_t *strides = matmul->pieces.strides, pieces = max64(1, matmul->pieces.count);
+    *(!strides[MM_B] ? &gemm.m : !strides[MM_A] ? &gemm.n : &gemm.batch) *= pieces;
+    gemm.calls /= pieces;
+    strides = matmul->slots.strides;
     *(!strides[MM_D]   ? &gemm.k
       : !strides[MM_B] ? &gemm.m
       : !strides[MM_A] ? &gemm.n
@@ -183,6 +188,7 @@ static SiteShape shape_of_site(const Plan *plan, const Step *step) {
     site.slot_bytes = step_bytes_sent(plan, step) / (site.members - 1);
     FOR_EACH (matmul, step->matmuls) {
         site.slots[site.count] = matmul_gemm(plan->graph, *matmul);
+        site.pieces = (int)(*matmul)->pieces.count;
         site.wholes[site.count++] = uncut(plan->graph, *matmul);
     }
     return site;

@@ -29,6 +29,7 @@ typedef struct {
     int64_t slot_bytes;
     Link link;
     int count;
+    int pieces;                   /* of each slot; 0 is as 1 */
     Gemm slots[MAX_SITE_MATMULS]; /* each matmul, cut to one slot */
     Gemm wholes[MAX_SITE_MATMULS];
 } SiteShape;

@@ -131,6 +131,7 @@ static void explain_matmul(Text *why, const Plan *plan, const Matmul *mm) {
     sentence(why, "'%s' is %lld call%s of [%lld, %lld] x [%lld, %lld]", plan_node(plan, mm->node)->name,
              LL(matmul_calls(mm)), matmul_calls(mm) > 1 ? "s" : "", LL(mm->m), LL(mm->k), LL(mm->k), LL(mm->n));
     if (mm->batch > 1) text_printf(why, " in a batch of %lld", LL(mm->batch));
+    if (mm->pieces.count) text_printf(why, ", with each slot in %lld pieces", LL(mm->pieces.count));
     if (mm->extent.total) text_add(why, ", without the padding of k");
     if (mm->holders[MM_C] != NO_NODE) text_printf(why, ", added to '%s'", plan_node(plan, mm->holders[MM_C])->name);
     if (mm->holders[MM_BIAS] != NO_NODE)

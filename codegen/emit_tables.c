@@ -85,7 +85,9 @@ static const char *describe_matmul(Tables *t, const Matmul *mm, Strategy strateg
     else
         text_add(&text, "{}, ");
     add_loop(&text, &mm->slots);
-    text_add(&text, ", {}, {");
+    text_add(&text, ", ");
+    add_loop(&text, &mm->pieces);
+    text_add(&text, ", {");
     for (int i = 0; i < mm->loop_count; i++) {
         text_add(&text, i ? ", " : "");
         add_loop(&text, &mm->loops[i]);

@@ -176,6 +176,9 @@ bool choose_layouts(Plan *plan) {
         Op op = plan_node(plan, i)->op;
         if (op == OP_INDEX_ADD || op == OP_SCATTER || op == OP_DYNAMIC_UPDATE) place_update(plan, i);
     }
-    FOR_EACH (step, plan->steps) share_destinations(plan, *step);
+    FOR_EACH (step, plan->steps) {
+        share_destinations(plan, *step);
+        choose_pieces(plan, *step);
+    }
     return true;
 }

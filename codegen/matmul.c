@@ -364,7 +364,7 @@ int64_t fit_matmul(MatmulProblem *problem, Matmul *matmul) {
 }
 
 int64_t matmul_calls(const Matmul *matmul) {
-    int64_t calls = max64(1, matmul->slots.count);
+    int64_t calls = max64(1, matmul->slots.count) * max64(1, matmul->pieces.count);
     for (int i = 0; i < matmul->loop_count; i++) calls *= matmul->loops[i].count;
     return calls;
 }

@@ -26,6 +26,7 @@ void layout_for_collective(const Plan *plan, int collective, Layout *layout);
 void place_collective(Plan *plan, int node);
 /* Once a step has all its matmuls: settles its strategy, and puts what peers write in symmetric memory. */
 void share_destinations(Plan *plan, Step *step);
+void choose_pieces(Plan *plan, Step *step);
 bool place_contraction(Plan *plan, int node);
 void place_attention(Plan *plan, int node);
 

@@ -96,7 +96,7 @@ typedef struct {
     bool gelu, row_scales, accumulates;
     bool swapped; /* a is the second operand of the contraction */
     Extent extent;
-    MatmulLoop slots, loops[MAX_MATMUL_LOOPS];
+    MatmulLoop slots, pieces, loops[MAX_MATMUL_LOOPS];
     int loop_count;
 } Matmul;
 
