@@ -5,6 +5,7 @@
  * memory in everything that travels, so the cut is along whichever of the batch, m and n is outermost there. */
 #include "codegen/cost.h"
 #include "codegen/place.h"
+#include "codegen/tuning.h"
 
 enum { MOST_PIECES = 4, PIECE_MULTIPLE = 16 };
 
@@ -55,10 +56,18 @@ void choose_pieces(Plan *plan, Step *step) {
     for (int i = 0; i < step->matmuls.count; i++) uncut[i] = *step->matmuls.items[i];
     int best = 1;
     int64_t best_ns = step_ns(plan, step);
+    Text options = {.arena = plan->arena};
+    text_add(&options, "1");
     for (int pieces = 2; pieces <= MOST_PIECES && cut_step(step, uncut, pieces); pieces *= 2) {
         int64_t ns = step_ns(plan, step);
         if (ns < best_ns) best = pieces;
         best_ns = min64(best_ns, ns);
+        text_printf(&options, " %d", pieces);
     }
+    if (options.length > 1)
+        best =
+            tuned_number(plan->options.tuning, best, options.data, "pieces by %s of %d slots, with %lld x %lld x %lld",
+                         strategy_name(step->strategy), (int)uncut->slots.count, (long long)(uncut->batch * uncut->m),
+                         (long long)uncut->n, (long long)uncut->k);
     cut_step(step, uncut, best);
 }

@@ -47,5 +47,6 @@ void print_explanation(Text *out, const Plan *plan);
 void print_plan_ir(Text *out, const Plan *plan);
 void print_dot(Text *out, const Plan *plan);
 void print_trace(Text *out, const Plan *plan);
+void print_timeline(Text *out, const Plan *plan); /* as SVG */
 
 #endif

@@ -20,6 +20,7 @@ bool load_plan(Command *command) {
     if (!target_load(command->arena, command->target_name, &command->target, command->diag)) return false;
     command->compile.target = &command->target;
     command->compile.explain = command->subcommand == EXPLAIN;
+    command->compile.pass_times = command->time_passes ? &command->diag->messages : NULL;
     Diag about_tuning = {.messages = {.arena = command->arena}};
     if (command->tuning_file) {
         command->compile.tuning = arena_new(command->arena, Tuning);

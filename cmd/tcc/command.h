@@ -7,7 +7,7 @@
 #include "lib/process.h"
 
 typedef enum { DEVICE_AUTO, DEVICE_CUDA, DEVICE_HOST } Device;
-typedef enum { EMIT_CUDA, EMIT_SPMD, EMIT_IR, EMIT_DOT, EMIT_TRACE, EMIT_RUNTIME, EMIT_SCHEMA } Emit;
+typedef enum { EMIT_CUDA, EMIT_SPMD, EMIT_IR, EMIT_DOT, EMIT_TRACE, EMIT_TIMELINE, EMIT_RUNTIME, EMIT_SCHEMA } Emit;
 typedef enum { COMPILE, RUN, CHECK, EXPLAIN, BENCH, TUNE, INSPECT, SUBCOMMAND_COUNT } Subcommand;
 
 typedef struct {
@@ -21,7 +21,7 @@ typedef struct {
     Emit emit;
     Device device;
     int64_t seed, seeds, runs, timed_runs, held_back, timeout_ms;
-    bool diff, dry, share_gpu, json, cflags, libs, help, version;
+    bool diff, dry, time_passes, share_gpu, json, cflags, libs, help, version;
 
     /* Under mpirun or torchrun, `tcc run` is one rank of `processes`. Else that is 0. */
     int processes, rank, local_rank;

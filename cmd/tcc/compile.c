@@ -31,7 +31,8 @@ static bool add_cuda(Command *command, Outputs *outputs, const char *path) {
         return true;
     }
     const char *dot = strrchr(base_name(path), '.');
-    const char *header = arena_printf(command->arena, "%.*s.h", (int)(dot ? (size_t)(dot - path) : strlen(path)), path), *name = base_name(header);
+    const char *header = arena_printf(command->arena, "%.*s.h", (int)(dot ? (size_t)(dot - path) : strlen(path)), path),
+               *name = base_name(header);
     if (!strcmp(header, path)) return complain(command, "the header would overwrite %s; end its name in .cu", path);
     if (strpbrk(name, "\"\\") || strstr(name, "??") || strcmp(escape_terminal(command->arena, name), name) != 0)
         return complain(command, "an #include cannot name the header '%s'; choose a plainer name", name);
@@ -48,6 +49,7 @@ static bool add_emitted(Command *command, Outputs *outputs) {
     if (command->emit == EMIT_IR) print_plan_ir(text, command->plan);
     if (command->emit == EMIT_DOT) print_dot(text, command->plan);
     if (command->emit == EMIT_TRACE) print_trace(text, command->plan);
+    if (command->emit == EMIT_TIMELINE) print_timeline(text, command->plan);
     return true;
 }
 
@@ -56,7 +58,8 @@ static bool show_changes(Command *command, const Outputs *outputs) {
     for (const Output *output = outputs->items; output < outputs->items + outputs->count; output++) {
         Text old = {.arena = command->arena};
         if (!strcmp(output->path, "-")) continue;
-        if (!read_file(output->path, INT32_MAX, &old) && errno != ENOENT) return complain(command, "cannot read %s: %s", output->path, strerror(errno));
+        if (!read_file(output->path, INT32_MAX, &old) && errno != ENOENT)
+            return complain(command, "cannot read %s: %s", output->path, strerror(errno));
         print_diff(&diff, escape_terminal(command->arena, output->path), &old, &output->text);
     }
     return write_output(command, "-", &diff) && !diff.length;
@@ -64,20 +67,26 @@ static bool show_changes(Command *command, const Outputs *outputs) {
 
 static bool is_same_file(const char *a, const char *b) {
     struct stat first, second;
-    return !stat(a, &first) && !stat(b, &second) && S_ISREG(first.st_mode) && first.st_dev == second.st_dev && first.st_ino == second.st_ino;
+    return !stat(a, &first) && !stat(b, &second) && S_ISREG(first.st_mode) && first.st_dev == second.st_dev &&
+           first.st_ino == second.st_ino;
 }
 
 static bool replace_outputs(Command *command, Outputs *outputs) {
     Output *end = outputs->items + outputs->count, *failed = NULL;
     for (Output *output = outputs->items; output < end; output++)
-        if (is_same_file(output->path, command->file)) return complain(command, "writing %s would overwrite the graph", output->path);
+        if (is_same_file(output->path, command->file))
+            return complain(command, "writing %s would overwrite the graph", output->path);
     for (Output *output = outputs->items; output < end && !failed; output++)
-        if (!stage_file(command->arena, output->path, text_string(&output->text), output->text.length, &output->staged)) failed = output;
+        if (!stage_file(command->arena, output->path, text_string(&output->text), output->text.length, &output->staged))
+            failed = output;
     for (Output *output = outputs->items; output < end; output++) {
-        if (failed) discard_file(&output->staged);
-        else if (!commit_file(&output->staged)) failed = output;
+        if (failed)
+            discard_file(&output->staged);
+        else if (!commit_file(&output->staged))
+            failed = output;
     }
-    return !failed || complain(command, "cannot write %s: %s", strcmp(failed->path, "-") ? failed->path : "to standard output", strerror(errno));
+    return !failed || complain(command, "cannot write %s: %s",
+                               strcmp(failed->path, "-") ? failed->path : "to standard output", strerror(errno));
 }
 
 bool command_compile(Command *command) {

@@ -1,11 +1,12 @@
 #!/usr/bin/env python3
-"""Times the compiler on large graphs: deep models, wide meshes, and up to a million nodes."""
+"""Times the compiler on large graphs: deep models, wide meshes, and many nodes. --million needs 12 GB."""
 
 import functools
 import json
 import os
 import pathlib
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -90,13 +91,17 @@ def reductions(nodes: int) -> Json:
     return b.graph
 
 
-def compile_once(graph: pathlib.Path) -> tuple[float, int]:
-    """Seconds of CPU time, which a busy machine disturbs less than the clock's, and the peak of memory in bytes."""
-    child = subprocess.Popen([TCC, str(graph), "-o", str(graph.with_suffix(".cu"))])
-    _, status, usage = os.wait4(child.pid, 0)
+def compile_once(graph: pathlib.Path) -> tuple[float, float, int]:
+    """CPU seconds in all and in fusing and splitting, and the peak of memory in bytes."""
+    log = graph.with_suffix(".log")
+    with log.open("w") as errors:
+        command = [TCC, str(graph), "-o", str(graph.with_suffix(".cu")), "--time-passes"]
+        _, status, usage = os.wait4(subprocess.Popen(command, stderr=errors).pid, 0)
     if status:
-        raise SystemExit(f"tcc failed on {graph.name}")
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
+        raise SystemExit(log.read_text())
+    passes = [line.split() for line in log.read_text().splitlines()]
+    fusing = sum(float(words[1]) for words in passes if words[0] in ("fuse", "split")) / 1000
+    return usage.ru_utime + usage.ru_stime, fusing, usage.ru_maxrss * 1024
 
 
 def measure(title: str, make: Callable[[], Json]) -> list[str]:
@@ -110,9 +115,9 @@ def measure(title: str, make: Callable[[], Json]) -> list[str]:
         runs, deadline = [compile_once(path)], time.monotonic() + 2
         while len(runs) < 5 and time.monotonic() + runs[0][0] < deadline:
             runs.append(compile_once(path))
-        seconds, peak = min(runs)
+        seconds, fusing, peak = min(runs)
         kernels = path.with_suffix(".cu").read_text().count("__global__")
-    return [title, f"{seconds:.3f}", f"{peak / 1e6:.0f}", str(kernels)]
+    return [title, f"{seconds:.3f}", f"{fusing:.3f}", f"{peak / 1e6:.0f}", str(kernels)]
 
 
 def main() -> None:
@@ -122,9 +127,10 @@ def main() -> None:
         title = f"Llama 3 70B {'training step' if trains else 'forward'}, {layers} layers, {ranks} ranks"
         rows.append(measure(title, functools.partial(llama, layers, ranks, trains)))
     for title, shape in (("chain", chain), ("fan-out", fan_out), ("reductions", reductions)):
-        for nodes in (10_000, 100_000, 1_000_000):
+        for nodes in (10_000, 100_000, 1_000_000)[: 3 if "--million" in sys.argv else 2]:
             rows.append(measure(f"{title}, {nodes:,} nodes", functools.partial(shape, nodes)))
-    print_table("Compile time on this machine", ["graph", "CPU seconds", "peak MB", "distinct kernels"], rows)
+    heading = ["graph", "CPU seconds", "of which fusing", "peak MB", "distinct kernels"]
+    print_table("Compile time on this machine, the best of up to five runs", heading, rows)
 
 
 if __name__ == "__main__":

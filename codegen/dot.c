@@ -1,5 +1,4 @@
-/* The plan for Graphviz, and its predicted timeline for Perfetto. */
-#include "codegen/cost.h"
+/* The plan as a picture, for Graphviz. */
 #include "codegen/emit.h"
 #include "lib/escape.h"
 
@@ -78,46 +77,4 @@ void print_dot(Text *out, const Plan *plan) {
         if (plan->values[node].step) text_printf(out, "  step%d -> output%d;\n", plan->values[node].step->id, i);
     }
     text_add(out, "}\n");
-}
-
-static void add_event(Text *out, const StepFacts *facts, int stage, int track, int64_t start_ns, int64_t duration_ns) {
-    const char *name = track ? arena_printf(out->arena, "%s %s", facts->collective, facts->name) : facts->name;
-    text_printf(out, ",\n  {\"ph\": \"X\", \"pid\": %d, \"tid\": %d, \"cat\": \"%s\", \"name\": %s, \"ts\": %s, ",
-                stage, track, facts->kind, escape_json(out->arena, name), time_text(out->arena, start_ns));
-    text_printf(out, "\"dur\": %s, \"args\": {\"why\": %s}}", time_text(out->arena, duration_ns),
-                escape_json(out->arena, facts->why));
-}
-
-static void add_events(Text *out, const Plan *plan, int stage, const Step *step, int64_t start_ns) {
-    StepFacts facts = describe_step(out->arena, plan, step);
-    if (step->kind != STEP_COLLECTIVE) add_event(out, &facts, stage, 0, start_ns, step->duration_ns);
-    if (!step_communicates(step)) return;
-    int64_t link_ns =
-        step->kind == STEP_COLLECTIVE ? step->duration_ns : min64(step_link_ns(plan, step), step->duration_ns);
-    bool ends_with_step = step->kind == STEP_COLLECTIVE_MATMUL && step->site->scatters;
-    add_event(out, &facts, stage, 1, start_ns + (ends_with_step ? step->duration_ns - link_ns : 0), link_ns);
-}
-
-void print_trace(Text *out, const Plan *plan) {
-    text_add(out, "{\"displayTimeUnit\": \"ms\", \"traceEvents\": [");
-    for (int s = 0; s < plan->stage_count; s++) {
-        const Stage *stage = &plan->stages[s];
-        text_printf(out,
-                    "%s\n  {\"ph\": \"M\", \"pid\": %d, \"name\": \"process_name\", \"args\": {\"name\": \"%s, stage "
-                    "%d (estimated)\"}}",
-                    s ? "," : "", s, plan->graph->name, s);
-        for (int track = 0; track < 2; track++)
-            text_printf(out,
-                        ",\n  {\"ph\": \"M\", \"pid\": %d, \"tid\": %d, \"name\": \"thread_name\", \"args\": "
-                        "{\"name\": \"%s\"}}",
-                        s, track, track ? "communication" : "compute");
-        for (int i = 0; i < stage->steps.count && !stage->turns.count; i++)
-            add_events(out, plan, s, stage->steps.items[i], stage->steps.items[i]->start_ns);
-        FOR_EACH (turn, stage->turns) {
-            Step *const *steps = &stage->steps.items[turn->first];
-            for (int i = 0; i < turn->count; i++)
-                add_events(out, plan, s, steps[i], turn->start_ns + max64(0, steps[i]->start_ns - steps[0]->start_ns));
-        }
-    }
-    text_add(out, "\n]}\n");
 }
