@@ -18,7 +18,8 @@ typedef struct {
 #define PUT(...) text_printf(p->out, __VA_ARGS__)
 
 static const char *quoted(const Printer *p, const char *text) {
-    bool plain = isalpha((unsigned char)*text) && strcasecmp(text, "null") && strcasecmp(text, "true") && strcasecmp(text, "false");
+    bool plain = isalpha((unsigned char)*text) && strcasecmp(text, "null") && strcasecmp(text, "true") &&
+                 strcasecmp(text, "false");
     for (const char *at = text; *at && plain; at++) plain = isalnum((unsigned char)*at) || *at == '_' || *at == '.';
     return plain ? text : escape_json(p->scratch, text);
 }
@@ -28,7 +29,7 @@ static void choose_names(Printer *p) {
     const Graph *graph = p->graph;
     Map keeper = {.arena = p->scratch}, numbers = {.arena = p->scratch};
     for (int i = 0; i < graph->nodes.count; i++) *map_slot_string(&keeper, graph_node(graph, i)->name) = i;
-    FOR_EACH(port, graph->inputs) {
+    FOR_EACH (port, graph->inputs) {
         *map_slot_string(&keeper, port->name) = port->node;
         p->names[port->node] = quoted(p, port->name);
     }
@@ -38,8 +39,11 @@ static void choose_names(Printer *p) {
         int kept = (int)strnlen(wanted, 240);
         while ((wanted[kept] & 0xc0) == 0x80) kept--;
         for (int *owner; *(owner = map_slot_string(&keeper, name)) != i;) {
-            if (*owner == MAP_ABSENT) *owner = i;
-            else name = arena_printf(p->scratch, "%.*s.%d", kept, wanted, ++*map_slot(&numbers, wanted, (size_t)kept) + 1);
+            if (*owner == MAP_ABSENT)
+                *owner = i;
+            else
+                name =
+                    arena_printf(p->scratch, "%.*s.%d", kept, wanted, ++*map_slot(&numbers, wanted, (size_t)kept) + 1);
         }
         p->names[i] = quoted(p, name);
     }
@@ -53,13 +57,17 @@ static void print_float(const Printer *p, double value, Dtype dtype) {
         double back = strtod(digits, NULL);
         if ((dtype == DT_COUNT ? back : dtype_round(dtype, back)) == value) break;
     }
-    if (!isfinite(value)) PUT("\"%s\"", isnan(value) ? "nan" : digits);
-    else PUT("%s%s", digits, value == 0 && signbit(value) ? ".0" : "");
+    if (!isfinite(value))
+        PUT("\"%s\"", isnan(value) ? "nan" : digits);
+    else
+        PUT("%s%s", digits, value == 0 && signbit(value) ? ".0" : "");
 }
 
 static void print_scalar(const Printer *p, Scalar value, Dtype dtype) {
-    if (dtype_is_float(dtype)) print_float(p, value.f, DT_F32);
-    else PUT("%lld", (long long)value.i);
+    if (dtype_is_float(dtype))
+        print_float(p, value.f, DT_F32);
+    else
+        PUT("%lld", (long long)value.i);
 }
 
 static void print_elements(const Printer *p, const Node *node, int dim, const Scalar **next) {
@@ -76,7 +84,8 @@ static void print_elements(const Printer *p, const Node *node, int dim, const Sc
 
 static void print_axes(const Printer *p, const AxisList *axes) {
     PUT("[");
-    for (int i = 0; i < axes->count; i++) PUT("%s%s", i ? ", " : "", quoted(p, p->graph->mesh.axes[axes->axes[i]].name));
+    for (int i = 0; i < axes->count; i++)
+        PUT("%s%s", i ? ", " : "", quoted(p, p->graph->mesh.axes[axes->axes[i]].name));
     PUT("]");
 }
 
@@ -95,8 +104,10 @@ static void print_sharding(const Printer *p, const DeclaredSharding *sharding, i
         for (int d = 0; d < rank; d++) {
             const AxisList *axes = &sharding->dims[d];
             if (d) PUT(", ");
-            if (axes->count > 1) print_axes(p, axes);
-            else PUT("%s", axes->count ? quoted(p, p->graph->mesh.axes[axes->axes[0]].name) : "null");
+            if (axes->count > 1)
+                print_axes(p, axes);
+            else
+                PUT("%s", axes->count ? quoted(p, p->graph->mesh.axes[axes->axes[0]].name) : "null");
         }
         PUT("]");
     }
@@ -119,8 +130,8 @@ static void print_contraction(const Printer *p, const Node *node) {
     }
     PUT("\"");
     if (!spec->extent.total) return;
-    PUT(", extent: {label: %c, total: %lld, block: %lld, axes: ", letters[spec->extent_label], (long long)spec->extent.total,
-        (long long)spec->extent.block);
+    PUT(", extent: {label: %c, total: %lld, block: %lld, axes: ", letters[spec->extent_label],
+        (long long)spec->extent.total, (long long)spec->extent.block);
     print_axes(p, &spec->extent.axes);
     PUT("}");
 }
@@ -138,7 +149,8 @@ static void print_group(const Printer *p, const Node *node) {
     for (int i = 0; i < attrs->transfer_count; i++) {
         const Transfer *t = &attrs->transfers[i];
         PUT("%s[%d, %d", i ? ", " : "", t->from, t->to);
-        if (node->op == OP_EXCHANGE) PUT(", %lld, %lld, %lld", (long long)t->from_row, (long long)t->to_row, (long long)t->rows);
+        if (node->op == OP_EXCHANGE)
+            PUT(", %lld, %lld, %lld", (long long)t->from_row, (long long)t->to_row, (long long)t->rows);
         PUT("]");
     }
     PUT("]");
@@ -150,8 +162,11 @@ static void print_attribute(const Printer *p, const Node *node, Attribute attrib
     const Attrs *a = node->attrs;
     const char *key = attribute_names[attribute];
     const Scalar *values = a->values;
-    const bool flags[ATTR_COUNT] = {[ATTR_KEEPDIM] = a->keepdim, [ATTR_CAUSAL] = a->causal, [ATTR_SOFT] = a->soft,
-                                    [ATTR_LITERAL] = a->literal, [ATTR_MASKED] = a->masked};
+    const bool flags[ATTR_COUNT] = {[ATTR_KEEPDIM] = a->keepdim,
+                                    [ATTR_CAUSAL] = a->causal,
+                                    [ATTR_SOFT] = a->soft,
+                                    [ATTR_LITERAL] = a->literal,
+                                    [ATTR_MASKED] = a->masked};
     int64_t size = node->shape.dims[a->dim], number = 0;
     int8_t dims[MAX_DIMS], count = 0;
     switch (attribute) {
@@ -169,8 +184,10 @@ static void print_attribute(const Printer *p, const Node *node, Attribute attrib
         return;
     case ATTR_VALUE:
         PUT(", value: ");
-        if (values) print_elements(p, node, 0, &values);
-        else print_scalar(p, a->value, node->dtype);
+        if (values)
+            print_elements(p, node, 0, &values);
+        else
+            print_scalar(p, a->value, node->dtype);
         return;
     case ATTR_MIN:
     case ATTR_MAX:
@@ -229,9 +246,12 @@ static void print_node(const Printer *p, int index) {
         const Node *arg = graph_arg(graph, node, i);
         Scalar value = arg->attrs->value;
         PUT("%s", i ? ", " : ", args: [");
-        if (!is_inline(graph, node, i)) PUT("%s", p->names[node->args[i]]);
-        else if (!dtype_is_float(arg->dtype) || isfinite(value.f)) print_scalar(p, value, arg->dtype);
-        else PUT("%s", isnan(value.f) ? ".nan" : value.f < 0 ? "-.inf" : ".inf");
+        if (!is_inline(graph, node, i))
+            PUT("%s", p->names[node->args[i]]);
+        else if (!dtype_is_float(arg->dtype) || isfinite(value.f))
+            print_scalar(p, value, arg->dtype);
+        else
+            PUT("%s", isnan(value.f) ? ".nan" : value.f < 0 ? "-.inf" : ".inf");
     }
     if (node->arg_count) PUT("]");
     for (Attribute a = 0; a < ATTR_COUNT; a++)
@@ -265,8 +285,10 @@ static void print_port(const Printer *p, const Port *port, bool is_input) {
     int rank = port->shape.rank;
     bool row_major = true;
     PUT("  - {name: %s", name);
-    if (is_input) PUT(", dtype: %s", dtype_name(port->dtype));
-    else if (strcmp(name, p->names[port->node]) != 0) PUT(", value: %s", p->names[port->node]);
+    if (is_input)
+        PUT(", dtype: %s", dtype_name(port->dtype));
+    else if (strcmp(name, p->names[port->node]) != 0)
+        PUT(", value: %s", p->names[port->node]);
     if (is_input || p->graph->manual) PUT(", shape: %s", shape_text(p->scratch, &port->shape));
     print_sharding(p, &port->sharding, rank, false);
     for (int d = 0; d < rank; d++) row_major &= port->layout[d] == d;
@@ -286,30 +308,33 @@ static void print_header(const Printer *p) {
         const Axis *axis = &graph->mesh.axes[a];
         PUT("%s{name: %s, size: %d", a ? ", " : "mesh: [", quoted(p, axis->name), axis->size);
         if (axis->balance == BALANCE_HEAD_TAIL) PUT(", balance: head_tail");
-        if (axis->balance == BALANCE_INPUT) PUT(", balance: {input: %s}", quoted(p, graph->inputs.items[axis->balance_input].name));
+        if (axis->balance == BALANCE_INPUT)
+            PUT(", balance: {input: %s}", quoted(p, graph->inputs.items[axis->balance_input].name));
         PUT("}%s", a == graph->mesh.count - 1 ? "]\n" : "");
     }
     if (graph->pipeline.enabled)
-        PUT("pipeline: {axis: %s, microbatches: %d, schedule: %s}\n", quoted(p, graph->mesh.axes[graph->pipeline.axis].name),
-            graph->pipeline.microbatches, graph->pipeline.gpipe ? "gpipe" : "1f1b");
+        PUT("pipeline: {axis: %s, microbatches: %d, schedule: %s}\n",
+            quoted(p, graph->mesh.axes[graph->pipeline.axis].name), graph->pipeline.microbatches,
+            graph->pipeline.gpipe ? "gpipe" : "1f1b");
 }
 
 void print_graph(Text *out, const Graph *graph) {
     Arena scratch = {0};
     Printer printer = {out, &scratch, graph, arena_array(&scratch, const char *, graph->nodes.count)}, *p = &printer;
     bool *named = arena_array(&scratch, bool, graph->nodes.count);
-    FOR_EACH(node, graph->nodes) {
+    FOR_EACH (node, graph->nodes) {
         for (int i = 0; i < node->arg_count; i++) named[node->args[i]] |= !is_inline(graph, node, i);
     }
-    FOR_EACH(port, graph->outputs) named[port->node] = true;
+    FOR_EACH (port, graph->outputs) named[port->node] = true;
     choose_names(p);
     print_header(p);
     PUT("inputs:\n");
-    FOR_EACH(port, graph->inputs) print_port(p, port, true);
+    FOR_EACH (port, graph->inputs) print_port(p, port, true);
     PUT("nodes:\n");
     for (int i = 0; i < graph->nodes.count; i++)
-        if (graph_node(graph, i)->op != OP_INPUT && (named[i] || !graph_node(graph, i)->attrs->literal)) print_node(p, i);
+        if (graph_node(graph, i)->op != OP_INPUT && (named[i] || !graph_node(graph, i)->attrs->literal))
+            print_node(p, i);
     PUT("outputs:\n");
-    FOR_EACH(port, graph->outputs) print_port(p, port, false);
+    FOR_EACH (port, graph->outputs) print_port(p, port, false);
     arena_free(&scratch);
 }

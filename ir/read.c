@@ -13,7 +13,8 @@ static void read_graph_name(Reader *reader, const Doc *root, const char *chosen)
     if (!doc) {
         const char *file = reader->diag->file && *reader->diag->file != '<' ? base_name(reader->diag->file) : "graph";
         const char *dot = strrchr(file, '.');
-        const char *stem = identifier_stem(arena, dot && dot > file ? arena_printf(arena, "%.*s", (int)(dot - file), file) : file);
+        const char *stem =
+            identifier_stem(arena, dot && dot > file ? arena_printf(arena, "%.*s", (int)(dot - file), file) : file);
         bool usable = !isdigit((unsigned char)*stem) && !is_runtime_prefix(stem);
         reader->graph->name = usable ? stem : arena_printf(arena, "graph_%s", stem);
         return;
@@ -22,9 +23,10 @@ static void read_graph_name(Reader *reader, const Doc *root, const char *chosen)
     if (!name) return;
     while (isalnum((unsigned char)*end) || *end == '_') end++;
     if (*end || isdigit((unsigned char)*name))
-        FAIL(doc, "the graph's name must be a C identifier, such as '%s%s'", isdigit((unsigned char)*name) ? "graph_" : "",
-             identifier_stem(arena, name));
-    else if (is_runtime_prefix(name)) FAIL(doc, "the name '%s' would clash with the runtime's symbols; choose another", name);
+        FAIL(doc, "the graph's name must be a C identifier, such as '%s%s'",
+             isdigit((unsigned char)*name) ? "graph_" : "", identifier_stem(arena, name));
+    else if (is_runtime_prefix(name))
+        FAIL(doc, "the name '%s' would clash with the runtime's symbols; choose another", name);
 }
 
 static void override_size(Reader *reader, const char *flag, const Doc *name, const Doc *size) {
@@ -36,17 +38,18 @@ static void override_size(Reader *reader, const char *flag, const Doc *name, con
     }
     if (diag_is_full(reader->diag)) return;
     Suggestion near = {.arena = reader->scratch, .word = name->text};
-    FOR_EACH(other, reader->sizes) {
+    FOR_EACH (other, reader->sizes) {
         if (!axis_only || other->is_axis) suggest(&near, other->name);
     }
-    FAIL(name, "%s: the graph has no %s '%.255s'%s", flag, axis_only ? "mesh axis" : "dim", name->text, suggestion_text(&near));
+    FAIL(name, "%s: the graph has no %s '%.255s'%s", flag, axis_only ? "mesh axis" : "dim", name->text,
+         suggestion_text(&near));
 }
 
 static void override_sizes(Reader *reader, const Doc *root, const ReadOptions *options) {
     const Doc *small = options->small ? doc_get(root, "x-small") : NULL;
     if (small && expect(reader, small, DOC_MAP, "'x-small'"))
         for (int i = 0; i < small->count; i++) override_size(reader, "x-small", doc_key(small, i), doc_value(small, i));
-    FOR_EACH(given, options->overrides) {
+    FOR_EACH (given, options->overrides) {
         Doc *size = arena_new(reader->scratch, Doc);
         *size = (Doc){.kind = DOC_STRING, .text = given->size};
         override_size(reader, given->is_axis ? "--mesh" : "-D", &(Doc){.text = given->name}, size);
@@ -63,7 +66,8 @@ static bool declare_axes(Reader *reader, const Doc *list) {
         if (!expect(reader, doc, DOC_MAP, "a mesh axis") || !check_keys(reader, doc, keys, "a mesh axis")) continue;
         const char *name = read_name(reader, require(reader, doc, "name", "a mesh axis"));
         const Doc *size = require(reader, doc, "size", "a mesh axis");
-        if (name && size && define_size(reader, doc_get(doc, "name"), size, true)) mesh->axes[mesh->count++].name = name;
+        if (name && size && define_size(reader, doc_get(doc, "name"), size, true))
+            mesh->axes[mesh->count++].name = name;
     }
     return mesh->count == list->count;
 }
@@ -75,7 +79,8 @@ static bool size_axes(Reader *reader) {
         const NamedSize *size = &reader->sizes.items[map_get_string(&reader->size_names, mesh->axes[a].name)];
         if (size->state != SIZE_KNOWN) return false;
         if (size->value < 1) return FAIL(size->definition, "the axis '%s' needs a size of at least 1", size->name);
-        if (size->value > MAX_RANKS || (ranks *= size->value) > MAX_RANKS) return FAIL(size->definition, "past the limit of 65,536 ranks");
+        if (size->value > MAX_RANKS || (ranks *= size->value) > MAX_RANKS)
+            return FAIL(size->definition, "past the limit of 65,536 ranks");
         mesh->axes[a].size = (int)size->value;
     }
     return true;
@@ -104,7 +109,8 @@ static void read_balance(Reader *reader, const Doc *doc, Axis *axis) {
     if (input == BROKEN) return;
     const Port *port = &reader->graph->inputs.items[input];
     const DeclaredSharding *sharding = &port->sharding;
-    if (port->dtype != DT_I32 || port->shape.rank != 1 || sharding->is_auto || sharding->dims[0].count || sharding->partial.count) {
+    if (port->dtype != DT_I32 || port->shape.rank != 1 || sharding->is_auto || sharding->dims[0].count ||
+        sharding->partial.count) {
         FAIL(name, "the order '%s' must be a replicated i32 input of one dim", port->name);
         return;
     }
@@ -113,7 +119,8 @@ static void read_balance(Reader *reader, const Doc *doc, Axis *axis) {
 }
 
 static void read_pipeline(Reader *reader, const Doc *doc) {
-    static const char *const keys[] = {"axis", "microbatches", "schedule", NULL}, *const schedules[] = {"1f1b", "gpipe", NULL};
+    static const char *const keys[] = {"axis", "microbatches", "schedule", NULL}, *const schedules[] = {"1f1b", "gpipe",
+                                                                                                        NULL};
     if (!expect(reader, doc, DOC_MAP, "'pipeline'") || !check_keys(reader, doc, keys, "'pipeline'")) return;
     if (reader->graph->manual) {
         FAIL(doc, "a pipeline needs global mode");
@@ -124,7 +131,8 @@ static void read_pipeline(Reader *reader, const Doc *doc) {
     AxisList axes = {0};
     int64_t microbatches = 1;
     int which = schedule ? read_choice(reader, schedule, schedules, "'schedule'") : 0;
-    if (axis && count && expect(reader, axis, DOC_STRING, "the pipeline's axis") && read_axes(reader, axis, &(unsigned){0}, &axes) &&
+    if (axis && count && expect(reader, axis, DOC_STRING, "the pipeline's axis") &&
+        read_axes(reader, axis, &(unsigned){0}, &axes) &&
         read_bounded(reader, count, "'microbatches'", 1, MAX_RANKS, &microbatches))
         reader->graph->pipeline = (Pipeline){true, which == 1, (unsigned char)axes.axes[0], (int)microbatches};
 }
@@ -134,13 +142,15 @@ static void read_each(Reader *reader, const Doc *list, void (*read)(Reader *, co
 }
 
 static bool read_header(Reader *reader, const Doc *root, const ReadOptions *options) {
-    static const char *const keys[] = {"version", "name", "dims", "mesh", "mode", "pipeline", "inputs", "nodes", "outputs", NULL};
+    static const char *const keys[] = {"version",  "name",   "dims",  "mesh",    "mode",
+                                       "pipeline", "inputs", "nodes", "outputs", NULL};
     static const char *const modes[] = {"global", "manual", NULL};
     if (root->kind != DOC_MAP) return FAIL(root, "a graph is an object with 'inputs', 'nodes' and 'outputs'");
     const Doc *version = doc_get(root, "version"), *mode = doc_get(root, "mode"), *pipeline = doc_get(root, "pipeline");
     int64_t number = 1;
     if (version && !read_integer(reader, version, &number)) return false;
-    if (version && number != 1) return FAIL(version, "this tcc reads version 1 of the format, not %lld", (long long)number);
+    if (version && number != 1)
+        return FAIL(version, "this tcc reads version 1 of the format, not %lld", (long long)number);
     bool known = check_keys(reader, root, keys, "the graph");
     read_graph_name(reader, root, options->name);
     int which = mode ? read_choice(reader, mode, modes, "'mode'") : 0;
@@ -154,7 +164,8 @@ static void read_body(Reader *reader, const Doc *root) {
     Graph *graph = reader->graph;
     const Doc *inputs = doc_get(root, "inputs"), *nodes = doc_get(root, "nodes"), *mesh = doc_get(root, "mesh");
     const Doc *outputs = require(reader, root, "outputs", "a graph");
-    if ((inputs && !expect(reader, inputs, DOC_LIST, "'inputs'")) || (nodes && !expect(reader, nodes, DOC_LIST, "'nodes'")) ||
+    if ((inputs && !expect(reader, inputs, DOC_LIST, "'inputs'")) ||
+        (nodes && !expect(reader, nodes, DOC_LIST, "'nodes'")) ||
         (outputs && !expect(reader, outputs, DOC_LIST, "'outputs'")))
         return;
     if (outputs && !outputs->count) FAIL(outputs, "a graph needs at least one output");
@@ -166,7 +177,7 @@ static void read_body(Reader *reader, const Doc *root) {
         const Doc *balance = doc_get(&mesh->items[a], "balance");
         if (balance) read_balance(reader, balance, &graph->mesh.axes[a]);
     }
-    FOR_EACH(port, graph->inputs) check_balance(reader, &port->sharding, &port->shape);
+    FOR_EACH (port, graph->inputs) check_balance(reader, &port->sharding, &port->shape);
     reader->nodes = nodes;
     read_each(reader, nodes, read_node);
     read_each(reader, outputs, read_output);

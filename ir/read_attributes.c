@@ -16,7 +16,8 @@ typedef struct {
 #define GIVEN(attribute) doc_get(n->doc, attribute_names[ATTR_##attribute])
 #define HAS(attribute) ((op_table[n->node->op].needs | op_table[n->node->op].takes) & ATTR(attribute))
 
-static bool optional_integer(Reader *reader, const Reading *n, Attribute attribute, int64_t least, int64_t most, int64_t *value) {
+static bool optional_integer(Reader *reader, const Reading *n, Attribute attribute, int64_t least, int64_t most,
+                             int64_t *value) {
     const Doc *doc = doc_get(n->doc, attribute_names[attribute]);
     return !doc || read_bounded(reader, doc, attribute_names[attribute], least, most, value);
 }
@@ -55,7 +56,8 @@ static bool read_constant(Reader *reader, Reading *n) {
 static bool read_result_shape(Reader *reader, Reading *n) {
     int unknown = -1;
     Shape *shape = &n->node->shape;
-    if (!read_shape(reader, GIVEN(SHAPE), n->max_rank, n->node->op == OP_RESHAPE ? &unknown : NULL, shape)) return false;
+    if (!read_shape(reader, GIVEN(SHAPE), n->max_rank, n->node->op == OP_RESHAPE ? &unknown : NULL, shape))
+        return false;
     if (unknown < 0) return true;
     int64_t elements = shape_elements(&n->x), rest = shape_elements(shape);
     shape->dims[unknown] = elements / rest;
@@ -75,7 +77,8 @@ static bool read_dim_attributes(Reader *reader, Reading *n) {
     if (!GIVEN(DIMS)) return true;
     int8_t dims[MAX_DIMS];
     int count = read_dims(reader, GIVEN(DIMS), rank, dims);
-    if (!count && rank && n->max_rank == MAX_FILE_DIMS) return FAIL(GIVEN(DIMS), "'dims' is empty; leave it out to reduce all dims");
+    if (!count && rank && n->max_rank == MAX_FILE_DIMS)
+        return FAIL(GIVEN(DIMS), "'dims' is empty; leave it out to reduce all dims");
     attrs->dims = 0;
     for (int i = 0; i < count; i++) attrs->dims |= 1u << dims[i];
     return count >= 0;
@@ -88,7 +91,8 @@ static bool read_perm(Reader *reader, Reading *n) {
         return count == rank || (count >= 0 && FAIL(GIVEN(PERM), "'perm' must list all %d dims", rank));
     }
     for (int d = 0; d < rank; d++) n->attrs->perm[d] = (int8_t)(d < rank - 2 ? d : 2 * rank - 3 - d);
-    return rank >= 2 || FAIL(n->doc, "transpose swaps the last two dims, but its operand is %s", shape_text(reader->scratch, &n->x));
+    return rank >= 2 ||
+           FAIL(n->doc, "transpose swaps the last two dims, but its operand is %s", shape_text(reader->scratch, &n->x));
 }
 
 static bool read_slice(Reader *reader, Reading *n) {
@@ -138,7 +142,8 @@ static bool read_spec(Reader *reader, Reading *n) {
     const Doc *doc = GIVEN(SPEC);
     if (!expect(reader, doc, DOC_STRING, "a spec")) return false;
     Contraction *spec = arena_new(reader->graph->arena, Contraction);
-    int8_t *terms[] = {spec->a, spec->b, spec->result}, labels[128] = {0}, label_count = 0; /* labels count from 1 here */
+    int8_t *terms[] = {spec->a, spec->b, spec->result}, labels[128] = {0},
+           label_count = 0; /* labels count from 1 here */
     int term = 0, ranks[3] = {0};
     for (const char *at = doc->text; *at; at++) {
         if (*at == ' ') continue;
@@ -146,11 +151,13 @@ static bool read_spec(Reader *reader, Reading *n) {
             at += term++;
             continue;
         }
-        if (!isalpha((unsigned char)*at) || ranks[term] == MAX_DIMS) return FAIL(doc, "a spec is letters in the form 'ab,bc->ac'");
+        if (!isalpha((unsigned char)*at) || ranks[term] == MAX_DIMS)
+            return FAIL(doc, "a spec is letters in the form 'ab,bc->ac'");
         int8_t *label = &labels[(unsigned char)*at];
         if (!*label && term == 2) return FAIL(doc, "the result's letter '%c' is in neither operand", *at);
         if (!*label) *label = ++label_count;
-        if (memchr(terms[term], *label - 1, (size_t)ranks[term])) return FAIL(doc, "the letter '%c' is twice in one term", *at);
+        if (memchr(terms[term], *label - 1, (size_t)ranks[term]))
+            return FAIL(doc, "the letter '%c' is twice in one term", *at);
         terms[term][ranks[term]++] = (int8_t)(*label - 1);
     }
     if (term != 2) return FAIL(doc, "a spec is letters in the form 'ab,bc->ac'");
@@ -173,7 +180,8 @@ static bool read_rank_lists(Reader *reader, const Doc *doc, Group *group) {
     for (int g = 0; g < doc->count; g++) {
         const Doc *list = &doc->items[g];
         if (!expect(reader, list, DOC_LIST, "a group")) return false;
-        if (list->count != doc->items[0].count) return FAIL(list, "all groups must have one size, here %d", doc->items[0].count);
+        if (list->count != doc->items[0].count)
+            return FAIL(list, "all groups must have one size, here %d", doc->items[0].count);
         for (int i = 0; i < list->count; i++) {
             int64_t rank = 0;
             if (!read_bounded(reader, &list->items[i], "a rank", 0, total - 1, &rank)) return false;
@@ -213,7 +221,8 @@ static bool read_transfers(Reader *reader, const Doc *doc, int fields, Attrs *at
 static bool read_collective(Reader *reader, Reading *n) {
     static const char *const reductions[] = {"sum", "max", "min", "mean", NULL};
     Attrs *attrs = n->attrs;
-    if (!GIVEN(AXES) == !GIVEN(GROUPS)) return FAIL(n->doc, "%s needs either 'axes' or 'groups'", op_table[n->node->op].name);
+    if (!GIVEN(AXES) == !GIVEN(GROUPS))
+        return FAIL(n->doc, "%s needs either 'axes' or 'groups'", op_table[n->node->op].name);
     if (GIVEN(AXES) && !read_axes(reader, GIVEN(AXES), &(unsigned){0}, &attrs->group.axes)) return false;
     attrs->group.size = axes_size(&reader->graph->mesh, &attrs->group.axes);
     if (GIVEN(GROUPS) && !read_rank_lists(reader, GIVEN(GROUPS), &attrs->group)) return false;
@@ -234,7 +243,8 @@ static bool read_numbers(Reader *reader, Reading *n) {
     static const char *const approximations[] = {"none", "tanh", NULL};
     Attrs *attrs = n->attrs;
     int64_t index = 0;
-    int approximation = GIVEN(APPROXIMATE) ? read_choice(reader, GIVEN(APPROXIMATE), approximations, "'approximate'") : 0;
+    int approximation =
+        GIVEN(APPROXIMATE) ? read_choice(reader, GIVEN(APPROXIMATE), approximations, "'approximate'") : 0;
     attrs->tanh = approximation == 1;
     attrs->eps = op_table[n->node->op].default_eps;
     attrs->has_min = GIVEN(MIN), attrs->has_max = GIVEN(MAX);
@@ -255,19 +265,22 @@ static bool read_flags(Reader *reader, Reading *n) {
     Attrs *attrs = n->attrs;
     attrs->masked = n->node->op == OP_ATTENTION && n->node->arg_count == 4;
     return read_bool(reader, GIVEN(KEEPDIM), "'keepdim'", &attrs->keepdim) &&
-           read_bool(reader, GIVEN(CAUSAL), "'causal'", &attrs->causal) && read_bool(reader, GIVEN(SOFT), "'soft'", &attrs->soft) &&
+           read_bool(reader, GIVEN(CAUSAL), "'causal'", &attrs->causal) &&
+           read_bool(reader, GIVEN(SOFT), "'soft'", &attrs->soft) &&
            read_bool(reader, GIVEN(LITERAL), "'literal'", &attrs->literal) &&
            read_bool(reader, GIVEN(MASKED), "'masked'", &attrs->masked);
 }
 
 bool read_attributes(Reader *reader, const Doc *doc, int max_rank, Node *node, Attrs *attrs) {
     Reading reading = {.doc = doc, .node = node, .attrs = attrs, .max_rank = max_rank}, *n = &reading;
-    if (node->arg_count) n->x = graph_arg(reader->graph, node, 0)->shape, n->x_dtype = graph_arg(reader->graph, node, 0)->dtype;
+    if (node->arg_count)
+        n->x = graph_arg(reader->graph, node, 0)->shape, n->x_dtype = graph_arg(reader->graph, node, 0)->dtype;
     node->dtype = node->op == OP_IOTA ? DT_I32 : node->op == OP_SCALED_MATMUL ? DT_BF16 : n->x_dtype;
     if (!op_table[node->op].needs && !op_table[node->op].takes) return true;
     return read_flags(reader, n) && (!GIVEN(DTYPE) || read_dtype(reader, GIVEN(DTYPE), &node->dtype)) &&
-           (!GIVEN(SHAPE) || read_result_shape(reader, n)) && read_dim_attributes(reader, n) && read_numbers(reader, n) &&
-           (node->op != OP_CONSTANT || read_constant(reader, n)) && (!HAS(PERM) || read_perm(reader, n)) &&
-           (!HAS(STOP) || read_slice(reader, n)) && (!HAS(AFTER) || read_pad(reader, n)) &&
-           (!HAS(SPEC) || read_spec(reader, n)) && (!HAS(AXES) || read_collective(reader, n));
+           (!GIVEN(SHAPE) || read_result_shape(reader, n)) && read_dim_attributes(reader, n) &&
+           read_numbers(reader, n) && (node->op != OP_CONSTANT || read_constant(reader, n)) &&
+           (!HAS(PERM) || read_perm(reader, n)) && (!HAS(STOP) || read_slice(reader, n)) &&
+           (!HAS(AFTER) || read_pad(reader, n)) && (!HAS(SPEC) || read_spec(reader, n)) &&
+           (!HAS(AXES) || read_collective(reader, n));
 }

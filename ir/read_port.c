@@ -30,8 +30,9 @@ bool check_balance(Reader *reader, const DeclaredSharding *sharding, const Shape
         const Axis *axis = &graph->mesh.axes[sharding->dims[d].axes[0]];
         long long size = shape->dims[d];
         if (axis->balance == BALANCE_HEAD_TAIL && size % (2LL * axis->size))
-            return error_at(reader->diag, sharding->pos, "head_tail on '%s' cannot cut dim %d, of %lld, into %d equal chunks",
-                            axis->name, d, size, 2 * axis->size);
+            return error_at(reader->diag, sharding->pos,
+                            "head_tail on '%s' cannot cut dim %d, of %lld, into %d equal chunks", axis->name, d, size,
+                            2 * axis->size);
         const Port *order = axis->balance == BALANCE_INPUT ? &graph->inputs.items[axis->balance_input] : NULL;
         if (order && order->shape.dims[0] != size)
             return error_at(reader->diag, sharding->pos, "'%s' orders %lld positions on '%s', but dim %d has %lld",
@@ -66,9 +67,11 @@ static bool read_placement(Reader *reader, const Doc *doc, Port *port) {
     for (int d = 0; d < rank; d++) port->layout[d] = (int8_t)d;
     if (!read_sharding(reader, doc, rank, &port->sharding)) return false;
     if (port->sharding.partial.count && !(NUMBERS >> port->dtype & 1))
-        return FAIL(doc_get(doc, "partial"), "a value of %s cannot be partial, since it cannot be added", dtype_name(port->dtype));
+        return FAIL(doc_get(doc, "partial"), "a value of %s cannot be partial, since it cannot be added",
+                    dtype_name(port->dtype));
     if (layout && strides) return FAIL(strides, "give 'layout' or 'strides', not both");
-    if (strides && port->sharding.is_auto) return FAIL(strides, "'strides' describe a rank's block, which 'auto' leaves open");
+    if (strides && port->sharding.is_auto)
+        return FAIL(strides, "'strides' describe a rank's block, which 'auto' leaves open");
     if (strides) return read_strides(reader, strides, port);
     int count = layout ? read_dims(reader, layout, rank, port->layout) : rank;
     return count == rank || (count >= 0 && FAIL(layout, "'layout' must list all %d dims, outermost first", rank));
@@ -82,7 +85,8 @@ static bool read_microbatch_dim(Reader *reader, const Doc *doc, Port *port) {
     port->microbatch_dim = dim;
     long long block = port_local_shape(&graph->mesh, port).dims[dim];
     if (block % graph->pipeline.microbatches == 0) return true;
-    return FAIL(doc, "a rank's %lld of dim %d cannot be cut into %d equal microbatches", block, dim, graph->pipeline.microbatches);
+    return FAIL(doc, "a rank's %lld of dim %d cannot be cut into %d equal microbatches", block, dim,
+                graph->pipeline.microbatches);
 }
 
 static bool read_hints(Reader *reader, const Doc *doc, Dtype dtype, InputHints *hints) {
@@ -114,7 +118,8 @@ static InputHints hints_of(Reader *reader, const Doc *doc, Dtype dtype) {
 }
 
 static int add_input(Reader *reader, const Doc *doc) {
-    static const char *const keys[] = {"name", "dtype", "shape", "sharding", "partial", "layout", "strides", "microbatch_dim", NULL};
+    static const char *const keys[] = {"name",   "dtype",   "shape",          "sharding", "partial",
+                                       "layout", "strides", "microbatch_dim", NULL};
     Graph *graph = reader->graph;
     if (!check_keys(reader, doc, keys, "an input")) return BROKEN;
     Port port = {.alias = -1, .microbatch_dim = -1, .pos = doc->pos};
@@ -129,7 +134,8 @@ static int add_input(Reader *reader, const Doc *doc) {
     }
     port.hints = hints_of(reader, doc, port.dtype);
     Shape seen = graph->manual ? port_local_shape(&graph->mesh, &port) : port.shape;
-    port.node = graph_add(graph, (Node){.op = OP_INPUT, .dtype = port.dtype, .shape = seen, .name = port.name, .pos = port.pos});
+    port.node = graph_add(
+        graph, (Node){.op = OP_INPUT, .dtype = port.dtype, .shape = seen, .name = port.name, .pos = port.pos});
     vec_push(graph->arena, &graph->inputs, port);
     return port.node;
 }
@@ -165,7 +171,8 @@ static bool share_placement(Reader *reader, const Doc *doc, const Doc *alias, Po
     if (reader->aliased[node]) return FAIL(alias, "another output already goes into '%s'", alias->text);
     reader->aliased[node] = true;
     output->alias = node;
-    if (output->sharding.is_auto || (!doc_get(doc, "sharding") && !doc_get(doc, "partial"))) output->sharding = input->sharding;
+    if (output->sharding.is_auto || (!doc_get(doc, "sharding") && !doc_get(doc, "partial")))
+        output->sharding = input->sharding;
     if (input->sharding.is_auto) input->sharding = output->sharding;
     if (!doc_get(doc, "layout")) memcpy(output->layout, input->layout, sizeof output->layout);
     output->has_strides = input->has_strides;
@@ -180,14 +187,15 @@ static bool read_global_shape(Reader *reader, const Doc *stated, Port *port) {
     const Graph *graph = reader->graph;
     const Shape *value = &graph_node(graph, port->node)->shape;
     if (!stated) {
-        for (int d = 0; d < value->rank && graph->manual; d++) port->shape.dims[d] *= axes_size(&graph->mesh, &port->sharding.dims[d]);
+        for (int d = 0; d < value->rank && graph->manual; d++)
+            port->shape.dims[d] *= axes_size(&graph->mesh, &port->sharding.dims[d]);
         return check_elements(reader, port->pos, &port->shape, MAX_FILE_DIMS);
     }
     if (!read_shape(reader, stated, MAX_FILE_DIMS, NULL, &port->shape)) return false;
     Shape local = graph->manual ? port_local_shape(&graph->mesh, port) : port->shape;
     if (shape_equal(&local, value)) return true;
-    return FAIL(stated, "this shape needs a value of %s, but '%s' is %s", shape_text(reader->scratch, &local), port->name,
-                shape_text(reader->scratch, value));
+    return FAIL(stated, "this shape needs a value of %s, but '%s' is %s", shape_text(reader->scratch, &local),
+                port->name, shape_text(reader->scratch, value));
 }
 
 static bool check_alias_type(Reader *reader, const Doc *alias, const Port *output) {
@@ -204,9 +212,12 @@ void read_output(Reader *reader, const Doc *doc) {
     static const char *const keys[] = {"name", "value", "sharding", "partial", "layout", "alias", "shape", NULL};
     Graph *graph = reader->graph;
     const Doc bare = {.kind = DOC_MAP, .pos = doc->pos}, *name = doc;
-    if (doc->kind != DOC_MAP) doc = &bare;
-    else if (check_keys(reader, doc, keys, "an output")) name = require(reader, doc, "name", "an output");
-    else return;
+    if (doc->kind != DOC_MAP)
+        doc = &bare;
+    else if (check_keys(reader, doc, keys, "an output"))
+        name = require(reader, doc, "name", "an output");
+    else
+        return;
     Port port = {.name = read_name(reader, name), .alias = -1, .microbatch_dim = -1, .pos = doc->pos};
     if (!port.name) return;
     int *seen = map_slot_string(&reader->outputs, port.name);
@@ -217,7 +228,8 @@ void read_output(Reader *reader, const Doc *doc) {
     port.dtype = graph_node(graph, port.node)->dtype;
     port.shape = graph_node(graph, port.node)->shape;
     if (check_elements(reader, port.pos, &port.shape, MAX_FILE_DIMS) && read_placement(reader, doc, &port) &&
-        (!alias || share_placement(reader, doc, alias, &port)) && read_global_shape(reader, doc_get(doc, "shape"), &port) &&
-        (!alias || check_alias_type(reader, alias, &port)) && check_balance(reader, &port.sharding, &port.shape))
+        (!alias || share_placement(reader, doc, alias, &port)) &&
+        read_global_shape(reader, doc_get(doc, "shape"), &port) && (!alias || check_alias_type(reader, alias, &port)) &&
+        check_balance(reader, &port.sharding, &port.shape))
         vec_push(graph->arena, &graph->outputs, port);
 }

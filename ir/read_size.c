@@ -32,8 +32,9 @@ static bool read_named(Expression *e, int64_t *value) {
     int found = map_get(&reader->size_names, name, (size_t)(e->at - name));
     if (found == MAP_ABSENT) {
         if (diag_is_full(reader->diag)) return false;
-        Suggestion near = {.arena = reader->scratch, .word = arena_printf(reader->scratch, "%.*s", (int)(e->at - name), name)};
-        FOR_EACH(size, reader->sizes) suggest(&near, size->name);
+        Suggestion near = {.arena = reader->scratch,
+                           .word = arena_printf(reader->scratch, "%.*s", (int)(e->at - name), name)};
+        FOR_EACH (size, reader->sizes) suggest(&near, size->name);
         return FAIL(e->doc, "no dim or mesh axis is called '%s'%s", near.word, suggestion_text(&near));
     }
     const NamedSize *size = &reader->sizes.items[found];
@@ -78,7 +79,8 @@ static bool read_product(Expression *e, int64_t *value) {
         if (!divides || other == -1) {
             if (__builtin_mul_overflow(*value, other, value)) return wrong(e, "64 bits overflow");
         } else if (!other || *value % other) {
-            return wrong(e, arena_printf(e->reader->scratch, "%lld does not divide by %lld", (long long)*value, (long long)other));
+            return wrong(e, arena_printf(e->reader->scratch, "%lld does not divide by %lld", (long long)*value,
+                                         (long long)other));
         } else {
             *value /= other;
         }
@@ -103,7 +105,8 @@ static bool evaluate_size(Reader *reader, const Doc *doc, int64_t *value, int *w
         return true;
     }
     if (doc->kind == DOC_FLOAT && doc->number == floor(doc->number) && isfinite(doc->number)) {
-        if (fabs(doc->number) >= 0x1p53) return FAIL(doc, "%.64s is too large to hold exactly as an integer", doc->text);
+        if (fabs(doc->number) >= 0x1p53)
+            return FAIL(doc, "%.64s is too large to hold exactly as an integer", doc->text);
         *value = (int64_t)doc->number;
         return true;
     }
@@ -123,9 +126,11 @@ bool read_integer(Reader *reader, const Doc *doc, int64_t *value) {
 
 bool read_bounded(Reader *reader, const Doc *doc, const char *what, int64_t least, int64_t most, int64_t *value) {
     if (!read_integer(reader, doc, value)) return false;
-    if (*value < least) return FAIL(doc, "%s must be at least %lld, not %lld", what, (long long)least, (long long)*value);
+    if (*value < least)
+        return FAIL(doc, "%s must be at least %lld, not %lld", what, (long long)least, (long long)*value);
     if (*value <= most) return true;
-    if (most == MAX_ELEMENTS) return FAIL(doc, "%lld is past the limit of 2^40 elements in a tensor", (long long)*value);
+    if (most == MAX_ELEMENTS)
+        return FAIL(doc, "%lld is past the limit of 2^40 elements in a tensor", (long long)*value);
     return FAIL(doc, "%s must be at most %lld, not %lld", what, (long long)most, (long long)*value);
 }
 
@@ -133,7 +138,8 @@ bool define_size(Reader *reader, const Doc *name, const Doc *definition, bool is
     int *slot = map_slot_string(&reader->size_names, name->text);
     if (*slot != MAP_ABSENT) return FAIL(name, "'%.255s' already names a dim or a mesh axis", name->text);
     *slot = reader->sizes.count;
-    vec_push(reader->scratch, &reader->sizes, (NamedSize){.name = name->text, .definition = definition, .is_axis = is_axis});
+    vec_push(reader->scratch, &reader->sizes,
+             (NamedSize){.name = name->text, .definition = definition, .is_axis = is_axis});
     return true;
 }
 

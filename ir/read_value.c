@@ -8,7 +8,10 @@
 
 bool expect(Reader *reader, const Doc *doc, DocKind kind, const char *what) {
     if (doc->kind == kind) return true;
-    const char *wanted = kind == DOC_MAP ? "an object" : kind == DOC_LIST ? "a list" : kind == DOC_BOOL ? "true or false" : "text";
+    const char *wanted = kind == DOC_MAP    ? "an object"
+                         : kind == DOC_LIST ? "a list"
+                         : kind == DOC_BOOL ? "true or false"
+                                            : "text";
     return FAIL(doc, "%s must be %s, not %s%s", what, wanted, doc_describe(reader->scratch, doc),
                 kind == DOC_STRING && doc->text && *doc->text ? "; put it in quotes" : "");
 }
@@ -141,7 +144,8 @@ bool read_shape(Reader *reader, const Doc *doc, int max_rank, int *unknown, Shap
         if (!read_integer(reader, &doc->items[d], &shape->dims[d])) return false;
         if (shape->dims[d] == -1 && unknown && *unknown < 0) *unknown = d, shape->dims[d] = 1;
         if (shape->dims[d] == -1 && unknown) return FAIL(&doc->items[d], "only one size may be -1");
-        if (shape->dims[d] < 1) return FAIL(&doc->items[d], "a size must be at least 1, not %lld", (long long)shape->dims[d]);
+        if (shape->dims[d] < 1)
+            return FAIL(&doc->items[d], "a size must be at least 1, not %lld", (long long)shape->dims[d]);
     }
     return check_elements(reader, doc->pos, shape, max_rank);
 }
@@ -161,7 +165,8 @@ int read_dims(Reader *reader, const Doc *doc, int rank, int8_t *dims) {
     for (int i = 0; i < (listed ? doc->count : 1); i++) {
         const Doc *item = listed ? &doc->items[i] : doc;
         int dim = 0;
-        if (!read_dim(reader, item, rank, &dim) || (seen >> dim & 1 && !FAIL(item, "dim %d is listed twice", dim))) return -1;
+        if (!read_dim(reader, item, rank, &dim) || (seen >> dim & 1 && !FAIL(item, "dim %d is listed twice", dim)))
+            return -1;
         seen |= 1u << dim;
         dims[i] = (int8_t)dim;
     }
@@ -195,7 +200,7 @@ bool read_axes(Reader *reader, const Doc *doc, unsigned *used, AxisList *axes) {
 
 static void report_unknown(Reader *reader, const Doc *name) {
     Suggestion near = {.arena = reader->scratch, .word = name->text};
-    FOR_EACH(port, reader->graph->inputs) suggest(&near, port->name);
+    FOR_EACH (port, reader->graph->inputs) suggest(&near, port->name);
     for (int i = 0; reader->nodes && i < reader->nodes->count; i++) {
         const Doc *node = &reader->nodes->items[i], *other = node->kind == DOC_MAP ? doc_get(node, "name") : NULL;
         if (!other || other->kind != DOC_STRING) continue;

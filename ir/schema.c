@@ -18,7 +18,8 @@ static const char opening[] =
     "  'inputs': {'type': 'array', 'items': {'type': 'object', 'required': ['name', 'dtype', 'shape'], @,\n"
     "   'properties': {'name': <name>, 'dtype': <dtype>, 'shape': <sizes>, 'sharding': <sharding>, 'partial': <axes>,\n"
     "    'layout': <sizes>, 'strides': <sizes>, 'microbatch_dim': <size>}}},\n"
-    "  'outputs': {'type': 'array', 'minItems': 1, 'items': {'anyOf': [<name>, {'type': 'object', 'required': ['name'], @,\n"
+    "  'outputs': {'type': 'array', 'minItems': 1, 'items': {'anyOf': [<name>, {'type': 'object', 'required': "
+    "['name'], @,\n"
     "   'properties': {'name': <name>, 'value': <name>, 'alias': <name>, 'shape': <sizes>, 'sharding': <sharding>,\n"
     "    'partial': <axes>, 'layout': <sizes>}}]}},\n"
     "  'nodes': {'type': 'array', 'items': <node>}},\n"
@@ -55,15 +56,21 @@ static const char *attribute_schema(Attribute attribute) {
 }
 
 static void print_op(Text *draft, const OpInfo *info) {
-    int least = (int)strspn(info->operands, "vibfqx"), most = info->class == CLASS_REDUCTION ? 1 : (int)strlen(info->operands);
-    text_printf(draft, "   {'if': {'properties': {'op': {'const': '%s'}}}, 'then': {@, 'required': ['op'%s", info->name, least ? ", 'args'" : "");
+    int least = (int)strspn(info->operands, "vibfqx"),
+        most = info->class == CLASS_REDUCTION ? 1 : (int)strlen(info->operands);
+    text_printf(draft, "   {'if': {'properties': {'op': {'const': '%s'}}}, 'then': {@, 'required': ['op'%s", info->name,
+                least ? ", 'args'" : "");
     for (Attribute a = 0; a < FIRST_INTERNAL_ATTR; a++)
         if (info->needs >> a & 1) text_printf(draft, ", '%s'", attribute_names[a]);
-    text_printf(draft, "],\n    'properties': {'name': true, 'op': true, 'sharding': true, 'recompute': true, 'phase': true, 'stage': true, 'args': {'minItems': %d", least);
+    text_printf(draft,
+                "],\n    'properties': {'name': true, 'op': true, 'sharding': true, 'recompute': true, 'phase': true, "
+                "'stage': true, 'args': {'minItems': %d",
+                least);
     if (!strchr(info->operands, '*')) text_printf(draft, ", 'maxItems': %d", most);
     text_add(draft, "}");
     for (Attribute a = 0; a < FIRST_INTERNAL_ATTR; a++)
-        if ((info->needs | info->takes) >> a & 1) text_printf(draft, ", '%s': %s", attribute_names[a], attribute_schema(a));
+        if ((info->needs | info->takes) >> a & 1)
+            text_printf(draft, ", '%s': %s", attribute_names[a], attribute_schema(a));
     text_add(draft, "}}},\n");
 }
 
@@ -75,13 +82,20 @@ void print_schema(Text *out) {
         print_op(&draft, info);
         text_printf(&names, "%s'%s'", names.length ? ", " : "", info->name);
     }
-    text_printf(&draft, "   {'properties': {'name': <name>, 'args': {'type': 'array', 'items': <number>}, 'sharding': <sharding>,\n"
-                        "    'recompute': {'type': 'boolean'}, 'phase': {'enum': ['forward', 'backward']}, 'stage': <size>,\n"
-                        "    'op': {'enum': [%s]}}}]}}}\n", names.data);
+    text_printf(
+        &draft,
+        "   {'properties': {'name': <name>, 'args': {'type': 'array', 'items': <number>}, 'sharding': <sharding>,\n"
+        "    'recompute': {'type': 'boolean'}, 'phase': {'enum': ['forward', 'backward']}, 'stage': <size>,\n"
+        "    'op': {'enum': [%s]}}}]}}}\n",
+        names.data);
     for (const char *at = draft.data; *at; at++) {
-        if (*at == '@') text_add(out, "\"patternProperties\": {\"^(doc$|x-|\\\\$)\": true}, \"additionalProperties\": false");
-        else if (*at == '<') text_add(out, "{\"$ref\": \"#/$defs/");
-        else if (*at == '>') text_add(out, "\"}");
-        else text_append(out, *at == '\'' ? "\"" : at, 1);
+        if (*at == '@')
+            text_add(out, "\"patternProperties\": {\"^(doc$|x-|\\\\$)\": true}, \"additionalProperties\": false");
+        else if (*at == '<')
+            text_add(out, "{\"$ref\": \"#/$defs/");
+        else if (*at == '>')
+            text_add(out, "\"}");
+        else
+            text_append(out, *at == '\'' ? "\"" : at, 1);
     }
 }

@@ -11,7 +11,8 @@ static const struct {
 };
 
 /* The bounds keep the cost model's integers from overflowing or dividing by zero. */
-#define FIELD(name, least, most) {#name, offsetof(Target, name), least, most}
+#define FIELD(name, least, most)                                                                                       \
+    { #name, offsetof(Target, name), least, most }
 static const struct {
     const char *key;
     size_t offset;
@@ -48,20 +49,23 @@ static const char *built_in_text(const char *name) {
 static bool read_base(Reader *reader, const Doc *doc, Target *target) {
     const char *names[COUNT(built_in) + 1] = {0};
     for (int i = 0; i < COUNT(built_in); i++) names[i] = built_in[i].name;
-    return read_choice(reader, doc, names, "'base'") >= 0 && target_load(reader->scratch, doc->text, target, reader->diag);
+    return read_choice(reader, doc, names, "'base'") >= 0 &&
+           target_load(reader->scratch, doc->text, target, reader->diag);
 }
 
 static bool read_target(Arena *arena, const Doc *root, Target *target, Diag *diag) {
     Reader reader = {.scratch = arena, .diag = diag, .graph = &(Graph){.arena = arena}};
     const char *keys[COUNT(fields) + 3] = {"name", "base"};
     for (int i = 0; i < COUNT(fields); i++) keys[2 + i] = fields[i].key;
-    if (!root || !expect(&reader, root, DOC_MAP, "a target") || !check_keys(&reader, root, keys, "a target")) return false;
+    if (!root || !expect(&reader, root, DOC_MAP, "a target") || !check_keys(&reader, root, keys, "a target"))
+        return false;
     const Doc *base = doc_get(root, "base");
     if (base && !read_base(&reader, base, target)) return false;
     target->name = read_name(&reader, require(&reader, root, "name", "a target"));
     bool valid = target->name;
     for (int i = 0; i < COUNT(fields); i++) {
-        const Doc *doc = base ? doc_get(root, fields[i].key) : require(&reader, root, fields[i].key, "a target without 'base'");
+        const Doc *doc =
+            base ? doc_get(root, fields[i].key) : require(&reader, root, fields[i].key, "a target without 'base'");
         int64_t *field = (int64_t *)((char *)target + fields[i].offset);
         valid &= doc ? read_bounded(&reader, doc, fields[i].key, fields[i].least, fields[i].most, field) : base != NULL;
     }

@@ -26,12 +26,15 @@ static Lines split_lines(Map *ids, const Text *text) {
 }
 
 /* furthest[d][i] is how far into `a` a path of d edits gets, i of them deletions. Says whether the best ends in one. */
-static bool came_by_deletion(const int *previous, int d, int i) { return i == d || (i && previous[i - 1] >= previous[i]); }
+static bool came_by_deletion(const int *previous, int d, int i) {
+    return i == d || (i && previous[i - 1] >= previous[i]);
+}
 
 static void keep_path(int *const *furthest, int d, int i, const Lines *a, const Lines *b) {
     for (; d >= 0; d--) {
         bool deleted = d && came_by_deletion(furthest[d - 1], d, i);
-        for (int x = d ? furthest[d - 1][i - deleted] + deleted : 0; x < furthest[d][i]; x++) a->items[x].kept = b->items[x + d - 2 * i].kept = true;
+        for (int x = d ? furthest[d - 1][i - deleted] + deleted : 0; x < furthest[d][i]; x++)
+            a->items[x].kept = b->items[x + d - 2 * i].kept = true;
         i -= deleted;
     }
 }

@@ -8,8 +8,10 @@
 
 void advance(Pos *pos, const char *from, const char *to) {
     for (; from < to; from++) {
-        if (*from == '\n') *pos = (Pos){pos->line + 1, 1};
-        else pos->column += (*from & 0xc0) != 0x80;
+        if (*from == '\n')
+            *pos = (Pos){pos->line + 1, 1};
+        else
+            pos->column += (*from & 0xc0) != 0x80;
     }
 }
 
@@ -106,7 +108,8 @@ static bool decode(const char *bytes, size_t length, Diag *diag) {
     bool big = length >= 2 && (!memcmp(bytes, "\xfe\xff", 2) || (!bytes[0] && bytes[1]));
     bool little = length >= 2 && (!memcmp(bytes, "\xff\xfe", 2) || (bytes[0] && !bytes[1]));
     if (big || little) decode_utf16(diag, (const unsigned char *)bytes, length, little);
-    if (diag->source_length >= 3 && !memcmp(diag->source, "\xef\xbb\xbf", 3)) diag->source += 3, diag->source_length -= 3;
+    if (diag->source_length >= 3 && !memcmp(diag->source, "\xef\xbb\xbf", 3))
+        diag->source += 3, diag->source_length -= 3;
     const char *at = diag->source, *end = at + diag->source_length;
     for (size_t size; at < end && *at && (size = utf8_length(at, (size_t)(end - at)));) at += size;
     if (at == end) return true;
@@ -144,8 +147,10 @@ const Doc *load_document(Arena *arena, const char *path, Diag *diag) {
     Text text = {.arena = diag->messages.arena};
     diag->file = strcmp(path, "-") ? path : "<stdin>";
     if (read_file(path, MAX_FILE_BYTES, &text)) return parse_document(arena, text_string(&text), text.length, diag);
-    if (errno == EFBIG) error_at(diag, (Pos){0}, "past the limit of 256 MiB in a file");
-    else error_at(diag, (Pos){0}, "cannot read it: %s", strerror(errno));
+    if (errno == EFBIG)
+        error_at(diag, (Pos){0}, "past the limit of 256 MiB in a file");
+    else
+        error_at(diag, (Pos){0}, "cannot read it: %s", strerror(errno));
     return NULL;
 }
 

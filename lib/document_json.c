@@ -67,7 +67,8 @@ static bool read_word(Doc *doc) {
 /* A word is read from the source when the trees are joined, so cJSON sees only a zero in its place. */
 static char *scan_word(Json *json, char *at) {
     size_t length = strspn(at, word_letters);
-    if (!length) return syntax_error(json, at, *at == '\'' ? "JSON puts text in double quotes" : "unexpected character");
+    if (!length)
+        return syntax_error(json, at, *at == '\'' ? "JSON puts text in double quotes" : "unexpected character");
     char after = at[length];
     at[length] = '\0';
     bool known = read_word(&(Doc){.text = at});
@@ -147,10 +148,10 @@ static void explain_failure(Json *json, const char *at) {
     bool ended = !at[strspn(at, " \t\r\n")] || (at + 1 == end && *at != ',');
     bool after_value = before > json->text && !strchr("[{,:", before[-1]);
     syntax_error(json, at,
-                 ended                             ? "the file ends before its brackets are closed"
+                 ended                              ? "the file ends before its brackets are closed"
                  : after_value && strchr("]}", *at) ? "this bracket does not match the one that is open"
-                 : after_value                     ? "expected a comma, or a colon after a key"
-                                                   : "expected a key in double quotes, or a value");
+                 : after_value                      ? "expected a comma, or a colon after a key"
+                                                    : "expected a key in double quotes, or a value");
 }
 
 const Doc *parse_json(Arena *arena, Diag *diag, bool *bad_syntax) {
@@ -163,9 +164,12 @@ const Doc *parse_json(Arena *arena, Diag *diag, bool *bad_syntax) {
         const char *end = json.text;
         cJSON *tree = cJSON_ParseWithOpts(json.text, &end, false);
         end += strspn(end, " \t\r\n");
-        if (!tree) explain_failure(&json, end);
-        else if (*end) syntax_error(&json, end, "a second document begins here; a file holds one");
-        else *root = join(&json, tree);
+        if (!tree)
+            explain_failure(&json, end);
+        else if (*end)
+            syntax_error(&json, end, "a second document begins here; a file holds one");
+        else
+            *root = join(&json, tree);
         cJSON_Delete(tree);
     }
     arena_free(&scratch);

@@ -67,7 +67,8 @@ bool stage_file(Arena *arena, const char *path, const void *data, size_t size, S
     if (target) staged->path = arena_strdup(arena, target);
     free(target);
 
-    char *temporary = arena_printf(arena, "%.*s.tcc-XXXXXX", (int)(base_name(staged->path) - staged->path), staged->path);
+    char *temporary =
+        arena_printf(arena, "%.*s.tcc-XXXXXX", (int)(base_name(staged->path) - staged->path), staged->path);
     int file = mkostemp(temporary, O_CLOEXEC);
     if (file < 0) return false;
     staged->temporary = temporary;

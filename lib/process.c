@@ -49,7 +49,8 @@ int run_program(const Words *command, Text *output, bool with_errors) {
 const char *find_program(Arena *arena, const char *name) {
     if (strchr(name, '/')) return access(name, X_OK) ? NULL : name;
     const char *path = getenv("PATH");
-    for (char *rest = arena_strdup(arena, path ? path : "/usr/bin:/bin"), *directory; (directory = strsep(&rest, ":"));) {
+    for (char *rest = arena_strdup(arena, path ? path : "/usr/bin:/bin"), *directory;
+         (directory = strsep(&rest, ":"));) {
         const char *file = arena_printf(arena, "%s/%s", *directory ? directory : ".", name);
         if (!access(file, X_OK)) return file;
     }

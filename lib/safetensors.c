@@ -10,9 +10,11 @@ Text lay_out_safetensors(Arena *arena, SavedTensor *tensors, int count) {
         for (int i = 0; i < count; i++) {
             const SavedTensor *tensor = &tensors[i];
             if (tensor->element_bytes != bytes) continue;
-            text_printf(&file, "%s%s:{\"dtype\":\"%s\",\"shape\":[", written++ ? "," : "", escape_json(arena, tensor->name), tensor->dtype);
+            text_printf(&file, "%s%s:{\"dtype\":\"%s\",\"shape\":[", written++ ? "," : "",
+                        escape_json(arena, tensor->name), tensor->dtype);
             int64_t size = bytes;
-            for (int d = 0; d < tensor->rank; size *= tensor->shape[d++]) text_printf(&file, "%s%lld", d ? "," : "", (long long)tensor->shape[d]);
+            for (int d = 0; d < tensor->rank; size *= tensor->shape[d++])
+                text_printf(&file, "%s%lld", d ? "," : "", (long long)tensor->shape[d]);
             offsets[i] = end;
             end += size;
             text_printf(&file, "],\"data_offsets\":[%lld,%lld]}", (long long)offsets[i], (long long)end);

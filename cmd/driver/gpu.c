@@ -19,7 +19,9 @@ void device_run_ranks(Job *job) {
     Thread *threads = arena_array(&job->arena, Thread, job->signature->ranks);
     for (int rank = 0; rank < job->signature->ranks; rank++) {
         threads[rank] = (Thread){.job = job, .rank = rank};
-        if (pthread_create(&threads[rank].thread, NULL, thread_main, &threads[rank]) && !fail(job, "cannot start a thread")) _Exit(1);
+        if (pthread_create(&threads[rank].thread, NULL, thread_main, &threads[rank]) &&
+            !fail(job, "cannot start a thread"))
+            _Exit(1);
     }
     for (int rank = 0; rank < job->signature->ranks; rank++) pthread_join(threads[rank].thread, NULL);
 }

@@ -19,8 +19,10 @@ static bool join_run(void *context, int64_t whole, int64_t block, int64_t stride
     for (int64_t i = 0; i < count; i += together) {
         char *to = join->whole + (whole + i) * join->bytes;
         const char *from = join->block + (block + i * stride) * join->bytes;
-        if (!join->is_copy) memcpy(to, from, (size_t)(together * join->bytes));
-        else if (memcmp(to, from, (size_t)(together * join->bytes)) != 0) return false;
+        if (!join->is_copy)
+            memcpy(to, from, (size_t)(together * join->bytes));
+        else if (memcmp(to, from, (size_t)(together * join->bytes)) != 0)
+            return false;
     }
     return true;
 }
@@ -33,8 +35,10 @@ static void add_parts(tcc_dtype dtype, const char *parts, int count, int64_t ele
         for (int part = 0; part < count; part++) {
             uint64_t bits = 0;
             memcpy(&bits, parts + (part * elements + i) * bytes, (size_t)bytes);
-            if (dtype < TCC_I32) real += tcc_decode_float(dtype, (uint32_t)bits);
-            else integer += bits;
+            if (dtype < TCC_I32)
+                real += tcc_decode_float(dtype, (uint32_t)bits);
+            else
+                integer += bits;
         }
         if (dtype < TCC_I32) integer = tcc_encode_float(dtype, real);
         memcpy(sum + i * bytes, &integer, (size_t)bytes);
@@ -50,7 +54,8 @@ static bool join_output(Job *job, const Run *run, int output, char *whole) {
     tcc_axes distinct = tensor->partial;
     for (int d = 0; d < tensor->dims; d++) {
         elements *= tensor->shape[d];
-        for (int i = 0; i < tensor->sharding[d].count; i++) distinct.axes[distinct.count++] = tensor->sharding[d].axes[i];
+        for (int i = 0; i < tensor->sharding[d].count; i++)
+            distinct.axes[distinct.count++] = tensor->sharding[d].axes[i];
     }
     char *parts = count > 1 ? arena_array(&job->arena, char, count *elements *bytes) : whole;
     int *holder = arena_array(&job->arena, int, signature->ranks); /* of each distinct block, plus one */
@@ -72,10 +77,12 @@ bool write_outputs(Job *job, const Run *run) {
     SavedTensor *saved = arena_array(&job->arena, SavedTensor, signature->output_count);
     for (int i = 0; i < signature->output_count; i++) {
         const tcc_tensor *t = &signature->tensors[signature->input_count + i];
-        saved[i] = (SavedTensor){t->name, tcc_safetensors_dtype(t->dtype), t->dims, t->shape, tcc_dtype_bytes(t->dtype), NULL};
+        saved[i] =
+            (SavedTensor){t->name, tcc_safetensors_dtype(t->dtype), t->dims, t->shape, tcc_dtype_bytes(t->dtype), NULL};
     }
     Text file = lay_out_safetensors(&job->arena, saved, signature->output_count);
     for (int i = 0; i < signature->output_count; i++)
         if (!join_output(job, run, i, saved[i].data)) return false;
-    return write_file(&job->arena, run->output, file.data, file.length) || fail(job, "cannot write %s: %s", run->output, strerror(errno));
+    return write_file(&job->arena, run->output, file.data, file.length) ||
+           fail(job, "cannot write %s: %s", run->output, strerror(errno));
 }

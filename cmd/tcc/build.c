@@ -1,4 +1,5 @@
-/* From a plan to a shared library. Its runtime symbols stay undefined, for the driver to supply, so linking is quick. */
+/* From a plan to a shared library. Its runtime symbols stay undefined, for the driver to supply, so linking is quick.
+ */
 #include "cmd/tcc/execute.h"
 #include "lib/file.h"
 #include "lib/sha256.h"
@@ -26,8 +27,10 @@ static Words compiler_command(const Execution *execution) {
     if (!words.count) ADD_WORDS(arena, &words, host ? "c++" : arena_printf(arena, "%s/bin/nvcc", cuda_home(arena)));
     add_compile_flags(arena, &words, execution->device);
     if (host) ADD_WORDS(arena, &words, host_optimisation(command));
-    add_split(arena, &words, host ? "-std=c++17 -w -pipe -fno-exceptions -fno-rtti -fno-math-errno -fPIC -ftls-model=initial-exec -fno-semantic-interposition -shared -nodefaultlibs -x c++"
-                                  : "-std=c++17 -O2 -lineinfo -arch=native -cudart shared -Xcompiler -fPIC -shared");
+    add_split(arena, &words,
+              host ? "-std=c++17 -w -pipe -fno-exceptions -fno-rtti -fno-math-errno -fPIC -ftls-model=initial-exec "
+                     "-fno-semantic-interposition -shared -nodefaultlibs -x c++"
+                   : "-std=c++17 -O2 -lineinfo -arch=native -cudart shared -Xcompiler -fPIC -shared");
     return words;
 }
 
@@ -40,7 +43,8 @@ static void add_identity(Text *key, const char *path) {
 static void add_headers(Text *key, const char *directory) {
     struct dirent **names;
     int count = scandir(directory, &names, NULL, alphasort);
-    for (int i = 0; i < count; free(names[i++])) read_file(arena_printf(key->arena, "%s/%s", directory, names[i]->d_name), INT32_MAX, key);
+    for (int i = 0; i < count; free(names[i++]))
+        read_file(arena_printf(key->arena, "%s/%s", directory, names[i]->d_name), INT32_MAX, key);
     if (count >= 0) free((void *)names);
 }
 
@@ -50,7 +54,7 @@ static const char *cache_key(const Execution *execution, const Words *compiler, 
     Text key = {.arena = arena};
     const char *own = getenv("TCC_CACHE_KEY");
     text_printf(&key, "%s\n%s\n", own ? own : "", source->data);
-    FOR_EACH(word, *compiler) text_printf(&key, "%s\n", *word);
+    FOR_EACH (word, *compiler) text_printf(&key, "%s\n", *word);
     add_identity(&key, find_program(arena, compiler->items[0]));
     add_headers(&key, installed(arena, "include/tcc"));
     add_headers(&key, installed(arena, "include/tcc-host"));
@@ -70,7 +74,8 @@ bool build_library(Execution *execution) {
     show_progress("building");
     int status = run_program(&compiler, &messages, true);
     if (status == CANNOT_START && !messages.length)
-        return complain(command, "cannot start %s: %s; install it, or set %s", compiler.items[0], strerror(errno), execution->device == DEVICE_HOST ? "CXX" : "NVCC");
+        return complain(command, "cannot start %s: %s; install it, or set %s", compiler.items[0], strerror(errno),
+                        execution->device == DEVICE_HOST ? "CXX" : "NVCC");
     if (status) {
         text_printf(&command->diag->messages, "%.4000s\n", text_string(&messages));
         return complain(command, "%s could not build the generated code", compiler.items[0]);

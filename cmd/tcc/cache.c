@@ -27,13 +27,17 @@ static const char *private_directory(Arena *arena) {
     if (!path) return NULL;
     path = arena_printf(arena, "%s/builds-%u", path, (unsigned)geteuid());
     struct stat status;
-    return make_directories(arena, path, 0700) && !lstat(path, &status) && S_ISDIR(status.st_mode) && status.st_uid == geteuid() && !(status.st_mode & 077) ? path : NULL;
+    return make_directories(arena, path, 0700) && !lstat(path, &status) && S_ISDIR(status.st_mode) &&
+                   status.st_uid == geteuid() && !(status.st_mode & 077)
+               ? path
+               : NULL;
 }
 
 bool cache_open(Arena *arena, Cache *cache) {
     *cache = (Cache){.arena = arena, .directory = private_directory(arena)};
     if (cache->directory) cache->work = mkdtemp(arena_printf(arena, "%s/work-XXXXXX", cache->directory));
-    if (!cache->work) cache->work = mkdtemp(arena_printf(arena, "%s/tcc-XXXXXX", variable("TMPDIR") ? variable("TMPDIR") : "/tmp"));
+    if (!cache->work)
+        cache->work = mkdtemp(arena_printf(arena, "%s/tcc-XXXXXX", variable("TMPDIR") ? variable("TMPDIR") : "/tmp"));
     return cache->work;
 }
 
@@ -55,7 +59,8 @@ bool cache_get(const Cache *cache, const char *key, Text *contents) {
     if (!read_file(path, INT32_MAX, contents) || contents->length <= SHA256_DIGITS) return false;
     contents->length -= SHA256_DIGITS;
     utimensat(AT_FDCWD, path, NULL, 0);
-    return !memcmp(sha256_hex(cache->arena, contents->data, contents->length), contents->data + contents->length, SHA256_DIGITS);
+    return !memcmp(sha256_hex(cache->arena, contents->data, contents->length), contents->data + contents->length,
+                   SHA256_DIGITS);
 }
 
 typedef struct {
@@ -79,7 +84,8 @@ static void trim(const Cache *cache) {
         const char *path = arena_printf(cache->arena, "%s/%s", cache->directory, entry->d_name);
         struct stat status;
         if (lstat(path, &status)) continue;
-        if (!strncmp(entry->d_name, "work-", 5) && status.st_mtime < time(NULL) - ABANDONED_SECONDS) remove_flat_directory(path);
+        if (!strncmp(entry->d_name, "work-", 5) && status.st_mtime < time(NULL) - ABANDONED_SECONDS)
+            remove_flat_directory(path);
         if (!S_ISREG(status.st_mode)) continue;
         vec_push(cache->arena, &entries, (Entry){path, status.st_mtime, status.st_size});
         room -= status.st_size;

@@ -33,7 +33,8 @@ const char *cuda_home(Arena *arena) {
 
 void add_compile_flags(Arena *arena, Words *flags, Device device) {
     if (device == DEVICE_HOST)
-        ADD_WORDS(arena, flags, "-fno-strict-aliasing", "-ffp-contract=off", "-Wno-unknown-pragmas", arena_printf(arena, "-I%s", installed(arena, "include/tcc-host")));
+        ADD_WORDS(arena, flags, "-fno-strict-aliasing", "-ffp-contract=off", "-Wno-unknown-pragmas",
+                  arena_printf(arena, "-I%s", installed(arena, "include/tcc-host")));
     ADD_WORDS(arena, flags, arena_printf(arena, "-I%s", installed(arena, "include/tcc")));
 }
 
@@ -45,10 +46,14 @@ bool command_flags(Command *command) {
     if (command->cflags && !host) ADD_WORDS(arena, &flags, arena_printf(arena, "-I%s/include", cuda_home(arena)));
     if (command->libs) {
         if (access(installed(arena, host ? "lib/libtccrt-host.a" : "lib/libtccrt.a"), R_OK))
-            return complain(command, "this tcc was built without the CUDA toolkit; use --device host, or --emit runtime and build that");
+            return complain(
+                command,
+                "this tcc was built without the CUDA toolkit; use --device host, or --emit runtime and build that");
         ADD_WORDS(arena, &flags, arena_printf(arena, "-L%s", installed(arena, "lib")));
         if (!host) ADD_WORDS(arena, &flags, arena_printf(arena, "-L%s/lib64", cuda_home(arena)));
-        add_split(arena, &flags, host ? "-ltccrt-host -lpthread -ldl -lm" : "-ltccrt -lcublasLt -lnccl -lcudart -lstdc++ -lpthread -ldl -lm");
+        add_split(arena, &flags,
+                  host ? "-ltccrt-host -lpthread -ldl -lm"
+                       : "-ltccrt -lcublasLt -lnccl -lcudart -lstdc++ -lpthread -ldl -lm");
     }
     Text text = {.arena = arena};
     for (int i = 0; i < flags.count; i++) text_printf(&text, "%s%c", flags.items[i], i + 1 < flags.count ? ' ' : '\n');
@@ -60,22 +65,27 @@ static bool copy_tree(Command *command, const char *from, const char *to) {
     DIR *directory = opendir(from);
     if (!directory) {
         Text text = {.arena = arena};
-        if (errno != ENOTDIR || !read_file(from, INT32_MAX, &text)) return complain(command, "cannot read %s: %s", from, strerror(errno));
+        if (errno != ENOTDIR || !read_file(from, INT32_MAX, &text))
+            return complain(command, "cannot read %s: %s", from, strerror(errno));
         return write_output(command, to, &text);
     }
     bool done = make_directories(arena, to, 0777) || complain(command, "cannot make %s: %s", to, strerror(errno));
     for (const struct dirent *entry; done && (entry = readdir(directory));)
         if (*entry->d_name != '.' && !strstr(entry->d_name, "_test."))
-            done = copy_tree(command, arena_printf(arena, "%s/%s", from, entry->d_name), arena_printf(arena, "%s/%s", to, entry->d_name));
+            done = copy_tree(command, arena_printf(arena, "%s/%s", from, entry->d_name),
+                             arena_printf(arena, "%s/%s", to, entry->d_name));
     closedir(directory);
     return done;
 }
 
 bool command_emit_runtime(Command *command) {
-    static const char makefile[] = "# Builds build/lib/libtccrt-host.a and, where there is a CUDA toolkit, build/lib/libtccrt.a.\n"
-                                   "BUILD ?= build\nCFLAGS ?= -O2\nSTRICT := -std=c11 -D_GNU_SOURCE -ffp-contract=off\n"
-                                   ".DEFAULT_GOAL := all\ninclude runtime/runtime.mk\nall: $(RUNTIME_LIBRARIES)\n";
+    static const char makefile[] =
+        "# Builds build/lib/libtccrt-host.a and, where there is a CUDA toolkit, build/lib/libtccrt.a.\n"
+        "BUILD ?= build\nCFLAGS ?= -O2\nSTRICT := -std=c11 -D_GNU_SOURCE -ffp-contract=off\n"
+        ".DEFAULT_GOAL := all\ninclude runtime/runtime.mk\nall: $(RUNTIME_LIBRARIES)\n";
     Arena *arena = command->arena;
-    return copy_tree(command, installed(arena, "share/tcc/runtime"), arena_printf(arena, "%s/runtime", command->output)) &&
-           write_output(command, arena_printf(arena, "%s/Makefile", command->output), &(Text){.data = (char *)makefile, .length = sizeof makefile - 1});
+    return copy_tree(command, installed(arena, "share/tcc/runtime"),
+                     arena_printf(arena, "%s/runtime", command->output)) &&
+           write_output(command, arena_printf(arena, "%s/Makefile", command->output),
+                        &(Text){.data = (char *)makefile, .length = sizeof makefile - 1});
 }

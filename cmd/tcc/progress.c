@@ -12,7 +12,8 @@ static volatile sig_atomic_t seconds;
 static void tick(int signal_number) {
     (void)signal_number;
     seconds++;
-    char clock[] = {(char)('0' + seconds / 600 % 10), (char)('0' + seconds / 60 % 10), ':', (char)('0' + seconds / 10 % 6), (char)('0' + seconds % 10), '\r'};
+    char clock[] = {(char)('0' + seconds / 600 % 10), (char)('0' + seconds / 60 % 10), ':',
+                    (char)('0' + seconds / 10 % 6),   (char)('0' + seconds % 10),      '\r'};
     if (write(STDERR_FILENO, line, strlen(line)) > 0 && write(STDERR_FILENO, clock, sizeof clock) > 0) alarm(1);
 }
 
