@@ -40,8 +40,8 @@ OPS: dict[str, Callable[..., Any]] = {
     "mean": lambda n, x: x.mean(n.get("dims"), n.get("keepdim", False)),
     "reshape": lambda n, x: x.reshape(n["shape"]),
     "transpose": lambda n, x: x.permute(n["perm"]) if "perm" in n else x.mT,
-    "rms_norm": lambda n, x, *w: F.rms_norm(x, x.shape[-1:], *w, eps=n.get("eps", 1e-6)),
-    "layer_norm": lambda n, x, *w: F.layer_norm(x, x.shape[-1:], *w, eps=n.get("eps", 1e-5)),
+    "rms_norm": lambda n, x, w=None: F.rms_norm(x, x.shape[-1:], w, n.get("eps", 1e-6)),
+    "layer_norm": lambda n, x, w=None, b=None: F.layer_norm(x, x.shape[-1:], w, b, n.get("eps", 1e-5)),
     "cross_entropy": lambda n, x, labels: F.cross_entropy(x.float(), labels.long(), reduction="none"),
 }
 

@@ -9,6 +9,7 @@ With --rehearse it needs no GPU: it takes small sizes, the host twin and Gloo, a
 import functools
 import os
 import sys
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,7 @@ from torch import Tensor
 import tcc_torch
 
 
-def world() -> str:
+def world() -> Any:
     assert dist.group.WORLD
     return dist.group.WORLD.group_name
 
