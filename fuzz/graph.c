@@ -23,7 +23,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
             &(CompileOptions){.target = &target, .overlap = (Overlap)(size / 2 % 5), .verify = true, .explain = true},
             &diag);
     if (plan) print_cuda(&out, plan, NULL), print_report(&out, plan, NULL), print_explanation(&out, plan);
-    if (!plan == !diag.errors || strstr(text_string(&diag.messages), ": error: internal error")) {
+    if (plan) print_plan_ir(&out, plan), print_dot(&out, plan), print_trace(&out, plan);
+    bool is_ours = strstr(text_string(&diag.messages), "internal error") && !memmem(data, size, "internal e", 10);
+    if (!plan == !diag.errors || is_ours) {
         fputs(text_string(&diag.messages), stderr);
         abort();
     }

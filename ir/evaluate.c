@@ -1,7 +1,11 @@
 /* The evaluator's walk: node by node, each on every rank and microbatch, freeing a value after its last use. */
 #include "ir/evaluator.h"
+#include "lib/random.h"
+
+#include <string.h>
 
 enum { CHUNKS = 8 }; /* the roundings that a product may have on one device */
+enum { NO_DRAW = -1 };
 
 typedef struct {
     Arena arena;
@@ -18,6 +22,7 @@ typedef struct {
     int ranks;
     bool staged;      /* the graph is a pipeline's program */
     bool distributed; /* the graph is global, and will be spread out */
+    int draw;         /* or NO_DRAW */
 } Run;
 
 static Results *result_of(const Run *run, int node, int copy, int rank) {
@@ -120,9 +125,35 @@ static Tensor kept_in(Arena *arena, Tensor x, bool with_addends) {
     return x;
 }
 
-static Evaluator evaluator_in(Arena *arena, const Graph *graph) {
-    int parts = mesh_ranks(&graph->mesh) * (graph->pipeline.enabled ? graph->pipeline.microbatches : 1);
-    return (Evaluator){arena, (int)max64(CHUNKS, parts)};
+/* Spends each bound on a random move, the same for equal values, as a real rounding is. A narrow float moves by one
+ * standard deviation or so. An f32 moves by its whole bound, which leaves room for a library or a tensor core that
+ * always errs one way. */
+static void round_at_random(Tensor *x, int draw) {
+    double reach = !draw ? 0 : x->dtype == DT_F32 ? 1 : sqrt(3) / BOUND_DEVIATIONS;
+    for (int64_t i = 0, n = x->elements && dtype_is_float(x->dtype) ? tensor_size(x) : 0; i < n; i++) {
+        Element *element = &x->elements[i];
+        if (!element->error || isinf(element->error)) continue;
+        uint64_t state;
+        memcpy(&state, &element->value, sizeof state);
+        state = random_bits(&state) + (uint64_t)draw;
+        double move = reach * element->error * (2 * random_fraction(&state) - 1);
+        element->value.f = dtype_round(x->dtype, element->value.f + move);
+        element->error = 0;
+    }
+}
+
+static Tensor kept_result(const Run *run, Value *value, Tensor x) {
+    x = kept_in(&value->arena, x, run->distributed);
+    if (run->draw != NO_DRAW) round_at_random(&x, run->draw);
+    return x;
+}
+
+/* A bound allows for a rounding after every microbatch. A draw has the f32 sum that tcc keeps of them. */
+static Evaluator evaluator_in(Arena *arena, const Run *run) {
+    const Pipeline *pipeline = &run->graph->pipeline;
+    int64_t parts = mesh_ranks(&run->graph->mesh);
+    if (pipeline->enabled && run->draw == NO_DRAW) parts *= pipeline->microbatches;
+    return (Evaluator){arena, (int)min64(max64(CHUNKS, parts), INT32_MAX)};
 }
 
 static bool joins_microbatches(const Node *node) { return node->op == OP_ACCUMULATE || node->op == OP_COLLECT; }
@@ -151,11 +182,10 @@ static bool run_node(Run *run, int index, Diag *diag) {
         for (int rank = 0; rank < run->ranks; rank++) {
             if (node->arg_count && rank_on_stage(run, rank, node->stage) != rank) continue;
             Arena scratch = {0};
-            Evaluator e = evaluator_in(&scratch, run->graph);
+            Evaluator e = evaluator_in(&scratch, run);
             Results results = evaluate_node(&e, run, index, copy, rank), *kept = result_of(run, index, copy, rank);
-            kept->first = kept_in(&value->arena, results.first, run->distributed);
-            if (op_table[node->op].extra_results)
-                kept->second = kept_in(&value->arena, results.second, run->distributed);
+            kept->first = kept_result(run, value, results.first);
+            if (op_table[node->op].extra_results) kept->second = kept_result(run, value, results.second);
             arena_free(&scratch);
         }
     for (int i = 0; i < node->arg_count; i++)
@@ -165,19 +195,20 @@ static bool run_node(Run *run, int index, Diag *diag) {
 
 static bool take_output(Arena *arena, const Run *run, const Port *port, Tensor *output, Diag *diag) {
     Arena scratch = {0};
-    Evaluator e = evaluator_in(&scratch, run->graph);
+    Evaluator e = evaluator_in(&scratch, run);
     Tensor *blocks = arena_array(&scratch, Tensor, run->ranks);
     for (int rank = 0; rank < run->ranks; rank++) blocks[rank] = result_of(run, port->node, 0, rank)->first;
     *output = blocks[0];
     bool joined = !run->graph->manual || join_blocks(&e, run->graph, run->inputs, port, blocks, output, diag);
     *output = kept_in(arena, *output, false);
+    if (run->draw != NO_DRAW) round_at_random(output, run->draw); /* the sum of a partial output */
     arena_free(&scratch);
     return joined;
 }
 
-Tensor *evaluate(Arena *arena, const Graph *graph, const Tensor *inputs, Diag *diag) {
+Tensor *evaluate_rounded(Arena *arena, const Graph *graph, const Tensor *inputs, int draw, Diag *diag) {
     int count = graph->nodes.count;
-    Run run = {.graph = graph, .inputs = inputs, .ranks = graph->manual ? mesh_ranks(&graph->mesh) : 1};
+    Run run = {.graph = graph, .inputs = inputs, .draw = draw, .ranks = graph->manual ? mesh_ranks(&graph->mesh) : 1};
     run.values = arena_array(arena, Value, count);
     run.input_of = arena_array(arena, int, count);
     run.staged = graph->manual && graph->pipeline.enabled;
@@ -196,4 +227,8 @@ Tensor *evaluate(Arena *arena, const Graph *graph, const Tensor *inputs, Diag *d
         done = take_output(arena, &run, &graph->outputs.items[i], &outputs[i], diag);
     for (int i = 0; i < count; i++) arena_free(&run.values[i].arena);
     return done ? outputs : NULL;
+}
+
+Tensor *evaluate(Arena *arena, const Graph *graph, const Tensor *inputs, Diag *diag) {
+    return evaluate_rounded(arena, graph, inputs, NO_DRAW, diag);
 }

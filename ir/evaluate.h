@@ -26,10 +26,29 @@ Tensor *draw_inputs(Arena *arena, const Graph *graph, uint64_t seed);
  * and microbatches, with NaN or a wild integer in all padding; ranks that should agree and do not are an error.
  * A graph that has `grad` nodes goes through decompose() first: that is the caller's job. */
 Tensor *evaluate(Arena *arena, const Graph *graph, const Tensor *inputs, Diag *diag);
+/* The same, with each op's result moved as its roundings might move it and then rounded, and so with no bounds. Each
+ * `draw` moves them differently, and draw 0 only rounds. */
+Tensor *evaluate_rounded(Arena *arena, const Graph *graph, const Tensor *inputs, int draw, Diag *diag);
 
 /* NULL if the bounds of `expected` allow the values of `got`, else what is wrong. */
 const char *compare_tensors(Arena *arena, const Tensor *got, const Tensor *expected);
 /* How many elements have a bound so wide that it would let a result of zeros pass for the tensor's usual values. */
 int64_t count_unchecked(const Tensor *expected);
+
+/* A graph's outputs on some inputs, and how far rounding has been seen to move each. */
+typedef struct {
+    const Graph *graph;
+    const Tensor *inputs, *expected;
+    double *farthest; /* by output, as a share of its size */
+    int draws;
+} Reference;
+
+/* NULL after reporting an error. The graph and the inputs must outlive it. */
+Reference *make_reference(Arena *arena, const Graph *graph, const Tensor *inputs, Diag *diag);
+/* NULL if `got` is within the output's bounds, and as a whole about as near as random roundings leave it; else what is
+ * wrong. */
+const char *compare_output(Arena *arena, Reference *reference, int output, const Tensor *got);
+/* Whether neither test could tell much of the output from a wrong one. */
+bool is_unchecked(Reference *reference, int output);
 
 #endif

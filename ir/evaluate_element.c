@@ -87,6 +87,7 @@ static double carried_error(Op op, const Element *x, const Element *y, double va
     if (!ea && !eb) return 0;
     if ((op == OP_DIV || op == OP_MOD) && eb >= fabs(b) && eb) return INFINITY;
     if (op == OP_POW && ea >= fabs(a) && ea && (b < 0 || eb)) return INFINITY;
+    if (op == OP_POW && a < 0 && eb) return INFINITY; /* NaN, unless the power rounds to an integer */
     double by_a = reach(op, a, b, ea, 0, value), by_b = reach(op, a, b, 0, eb, value);
     switch (op) {
     case OP_SIN:

@@ -9,7 +9,7 @@
 #include <math.h>
 
 typedef struct {
-    const Tensor *expected;
+    Reference *reference;
     const char *output;
 } Trial;
 
@@ -86,9 +86,9 @@ static bool prepare_trials(Execution *execution, Trial *trials, Words *files) {
         for (int i = 0; i < command->graph->inputs.count; i++)
             share_overlapping(arena, &command->graph->inputs.items[i], &inputs[i]);
         const char *path = work_file(execution, arena_printf(arena, "in%d", run));
-        trials[run] = (Trial){evaluate(arena, reference, inputs, command->diag),
+        trials[run] = (Trial){make_reference(arena, reference, inputs, command->diag),
                               work_file(execution, arena_printf(arena, "out%d", run))};
-        if (!trials[run].expected || !save_inputs(command, inputs, path)) return false;
+        if (!trials[run].reference || !save_inputs(command, inputs, path)) return false;
         ADD_WORDS(arena, files, "-i", path, "-o", trials[run].output);
     }
     return reference;
@@ -109,7 +109,7 @@ static bool compare_outputs(Command *command, const Trial *trial, const char *oc
             Tensor got = {port->dtype, port->shape, 1, arena_array(&scratch, Element, size)};
             for (int64_t e = 0; e < size; e++)
                 got.elements[e].value = scalar_load(port->dtype, (const char *)stored->data + e * bytes);
-            wrong = compare_tensors(&scratch, &got, &trial->expected[i]);
+            wrong = compare_output(&scratch, trial->reference, i, &got);
         }
         if (wrong)
             right = error_at(command->diag, port->pos, "'%s' differs from the reference%s: %s", port->name, occasion,
@@ -144,15 +144,10 @@ static bool announce(const Execution *execution, const Trial *trial) {
                     (long long)execution->measured.kernel_launches, (long long)execution->measured.matmul_calls,
                     (long long)execution->measured.bytes_sent);
     text_add(&text, "\n");
-    for (int i = 0; i < graph->outputs.count && trial->expected; i++) {
-        int64_t unchecked = count_unchecked(&trial->expected[i]), size = shape_elements(&trial->expected[i].shape);
-        if (2 * unchecked > size)
-            text_printf(&text,
-                        "  but rounding could explain almost any value in %lld of the %lld elements of '%s'; see "
-                        "x-range and x-values\n",
-                        (long long)unchecked, (long long)size,
+    for (int i = 0; i < graph->outputs.count && trial->reference; i++)
+        if (is_unchecked(trial->reference, i))
+            text_printf(&text, "  but rounding could explain almost any value of '%s'; see x-range and x-values\n",
                         escape_terminal(command->arena, graph->outputs.items[i].name));
-    }
     return (command->report && !strcmp(command->report, "-")) || write_output(command, "-", &text);
 }
 
