@@ -6,8 +6,6 @@
 #include "codegen/steps.h"
 #include "codegen/traffic.h"
 
-#define LL(x) ((long long)(x))
-
 const char *bytes_text(Arena *arena, int64_t bytes) {
     static const char *const units[] = {"kB", "MB", "GB", "TB"};
     if (bytes < 10000) return arena_printf(arena, "%lld bytes", LL(bytes));

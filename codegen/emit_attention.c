@@ -2,8 +2,6 @@
 #include "codegen/attention.h"
 #include "codegen/writer.h"
 
-#define LL(x) ((long long)(x))
-
 static bool rows_are_aligned(const Plan *plan, int node) {
     const Node *rows = plan_node(plan, node);
     const Layout *layout = plan->values[node].layout;

@@ -3,8 +3,6 @@
  * combines the parts in a fixed order. */
 #include "codegen/writer.h"
 
-#define LL(x) ((long long)(x))
-
 enum { WARP = 32 };
 
 static bool is_stored_here(const Writer *w, const Store *store, Span span, bool after_totals) {

@@ -5,8 +5,6 @@
 #include "codegen/tuning.h"
 #include "lib/escape.h"
 
-#define LL(x) ((long long)(x))
-
 typedef struct {
     Arena *arena;
     const Plan *plan;

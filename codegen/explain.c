@@ -2,8 +2,6 @@
 #include "codegen/emit.h"
 #include "lib/escape.h"
 
-#define LL(x) ((long long)(x))
-
 static void add_lines(Text *out, const char *indent, const char *lines) {
     while (*lines) {
         size_t length = strcspn(lines, "\n");

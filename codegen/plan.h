@@ -6,6 +6,8 @@
 #include "codegen/strides.h"
 #include "lib/map.h"
 
+#define LL(x) ((long long)(x)) /* for %lld */
+
 enum { MAX_STEP_BUFFERS = 24, MAX_MATMUL_LOOPS = 3, MAX_PEERS = 16, NO_BUFFER = 0 };
 
 typedef enum { SPACE_NONE, SPACE_ARGUMENT, SPACE_WORKSPACE, SPACE_SYMMETRIC, SPACE_COUNTERS, SPACE_CONSTANT } Space;

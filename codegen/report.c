@@ -2,8 +2,6 @@
 #include "codegen/emit.h"
 #include "lib/escape.h"
 
-#define LL(x) ((long long)(x))
-
 static void add_axes(Text *out, const Mesh *mesh, const AxisList *axes) {
     text_add(out, "[");
     for (int i = 0; i < axes->count; i++)

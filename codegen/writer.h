@@ -72,6 +72,18 @@ typedef struct {
     int64_t partials_at, counters_at;
 } Scratch;
 
+/* The variables of one nest that outlive a pass. */
+typedef struct {
+    const Scratch *scratch;
+    const char **holders; /* for each expression: its tile, or its held row */
+    const char **tiles;   /* for each store */
+} Loops;
+
+/* emit_pass.c */
+void emit_addends(Writer *w, Span domain, int pass);
+void emit_pass(Writer *w, const Loops *loops, int pass);
+void declare_held_rows(Writer *w, Loops *loops);
+
 /* emit_nest.c and emit_finish.c. `block` is the block's number within the nest. */
 void emit_nest(Writer *w, const Nest *nest, const Scratch *scratch, const char *block);
 void emit_part(Writer *w, const Scratch *scratch, Span span, const char *element, const char *part);

@@ -2,7 +2,8 @@
 """Holds the cost model against collective matmuls that others have timed and published.
 
 Each machine's rates, and the model's cost of a step and share of interference, were set from the rows marked as
-fitted. The others were held out of that, though they were in view when the model's form was chosen. `hidden` is (base - overlapped) / (base - matmul alone).
+fitted. The others were held out of that, though they were in view when the model's form was chosen.
+`hidden` is (base - overlapped) / (base - matmul alone).
 """
 
 import pathlib
