@@ -58,7 +58,9 @@ int key_shares(const Target *target, const Graph *graph, const Node *node) {
     tile_attention(target, graph, node, &tiling);
     int64_t keys = graph_arg(graph, node, 1)->shape.dims[2],
             least = min64(LEAST_SHARED_KEYS, 4 * (int64_t)tiling.tile_rows);
-    return (int)max64(1, min64(min64(target->sms / tiling.blocks, keys / least), MOST_SHARES));
+    int64_t on_an_sm = max64(1, min64(MOST_WARPS / tiling.warps, target->shared_bytes_per_sm / tiling.shared_bytes));
+    if (tiling.blocks >= target->sms) return 1;
+    return (int)max64(1, min64(min64(target->sms * on_an_sm / tiling.blocks, keys / least), MOST_SHARES));
 }
 
 static bool has_whole_rows(const Layout *layout, const Shape *shape) {

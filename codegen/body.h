@@ -34,6 +34,7 @@ typedef struct {
     int member;         /* likewise */
     uint32_t variables; /* of index.h */
     int pass;           /* how many passes over a row must be over before it is known */
+    bool overwritten;   /* a load of a buffer that the kernel also writes */
     bool transposed;    /* a load through a tile of shared memory */
 } Expr;
 

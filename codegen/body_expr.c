@@ -177,7 +177,8 @@ int make_load(BodyBuilder *b, int node, const Point *at, int guard) {
     Expr expr = blank_expr(EXPR_LOAD, plan_node(b->plan, node)->dtype, guard, NO_EXPR, NO_EXPR);
     expr.node = node;
     expr.index = offset_of(b, node, at);
-    if (is_overwritten(b, node)) expr.variables = 1u << VAR_COLUMN;
+    expr.overwritten = is_overwritten(b, node);
+    if (expr.overwritten) expr.variables = 1u << VAR_COLUMN;
     expr.transposed = guard == NO_EXPR && goes_through_tile(b, WALK_READ, node, expr.index);
     return make_expr(b, expr);
 }

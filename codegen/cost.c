@@ -203,7 +203,10 @@ int64_t step_compute_ns(const Plan *plan, const Step *step) {
     }
     if (step->kind == STEP_ATTENTION) {
         Dtype dtype = graph_arg(plan->graph, plan_node(plan, step->node), 0)->dtype;
-        return target->launch_ns + matmul_ns(target, dtype, step_flops(plan, step), 0) * 100 / ATTENTION_SPEED;
+        int64_t bytes = 0;
+        FOR_EACH (node, step->reads) bytes += node_bytes(plan_node(plan, *node));
+        return target->launch_ns + max64(matmul_ns(target, dtype, step_flops(plan, step), 0) * 100 / ATTENTION_SPEED,
+                                         memory_ns(target, bytes));
     }
     FOR_EACH (matmul, step->matmuls) ns += matmul_step_ns(target, plan->graph, *matmul);
     FOR_EACH (nest, step->nests) {

@@ -86,16 +86,22 @@ static void explain_reduction(Text *why, const Plan *plan, const Tiling *t, cons
     text_add(why, t->second_launch ? "a second launch finishes it" : "the last block finishes it");
 }
 
+static bool has_tiled_load(const Body *body) {
+    FOR_EACH (expr, body->exprs)
+        if (expr->transposed) return true;
+    return false;
+}
+
 static void explain_nest(Text *why, const Plan *plan, const Nest *nest) {
     const Tiling *t = &nest->tiling;
     sentence(why, "%lld x %lld elements in %lld block%s of %d threads, %d at a time", LL(t->rows.size),
              LL(t->columns.size), LL(tiling_blocks(t)), tiling_blocks(t) > 1 ? "s" : "", tiling_threads(t), t->width);
     if (t->tile_loop >= 0) text_printf(why, ", transposed through tiles of %d x %d", t->tile_rows, tile_pitch(t));
     if (nest->body->passes > 1) {
-        const char *held = t->register_steps && t->shared_steps ? "held in registers and shared memory"
-                           : t->register_steps                  ? "held in registers"
-                           : t->shared_steps                    ? "held in shared memory"
-                                                                : "read again";
+        const char *held = t->register_steps && t->shared_steps            ? "held in registers and shared memory"
+                           : t->register_steps                             ? "held in registers"
+                           : t->shared_steps || has_tiled_load(nest->body) ? "held in shared memory"
+                                                                           : "read again";
         text_printf(why, "; %d passes over each row, which is %s", nest->body->passes, held);
     }
     FOR_EACH (reduction, nest->body->reductions) explain_reduction(why, plan, t, reduction);

@@ -66,6 +66,11 @@ const char *index_text(Writer *w, const Index *index, const char *column) {
     return text_string(&text);
 }
 
+const char *multiple_of(Writer *w, const char *count, int64_t factor) {
+    if (strcmp(w->index_type, "unsigned") != 0) count = phrase(w, "(%s)%s", w->index_type, count);
+    return factor == 1 ? count : phrase(w, "%s * %lld", count, LL(factor));
+}
+
 const char *expr_text(Writer *w, int index) {
     const Expr *expr = &w->body->exprs.items[index];
     if (expr->kind == EXPR_CONSTANT) return scalar_literal(w->arena, expr->dtype, expr->constant);
@@ -118,8 +123,10 @@ static const char *op_text(Writer *w, const Expr *expr) {
 
 const char *load_call(Writer *w, const Expr *load, int width, const char *column) {
     const char *pointer = node_parameter(w, load->node, false), *offset = index_text(w, load->index, column);
+    const char *vector = load->overwritten ? "tcc_load" : "tcc_fetch",
+               *scalar = load->overwritten ? "tcc_get" : "tcc_fetch_one";
     if (!load->constant.i)
-        return phrase(w, "%s(&%s[%s])", width ? phrase(w, "tcc_load<%d>", width) : "tcc_get", pointer, offset);
+        return phrase(w, "%s(&%s[%s])", width ? phrase(w, "%s<%d>", vector, width) : scalar, pointer, offset);
     const char *sum = phrase(w, "tcc_sum_over_peers<%s, %d, %d>(peers, %s)", storage_type(load->dtype),
                              width ? width : 1, (int)load->constant.i, offset);
     return width ? sum : phrase(w, "tcc_only_element(%s)", sum);

@@ -56,8 +56,9 @@ void emit_part(Writer *w, const Scratch *scratch, Span span, const char *element
         if (w->tiling->finish[span] == FINISH_ATOMICS)
             line(w, "tcc_atomic_max(%s + %s, %s.key());", start, element, w->totals[i]);
         else
-            line(w, "tcc_put_words<TCC_GLOBAL>(%s + (%s)%s * %lld + %s, %lld, %s);", start, w->index_type, part,
-                 LL(elements), element, LL(elements * span_parts(w->tiling, span)), w->totals[i]);
+            line(w, "tcc_put_words<TCC_GLOBAL>(%s + %s%s, %lld, %s);", start, multiple_of(w, part, elements),
+                 elements > 1 ? phrase(w, " + %s", element) : "", LL(elements * span_parts(w->tiling, span)),
+                 w->totals[i]);
     }
 }
 
@@ -147,7 +148,7 @@ static void emit_combination(Writer *w, const Scratch *scratch, Span span, bool 
     int width = stage_width(t, span);
     int64_t elements = span_elements(t, span);
     open_block(w, "for (%s first = %s; first < %lld; first += %lld)", w->index_type,
-               own_launch ? phrase(w, "(%s)blockIdx.x * %d", w->index_type, width) : "0", LL(elements),
+               own_launch ? multiple_of(w, "blockIdx.x", width) : "0", LL(elements),
                LL(width * (own_launch ? second_stage_blocks(t) : 1)));
     line(w, "const %s %s = first + threadIdx.x %% %d;", w->index_type, element, width);
     if (t->finish[span] == FINISH_ATOMICS) line(w, "if (%s >= %lld) break;", element, LL(elements));

@@ -103,6 +103,8 @@ static bool is_tiled_load(const Writer *w, int i) {
     return w->body->exprs.items[i].transposed && w->body->needed_in[i];
 }
 
+static bool is_one_row(const Tiling *t) { return t->rows.size == 1 && t->tile_rows == 1; }
+
 static void emit_rows_of_tile(Writer *w, Loops *loops) {
     const Tiling *t = w->tiling;
     bool *scope = save_scope(w), repeats = t->tile_rows > t->rows_at_once;
@@ -116,7 +118,9 @@ static void emit_rows_of_tile(Writer *w, Loops *loops) {
         line(w, "[[maybe_unused]] const unsigned row_in_tile = %s;", down);
         down = "row_in_tile";
     }
-    line(w, "[[maybe_unused]] const %s row = first_row + %s;", w->index_type, down);
+    if (!is_one_row(t))
+        line(w, "[[maybe_unused]] const %s row = first_row%s;", w->index_type,
+             t->tile_rows > 1 || t->tile_loop >= 0 ? phrase(w, " + %s", down) : "");
     if (t->rows.size % t->tile_rows) {
         line(w, "const bool live = row < %lld;", LL(t->rows.size));
         w->live = "live";
@@ -139,14 +143,12 @@ static void emit_tiles(Writer *w, Loops *loops, const char *row_group) {
             loops->tiles[i] = declare_tile(w, body->stores.items[i].node, body->stores.items[i].offset, &at);
 
     bool repeats = t->row_groups * t->tile_rows < t->rows.size;
-    const char *first = t->row_groups > 1 ? phrase(w, "(%s)%s * %d", w->index_type, row_group, t->tile_rows) : "0";
+    const char *first = t->row_groups > 1 ? multiple_of(w, row_group, t->tile_rows) : "0";
     if (repeats)
         open_block(w, "for (%s first_row = %s; first_row < %lld; first_row += %lld)", w->index_type, first,
                    LL(t->rows.size), LL(t->row_groups * t->tile_rows));
-    else {
-        open_block(w, "%s", "");
+    else if (!is_one_row(t))
         line(w, "const %s first_row = %s;", w->index_type, first);
-    }
     for (int i = 0; i < body->exprs.count; i++)
         if (is_tiled_load(w, i))
             emit_transposition(w, loops->holders[i], body->exprs.items[i].node, body->exprs.items[i].index, false);
@@ -157,7 +159,7 @@ static void emit_tiles(Writer *w, Loops *loops, const char *row_group) {
         if (loops->tiles[i])
             emit_transposition(w, loops->tiles[i], body->stores.items[i].node, body->stores.items[i].offset, true);
     if ((loads || stores) && repeats) line(w, "tcc_sync_block();");
-    close_block(w);
+    if (repeats) close_block(w);
 }
 
 /* Every block reads all the indices, and applies the rows whose target it owns. */
@@ -195,7 +197,7 @@ void emit_nest(Writer *w, const Nest *nest, const Scratch *scratch, const char *
     const char *row_group = t->column_groups > 1 ? phrase(w, "(%s / %lld)", block, LL(t->column_groups)) : block;
     if (t->column_groups > 1) {
         const char *group = t->row_groups > 1 ? phrase(w, "(%s %% %lld)", block, LL(t->column_groups)) : block;
-        line(w, "const %s first_column = (%s)%s * %lld;", w->index_type, w->index_type, group, LL(tile_columns(t)));
+        line(w, "const %s first_column = %s;", w->index_type, multiple_of(w, group, tile_columns(t)));
     }
     if (w->reads_peers) line(w, "tcc_peers_arrive(peers);");
     define_invariants(w);

@@ -57,8 +57,8 @@ static void open_steps(Writer *w, Steps run) {
     if (t->steps > 1) {
         line(w, run.unrolled ? "#pragma unroll" : tiling_threads(t) > 512 ? "#pragma unroll 2" : "#pragma unroll 4");
         open_block(w, "for (unsigned step = %lld; step < %lld; step++)", LL(run.first), LL(run.end));
-        line(w, "[[maybe_unused]] const %s column = %s((%s)step * %d + across) * %d;", w->index_type, first,
-             w->index_type, t->row_threads, t->width);
+        line(w, "[[maybe_unused]] const %s column = %s(%s + across) * %d;", w->index_type, first,
+             multiple_of(w, "step", t->row_threads), t->width);
     } else {
         open_block(w, "%s", "");
         line(w, "[[maybe_unused]] const unsigned step = 0;");

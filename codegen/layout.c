@@ -32,7 +32,7 @@ static void pin_output(Plan *plan, int index) {
     const Graph *graph = plan->graph;
     const Port *output = &graph->outputs.items[index];
     Value *value = &plan->values[output->node];
-    value->note = "it is an output, and its value already has another buffer";
+    value->note = "it is an output, and its value lies in another buffer or another order";
     if (output->alias < 0) {
         pin_argument(plan, output, graph->inputs.count + index);
     } else {

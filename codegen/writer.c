@@ -81,7 +81,7 @@ static void reserve_words(Map *taken, const char *text) {
     while (*text) {
         size_t length = 0;
         while (is_word_character(text[length])) length++;
-        if (length && *text > '9') *map_slot(taken, text, length) = 1;
+        if (length && *text > '9' && text[-1] != '.') *map_slot(taken, text, length) = 1;
         text += length ? length : 1;
     }
 }
@@ -90,7 +90,7 @@ const char *resolve_names(Writer *w, const char *text) {
     Map taken = {.arena = w->arena};
     const char **names = arena_array(w->arena, const char *, w->hints.count);
     Text out = {.arena = w->arena};
-    reserve_words(&taken, text);
+    reserve_words(&taken, phrase(w, " %s", text));
     for (const char *mark; (mark = strchr(text, PLACEHOLDER));) {
         char *end;
         long id = strtol(mark + 1, &end, 10);

@@ -51,6 +51,7 @@ const char *scalar_literal(Arena *arena, Dtype dtype, Scalar value);
 void begin_nest(Writer *w, const Nest *nest);
 void begin_body(Writer *w, const Body *body, int64_t largest_count); /* which the index type must hold too */
 const char *index_text(Writer *w, const Index *index, const char *column);
+const char *multiple_of(Writer *w, const char *count, int64_t factor); /* of a 32-bit count, in the index type */
 const char *expr_text(Writer *w, int expr);
 /* A pack of `width` elements, or with 0 one computed value. */
 const char *load_call(Writer *w, const Expr *load, int width, const char *column);

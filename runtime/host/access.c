@@ -110,7 +110,20 @@ void twin_touch_global(uintptr_t address, int bytes, int alignment, tcc_twin_acc
     }
 }
 
+/* The GPU may answer from a cache that knows nothing of this launch's writes. */
+static void check_unchanging(uintptr_t address, int bytes) {
+    const twin_launch *launch = twin_at.launch;
+    for (int i = 0; launch->op->region_count && i < launch->windows.count; i++)
+        if (launch->windows.items[i].writable && holds(&launch->windows.items[i], address, bytes))
+            twin_kernel_fault("unchanging read of a written buffer", "reads %d bytes at %s", bytes,
+                              twin_locate(launch->op, address));
+}
+
 void tcc_twin_touch(const void *address, int bytes, tcc_twin_access access) {
+    if (access == TCC_TWIN_UNCHANGING_READ) {
+        check_unchanging((uintptr_t)address, bytes);
+        access = TCC_TWIN_READ;
+    }
     if (access != TCC_TWIN_SHARED_READ && access != TCC_TWIN_SHARED_WRITE) {
         twin_touch_global((uintptr_t)address, bytes, bytes, access);
         return;

@@ -44,6 +44,18 @@ static void a_step_keeps_to_its_buffers() {
     CHECK_CONTAINS(copy_in_step(512, false), "declared read-only");
 }
 
+__global__ void double_in_place(float *x) { tcc_put(x + threadIdx.x, 2 * tcc_fetch_one(x + threadIdx.x)); }
+
+static void an_unchanging_read_needs_an_unwritten_buffer() {
+    test_twin twin;
+    float *x = twin.allocate<float>(32);
+    const tcc_region regions[] = {{"x", x, 128, true}};
+    tcc_platform_begin_step("double_x", regions, 1, false);
+    twin.launch(TCC_KERNEL(double_in_place), {1, 32}, x);
+    tcc_platform_end_step(false);
+    CHECK_CONTAINS(twin.finish(), "unchanging read of a written buffer");
+}
+
 static void launch_limits() {
     test_twin twin;
     float *x = twin.allocate<float>(128);
@@ -251,6 +263,7 @@ int main() {
     RUN(fresh_memory_is_nan);
     RUN(bounds_and_alignment);
     RUN(a_step_keeps_to_its_buffers);
+    RUN(an_unchanging_read_needs_an_unwritten_buffer);
     RUN(launch_limits);
     RUN(barriers_and_shared_memory);
     RUN(the_last_block_needs_its_fences);

@@ -18,8 +18,9 @@ struct tcc_f8e5m2 {
     uint8_t bits;
 };
 
-/* A coherent read sees what other blocks wrote in this launch. */
-enum tcc_memory { TCC_GLOBAL, TCC_COHERENT, TCC_SHARED };
+/* A coherent read sees what other blocks wrote in this launch. An unchanging one is of a buffer that the launch does
+ * not write, and so may be issued ahead of earlier stores. */
+enum tcc_memory { TCC_GLOBAL, TCC_COHERENT, TCC_SHARED, TCC_UNCHANGING };
 
 template <class A, class B> constexpr bool tcc_same = false;
 template <class A> constexpr bool tcc_same<A, A> = true;
@@ -117,6 +118,9 @@ template <tcc_memory M, int N, class T> TCC_INLINE tcc_pack<T, N> tcc_load_from(
 template <int N, class T> TCC_INLINE tcc_pack<T, N> tcc_load(const T *from) {
     return tcc_load_from<TCC_GLOBAL, N>(from);
 }
+template <int N, class T> TCC_INLINE tcc_pack<T, N> tcc_fetch(const T *from) {
+    return tcc_load_from<TCC_UNCHANGING, N>(from);
+}
 template <int N, class T> TCC_INLINE tcc_pack<T, N> tcc_load_coherent(const T *from) {
     return tcc_load_from<TCC_COHERENT, N>(from);
 }
@@ -131,6 +135,7 @@ template <class T, int N> TCC_INLINE void tcc_store_shared(T *to, tcc_pack<T, N>
 }
 
 template <class T> TCC_INLINE tcc_value<T> tcc_get(const T *from) { return tcc_only_element(tcc_load<1>(from)); }
+template <class T> TCC_INLINE tcc_value<T> tcc_fetch_one(const T *from) { return tcc_only_element(tcc_fetch<1>(from)); }
 template <class T> TCC_INLINE tcc_value<T> tcc_get_coherent(const T *from) {
     return tcc_only_element(tcc_load_coherent<1>(from));
 }

@@ -41,6 +41,8 @@ TCC_INLINE uint32_t tcc_shared_address(const void *p) { return (uint32_t)__cvta_
 template <tcc_memory M, int BYTES> TCC_INLINE void tcc_read_words(const void *from, uint32_t *w) {
     if constexpr (M == TCC_SHARED) {
         TCC_PTX_READ("ld.shared", "r"(tcc_shared_address(from)))
+    } else if constexpr (M == TCC_UNCHANGING) {
+        TCC_PTX_READ("ld.global.nc", "l"(from))
     } else if constexpr (M == TCC_COHERENT) {
         TCC_PTX_READ("ld.global.cg", "l"(from))
     } else {

@@ -53,7 +53,8 @@ template <class T> TCC_INLINE T max(T a, T b) { return a < b ? b : a; }
 TCC_INLINE char *tcc_shared() { return tcc_twin_now.shared; }
 
 template <tcc_memory M, int BYTES> TCC_INLINE void tcc_read_words(const void *from, uint32_t *words) {
-    constexpr tcc_twin_access reads[] = {TCC_TWIN_READ, TCC_TWIN_COHERENT_READ, TCC_TWIN_SHARED_READ};
+    constexpr tcc_twin_access reads[] = {TCC_TWIN_READ, TCC_TWIN_COHERENT_READ, TCC_TWIN_SHARED_READ,
+                                         TCC_TWIN_UNCHANGING_READ};
     if (tcc_twin_now.watched) tcc_twin_touch(from, BYTES, reads[M]);
     words[0] = 0;
     __builtin_memcpy(words, from, BYTES);
