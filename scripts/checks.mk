@@ -20,7 +20,7 @@ demo:
 
 test:
 	@scripts/setup.sh
-	+@$(SUBMAKE) $(CHOSEN_PROGRAMS) $(if $(T),$(if $(filter cmd% codegen% scripts%,$(T)),host),all)
+	+@$(SUBMAKE) $(CHOSEN_PROGRAMS) $(if $(filter lib% ir% runtime%,$(T)),,$(if $(filter cmd/tcc/golden% codegen%,$(T)),host,all))
 	@$(WITH_BUILD) scripts/run-tests.sh $(CHOSEN_SCRIPTS) $(CHOSEN_PROGRAMS)
 
 test-sanitized:

@@ -33,49 +33,45 @@ __global__ void __launch_bounds__(256) sum_down(
     const tcc_bf16 *__restrict__ down,
     tcc_bf16 *__restrict__ y) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 4096;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 4096;
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            float down_2[8];
-            tcc_unpack(tcc_load<8>(&down[column]), down_2);
-            float down_3[8];
-            tcc_unpack(tcc_load<8>(&down[column + 12582912]), down_3);
-            float down_4[8];
-            tcc_unpack(tcc_load<8>(&down[column + 25165824]), down_4);
-            float down_5[8];
-            tcc_unpack(tcc_load<8>(&down[column + 37748736]), down_5);
-            float down_6[8];
-            tcc_unpack(tcc_load<8>(&down[column + 50331648]), down_6);
-            float down_7[8];
-            tcc_unpack(tcc_load<8>(&down[column + 62914560]), down_7);
-            float down_8[8];
-            tcc_unpack(tcc_load<8>(&down[column + 75497472]), down_8);
-            float down_9[8];
-            tcc_unpack(tcc_load<8>(&down[column + 88080384]), down_9);
-            float down_out[8];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        float down_2[8];
+        tcc_unpack(tcc_fetch<8>(&down[column]), down_2);
+        float down_3[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 12582912]), down_3);
+        float down_4[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 25165824]), down_4);
+        float down_5[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 37748736]), down_5);
+        float down_6[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 50331648]), down_6);
+        float down_7[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 62914560]), down_7);
+        float down_8[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 75497472]), down_8);
+        float down_9[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 88080384]), down_9);
+        float down_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const auto down_10 = tcc_sum<float>().add(down_2[lane]);
-                const auto down_11 = down_10.add(down_3[lane]);
-                const auto down_12 = down_11.add(down_4[lane]);
-                const auto down_13 = down_12.add(down_5[lane]);
-                const auto down_14 = down_13.add(down_6[lane]);
-                const auto down_15 = down_14.add(down_7[lane]);
-                const auto down_16 = down_15.add(down_8[lane]);
-                const auto down_17 = down_16.add(down_9[lane]);
-                const float down_18 = down_17.first();
-                down_out[lane] = down_18;
-            }
-            tcc_store(&y[column], tcc_repack<tcc_bf16>(down_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const auto down_10 = tcc_sum<float>().add(down_2[lane]);
+            const auto down_11 = down_10.add(down_3[lane]);
+            const auto down_12 = down_11.add(down_4[lane]);
+            const auto down_13 = down_12.add(down_5[lane]);
+            const auto down_14 = down_13.add(down_6[lane]);
+            const auto down_15 = down_14.add(down_7[lane]);
+            const auto down_16 = down_15.add(down_8[lane]);
+            const auto down_17 = down_16.add(down_9[lane]);
+            const float down_18 = down_17.first();
+            down_out[lane] = down_18;
         }
+        tcc_store(&y[column], tcc_repack<tcc_bf16>(down_out));
     }
 }
 const tcc_kernel sum_down_launch = {
-    TCC_KERNEL(sum_down), 3072, 256, 0, 1, 1, 0, nullptr, 0, 0xc57c67fe};
+    TCC_KERNEL(sum_down), 3072, 256, 0, 1, 1, 0, nullptr, 0, 0x07d4bb96};
 
 } // namespace kernels
 

@@ -119,8 +119,8 @@ struct attend_out_problem {
         const bool out_64 = out_62 < int64_t(65536);
         const bool out_65 = out_63 && out_64;
         const bool out_66 = out_50 && out_65;
-        const int32_t document_2 = out_66 ? tcc_get(&document[out_61]) : 0;
-        const int32_t document_3 = out_66 ? tcc_get(&document[out_46]) : 0;
+        const int32_t document_2 = out_66 ? tcc_fetch_one(&document[out_61]) : 0;
+        const int32_t document_3 = out_66 ? tcc_fetch_one(&document[out_46]) : 0;
         const bool mask_2 = document_2 == document_3;
         const bool out_67 = out_65 ? mask_2 : false;
         const bool out_68 = out_50 ? out_67 : false;
@@ -137,7 +137,7 @@ __global__ void __launch_bounds__(128) attend_out(
     tcc_attend(attend_out_problem{q_2, k_2, v_2, out, document});
 }
 const tcc_kernel attend_out_launch = {
-    TCC_KERNEL(attend_out), 4096, 128, 87168, 4, 1, 0, nullptr, 0, 0x742e9b9d};
+    TCC_KERNEL(attend_out), 4096, 128, 87168, 4, 1, 0, nullptr, 0, 0x9baa2fff};
 
 } // namespace kernels
 

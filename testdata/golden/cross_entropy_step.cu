@@ -20,29 +20,29 @@ __global__ void __launch_bounds__(1024) sum_max_sum_exp_log_dlogits(
     float *__restrict__ loss) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
     tcc_sum<float> loss_total;
-    for (unsigned first_row = (unsigned)blockIdx.x * 1; first_row < 8192; first_row += 1056) {
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    for (unsigned first_row = blockIdx.x; first_row < 8192; first_row += 1056) {
+        [[maybe_unused]] const unsigned row = first_row;
         tcc_sum<float> losses_total;
         tcc_max_sum_exp losses_total_2;
         tcc_held_row<tcc_bf16, 8, 2, 1024> logits_row = {tcc_shared() + 272, {}};
-        const int64_t labels_2 = tcc_get(&labels[row]);
+        const int64_t labels_2 = tcc_fetch_one(&labels[row]);
 #pragma unroll
         for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 1024 + across) * 8;
+            [[maybe_unused]] const unsigned column = (step * 1024 + across) * 8;
             if (!((step >= 15 && column >= 128256))) {
-                logits_row.keep(step, tcc_load<8>(&logits[row * 128256 + column]));
+                logits_row.keep(step, tcc_fetch<8>(&logits[row * 128256 + column]));
             }
         }
 #pragma unroll 2
         for (unsigned step = 2; step < 16; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 1024 + across) * 8;
+            [[maybe_unused]] const unsigned column = (step * 1024 + across) * 8;
             if (!((step >= 15 && column >= 128256))) {
-                logits_row.keep(step, tcc_load<8>(&logits[row * 128256 + column]));
+                logits_row.keep(step, tcc_fetch<8>(&logits[row * 128256 + column]));
             }
         }
 #pragma unroll
         for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 1024 + across) * 8;
+            [[maybe_unused]] const unsigned column = (step * 1024 + across) * 8;
             if (!((step >= 15 && column >= 128256))) {
                 float logits_2[8];
                 tcc_unpack(logits_row.at(step), logits_2);
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(1024) sum_max_sum_exp_log_dlogits(
         }
 #pragma unroll 2
         for (unsigned step = 2; step < 16; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 1024 + across) * 8;
+            [[maybe_unused]] const unsigned column = (step * 1024 + across) * 8;
             if (!((step >= 15 && column >= 128256))) {
                 float logits_3[8];
                 tcc_unpack(logits_row.at(step), logits_3);
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(1024) sum_max_sum_exp_log_dlogits(
         const float losses_14 = tcc_neg(losses_12);
 #pragma unroll
         for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 1024 + across) * 8;
+            [[maybe_unused]] const unsigned column = (step * 1024 + across) * 8;
             if (!((step >= 15 && column >= 128256))) {
                 float logits_4[8];
                 tcc_unpack(logits_row.at(step), logits_4);
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(1024) sum_max_sum_exp_log_dlogits(
         }
 #pragma unroll 2
         for (unsigned step = 2; step < 16; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 1024 + across) * 8;
+            [[maybe_unused]] const unsigned column = (step * 1024 + across) * 8;
             if (!((step >= 15 && column >= 128256))) {
                 float logits_5[8];
                 tcc_unpack(logits_row.at(step), logits_5);
@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(1024) sum_max_sum_exp_log_dlogits(
     }
     loss_total = tcc_reduce_row<1024, 1024>(loss_total);
     if (threadIdx.x == 0) {
-        tcc_put_words<TCC_GLOBAL>(dlogits_partials + (unsigned)blockIdx.x * 1 + 0, 1056, loss_total);
+        tcc_put_words<TCC_GLOBAL>(dlogits_partials + blockIdx.x, 1056, loss_total);
     }
     if (!tcc_is_last_block(&counters[0], 1056)) return;
     for (unsigned first = 0; first < 1; first += 1) {
@@ -149,7 +149,7 @@ __global__ void __launch_bounds__(1024) sum_max_sum_exp_log_dlogits(
     }
 }
 const tcc_kernel sum_max_sum_exp_log_dlogits_launch = {
-    TCC_KERNEL(sum_max_sum_exp_log_dlogits), 1056, 1024, 229648, 2, 4, 0, nullptr, 0, 0x30072426};
+    TCC_KERNEL(sum_max_sum_exp_log_dlogits), 1056, 1024, 229648, 2, 4, 0, nullptr, 0, 0x3d0400af};
 
 } // namespace kernels
 

@@ -31,30 +31,26 @@ __global__ void __launch_bounds__(256) silu_mul_mix(
     const tcc_bf16 *__restrict__ up,
     tcc_bf16 *__restrict__ mix) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 2048;
+    const unsigned first_column = blockIdx.x * 2048;
     {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
-        {
-            [[maybe_unused]] const unsigned step = 0;
-            [[maybe_unused]] const unsigned column = first_column + across * 8;
-            float gate_2[8];
-            tcc_unpack(tcc_load<8>(&gate[column]), gate_2);
-            float up_2[8];
-            tcc_unpack(tcc_load<8>(&up[column]), up_2);
-            float mix_out[8];
+        [[maybe_unused]] const unsigned step = 0;
+        [[maybe_unused]] const unsigned column = first_column + across * 8;
+        float gate_2[8];
+        tcc_unpack(tcc_fetch<8>(&gate[column]), gate_2);
+        float up_2[8];
+        tcc_unpack(tcc_fetch<8>(&up[column]), up_2);
+        float mix_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float act = tcc_silu(gate_2[lane]);
-                const float mix_2 = __fmul_rn(act, up_2[lane]);
-                mix_out[lane] = mix_2;
-            }
-            tcc_store(&mix[column], tcc_repack<tcc_bf16>(mix_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float act = tcc_silu(gate_2[lane]);
+            const float mix_2 = __fmul_rn(act, up_2[lane]);
+            mix_out[lane] = mix_2;
         }
+        tcc_store(&mix[column], tcc_repack<tcc_bf16>(mix_out));
     }
 }
 const tcc_kernel silu_mul_mix_launch = {
-    TCC_KERNEL(silu_mul_mix), 28, 256, 0, 2, 1, 0, nullptr, 0, 0xca484342};
+    TCC_KERNEL(silu_mul_mix), 28, 256, 0, 2, 1, 0, nullptr, 0, 0x6f22a83e};
 
 /* stream, next_h: 16 x 8192 elements */
 __global__ void __launch_bounds__(512) sum_div_rsqrt_next_h(
@@ -65,66 +61,64 @@ __global__ void __launch_bounds__(512) sum_div_rsqrt_next_h(
     const tcc_peers peers) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
     tcc_peers_arrive(peers);
-    {
-        const unsigned first_row = (unsigned)blockIdx.x * 1;
-        [[maybe_unused]] const unsigned row = first_row + 0;
-        tcc_sum<float> next_h_total;
-        tcc_held_row<tcc_bf16, 8, 2, 512> down_row = {nullptr, {}};
-        tcc_held_row<tcc_bf16, 8, 2, 512> residual_row = {nullptr, {}};
+    const unsigned first_row = blockIdx.x;
+    [[maybe_unused]] const unsigned row = first_row;
+    tcc_sum<float> next_h_total;
+    tcc_held_row<tcc_bf16, 8, 2, 512> down_row = {nullptr, {}};
+    tcc_held_row<tcc_bf16, 8, 2, 512> residual_row = {nullptr, {}};
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 512 + across) * 8;
-            down_row.keep(step, tcc_sum_over_peers<tcc_bf16, 8, 8>(peers, row * 8192 + column));
-            residual_row.keep(step, tcc_load<8>(&residual[row * 8192 + column]));
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = (step * 512 + across) * 8;
+        down_row.keep(step, tcc_sum_over_peers<tcc_bf16, 8, 8>(peers, row * 8192 + column));
+        residual_row.keep(step, tcc_load<8>(&residual[row * 8192 + column]));
+    }
+#pragma unroll
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = (step * 512 + across) * 8;
+        float down_2[8];
+        tcc_unpack(down_row.at(step), down_2);
+        float residual_2[8];
+        tcc_unpack(residual_row.at(step), residual_2);
+#pragma unroll
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float stream = residual_2[lane] + down_2[lane];
+            const float stream_2 = tcc_round<tcc_bf16>(stream);
+            const float next_h_2 = __fmul_rn(stream_2, stream_2);
+            next_h_total = next_h_total.add(next_h_2);
         }
+    }
+    next_h_total = tcc_reduce_row<512, 512>(next_h_total);
+    const float next_h_3 = next_h_total.first();
+    const float next_h_4 = tcc_div(next_h_3, 8192.0f);
+    const float next_h_5 = next_h_4 + 1e-05f;
+    const float next_h_6 = rsqrtf(next_h_5);
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 512 + across) * 8;
-            float down_2[8];
-            tcc_unpack(down_row.at(step), down_2);
-            float residual_2[8];
-            tcc_unpack(residual_row.at(step), residual_2);
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = (step * 512 + across) * 8;
+        float down_3[8];
+        tcc_unpack(down_row.at(step), down_3);
+        float residual_3[8];
+        tcc_unpack(residual_row.at(step), residual_3);
+        float norm_2[8];
+        tcc_unpack(tcc_fetch<8>(&norm[column]), norm_2);
+        float stream_out[8];
+        float next_h_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float stream = residual_2[lane] + down_2[lane];
-                const float stream_2 = tcc_round<tcc_bf16>(stream);
-                const float next_h_2 = __fmul_rn(stream_2, stream_2);
-                next_h_total = next_h_total.add(next_h_2);
-            }
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float stream_3 = residual_3[lane] + down_3[lane];
+            const float stream_4 = tcc_round<tcc_bf16>(stream_3);
+            const float next_h_7 = __fmul_rn(stream_4, next_h_6);
+            const float next_h_8 = __fmul_rn(next_h_7, norm_2[lane]);
+            stream_out[lane] = stream_3;
+            next_h_out[lane] = next_h_8;
         }
-        next_h_total = tcc_reduce_row<512, 512>(next_h_total);
-        const float next_h_3 = next_h_total.first();
-        const float next_h_4 = tcc_div(next_h_3, 8192.0f);
-        const float next_h_5 = next_h_4 + 1e-05f;
-        const float next_h_6 = rsqrtf(next_h_5);
-#pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 512 + across) * 8;
-            float down_3[8];
-            tcc_unpack(down_row.at(step), down_3);
-            float residual_3[8];
-            tcc_unpack(residual_row.at(step), residual_3);
-            float norm_2[8];
-            tcc_unpack(tcc_load<8>(&norm[column]), norm_2);
-            float stream_out[8];
-            float next_h_out[8];
-#pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float stream_3 = residual_3[lane] + down_3[lane];
-                const float stream_4 = tcc_round<tcc_bf16>(stream_3);
-                const float next_h_7 = __fmul_rn(stream_4, next_h_6);
-                const float next_h_8 = __fmul_rn(next_h_7, norm_2[lane]);
-                stream_out[lane] = stream_3;
-                next_h_out[lane] = next_h_8;
-            }
-            tcc_store(&residual[row * 8192 + column], tcc_repack<tcc_bf16>(stream_out));
-            tcc_store(&next_h[row * 8192 + column], tcc_repack<tcc_bf16>(next_h_out));
-        }
+        tcc_store(&residual[row * 8192 + column], tcc_repack<tcc_bf16>(stream_out));
+        tcc_store(&next_h[row * 8192 + column], tcc_repack<tcc_bf16>(next_h_out));
     }
     tcc_peers_leave(peers);
 }
 const tcc_kernel sum_div_rsqrt_next_h_launch = {
-    TCC_KERNEL(sum_div_rsqrt_next_h), 16, 512, 80, 2, 2, 0, &shapes::group_tp, 0, 0xccda6ee0};
+    TCC_KERNEL(sum_div_rsqrt_next_h), 16, 512, 80, 2, 2, 0, &shapes::group_tp, 0, 0xdd301bb2};
 
 } // namespace kernels
 

@@ -30,7 +30,7 @@ namespace kernels {
 /* x_abs, x_amax, x_scaled, x_q, x_step: 1 x 67108864 elements, 1 x 1 elements */
 __global__ void __launch_bounds__(256) abs_max_cast_x_q(
     const float *__restrict__ x_scale,
-    const tcc_bf16 *__restrict__ x_2,
+    const tcc_bf16 *__restrict__ x,
     tcc_f8e4m3 *__restrict__ x_q,
     uint32_t *__restrict__ x_q_partials,
     uint32_t *__restrict__ counters,
@@ -38,31 +38,27 @@ __global__ void __launch_bounds__(256) abs_max_cast_x_q(
     float *__restrict__ x_step) {
     if (blockIdx.x < 1024) {
         [[maybe_unused]] const unsigned across = threadIdx.x;
-        const unsigned first_column = (unsigned)blockIdx.x * 65536;
-        const float x_scale_2 = tcc_get(&x_scale[0]);
-        {
-            const unsigned first_row = 0;
-            [[maybe_unused]] const unsigned row = first_row + 0;
-            tcc_maximum<float> x_amax_total;
+        const unsigned first_column = blockIdx.x * 65536;
+        const float x_scale_2 = tcc_fetch_one(&x_scale[0]);
+        tcc_maximum<float> x_amax_total;
 #pragma unroll 4
-            for (unsigned step = 0; step < 32; step++) {
-                [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-                float x_3[8];
-                tcc_unpack(tcc_load<8>(&x_2[column]), x_3);
-                float x_q_out[8];
+        for (unsigned step = 0; step < 32; step++) {
+            [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+            float x_2[8];
+            tcc_unpack(tcc_fetch<8>(&x[column]), x_2);
+            float x_q_out[8];
 #pragma unroll
-                for (unsigned lane = 0; lane < 8; lane++) {
-                    const float x_abs = fabsf(x_3[lane]);
-                    const float x_scaled = __fmul_rn(x_3[lane], x_scale_2);
-                    x_amax_total = x_amax_total.add(x_abs);
-                    x_q_out[lane] = x_scaled;
-                }
-                tcc_store(&x_q[column], tcc_repack<tcc_f8e4m3>(x_q_out));
+            for (unsigned lane = 0; lane < 8; lane++) {
+                const float x_abs = fabsf(x_2[lane]);
+                const float x_scaled = __fmul_rn(x_2[lane], x_scale_2);
+                x_amax_total = x_amax_total.add(x_abs);
+                x_q_out[lane] = x_scaled;
             }
-            x_amax_total = tcc_reduce_row<256, 256>(x_amax_total);
-            if (across == 0) {
-                tcc_put_words<TCC_GLOBAL>(x_q_partials + (unsigned)first_column / 65536 * 1 + 0, 1024, x_amax_total);
-            }
+            tcc_store(&x_q[column], tcc_repack<tcc_f8e4m3>(x_q_out));
+        }
+        x_amax_total = tcc_reduce_row<256, 256>(x_amax_total);
+        if (across == 0) {
+            tcc_put_words<TCC_GLOBAL>(x_q_partials + first_column / 65536, 1024, x_amax_total);
         }
         if (!tcc_is_last_block(&counters[0], 1024)) return;
         for (unsigned first = 0; first < 1; first += 1) {
@@ -76,27 +72,25 @@ __global__ void __launch_bounds__(256) abs_max_cast_x_q(
     }
     if ((blockIdx.x - 1024) < 1) {
         [[maybe_unused]] const unsigned across = threadIdx.x % 1;
-        const float x_scale_3 = tcc_get(&x_scale[0]);
+        const float x_scale_3 = tcc_fetch_one(&x_scale[0]);
         const float x_step_2 = tcc_div(1.0f, x_scale_3);
+        const unsigned first_row = 0;
+        [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 1;
+        const bool live = row < 1;
         {
-            const unsigned first_row = 0;
-            [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 1;
-            const bool live = row < 1;
-            {
-                [[maybe_unused]] const unsigned step = 0;
-                [[maybe_unused]] const unsigned column = across * 1;
-                if (!(!live)) {
+            [[maybe_unused]] const unsigned step = 0;
+            [[maybe_unused]] const unsigned column = across * 1;
+            if (!(!live)) {
 #pragma unroll
-                    for (unsigned lane = 0; lane < 1; lane++) {
-                        tcc_put(&x_step[0], x_step_2);
-                    }
+                for (unsigned lane = 0; lane < 1; lane++) {
+                    tcc_put(&x_step[0], x_step_2);
                 }
             }
         }
     }
 }
 const tcc_kernel abs_max_cast_x_q_launch = {
-    TCC_KERNEL(abs_max_cast_x_q), 1025, 256, 1040, 2, 5, 0, nullptr, 0, 0x1bba3168};
+    TCC_KERNEL(abs_max_cast_x_q), 1025, 256, 1040, 2, 5, 0, nullptr, 0, 0xd60c2e4e};
 
 /* w_abs, w_amax, w_scaled, w_q, w_step: 1 x 58720256 elements, 1 x 1 elements */
 __global__ void __launch_bounds__(256) abs_max_cast_w_q(
@@ -109,31 +103,27 @@ __global__ void __launch_bounds__(256) abs_max_cast_w_q(
     float *__restrict__ w_step) {
     if (blockIdx.x < 1024) {
         [[maybe_unused]] const unsigned across = threadIdx.x;
-        const unsigned first_column = (unsigned)blockIdx.x * 57344;
-        const float w_scale_2 = tcc_get(&w_scale[0]);
-        {
-            const unsigned first_row = 0;
-            [[maybe_unused]] const unsigned row = first_row + 0;
-            tcc_maximum<float> w_amax_total;
+        const unsigned first_column = blockIdx.x * 57344;
+        const float w_scale_2 = tcc_fetch_one(&w_scale[0]);
+        tcc_maximum<float> w_amax_total;
 #pragma unroll 4
-            for (unsigned step = 0; step < 28; step++) {
-                [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-                float w_2[8];
-                tcc_unpack(tcc_load<8>(&w[column]), w_2);
-                float w_q_out[8];
+        for (unsigned step = 0; step < 28; step++) {
+            [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+            float w_2[8];
+            tcc_unpack(tcc_fetch<8>(&w[column]), w_2);
+            float w_q_out[8];
 #pragma unroll
-                for (unsigned lane = 0; lane < 8; lane++) {
-                    const float w_abs = fabsf(w_2[lane]);
-                    const float w_scaled = __fmul_rn(w_2[lane], w_scale_2);
-                    w_amax_total = w_amax_total.add(w_abs);
-                    w_q_out[lane] = w_scaled;
-                }
-                tcc_store(&w_t[column], tcc_repack<tcc_f8e4m3>(w_q_out));
+            for (unsigned lane = 0; lane < 8; lane++) {
+                const float w_abs = fabsf(w_2[lane]);
+                const float w_scaled = __fmul_rn(w_2[lane], w_scale_2);
+                w_amax_total = w_amax_total.add(w_abs);
+                w_q_out[lane] = w_scaled;
             }
-            w_amax_total = tcc_reduce_row<256, 256>(w_amax_total);
-            if (across == 0) {
-                tcc_put_words<TCC_GLOBAL>(w_q_partials + (unsigned)first_column / 57344 * 1 + 0, 1024, w_amax_total);
-            }
+            tcc_store(&w_t[column], tcc_repack<tcc_f8e4m3>(w_q_out));
+        }
+        w_amax_total = tcc_reduce_row<256, 256>(w_amax_total);
+        if (across == 0) {
+            tcc_put_words<TCC_GLOBAL>(w_q_partials + first_column / 57344, 1024, w_amax_total);
         }
         if (!tcc_is_last_block(&counters[0], 1024)) return;
         for (unsigned first = 0; first < 1; first += 1) {
@@ -147,27 +137,25 @@ __global__ void __launch_bounds__(256) abs_max_cast_w_q(
     }
     if ((blockIdx.x - 1024) < 1) {
         [[maybe_unused]] const unsigned across = threadIdx.x % 1;
-        const float w_scale_3 = tcc_get(&w_scale[0]);
+        const float w_scale_3 = tcc_fetch_one(&w_scale[0]);
         const float w_step_2 = tcc_div(1.0f, w_scale_3);
+        const unsigned first_row = 0;
+        [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 1;
+        const bool live = row < 1;
         {
-            const unsigned first_row = 0;
-            [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 1;
-            const bool live = row < 1;
-            {
-                [[maybe_unused]] const unsigned step = 0;
-                [[maybe_unused]] const unsigned column = across * 1;
-                if (!(!live)) {
+            [[maybe_unused]] const unsigned step = 0;
+            [[maybe_unused]] const unsigned column = across * 1;
+            if (!(!live)) {
 #pragma unroll
-                    for (unsigned lane = 0; lane < 1; lane++) {
-                        tcc_put(&w_step[0], w_step_2);
-                    }
+                for (unsigned lane = 0; lane < 1; lane++) {
+                    tcc_put(&w_step[0], w_step_2);
                 }
             }
         }
     }
 }
 const tcc_kernel abs_max_cast_w_q_launch = {
-    TCC_KERNEL(abs_max_cast_w_q), 1025, 256, 1040, 2, 5, 0, nullptr, 0, 0x9ce921a5};
+    TCC_KERNEL(abs_max_cast_w_q), 1025, 256, 1040, 2, 5, 0, nullptr, 0, 0xcae8c7c0};
 
 /* w_scaled, w_q, dy_step: 14336 x 4096 elements, 1 x 1 elements */
 __global__ void __launch_bounds__(256) mul_cast_w_q(
@@ -178,60 +166,56 @@ __global__ void __launch_bounds__(256) mul_cast_w_q(
     float *__restrict__ dy_step) {
     if (blockIdx.x < 7168) {
         [[maybe_unused]] const unsigned across = threadIdx.x % 16;
-        const unsigned first_column = (unsigned)(blockIdx.x % 32) * 128;
-        const float w_scale_2 = tcc_get(&w_scale[0]);
+        const unsigned first_column = (blockIdx.x % 32) * 128;
+        const float w_scale_2 = tcc_fetch_one(&w_scale[0]);
         const tcc_tile<tcc_f8e4m3, 64, 128, 8, 16> w_q_tile = {tcc_shared() + 16};
-        {
-            const unsigned first_row = (unsigned)(blockIdx.x / 32) * 64;
+        const unsigned first_row = (blockIdx.x / 32) * 64;
 #pragma unroll
-            for (unsigned turn = 0; turn < 4; turn++) {
-                [[maybe_unused]] const unsigned row_in_tile = turn * 16 + threadIdx.x / 16;
-                [[maybe_unused]] const unsigned row = first_row + row_in_tile;
-                {
-                    [[maybe_unused]] const unsigned step = 0;
-                    [[maybe_unused]] const unsigned column = first_column + across * 8;
-                    float w_2[8];
-                    tcc_unpack(tcc_load<8>(&w[row * 4096 + column]), w_2);
-                    float w_q_out[8];
+        for (unsigned turn = 0; turn < 4; turn++) {
+            [[maybe_unused]] const unsigned row_in_tile = turn * 16 + threadIdx.x / 16;
+            [[maybe_unused]] const unsigned row = first_row + row_in_tile;
+            {
+                [[maybe_unused]] const unsigned step = 0;
+                [[maybe_unused]] const unsigned column = first_column + across * 8;
+                float w_2[8];
+                tcc_unpack(tcc_fetch<8>(&w[row * 4096 + column]), w_2);
+                float w_q_out[8];
 #pragma unroll
-                    for (unsigned lane = 0; lane < 8; lane++) {
-                        const float w_scaled = __fmul_rn(w_2[lane], w_scale_2);
-                        w_q_out[lane] = w_scaled;
-                    }
-                    tcc_store_shared(w_q_tile.at(row_in_tile, column - first_column), tcc_repack<tcc_f8e4m3>(w_q_out));
+                for (unsigned lane = 0; lane < 8; lane++) {
+                    const float w_scaled = __fmul_rn(w_2[lane], w_scale_2);
+                    w_q_out[lane] = w_scaled;
                 }
+                tcc_store_shared(w_q_tile.at(row_in_tile, column - first_column), tcc_repack<tcc_f8e4m3>(w_q_out));
             }
-            tcc_sync_block();
+        }
+        tcc_sync_block();
 #pragma unroll 4
-            for (unsigned i = threadIdx.x; i < 512; i += 256) {
-                const unsigned row = first_row + i % 4 * 16, column = first_column + i / 4;
-                tcc_store(&w_q[column * 14336 + row], w_q_tile.take_column(i % 4 * 16, i / 4));
-            }
+        for (unsigned i = threadIdx.x; i < 512; i += 256) {
+            const unsigned row = first_row + i % 4 * 16, column = first_column + i / 4;
+            tcc_store(&w_q[column * 14336 + row], w_q_tile.take_column(i % 4 * 16, i / 4));
         }
     }
     if ((blockIdx.x - 7168) < 1) {
         [[maybe_unused]] const unsigned across = threadIdx.x % 1;
-        const float dy_scale_2 = tcc_get(&dy_scale[0]);
+        const float dy_scale_2 = tcc_fetch_one(&dy_scale[0]);
         const float dy_step_2 = tcc_div(1.0f, dy_scale_2);
+        const unsigned first_row = 0;
+        [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 1;
+        const bool live = row < 1;
         {
-            const unsigned first_row = 0;
-            [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 1;
-            const bool live = row < 1;
-            {
-                [[maybe_unused]] const unsigned step = 0;
-                [[maybe_unused]] const unsigned column = across * 1;
-                if (!(!live)) {
+            [[maybe_unused]] const unsigned step = 0;
+            [[maybe_unused]] const unsigned column = across * 1;
+            if (!(!live)) {
 #pragma unroll
-                    for (unsigned lane = 0; lane < 1; lane++) {
-                        tcc_put(&dy_step[0], dy_step_2);
-                    }
+                for (unsigned lane = 0; lane < 1; lane++) {
+                    tcc_put(&dy_step[0], dy_step_2);
                 }
             }
         }
     }
 }
 const tcc_kernel mul_cast_w_q_launch = {
-    TCC_KERNEL(mul_cast_w_q), 7169, 256, 9360, 3, 2, 0, nullptr, 0, 0x2ffad987};
+    TCC_KERNEL(mul_cast_w_q), 7169, 256, 9360, 3, 2, 0, nullptr, 0, 0x8ba4505b};
 
 /* dy_abs, dy_amax, dy_scaled, dy_q, dy_t: 16384 x 14336 elements */
 __global__ void __launch_bounds__(256) abs_max_cast_dy_t(
@@ -243,11 +227,11 @@ __global__ void __launch_bounds__(256) abs_max_cast_dy_t(
     uint32_t *__restrict__ counters,
     float *__restrict__ dy_amax) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 16;
-    const unsigned first_column = (unsigned)(blockIdx.x % 112) * 128;
-    const float dy_scale_2 = tcc_get(&dy_scale[0]);
+    const unsigned first_column = (blockIdx.x % 112) * 128;
+    const float dy_scale_2 = tcc_fetch_one(&dy_scale[0]);
     tcc_maximum<float> dy_amax_total;
     const tcc_tile<tcc_f8e5m2, 64, 128, 8, 16> dy_t_tile = {tcc_shared() + 48};
-    for (unsigned first_row = (unsigned)(blockIdx.x / 112) * 64; first_row < 16384; first_row += 2432) {
+    for (unsigned first_row = (blockIdx.x / 112) * 64; first_row < 16384; first_row += 2432) {
 #pragma unroll
         for (unsigned turn = 0; turn < 4; turn++) {
             [[maybe_unused]] const unsigned row_in_tile = turn * 16 + threadIdx.x / 16;
@@ -256,7 +240,7 @@ __global__ void __launch_bounds__(256) abs_max_cast_dy_t(
                 [[maybe_unused]] const unsigned step = 0;
                 [[maybe_unused]] const unsigned column = first_column + across * 8;
                 float dy_2[8];
-                tcc_unpack(tcc_load<8>(&dy[row * 14336 + column]), dy_2);
+                tcc_unpack(tcc_fetch<8>(&dy[row * 14336 + column]), dy_2);
                 float dy_q_out[8];
                 float dy_t_out[8];
 #pragma unroll
@@ -281,7 +265,7 @@ __global__ void __launch_bounds__(256) abs_max_cast_dy_t(
     }
     dy_amax_total = tcc_reduce_row<256, 256>(dy_amax_total);
     if (threadIdx.x == 0) {
-        tcc_put_words<TCC_GLOBAL>(dy_t_partials + (unsigned)blockIdx.x * 1 + 0, 4256, dy_amax_total);
+        tcc_put_words<TCC_GLOBAL>(dy_t_partials + blockIdx.x, 4256, dy_amax_total);
     }
     if (!tcc_is_last_block(&counters[0], 4256)) return;
     for (unsigned first = 0; first < 1; first += 1) {
@@ -294,47 +278,45 @@ __global__ void __launch_bounds__(256) abs_max_cast_dy_t(
     }
 }
 const tcc_kernel abs_max_cast_dy_t_launch = {
-    TCC_KERNEL(abs_max_cast_dy_t), 4256, 256, 9392, 2, 5, 0, nullptr, 0, 0xd5e0b5de};
+    TCC_KERNEL(abs_max_cast_dy_t), 4256, 256, 9392, 2, 5, 0, nullptr, 0, 0xcd649169};
 
 /* x_scaled, x_q: 16384 x 4096 elements */
 __global__ void __launch_bounds__(256) mul_cast_x_q(
     const float *__restrict__ x_scale,
-    const tcc_bf16 *__restrict__ x_2,
+    const tcc_bf16 *__restrict__ x,
     tcc_f8e4m3 *__restrict__ x_q) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 16;
-    const unsigned first_column = (unsigned)(blockIdx.x % 32) * 128;
-    const float x_scale_2 = tcc_get(&x_scale[0]);
+    const unsigned first_column = (blockIdx.x % 32) * 128;
+    const float x_scale_2 = tcc_fetch_one(&x_scale[0]);
     const tcc_tile<tcc_f8e4m3, 64, 128, 8, 16> x_q_tile = {tcc_shared() + 16};
-    {
-        const unsigned first_row = (unsigned)(blockIdx.x / 32) * 64;
+    const unsigned first_row = (blockIdx.x / 32) * 64;
 #pragma unroll
-        for (unsigned turn = 0; turn < 4; turn++) {
-            [[maybe_unused]] const unsigned row_in_tile = turn * 16 + threadIdx.x / 16;
-            [[maybe_unused]] const unsigned row = first_row + row_in_tile;
-            {
-                [[maybe_unused]] const unsigned step = 0;
-                [[maybe_unused]] const unsigned column = first_column + across * 8;
-                float x_3[8];
-                tcc_unpack(tcc_load<8>(&x_2[row * 4096 + column]), x_3);
-                float x_q_out[8];
+    for (unsigned turn = 0; turn < 4; turn++) {
+        [[maybe_unused]] const unsigned row_in_tile = turn * 16 + threadIdx.x / 16;
+        [[maybe_unused]] const unsigned row = first_row + row_in_tile;
+        {
+            [[maybe_unused]] const unsigned step = 0;
+            [[maybe_unused]] const unsigned column = first_column + across * 8;
+            float x_2[8];
+            tcc_unpack(tcc_fetch<8>(&x[row * 4096 + column]), x_2);
+            float x_q_out[8];
 #pragma unroll
-                for (unsigned lane = 0; lane < 8; lane++) {
-                    const float x_scaled = __fmul_rn(x_3[lane], x_scale_2);
-                    x_q_out[lane] = x_scaled;
-                }
-                tcc_store_shared(x_q_tile.at(row_in_tile, column - first_column), tcc_repack<tcc_f8e4m3>(x_q_out));
+            for (unsigned lane = 0; lane < 8; lane++) {
+                const float x_scaled = __fmul_rn(x_2[lane], x_scale_2);
+                x_q_out[lane] = x_scaled;
             }
+            tcc_store_shared(x_q_tile.at(row_in_tile, column - first_column), tcc_repack<tcc_f8e4m3>(x_q_out));
         }
-        tcc_sync_block();
+    }
+    tcc_sync_block();
 #pragma unroll 4
-        for (unsigned i = threadIdx.x; i < 512; i += 256) {
-            const unsigned row = first_row + i % 4 * 16, column = first_column + i / 4;
-            tcc_store(&x_q[column * 16384 + row], x_q_tile.take_column(i % 4 * 16, i / 4));
-        }
+    for (unsigned i = threadIdx.x; i < 512; i += 256) {
+        const unsigned row = first_row + i % 4 * 16, column = first_column + i / 4;
+        tcc_store(&x_q[column * 16384 + row], x_q_tile.take_column(i % 4 * 16, i / 4));
     }
 }
 const tcc_kernel mul_cast_x_q_launch = {
-    TCC_KERNEL(mul_cast_x_q), 8192, 256, 9360, 2, 1, 0, nullptr, 0, 0x94d710ce};
+    TCC_KERNEL(mul_cast_x_q), 8192, 256, 9360, 2, 1, 0, nullptr, 0, 0xf9dfa516};
 
 } // namespace kernels
 

@@ -13,18 +13,18 @@ namespace kernels {
 /* xa, amax, scaled, q: 16384 x 8192 elements */
 __global__ void __launch_bounds__(256) abs_max_cast_q(
     const float *__restrict__ scale,
-    const tcc_bf16 *__restrict__ x_2,
+    const tcc_bf16 *__restrict__ x,
     tcc_f8e4m3 *__restrict__ q,
     tcc_f8e4m3 *__restrict__ q_columns,
     uint32_t *__restrict__ q_partials,
     uint32_t *__restrict__ counters,
     float *__restrict__ amax) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 16;
-    const unsigned first_column = (unsigned)(blockIdx.x % 64) * 128;
-    const float scale_2 = tcc_get(&scale[0]);
+    const unsigned first_column = (blockIdx.x % 64) * 128;
+    const float scale_2 = tcc_fetch_one(&scale[0]);
     tcc_maximum<float> amax_total;
     const tcc_tile<tcc_f8e4m3, 64, 128, 8, 16> q_tile = {tcc_shared() + 48};
-    for (unsigned first_row = (unsigned)(blockIdx.x / 64) * 64; first_row < 16384; first_row += 4224) {
+    for (unsigned first_row = (blockIdx.x / 64) * 64; first_row < 16384; first_row += 4224) {
 #pragma unroll
         for (unsigned turn = 0; turn < 4; turn++) {
             [[maybe_unused]] const unsigned row_in_tile = turn * 16 + threadIdx.x / 16;
@@ -32,14 +32,14 @@ __global__ void __launch_bounds__(256) abs_max_cast_q(
             {
                 [[maybe_unused]] const unsigned step = 0;
                 [[maybe_unused]] const unsigned column = first_column + across * 8;
-                float x_3[8];
-                tcc_unpack(tcc_load<8>(&x_2[row * 8192 + column]), x_3);
+                float x_2[8];
+                tcc_unpack(tcc_fetch<8>(&x[row * 8192 + column]), x_2);
                 float q_out[8];
                 float q_out_2[8];
 #pragma unroll
                 for (unsigned lane = 0; lane < 8; lane++) {
-                    const float xa = fabsf(x_3[lane]);
-                    const float scaled = __fmul_rn(x_3[lane], scale_2);
+                    const float xa = fabsf(x_2[lane]);
+                    const float scaled = __fmul_rn(x_2[lane], scale_2);
                     amax_total = amax_total.add(xa);
                     q_out[lane] = scaled;
                     q_out_2[lane] = scaled;
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(256) abs_max_cast_q(
     }
     amax_total = tcc_reduce_row<256, 256>(amax_total);
     if (threadIdx.x == 0) {
-        tcc_put_words<TCC_GLOBAL>(q_partials + (unsigned)blockIdx.x * 1 + 0, 4224, amax_total);
+        tcc_put_words<TCC_GLOBAL>(q_partials + blockIdx.x, 4224, amax_total);
     }
     if (!tcc_is_last_block(&counters[0], 4224)) return;
     for (unsigned first = 0; first < 1; first += 1) {
@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(256) abs_max_cast_q(
     }
 }
 const tcc_kernel abs_max_cast_q_launch = {
-    TCC_KERNEL(abs_max_cast_q), 4224, 256, 9392, 2, 5, 0, nullptr, 0, 0x3686c19b};
+    TCC_KERNEL(abs_max_cast_q), 4224, 256, 9392, 2, 5, 0, nullptr, 0, 0x71f58446};
 
 } // namespace kernels
 

@@ -12,34 +12,30 @@ namespace kernels {
 
 /* xa, amax, safe, scale, step: 1 x 134217728 elements */
 __global__ void __launch_bounds__(256) abs_max_div_step(
-    const tcc_bf16 *__restrict__ x_2,
+    const tcc_bf16 *__restrict__ x,
     uint32_t *__restrict__ step_partials,
     uint32_t *__restrict__ counters,
     float *__restrict__ amax,
     float *__restrict__ step_2) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 129024;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
-        tcc_maximum<float> amax_total;
+    const unsigned first_column = blockIdx.x * 129024;
+    tcc_maximum<float> amax_total;
 #pragma unroll 4
-        for (unsigned step = 0; step < 63; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            if (!(column >= 134217728)) {
-                float x_3[8];
-                tcc_unpack(tcc_load<8>(&x_2[column]), x_3);
+    for (unsigned step = 0; step < 63; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        if (!(column >= 134217728)) {
+            float x_2[8];
+            tcc_unpack(tcc_fetch<8>(&x[column]), x_2);
 #pragma unroll
-                for (unsigned lane = 0; lane < 8; lane++) {
-                    const float xa = fabsf(x_3[lane]);
-                    amax_total = amax_total.add(xa);
-                }
+            for (unsigned lane = 0; lane < 8; lane++) {
+                const float xa = fabsf(x_2[lane]);
+                amax_total = amax_total.add(xa);
             }
         }
-        amax_total = tcc_reduce_row<256, 256>(amax_total);
-        if (across == 0) {
-            tcc_put_words<TCC_GLOBAL>(step_partials + (unsigned)first_column / 129024 * 1 + 0, 1041, amax_total);
-        }
+    }
+    amax_total = tcc_reduce_row<256, 256>(amax_total);
+    if (across == 0) {
+        tcc_put_words<TCC_GLOBAL>(step_partials + first_column / 129024, 1041, amax_total);
     }
     if (!tcc_is_last_block(&counters[0], 1041)) return;
     for (unsigned first = 0; first < 1; first += 1) {
@@ -57,54 +53,52 @@ __global__ void __launch_bounds__(256) abs_max_div_step(
     }
 }
 const tcc_kernel abs_max_div_step_launch = {
-    TCC_KERNEL(abs_max_div_step), 1041, 256, 1040, 1, 4, 0, nullptr, 0, 0x0a5ffb6d};
+    TCC_KERNEL(abs_max_div_step), 1041, 256, 1040, 1, 4, 0, nullptr, 0, 0x6fe97f1b};
 
 /* safe, scale, scaled, q: 16384 x 8192 elements */
 __global__ void __launch_bounds__(256) lt_div_cast_q(
     const float *__restrict__ amax,
-    const tcc_bf16 *__restrict__ x_2,
+    const tcc_bf16 *__restrict__ x,
     tcc_f8e4m3 *__restrict__ q,
     tcc_f8e4m3 *__restrict__ q_columns) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 16;
-    const unsigned first_column = (unsigned)(blockIdx.x % 64) * 128;
-    const float amax_2 = tcc_get(&amax[0]);
+    const unsigned first_column = (blockIdx.x % 64) * 128;
+    const float amax_2 = tcc_fetch_one(&amax[0]);
     const bool safe = amax_2 < 1e-12f;
     const float safe_2 = safe ? 1e-12f : amax_2;
     const float scale = tcc_div(448.0f, safe_2);
     const tcc_tile<tcc_f8e4m3, 64, 128, 8, 16> q_tile = {tcc_shared() + 16};
-    {
-        const unsigned first_row = (unsigned)(blockIdx.x / 64) * 64;
+    const unsigned first_row = (blockIdx.x / 64) * 64;
 #pragma unroll
-        for (unsigned turn = 0; turn < 4; turn++) {
-            [[maybe_unused]] const unsigned row_in_tile = turn * 16 + threadIdx.x / 16;
-            [[maybe_unused]] const unsigned row = first_row + row_in_tile;
-            {
-                [[maybe_unused]] const unsigned step = 0;
-                [[maybe_unused]] const unsigned column = first_column + across * 8;
-                float x_3[8];
-                tcc_unpack(tcc_load<8>(&x_2[row * 8192 + column]), x_3);
-                float q_out[8];
-                float q_out_2[8];
+    for (unsigned turn = 0; turn < 4; turn++) {
+        [[maybe_unused]] const unsigned row_in_tile = turn * 16 + threadIdx.x / 16;
+        [[maybe_unused]] const unsigned row = first_row + row_in_tile;
+        {
+            [[maybe_unused]] const unsigned step = 0;
+            [[maybe_unused]] const unsigned column = first_column + across * 8;
+            float x_2[8];
+            tcc_unpack(tcc_fetch<8>(&x[row * 8192 + column]), x_2);
+            float q_out[8];
+            float q_out_2[8];
 #pragma unroll
-                for (unsigned lane = 0; lane < 8; lane++) {
-                    const float scaled = __fmul_rn(x_3[lane], scale);
-                    q_out[lane] = scaled;
-                    q_out_2[lane] = scaled;
-                }
-                tcc_store(&q[row * 8192 + column], tcc_repack<tcc_f8e4m3>(q_out));
-                tcc_store_shared(q_tile.at(row_in_tile, column - first_column), tcc_repack<tcc_f8e4m3>(q_out_2));
+            for (unsigned lane = 0; lane < 8; lane++) {
+                const float scaled = __fmul_rn(x_2[lane], scale);
+                q_out[lane] = scaled;
+                q_out_2[lane] = scaled;
             }
+            tcc_store(&q[row * 8192 + column], tcc_repack<tcc_f8e4m3>(q_out));
+            tcc_store_shared(q_tile.at(row_in_tile, column - first_column), tcc_repack<tcc_f8e4m3>(q_out_2));
         }
-        tcc_sync_block();
+    }
+    tcc_sync_block();
 #pragma unroll 4
-        for (unsigned i = threadIdx.x; i < 512; i += 256) {
-            const unsigned row = first_row + i % 4 * 16, column = first_column + i / 4;
-            tcc_store(&q_columns[column * 16384 + row], q_tile.take_column(i % 4 * 16, i / 4));
-        }
+    for (unsigned i = threadIdx.x; i < 512; i += 256) {
+        const unsigned row = first_row + i % 4 * 16, column = first_column + i / 4;
+        tcc_store(&q_columns[column * 16384 + row], q_tile.take_column(i % 4 * 16, i / 4));
     }
 }
 const tcc_kernel lt_div_cast_q_launch = {
-    TCC_KERNEL(lt_div_cast_q), 16384, 256, 9360, 2, 2, 0, nullptr, 0, 0x15b6af22};
+    TCC_KERNEL(lt_div_cast_q), 16384, 256, 9360, 2, 2, 0, nullptr, 0, 0x232242af};
 
 } // namespace kernels
 

@@ -43,11 +43,11 @@ __global__ void __launch_bounds__(256) abs_max_cast_w_q(
     float *__restrict__ dy_step) {
     if (blockIdx.x < 4224) {
         [[maybe_unused]] const unsigned across = threadIdx.x % 16;
-        const unsigned first_column = (unsigned)(blockIdx.x % 32) * 128;
-        const float w_scale_2 = tcc_get(&w_scale[0]);
+        const unsigned first_column = (blockIdx.x % 32) * 128;
+        const float w_scale_2 = tcc_fetch_one(&w_scale[0]);
         tcc_maximum<float> w_amax_total;
         const tcc_tile<tcc_f8e4m3, 64, 128, 8, 16> w_q_tile = {tcc_shared() + 48};
-        for (unsigned first_row = (unsigned)(blockIdx.x / 32) * 64; first_row < 14336; first_row += 8448) {
+        for (unsigned first_row = (blockIdx.x / 32) * 64; first_row < 14336; first_row += 8448) {
 #pragma unroll
             for (unsigned turn = 0; turn < 4; turn++) {
                 [[maybe_unused]] const unsigned row_in_tile = turn * 16 + threadIdx.x / 16;
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(256) abs_max_cast_w_q(
                     [[maybe_unused]] const unsigned step = 0;
                     [[maybe_unused]] const unsigned column = first_column + across * 8;
                     float w_2[8];
-                    tcc_unpack(tcc_load<8>(&w[row * 4096 + column]), w_2);
+                    tcc_unpack(tcc_fetch<8>(&w[row * 4096 + column]), w_2);
                     float w_q_out[8];
                     float w_q_out_2[8];
 #pragma unroll
@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(256) abs_max_cast_w_q(
         }
         w_amax_total = tcc_reduce_row<256, 256>(w_amax_total);
         if (threadIdx.x == 0) {
-            tcc_put_words<TCC_GLOBAL>(w_q_partials + (unsigned)blockIdx.x * 1 + 0, 4224, w_amax_total);
+            tcc_put_words<TCC_GLOBAL>(w_q_partials + blockIdx.x, 4224, w_amax_total);
         }
         if (!tcc_is_last_block(&counters[0], 4224)) return;
         for (unsigned first = 0; first < 1; first += 1) {
@@ -95,83 +95,77 @@ __global__ void __launch_bounds__(256) abs_max_cast_w_q(
     }
     if ((blockIdx.x - 4224) < 1) {
         [[maybe_unused]] const unsigned across = threadIdx.x % 1;
-        const float x_scale_2 = tcc_get(&x_scale[0]);
+        const float x_scale_2 = tcc_fetch_one(&x_scale[0]);
         const float x_step_2 = tcc_div(1.0f, x_scale_2);
+        const unsigned first_row = 0;
+        [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 1;
+        const bool live = row < 1;
         {
-            const unsigned first_row = 0;
-            [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 1;
-            const bool live = row < 1;
-            {
-                [[maybe_unused]] const unsigned step = 0;
-                [[maybe_unused]] const unsigned column = across * 1;
-                if (!(!live)) {
+            [[maybe_unused]] const unsigned step = 0;
+            [[maybe_unused]] const unsigned column = across * 1;
+            if (!(!live)) {
 #pragma unroll
-                    for (unsigned lane = 0; lane < 1; lane++) {
-                        tcc_put(&x_step[0], x_step_2);
-                    }
+                for (unsigned lane = 0; lane < 1; lane++) {
+                    tcc_put(&x_step[0], x_step_2);
                 }
             }
         }
     }
     if ((blockIdx.x - 4225) < 1) {
         [[maybe_unused]] const unsigned across = threadIdx.x % 1;
-        const float w_scale_3 = tcc_get(&w_scale[0]);
+        const float w_scale_3 = tcc_fetch_one(&w_scale[0]);
         const float w_step_2 = tcc_div(1.0f, w_scale_3);
+        const unsigned first_row = 0;
+        [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 1;
+        const bool live = row < 1;
         {
-            const unsigned first_row = 0;
-            [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 1;
-            const bool live = row < 1;
-            {
-                [[maybe_unused]] const unsigned step = 0;
-                [[maybe_unused]] const unsigned column = across * 1;
-                if (!(!live)) {
+            [[maybe_unused]] const unsigned step = 0;
+            [[maybe_unused]] const unsigned column = across * 1;
+            if (!(!live)) {
 #pragma unroll
-                    for (unsigned lane = 0; lane < 1; lane++) {
-                        tcc_put(&w_step[0], w_step_2);
-                    }
+                for (unsigned lane = 0; lane < 1; lane++) {
+                    tcc_put(&w_step[0], w_step_2);
                 }
             }
         }
     }
     if ((blockIdx.x - 4226) < 1) {
         [[maybe_unused]] const unsigned across = threadIdx.x % 1;
-        const float dy_scale_2 = tcc_get(&dy_scale[0]);
+        const float dy_scale_2 = tcc_fetch_one(&dy_scale[0]);
         const float dy_step_2 = tcc_div(1.0f, dy_scale_2);
+        const unsigned first_row = 0;
+        [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 1;
+        const bool live = row < 1;
         {
-            const unsigned first_row = 0;
-            [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 1;
-            const bool live = row < 1;
-            {
-                [[maybe_unused]] const unsigned step = 0;
-                [[maybe_unused]] const unsigned column = across * 1;
-                if (!(!live)) {
+            [[maybe_unused]] const unsigned step = 0;
+            [[maybe_unused]] const unsigned column = across * 1;
+            if (!(!live)) {
 #pragma unroll
-                    for (unsigned lane = 0; lane < 1; lane++) {
-                        tcc_put(&dy_step[0], dy_step_2);
-                    }
+                for (unsigned lane = 0; lane < 1; lane++) {
+                    tcc_put(&dy_step[0], dy_step_2);
                 }
             }
         }
     }
 }
 const tcc_kernel abs_max_cast_w_q_launch = {
-    TCC_KERNEL(abs_max_cast_w_q), 4227, 256, 9392, 4, 8, 0, nullptr, 0, 0x29ad4ee0};
+    TCC_KERNEL(abs_max_cast_w_q), 4227, 256, 9392, 4, 8, 0, nullptr, 0, 0xc7bbaed7};
 
 /* x_abs, x_amax, x_scaled, x_q: 16384 x 4096 elements */
 __global__ void __launch_bounds__(256) abs_max_cast_x_q(
     const float *__restrict__ x_scale,
-    const tcc_bf16 *__restrict__ x_2,
+    const tcc_bf16 *__restrict__ x,
     tcc_f8e4m3 *__restrict__ x_q,
     tcc_f8e4m3 *__restrict__ x_q_2,
     uint32_t *__restrict__ x_q_partials,
     uint32_t *__restrict__ counters,
     float *__restrict__ x_amax) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 16;
-    const unsigned first_column = (unsigned)(blockIdx.x % 32) * 128;
-    const float x_scale_2 = tcc_get(&x_scale[0]);
+    const unsigned first_column = (blockIdx.x % 32) * 128;
+    const float x_scale_2 = tcc_fetch_one(&x_scale[0]);
     tcc_maximum<float> x_amax_total;
     const tcc_tile<tcc_f8e4m3, 64, 128, 8, 16> x_q_tile = {tcc_shared() + 48};
-    for (unsigned first_row = (unsigned)(blockIdx.x / 32) * 64; first_row < 16384; first_row += 8448) {
+    for (unsigned first_row = (blockIdx.x / 32) * 64; first_row < 16384; first_row += 8448) {
 #pragma unroll
         for (unsigned turn = 0; turn < 4; turn++) {
             [[maybe_unused]] const unsigned row_in_tile = turn * 16 + threadIdx.x / 16;
@@ -179,14 +173,14 @@ __global__ void __launch_bounds__(256) abs_max_cast_x_q(
             {
                 [[maybe_unused]] const unsigned step = 0;
                 [[maybe_unused]] const unsigned column = first_column + across * 8;
-                float x_3[8];
-                tcc_unpack(tcc_load<8>(&x_2[row * 4096 + column]), x_3);
+                float x_2[8];
+                tcc_unpack(tcc_fetch<8>(&x[row * 4096 + column]), x_2);
                 float x_q_out[8];
                 float x_q_out_2[8];
 #pragma unroll
                 for (unsigned lane = 0; lane < 8; lane++) {
-                    const float x_abs = fabsf(x_3[lane]);
-                    const float x_scaled = __fmul_rn(x_3[lane], x_scale_2);
+                    const float x_abs = fabsf(x_2[lane]);
+                    const float x_scaled = __fmul_rn(x_2[lane], x_scale_2);
                     x_amax_total = x_amax_total.add(x_abs);
                     x_q_out[lane] = x_scaled;
                     x_q_out_2[lane] = x_scaled;
@@ -205,7 +199,7 @@ __global__ void __launch_bounds__(256) abs_max_cast_x_q(
     }
     x_amax_total = tcc_reduce_row<256, 256>(x_amax_total);
     if (threadIdx.x == 0) {
-        tcc_put_words<TCC_GLOBAL>(x_q_partials + (unsigned)blockIdx.x * 1 + 0, 4224, x_amax_total);
+        tcc_put_words<TCC_GLOBAL>(x_q_partials + blockIdx.x, 4224, x_amax_total);
     }
     if (!tcc_is_last_block(&counters[0], 4224)) return;
     for (unsigned first = 0; first < 1; first += 1) {
@@ -218,7 +212,7 @@ __global__ void __launch_bounds__(256) abs_max_cast_x_q(
     }
 }
 const tcc_kernel abs_max_cast_x_q_launch = {
-    TCC_KERNEL(abs_max_cast_x_q), 4224, 256, 9392, 2, 5, 0, nullptr, 0, 0xa1b70ffc};
+    TCC_KERNEL(abs_max_cast_x_q), 4224, 256, 9392, 2, 5, 0, nullptr, 0, 0x08d19318};
 
 /* dy_abs, dy_amax, dy_scaled, dy_q, dy_t: 16384 x 14336 elements */
 __global__ void __launch_bounds__(256) abs_max_cast_dy_t(
@@ -230,11 +224,11 @@ __global__ void __launch_bounds__(256) abs_max_cast_dy_t(
     uint32_t *__restrict__ counters,
     float *__restrict__ dy_amax) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 16;
-    const unsigned first_column = (unsigned)(blockIdx.x % 112) * 128;
-    const float dy_scale_2 = tcc_get(&dy_scale[0]);
+    const unsigned first_column = (blockIdx.x % 112) * 128;
+    const float dy_scale_2 = tcc_fetch_one(&dy_scale[0]);
     tcc_maximum<float> dy_amax_total;
     const tcc_tile<tcc_f8e5m2, 64, 128, 8, 16> dy_t_tile = {tcc_shared() + 48};
-    for (unsigned first_row = (unsigned)(blockIdx.x / 112) * 64; first_row < 16384; first_row += 2432) {
+    for (unsigned first_row = (blockIdx.x / 112) * 64; first_row < 16384; first_row += 2432) {
 #pragma unroll
         for (unsigned turn = 0; turn < 4; turn++) {
             [[maybe_unused]] const unsigned row_in_tile = turn * 16 + threadIdx.x / 16;
@@ -243,7 +237,7 @@ __global__ void __launch_bounds__(256) abs_max_cast_dy_t(
                 [[maybe_unused]] const unsigned step = 0;
                 [[maybe_unused]] const unsigned column = first_column + across * 8;
                 float dy_2[8];
-                tcc_unpack(tcc_load<8>(&dy[row * 14336 + column]), dy_2);
+                tcc_unpack(tcc_fetch<8>(&dy[row * 14336 + column]), dy_2);
                 float dy_q_out[8];
                 float dy_t_out[8];
 #pragma unroll
@@ -268,7 +262,7 @@ __global__ void __launch_bounds__(256) abs_max_cast_dy_t(
     }
     dy_amax_total = tcc_reduce_row<256, 256>(dy_amax_total);
     if (threadIdx.x == 0) {
-        tcc_put_words<TCC_GLOBAL>(dy_t_partials + (unsigned)blockIdx.x * 1 + 0, 4256, dy_amax_total);
+        tcc_put_words<TCC_GLOBAL>(dy_t_partials + blockIdx.x, 4256, dy_amax_total);
     }
     if (!tcc_is_last_block(&counters[0], 4256)) return;
     for (unsigned first = 0; first < 1; first += 1) {
@@ -281,7 +275,7 @@ __global__ void __launch_bounds__(256) abs_max_cast_dy_t(
     }
 }
 const tcc_kernel abs_max_cast_dy_t_launch = {
-    TCC_KERNEL(abs_max_cast_dy_t), 4256, 256, 9392, 2, 5, 0, nullptr, 0, 0xd5e0b5de};
+    TCC_KERNEL(abs_max_cast_dy_t), 4256, 256, 9392, 2, 5, 0, nullptr, 0, 0xcd649169};
 
 } // namespace kernels
 

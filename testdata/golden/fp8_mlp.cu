@@ -32,56 +32,54 @@ namespace kernels {
 
 /* xa, x_amax, x_safe, x_step, xs, xq: 1024 x 8192 elements */
 __global__ void __launch_bounds__(256) max_div_cast_xq(
-    const tcc_bf16 *__restrict__ x_2,
+    const tcc_bf16 *__restrict__ x,
     tcc_f8e4m3 *__restrict__ xq,
     float *__restrict__ x_step) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    {
-        const unsigned first_row = (unsigned)blockIdx.x * 1;
-        [[maybe_unused]] const unsigned row = first_row + 0;
-        tcc_maximum<float> x_amax_total;
-        tcc_held_row<tcc_bf16, 8, 4, 256> x_row = {nullptr, {}};
+    const unsigned first_row = blockIdx.x;
+    [[maybe_unused]] const unsigned row = first_row;
+    tcc_maximum<float> x_amax_total;
+    tcc_held_row<tcc_bf16, 8, 4, 256> x_row = {nullptr, {}};
 #pragma unroll
-        for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 256 + across) * 8;
-            x_row.keep(step, tcc_load<8>(&x_2[row * 8192 + column]));
+    for (unsigned step = 0; step < 4; step++) {
+        [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
+        x_row.keep(step, tcc_fetch<8>(&x[row * 8192 + column]));
+    }
+#pragma unroll
+    for (unsigned step = 0; step < 4; step++) {
+        [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
+        float x_2[8];
+        tcc_unpack(x_row.at(step), x_2);
+#pragma unroll
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float xa = fabsf(x_2[lane]);
+            x_amax_total = x_amax_total.add(xa);
         }
+    }
+    x_amax_total = tcc_reduce_row<256, 256>(x_amax_total);
+    const float x_amax = x_amax_total.first();
+    const bool x_safe = x_amax < 1e-12f;
+    const float x_safe_2 = x_safe ? 1e-12f : x_amax;
+    const float x_step_2 = tcc_div(x_safe_2, 448.0f);
 #pragma unroll
-        for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 256 + across) * 8;
-            float x_3[8];
-            tcc_unpack(x_row.at(step), x_3);
+    for (unsigned step = 0; step < 4; step++) {
+        [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
+        float x_3[8];
+        tcc_unpack(x_row.at(step), x_3);
+        float xq_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float xa = fabsf(x_3[lane]);
-                x_amax_total = x_amax_total.add(xa);
-            }
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float xs = tcc_div(x_3[lane], x_step_2);
+            xq_out[lane] = xs;
         }
-        x_amax_total = tcc_reduce_row<256, 256>(x_amax_total);
-        const float x_amax = x_amax_total.first();
-        const bool x_safe = x_amax < 1e-12f;
-        const float x_safe_2 = x_safe ? 1e-12f : x_amax;
-        const float x_step_2 = tcc_div(x_safe_2, 448.0f);
-#pragma unroll
-        for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 256 + across) * 8;
-            float x_4[8];
-            tcc_unpack(x_row.at(step), x_4);
-            float xq_out[8];
-#pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float xs = tcc_div(x_4[lane], x_step_2);
-                xq_out[lane] = xs;
-            }
-            tcc_store(&xq[row * 8192 + column], tcc_repack<tcc_f8e4m3>(xq_out));
-        }
-        if (across == 0) {
-            tcc_put(&x_step[row], x_step_2);
-        }
+        tcc_store(&xq[row * 8192 + column], tcc_repack<tcc_f8e4m3>(xq_out));
+    }
+    if (across == 0) {
+        tcc_put(&x_step[row], x_step_2);
     }
 }
 const tcc_kernel max_div_cast_xq_launch = {
-    TCC_KERNEL(max_div_cast_xq), 1024, 256, 48, 1, 2, 0, nullptr, 0, 0x65969219};
+    TCC_KERNEL(max_div_cast_xq), 1024, 256, 48, 1, 2, 0, nullptr, 0, 0x94fc253e};
 
 /* act, hs, hq: 1 x 29360128 elements */
 __global__ void __launch_bounds__(256) silu_div_cast_hq(
@@ -89,78 +87,70 @@ __global__ void __launch_bounds__(256) silu_div_cast_hq(
     const tcc_bf16 *__restrict__ h,
     tcc_f8e4m3 *__restrict__ hq) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 4096;
-    const float h_step_2 = tcc_get(&h_step[0]);
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 4096;
+    const float h_step_2 = tcc_fetch_one(&h_step[0]);
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            float h_2[8];
-            tcc_unpack(tcc_load<8>(&h[column]), h_2);
-            float hq_out[8];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        float h_2[8];
+        tcc_unpack(tcc_fetch<8>(&h[column]), h_2);
+        float hq_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float act = tcc_silu(h_2[lane]);
-                const float hs = tcc_div(act, h_step_2);
-                hq_out[lane] = hs;
-            }
-            tcc_store(&hq[column], tcc_repack<tcc_f8e4m3>(hq_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float act = tcc_silu(h_2[lane]);
+            const float hs = tcc_div(act, h_step_2);
+            hq_out[lane] = hs;
         }
+        tcc_store(&hq[column], tcc_repack<tcc_f8e4m3>(hq_out));
     }
 }
 const tcc_kernel silu_div_cast_hq_launch = {
-    TCC_KERNEL(silu_div_cast_hq), 7168, 256, 0, 2, 1, 0, nullptr, 0, 0xbfca1eb3};
+    TCC_KERNEL(silu_div_cast_hq), 7168, 256, 0, 2, 1, 0, nullptr, 0, 0xc4a212df};
 
 /* y: 1 x 8388608 elements */
 __global__ void __launch_bounds__(256) sum_y(
     const tcc_bf16 *__restrict__ y,
     tcc_bf16 *__restrict__ y_2) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 4096;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 4096;
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            float y_3[8];
-            tcc_unpack(tcc_load<8>(&y[column]), y_3);
-            float y_4[8];
-            tcc_unpack(tcc_load<8>(&y[column + 8388608]), y_4);
-            float y_5[8];
-            tcc_unpack(tcc_load<8>(&y[column + 16777216]), y_5);
-            float y_6[8];
-            tcc_unpack(tcc_load<8>(&y[column + 25165824]), y_6);
-            float y_7[8];
-            tcc_unpack(tcc_load<8>(&y[column + 33554432]), y_7);
-            float y_8[8];
-            tcc_unpack(tcc_load<8>(&y[column + 41943040]), y_8);
-            float y_9[8];
-            tcc_unpack(tcc_load<8>(&y[column + 50331648]), y_9);
-            float y_10[8];
-            tcc_unpack(tcc_load<8>(&y[column + 58720256]), y_10);
-            float y_out[8];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        float y_3[8];
+        tcc_unpack(tcc_fetch<8>(&y[column]), y_3);
+        float y_4[8];
+        tcc_unpack(tcc_fetch<8>(&y[column + 8388608]), y_4);
+        float y_5[8];
+        tcc_unpack(tcc_fetch<8>(&y[column + 16777216]), y_5);
+        float y_6[8];
+        tcc_unpack(tcc_fetch<8>(&y[column + 25165824]), y_6);
+        float y_7[8];
+        tcc_unpack(tcc_fetch<8>(&y[column + 33554432]), y_7);
+        float y_8[8];
+        tcc_unpack(tcc_fetch<8>(&y[column + 41943040]), y_8);
+        float y_9[8];
+        tcc_unpack(tcc_fetch<8>(&y[column + 50331648]), y_9);
+        float y_10[8];
+        tcc_unpack(tcc_fetch<8>(&y[column + 58720256]), y_10);
+        float y_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const auto y_11 = tcc_sum<float>().add(y_3[lane]);
-                const auto y_12 = y_11.add(y_4[lane]);
-                const auto y_13 = y_12.add(y_5[lane]);
-                const auto y_14 = y_13.add(y_6[lane]);
-                const auto y_15 = y_14.add(y_7[lane]);
-                const auto y_16 = y_15.add(y_8[lane]);
-                const auto y_17 = y_16.add(y_9[lane]);
-                const auto y_18 = y_17.add(y_10[lane]);
-                const float y_19 = y_18.first();
-                y_out[lane] = y_19;
-            }
-            tcc_store(&y_2[column], tcc_repack<tcc_bf16>(y_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const auto y_11 = tcc_sum<float>().add(y_3[lane]);
+            const auto y_12 = y_11.add(y_4[lane]);
+            const auto y_13 = y_12.add(y_5[lane]);
+            const auto y_14 = y_13.add(y_6[lane]);
+            const auto y_15 = y_14.add(y_7[lane]);
+            const auto y_16 = y_15.add(y_8[lane]);
+            const auto y_17 = y_16.add(y_9[lane]);
+            const auto y_18 = y_17.add(y_10[lane]);
+            const float y_19 = y_18.first();
+            y_out[lane] = y_19;
         }
+        tcc_store(&y_2[column], tcc_repack<tcc_bf16>(y_out));
     }
 }
 const tcc_kernel sum_y_launch = {
-    TCC_KERNEL(sum_y), 2048, 256, 0, 1, 1, 0, nullptr, 0, 0x8f7d1e90};
+    TCC_KERNEL(sum_y), 2048, 256, 0, 1, 1, 0, nullptr, 0, 0xea2c1d84};
 
 } // namespace kernels
 

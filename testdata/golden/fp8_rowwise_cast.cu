@@ -12,30 +12,30 @@ namespace kernels {
 
 /* xa, row_amax, row_safe, row_scale, by_row, q_rows, col_amax, col_safe, col_scale: 16384 x 8192 elements */
 __global__ void __launch_bounds__(512) max_div_cast_col_scale(
-    const tcc_bf16 *__restrict__ x_2,
+    const tcc_bf16 *__restrict__ x,
     tcc_f8e4m3 *__restrict__ q_rows,
     float *__restrict__ row_scale,
     uint32_t *__restrict__ counters,
     float *__restrict__ col_scale) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
     tcc_maximum<float> col_amax_total[2][8];
-    for (unsigned first_row = (unsigned)blockIdx.x * 1; first_row < 16384; first_row += 245) {
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    for (unsigned first_row = blockIdx.x; first_row < 16384; first_row += 245) {
+        [[maybe_unused]] const unsigned row = first_row;
         tcc_maximum<float> row_amax_total;
         tcc_held_row<tcc_bf16, 8, 2, 512> x_row = {nullptr, {}};
 #pragma unroll
         for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 512 + across) * 8;
-            x_row.keep(step, tcc_load<8>(&x_2[row * 8192 + column]));
+            [[maybe_unused]] const unsigned column = (step * 512 + across) * 8;
+            x_row.keep(step, tcc_fetch<8>(&x[row * 8192 + column]));
         }
 #pragma unroll
         for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 512 + across) * 8;
-            float x_3[8];
-            tcc_unpack(x_row.at(step), x_3);
+            [[maybe_unused]] const unsigned column = (step * 512 + across) * 8;
+            float x_2[8];
+            tcc_unpack(x_row.at(step), x_2);
 #pragma unroll
             for (unsigned lane = 0; lane < 8; lane++) {
-                const float xa = fabsf(x_3[lane]);
+                const float xa = fabsf(x_2[lane]);
                 row_amax_total = row_amax_total.add(xa);
                 col_amax_total[step][lane] = col_amax_total[step][lane].add(xa);
             }
@@ -47,13 +47,13 @@ __global__ void __launch_bounds__(512) max_div_cast_col_scale(
         const float row_scale_2 = tcc_div(448.0f, row_safe_2);
 #pragma unroll
         for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 512 + across) * 8;
-            float x_4[8];
-            tcc_unpack(x_row.at(step), x_4);
+            [[maybe_unused]] const unsigned column = (step * 512 + across) * 8;
+            float x_3[8];
+            tcc_unpack(x_row.at(step), x_3);
             float q_rows_out[8];
 #pragma unroll
             for (unsigned lane = 0; lane < 8; lane++) {
-                const float by_row = __fmul_rn(x_4[lane], row_scale_2);
+                const float by_row = __fmul_rn(x_3[lane], row_scale_2);
                 q_rows_out[lane] = by_row;
             }
             tcc_store(&q_rows[row * 8192 + column], tcc_repack<tcc_f8e4m3>(q_rows_out));
@@ -93,47 +93,45 @@ __global__ void __launch_bounds__(512) max_div_cast_col_scale(
     }
 }
 const tcc_kernel max_div_cast_col_scale_launch = {
-    TCC_KERNEL(max_div_cast_col_scale), 245, 512, 33040, 1, 4, 0, nullptr, 0, 0x8f10e1df};
+    TCC_KERNEL(max_div_cast_col_scale), 245, 512, 33040, 1, 4, 0, nullptr, 0, 0xa4847526};
 
 /* by_col, q_columns: 16384 x 8192 elements */
 __global__ void __launch_bounds__(256) mul_cast_q_columns(
-    const tcc_bf16 *__restrict__ x_2,
+    const tcc_bf16 *__restrict__ x,
     const float *__restrict__ col_scale,
     tcc_f8e4m3 *__restrict__ q_columns) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 16;
-    const unsigned first_column = (unsigned)(blockIdx.x % 64) * 128;
+    const unsigned first_column = (blockIdx.x % 64) * 128;
     const tcc_tile<tcc_f8e4m3, 64, 128, 8, 16> q_columns_tile = {tcc_shared() + 16};
-    {
-        const unsigned first_row = (unsigned)(blockIdx.x / 64) * 64;
+    const unsigned first_row = (blockIdx.x / 64) * 64;
 #pragma unroll
-        for (unsigned turn = 0; turn < 4; turn++) {
-            [[maybe_unused]] const unsigned row_in_tile = turn * 16 + threadIdx.x / 16;
-            [[maybe_unused]] const unsigned row = first_row + row_in_tile;
-            {
-                [[maybe_unused]] const unsigned step = 0;
-                [[maybe_unused]] const unsigned column = first_column + across * 8;
-                float x_3[8];
-                tcc_unpack(tcc_load<8>(&x_2[row * 8192 + column]), x_3);
-                float q_columns_out[8];
+    for (unsigned turn = 0; turn < 4; turn++) {
+        [[maybe_unused]] const unsigned row_in_tile = turn * 16 + threadIdx.x / 16;
+        [[maybe_unused]] const unsigned row = first_row + row_in_tile;
+        {
+            [[maybe_unused]] const unsigned step = 0;
+            [[maybe_unused]] const unsigned column = first_column + across * 8;
+            float x_2[8];
+            tcc_unpack(tcc_fetch<8>(&x[row * 8192 + column]), x_2);
+            float q_columns_out[8];
 #pragma unroll
-                for (unsigned lane = 0; lane < 8; lane++) {
-                    const float col_scale_2 = tcc_get(&col_scale[(column + lane)]);
-                    const float by_col = __fmul_rn(x_3[lane], col_scale_2);
-                    q_columns_out[lane] = by_col;
-                }
-                tcc_store_shared(q_columns_tile.at(row_in_tile, column - first_column), tcc_repack<tcc_f8e4m3>(q_columns_out));
+            for (unsigned lane = 0; lane < 8; lane++) {
+                const float col_scale_2 = tcc_fetch_one(&col_scale[(column + lane)]);
+                const float by_col = __fmul_rn(x_2[lane], col_scale_2);
+                q_columns_out[lane] = by_col;
             }
+            tcc_store_shared(q_columns_tile.at(row_in_tile, column - first_column), tcc_repack<tcc_f8e4m3>(q_columns_out));
         }
-        tcc_sync_block();
+    }
+    tcc_sync_block();
 #pragma unroll 4
-        for (unsigned i = threadIdx.x; i < 512; i += 256) {
-            const unsigned row = first_row + i % 4 * 16, column = first_column + i / 4;
-            tcc_store(&q_columns[column * 16384 + row], q_columns_tile.take_column(i % 4 * 16, i / 4));
-        }
+    for (unsigned i = threadIdx.x; i < 512; i += 256) {
+        const unsigned row = first_row + i % 4 * 16, column = first_column + i / 4;
+        tcc_store(&q_columns[column * 16384 + row], q_columns_tile.take_column(i % 4 * 16, i / 4));
     }
 }
 const tcc_kernel mul_cast_q_columns_launch = {
-    TCC_KERNEL(mul_cast_q_columns), 16384, 256, 9360, 2, 1, 0, nullptr, 0, 0xbe7c7b12};
+    TCC_KERNEL(mul_cast_q_columns), 16384, 256, 9360, 2, 1, 0, nullptr, 0, 0x05ddce71};
 
 } // namespace kernels
 

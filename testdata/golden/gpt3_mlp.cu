@@ -34,30 +34,26 @@ __global__ void __launch_bounds__(256) add_gelu_tanh_act(
     const tcc_bf16 *__restrict__ b1,
     tcc_bf16 *__restrict__ act) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 4096;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 4096;
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            float h2_2[8];
-            tcc_unpack(tcc_load<8>(&h2[column]), h2_2);
-            float b1_2[8];
-            tcc_unpack(tcc_load<8>(&b1[column % 6144]), b1_2);
-            float act_out[8];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        float h2_2[8];
+        tcc_unpack(tcc_fetch<8>(&h2[column]), h2_2);
+        float b1_2[8];
+        tcc_unpack(tcc_fetch<8>(&b1[column % 6144]), b1_2);
+        float act_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float hb = h2_2[lane] + b1_2[lane];
-                const float act_2 = tcc_gelu_tanh(hb);
-                act_out[lane] = act_2;
-            }
-            tcc_store(&act[column], tcc_repack<tcc_bf16>(act_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float hb = h2_2[lane] + b1_2[lane];
+            const float act_2 = tcc_gelu_tanh(hb);
+            act_out[lane] = act_2;
         }
+        tcc_store(&act[column], tcc_repack<tcc_bf16>(act_out));
     }
 }
 const tcc_kernel add_gelu_tanh_act_launch = {
-    TCC_KERNEL(add_gelu_tanh_act), 12288, 256, 0, 2, 1, 0, nullptr, 0, 0x30109f65};
+    TCC_KERNEL(add_gelu_tanh_act), 12288, 256, 0, 2, 1, 0, nullptr, 0, 0xc47b7639};
 
 /* down, y: 1 x 12582912 elements */
 __global__ void __launch_bounds__(256) sum_add_y(
@@ -65,52 +61,48 @@ __global__ void __launch_bounds__(256) sum_add_y(
     const tcc_bf16 *__restrict__ b2,
     tcc_bf16 *__restrict__ y) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 4096;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 4096;
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            float down_2[8];
-            tcc_unpack(tcc_load<8>(&down[column]), down_2);
-            float down_3[8];
-            tcc_unpack(tcc_load<8>(&down[column + 12582912]), down_3);
-            float down_4[8];
-            tcc_unpack(tcc_load<8>(&down[column + 25165824]), down_4);
-            float down_5[8];
-            tcc_unpack(tcc_load<8>(&down[column + 37748736]), down_5);
-            float down_6[8];
-            tcc_unpack(tcc_load<8>(&down[column + 50331648]), down_6);
-            float down_7[8];
-            tcc_unpack(tcc_load<8>(&down[column + 62914560]), down_7);
-            float down_8[8];
-            tcc_unpack(tcc_load<8>(&down[column + 75497472]), down_8);
-            float down_9[8];
-            tcc_unpack(tcc_load<8>(&down[column + 88080384]), down_9);
-            float b2_2[8];
-            tcc_unpack(tcc_load<8>(&b2[column % 12288]), b2_2);
-            float y_out[8];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        float down_2[8];
+        tcc_unpack(tcc_fetch<8>(&down[column]), down_2);
+        float down_3[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 12582912]), down_3);
+        float down_4[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 25165824]), down_4);
+        float down_5[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 37748736]), down_5);
+        float down_6[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 50331648]), down_6);
+        float down_7[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 62914560]), down_7);
+        float down_8[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 75497472]), down_8);
+        float down_9[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 88080384]), down_9);
+        float b2_2[8];
+        tcc_unpack(tcc_fetch<8>(&b2[column % 12288]), b2_2);
+        float y_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const auto down_10 = tcc_sum<float>().add(down_2[lane]);
-                const auto down_11 = down_10.add(down_3[lane]);
-                const auto down_12 = down_11.add(down_4[lane]);
-                const auto down_13 = down_12.add(down_5[lane]);
-                const auto down_14 = down_13.add(down_6[lane]);
-                const auto down_15 = down_14.add(down_7[lane]);
-                const auto down_16 = down_15.add(down_8[lane]);
-                const auto down_17 = down_16.add(down_9[lane]);
-                const float down_18 = down_17.first();
-                const float y_2 = down_18 + b2_2[lane];
-                y_out[lane] = y_2;
-            }
-            tcc_store(&y[column], tcc_repack<tcc_bf16>(y_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const auto down_10 = tcc_sum<float>().add(down_2[lane]);
+            const auto down_11 = down_10.add(down_3[lane]);
+            const auto down_12 = down_11.add(down_4[lane]);
+            const auto down_13 = down_12.add(down_5[lane]);
+            const auto down_14 = down_13.add(down_6[lane]);
+            const auto down_15 = down_14.add(down_7[lane]);
+            const auto down_16 = down_15.add(down_8[lane]);
+            const auto down_17 = down_16.add(down_9[lane]);
+            const float down_18 = down_17.first();
+            const float y_2 = down_18 + b2_2[lane];
+            y_out[lane] = y_2;
         }
+        tcc_store(&y[column], tcc_repack<tcc_bf16>(y_out));
     }
 }
 const tcc_kernel sum_add_y_launch = {
-    TCC_KERNEL(sum_add_y), 3072, 256, 0, 2, 1, 0, nullptr, 0, 0x539ac2b3};
+    TCC_KERNEL(sum_add_y), 3072, 256, 0, 2, 1, 0, nullptr, 0, 0xa0b0619b};
 
 } // namespace kernels
 

@@ -12,7 +12,7 @@ namespace kernels {
 
 /* y, db, dw, dx: 32768 x 4096 elements */
 __global__ void __launch_bounds__(512) welford_sum_div_dx(
-    const tcc_bf16 *__restrict__ x_2,
+    const tcc_bf16 *__restrict__ x,
     const tcc_bf16 *__restrict__ dy,
     const tcc_bf16 *__restrict__ w,
     tcc_bf16 *__restrict__ dx,
@@ -20,8 +20,8 @@ __global__ void __launch_bounds__(512) welford_sum_div_dx(
     [[maybe_unused]] const unsigned across = threadIdx.x;
     tcc_sum<float> y_total[1][8];
     tcc_sum<float> y_total_2[1][8];
-    for (unsigned first_row = (unsigned)blockIdx.x * 1; first_row < 32768; first_row += 264) {
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    for (unsigned first_row = blockIdx.x; first_row < 32768; first_row += 264) {
+        [[maybe_unused]] const unsigned row = first_row;
         tcc_welford y_total_3;
         tcc_sum<float> y_total_4;
         tcc_sum<float> y_total_5;
@@ -30,19 +30,19 @@ __global__ void __launch_bounds__(512) welford_sum_div_dx(
         {
             [[maybe_unused]] const unsigned step = 0;
             [[maybe_unused]] const unsigned column = across * 8;
-            x_row.keep(step, tcc_load<8>(&x_2[row * 4096 + column]));
-            dy_row.keep(step, tcc_load<8>(&dy[row * 4096 + column]));
+            x_row.keep(step, tcc_fetch<8>(&x[row * 4096 + column]));
+            dy_row.keep(step, tcc_fetch<8>(&dy[row * 4096 + column]));
         }
         {
             [[maybe_unused]] const unsigned step = 0;
             [[maybe_unused]] const unsigned column = across * 8;
-            float x_3[8];
-            tcc_unpack(x_row.at(step), x_3);
+            float x_2[8];
+            tcc_unpack(x_row.at(step), x_2);
             float dy_2[8];
             tcc_unpack(dy_row.at(step), dy_2);
 #pragma unroll
             for (unsigned lane = 0; lane < 8; lane++) {
-                y_total_3 = y_total_3.add(x_3[lane]);
+                y_total_3 = y_total_3.add(x_2[lane]);
                 y_total[step][lane] = y_total[step][lane].add(dy_2[lane]);
             }
         }
@@ -55,15 +55,15 @@ __global__ void __launch_bounds__(512) welford_sum_div_dx(
         {
             [[maybe_unused]] const unsigned step = 0;
             [[maybe_unused]] const unsigned column = across * 8;
-            float x_4[8];
-            tcc_unpack(x_row.at(step), x_4);
+            float x_3[8];
+            tcc_unpack(x_row.at(step), x_3);
             float dy_3[8];
             tcc_unpack(dy_row.at(step), dy_3);
             float w_2[8];
-            tcc_unpack(tcc_load<8>(&w[column]), w_2);
+            tcc_unpack(tcc_fetch<8>(&w[column]), w_2);
 #pragma unroll
             for (unsigned lane = 0; lane < 8; lane++) {
-                const float y_6 = x_4[lane] - y;
+                const float y_6 = x_3[lane] - y;
                 const float y_7 = __fmul_rn(y_6, y_5);
                 const float y_8 = __fmul_rn(dy_3[lane], y_7);
                 const float y_9 = __fmul_rn(dy_3[lane], w_2[lane]);
@@ -89,16 +89,16 @@ __global__ void __launch_bounds__(512) welford_sum_div_dx(
         {
             [[maybe_unused]] const unsigned step = 0;
             [[maybe_unused]] const unsigned column = across * 8;
-            float x_5[8];
-            tcc_unpack(x_row.at(step), x_5);
+            float x_4[8];
+            tcc_unpack(x_row.at(step), x_4);
             float dy_4[8];
             tcc_unpack(dy_row.at(step), dy_4);
             float w_3[8];
-            tcc_unpack(tcc_load<8>(&w[column]), w_3);
+            tcc_unpack(tcc_fetch<8>(&w[column]), w_3);
             float dx_out[8];
 #pragma unroll
             for (unsigned lane = 0; lane < 8; lane++) {
-                const float y_22 = x_5[lane] - y;
+                const float y_22 = x_4[lane] - y;
                 const float y_23 = __fmul_rn(dy_4[lane], w_3[lane]);
                 const float y_24 = __fmul_rn(y_23, y_5);
                 const float y_25 = __fmul_rn(y_22, y_20);
@@ -127,19 +127,19 @@ __global__ void __launch_bounds__(512) welford_sum_div_dx(
         tcc_sum<float> y_column_2;
         for (unsigned down = 0; down < 1; down++)
             y_column_2 = y_column_2.merge(tcc_get_words<TCC_SHARED, tcc_sum<float>>(slot + 4128 + down * 4128, 4128));
-        tcc_put_words<TCC_GLOBAL>(dx_partials + (unsigned)blockIdx.x * 4096 + column, 1081344, y_column);
-        tcc_put_words<TCC_GLOBAL>(dx_partials + 1081344 + (unsigned)blockIdx.x * 4096 + column, 1081344, y_column_2);
+        tcc_put_words<TCC_GLOBAL>(dx_partials + blockIdx.x * 4096 + column, 1081344, y_column);
+        tcc_put_words<TCC_GLOBAL>(dx_partials + 1081344 + blockIdx.x * 4096 + column, 1081344, y_column_2);
     }
 }
 const tcc_kernel welford_sum_div_dx_launch = {
-    TCC_KERNEL(welford_sum_div_dx), 264, 512, 33040, 3, 2, 0, nullptr, 0, 0x8084c58a};
+    TCC_KERNEL(welford_sum_div_dx), 264, 512, 33040, 3, 2, 0, nullptr, 0, 0x07c1fd47};
 
 /* The second stage of y, db, dw, dx: 32768 x 4096 elements */
 __global__ void __launch_bounds__(512) finish_dx(
     const uint32_t *__restrict__ dx_partials,
     tcc_bf16 *__restrict__ db,
     tcc_bf16 *__restrict__ dw) {
-    for (unsigned first = (unsigned)blockIdx.x * 32; first < 4096; first += 4096) {
+    for (unsigned first = blockIdx.x * 32; first < 4096; first += 4096) {
         const unsigned column = first + threadIdx.x % 32;
         const auto y_whole = tcc_reduce_partials<32, 512, tcc_sum<float>>(dx_partials, column, 4096, 264);
         const auto y_whole_2 = tcc_reduce_partials<32, 512, tcc_sum<float>>(dx_partials + 1081344, column, 4096, 264);
@@ -152,7 +152,7 @@ __global__ void __launch_bounds__(512) finish_dx(
     }
 }
 const tcc_kernel finish_dx_launch = {
-    TCC_KERNEL(finish_dx), 128, 512, 8208, 1, 2, 0, nullptr, 0, 0xa316656e};
+    TCC_KERNEL(finish_dx), 128, 512, 8208, 1, 2, 0, nullptr, 0, 0x16871acd};
 
 } // namespace kernels
 

@@ -50,56 +50,54 @@ namespace kernels {
 
 /* h: 1024 x 8192 elements */
 __global__ void __launch_bounds__(256) sum_div_rsqrt_h(
-    const tcc_bf16 *__restrict__ x_2,
+    const tcc_bf16 *__restrict__ x,
     const tcc_bf16 *__restrict__ norm1,
     tcc_bf16 *__restrict__ h) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    {
-        const unsigned first_row = (unsigned)blockIdx.x * 1;
-        [[maybe_unused]] const unsigned row = first_row + 0;
-        tcc_sum<float> h_total;
-        tcc_held_row<tcc_bf16, 8, 4, 256> x_row = {nullptr, {}};
+    const unsigned first_row = blockIdx.x;
+    [[maybe_unused]] const unsigned row = first_row;
+    tcc_sum<float> h_total;
+    tcc_held_row<tcc_bf16, 8, 4, 256> x_row = {nullptr, {}};
 #pragma unroll
-        for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 256 + across) * 8;
-            x_row.keep(step, tcc_load<8>(&x_2[row * 8192 + column]));
+    for (unsigned step = 0; step < 4; step++) {
+        [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
+        x_row.keep(step, tcc_fetch<8>(&x[row * 8192 + column]));
+    }
+#pragma unroll
+    for (unsigned step = 0; step < 4; step++) {
+        [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
+        float x_2[8];
+        tcc_unpack(x_row.at(step), x_2);
+#pragma unroll
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float h_2 = __fmul_rn(x_2[lane], x_2[lane]);
+            h_total = h_total.add(h_2);
         }
+    }
+    h_total = tcc_reduce_row<256, 256>(h_total);
+    const float h_3 = h_total.first();
+    const float h_4 = tcc_div(h_3, 8192.0f);
+    const float h_5 = h_4 + 1e-05f;
+    const float h_6 = rsqrtf(h_5);
 #pragma unroll
-        for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 256 + across) * 8;
-            float x_3[8];
-            tcc_unpack(x_row.at(step), x_3);
+    for (unsigned step = 0; step < 4; step++) {
+        [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
+        float x_3[8];
+        tcc_unpack(x_row.at(step), x_3);
+        float norm1_2[8];
+        tcc_unpack(tcc_fetch<8>(&norm1[column]), norm1_2);
+        float h_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float h_2 = __fmul_rn(x_3[lane], x_3[lane]);
-                h_total = h_total.add(h_2);
-            }
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float h_7 = __fmul_rn(x_3[lane], h_6);
+            const float h_8 = __fmul_rn(h_7, norm1_2[lane]);
+            h_out[lane] = h_8;
         }
-        h_total = tcc_reduce_row<256, 256>(h_total);
-        const float h_3 = h_total.first();
-        const float h_4 = tcc_div(h_3, 8192.0f);
-        const float h_5 = h_4 + 1e-05f;
-        const float h_6 = rsqrtf(h_5);
-#pragma unroll
-        for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 256 + across) * 8;
-            float x_4[8];
-            tcc_unpack(x_row.at(step), x_4);
-            float norm1_2[8];
-            tcc_unpack(tcc_load<8>(&norm1[column]), norm1_2);
-            float h_out[8];
-#pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float h_7 = __fmul_rn(x_4[lane], h_6);
-                const float h_8 = __fmul_rn(h_7, norm1_2[lane]);
-                h_out[lane] = h_8;
-            }
-            tcc_store(&h[row * 8192 + column], tcc_repack<tcc_bf16>(h_out));
-        }
+        tcc_store(&h[row * 8192 + column], tcc_repack<tcc_bf16>(h_out));
     }
 }
 const tcc_kernel sum_div_rsqrt_h_launch = {
-    TCC_KERNEL(sum_div_rsqrt_h), 1024, 256, 48, 2, 1, 0, nullptr, 0, 0xcd023ed2};
+    TCC_KERNEL(sum_div_rsqrt_h), 1024, 256, 48, 2, 1, 0, nullptr, 0, 0xfa1bd00d};
 
 /* q_cos, q_turned, q_minus, q_sin, q_rope: 1 x 8388608 elements */
 __global__ void __launch_bounds__(256) mul_neg_add_q_rope(
@@ -108,41 +106,37 @@ __global__ void __launch_bounds__(256) mul_neg_add_q_rope(
     const tcc_bf16 *__restrict__ sin,
     tcc_bf16 *__restrict__ q_rope) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 4096;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 4096;
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            const bool q_turned = (int32_t)(column % 128 - 64) < 0;
-            const bool q_turned_2 = (int32_t)(column % 128 - 64) >= 0;
-            float q_2[8];
-            tcc_unpack(tcc_load<8>(&q[column]), q_2);
-            float cos_2[8];
-            tcc_unpack(tcc_load<8>(&cos[column / 1048576 * 65536 + column / 1024 % 512 * 128 + column % 128]), cos_2);
-            float q_3[8];
-            tcc_unpack(q_turned ? tcc_load<8>(&q[column + 64]) : tcc_pack<tcc_bf16, 8>(), q_3);
-            float q_4[8];
-            tcc_unpack(q_turned_2 ? tcc_load<8>(&q[column - 64]) : tcc_pack<tcc_bf16, 8>(), q_4);
-            float sin_2[8];
-            tcc_unpack(tcc_load<8>(&sin[column / 1048576 * 65536 + column / 1024 % 512 * 128 + column % 128]), sin_2);
-            float q_rope_out[8];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        const bool q_turned = (int32_t)(column % 128 - 64) < 0;
+        const bool q_turned_2 = (int32_t)(column % 128 - 64) >= 0;
+        float q_2[8];
+        tcc_unpack(tcc_fetch<8>(&q[column]), q_2);
+        float cos_2[8];
+        tcc_unpack(tcc_fetch<8>(&cos[column / 1048576 * 65536 + column / 1024 % 512 * 128 + column % 128]), cos_2);
+        float q_3[8];
+        tcc_unpack(q_turned ? tcc_fetch<8>(&q[column + 64]) : tcc_pack<tcc_bf16, 8>(), q_3);
+        float q_4[8];
+        tcc_unpack(q_turned_2 ? tcc_fetch<8>(&q[column - 64]) : tcc_pack<tcc_bf16, 8>(), q_4);
+        float sin_2[8];
+        tcc_unpack(tcc_fetch<8>(&sin[column / 1048576 * 65536 + column / 1024 % 512 * 128 + column % 128]), sin_2);
+        float q_rope_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float q_cos = __fmul_rn(q_2[lane], cos_2[lane]);
-                const float q_minus = tcc_neg(q_3[lane]);
-                const float q_turned_3 = q_turned_2 ? q_4[lane] : q_minus;
-                const float q_sin = __fmul_rn(q_turned_3, sin_2[lane]);
-                const float q_rope_2 = q_cos + q_sin;
-                q_rope_out[lane] = q_rope_2;
-            }
-            tcc_store(&q_rope[column], tcc_repack<tcc_bf16>(q_rope_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float q_cos = __fmul_rn(q_2[lane], cos_2[lane]);
+            const float q_minus = tcc_neg(q_3[lane]);
+            const float q_turned_3 = q_turned_2 ? q_4[lane] : q_minus;
+            const float q_sin = __fmul_rn(q_turned_3, sin_2[lane]);
+            const float q_rope_2 = q_cos + q_sin;
+            q_rope_out[lane] = q_rope_2;
         }
+        tcc_store(&q_rope[column], tcc_repack<tcc_bf16>(q_rope_out));
     }
 }
 const tcc_kernel mul_neg_add_q_rope_launch = {
-    TCC_KERNEL(mul_neg_add_q_rope), 2048, 256, 0, 3, 1, 0, nullptr, 0, 0xe614e199};
+    TCC_KERNEL(mul_neg_add_q_rope), 2048, 256, 0, 3, 1, 0, nullptr, 0, 0xde037296};
 
 /* k_cos, k_turned, k_minus, k_sin, k_rope: 1 x 1048576 elements */
 __global__ void __launch_bounds__(256) mul_neg_add_k_rope(
@@ -151,41 +145,37 @@ __global__ void __launch_bounds__(256) mul_neg_add_k_rope(
     const tcc_bf16 *__restrict__ sin,
     tcc_bf16 *__restrict__ k_rope) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 2048;
+    const unsigned first_column = blockIdx.x * 2048;
     {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
-        {
-            [[maybe_unused]] const unsigned step = 0;
-            [[maybe_unused]] const unsigned column = first_column + across * 8;
-            const bool k_turned = (int32_t)(column % 128 - 64) < 0;
-            const bool k_turned_2 = (int32_t)(column % 128 - 64) >= 0;
-            float k_2[8];
-            tcc_unpack(tcc_load<8>(&k[column]), k_2);
-            float cos_2[8];
-            tcc_unpack(tcc_load<8>(&cos[column / 131072 * 65536 + column % 65536]), cos_2);
-            float k_3[8];
-            tcc_unpack(k_turned ? tcc_load<8>(&k[column + 64]) : tcc_pack<tcc_bf16, 8>(), k_3);
-            float k_4[8];
-            tcc_unpack(k_turned_2 ? tcc_load<8>(&k[column - 64]) : tcc_pack<tcc_bf16, 8>(), k_4);
-            float sin_2[8];
-            tcc_unpack(tcc_load<8>(&sin[column / 131072 * 65536 + column % 65536]), sin_2);
-            float k_rope_out[8];
+        [[maybe_unused]] const unsigned step = 0;
+        [[maybe_unused]] const unsigned column = first_column + across * 8;
+        const bool k_turned = (int32_t)(column % 128 - 64) < 0;
+        const bool k_turned_2 = (int32_t)(column % 128 - 64) >= 0;
+        float k_2[8];
+        tcc_unpack(tcc_fetch<8>(&k[column]), k_2);
+        float cos_2[8];
+        tcc_unpack(tcc_fetch<8>(&cos[column / 131072 * 65536 + column % 65536]), cos_2);
+        float k_3[8];
+        tcc_unpack(k_turned ? tcc_fetch<8>(&k[column + 64]) : tcc_pack<tcc_bf16, 8>(), k_3);
+        float k_4[8];
+        tcc_unpack(k_turned_2 ? tcc_fetch<8>(&k[column - 64]) : tcc_pack<tcc_bf16, 8>(), k_4);
+        float sin_2[8];
+        tcc_unpack(tcc_fetch<8>(&sin[column / 131072 * 65536 + column % 65536]), sin_2);
+        float k_rope_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float k_cos = __fmul_rn(k_2[lane], cos_2[lane]);
-                const float k_minus = tcc_neg(k_3[lane]);
-                const float k_turned_3 = k_turned_2 ? k_4[lane] : k_minus;
-                const float k_sin = __fmul_rn(k_turned_3, sin_2[lane]);
-                const float k_rope_2 = k_cos + k_sin;
-                k_rope_out[lane] = k_rope_2;
-            }
-            tcc_store(&k_rope[column], tcc_repack<tcc_bf16>(k_rope_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float k_cos = __fmul_rn(k_2[lane], cos_2[lane]);
+            const float k_minus = tcc_neg(k_3[lane]);
+            const float k_turned_3 = k_turned_2 ? k_4[lane] : k_minus;
+            const float k_sin = __fmul_rn(k_turned_3, sin_2[lane]);
+            const float k_rope_2 = k_cos + k_sin;
+            k_rope_out[lane] = k_rope_2;
         }
+        tcc_store(&k_rope[column], tcc_repack<tcc_bf16>(k_rope_out));
     }
 }
 const tcc_kernel mul_neg_add_k_rope_launch = {
-    TCC_KERNEL(mul_neg_add_k_rope), 512, 256, 0, 3, 1, 0, nullptr, 0, 0x7ca3e8cd};
+    TCC_KERNEL(mul_neg_add_k_rope), 512, 256, 0, 3, 1, 0, nullptr, 0, 0x7a912ce7};
 
 /* attended */
 struct attend_attended_problem {
@@ -234,86 +224,84 @@ const tcc_kernel attend_attended_launch = {
 
 /* o, stream, h2: 1024 x 8192 elements */
 __global__ void __launch_bounds__(256) sum_div_rsqrt_h2(
-    const tcc_bf16 *__restrict__ x_2,
+    const tcc_bf16 *__restrict__ x,
     const tcc_bf16 *__restrict__ o,
     const tcc_bf16 *__restrict__ norm2,
     tcc_bf16 *__restrict__ stream,
     tcc_bf16 *__restrict__ h2) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    {
-        const unsigned first_row = (unsigned)blockIdx.x * 1;
-        [[maybe_unused]] const unsigned row = first_row + 0;
-        tcc_sum<float> h2_total;
-        tcc_held_row<tcc_bf16, 8, 4, 256> stream_row = {nullptr, {}};
+    const unsigned first_row = blockIdx.x;
+    [[maybe_unused]] const unsigned row = first_row;
+    tcc_sum<float> h2_total;
+    tcc_held_row<tcc_bf16, 8, 4, 256> stream_row = {nullptr, {}};
 #pragma unroll
-        for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 256 + across) * 8;
-            float x_3[8];
-            tcc_unpack(tcc_load<8>(&x_2[row * 8192 + column]), x_3);
-            float o_2[8];
-            tcc_unpack(tcc_load<8>(&o[row * 8192 + column]), o_2);
-            float o_3[8];
-            tcc_unpack(tcc_load<8>(&o[row * 8192 + column + 8388608]), o_3);
-            float o_4[8];
-            tcc_unpack(tcc_load<8>(&o[row * 8192 + column + 16777216]), o_4);
-            float o_5[8];
-            tcc_unpack(tcc_load<8>(&o[row * 8192 + column + 25165824]), o_5);
-            float o_6[8];
-            tcc_unpack(tcc_load<8>(&o[row * 8192 + column + 33554432]), o_6);
-            float o_7[8];
-            tcc_unpack(tcc_load<8>(&o[row * 8192 + column + 41943040]), o_7);
-            float o_8[8];
-            tcc_unpack(tcc_load<8>(&o[row * 8192 + column + 50331648]), o_8);
-            float o_9[8];
-            tcc_unpack(tcc_load<8>(&o[row * 8192 + column + 58720256]), o_9);
-            float stream_out[8];
-            float stream_kept[8];
+    for (unsigned step = 0; step < 4; step++) {
+        [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
+        float x_2[8];
+        tcc_unpack(tcc_fetch<8>(&x[row * 8192 + column]), x_2);
+        float o_2[8];
+        tcc_unpack(tcc_fetch<8>(&o[row * 8192 + column]), o_2);
+        float o_3[8];
+        tcc_unpack(tcc_fetch<8>(&o[row * 8192 + column + 8388608]), o_3);
+        float o_4[8];
+        tcc_unpack(tcc_fetch<8>(&o[row * 8192 + column + 16777216]), o_4);
+        float o_5[8];
+        tcc_unpack(tcc_fetch<8>(&o[row * 8192 + column + 25165824]), o_5);
+        float o_6[8];
+        tcc_unpack(tcc_fetch<8>(&o[row * 8192 + column + 33554432]), o_6);
+        float o_7[8];
+        tcc_unpack(tcc_fetch<8>(&o[row * 8192 + column + 41943040]), o_7);
+        float o_8[8];
+        tcc_unpack(tcc_fetch<8>(&o[row * 8192 + column + 50331648]), o_8);
+        float o_9[8];
+        tcc_unpack(tcc_fetch<8>(&o[row * 8192 + column + 58720256]), o_9);
+        float stream_out[8];
+        float stream_kept[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const auto o_10 = tcc_sum<float>().add(o_2[lane]);
-                const auto o_11 = o_10.add(o_3[lane]);
-                const auto o_12 = o_11.add(o_4[lane]);
-                const auto o_13 = o_12.add(o_5[lane]);
-                const auto o_14 = o_13.add(o_6[lane]);
-                const auto o_15 = o_14.add(o_7[lane]);
-                const auto o_16 = o_15.add(o_8[lane]);
-                const auto o_17 = o_16.add(o_9[lane]);
-                const float o_18 = o_17.first();
-                const float stream_2 = x_3[lane] + o_18;
-                const float stream_3 = tcc_round<tcc_bf16>(stream_2);
-                const float h2_2 = __fmul_rn(stream_3, stream_3);
-                h2_total = h2_total.add(h2_2);
-                stream_out[lane] = stream_2;
-                stream_kept[lane] = stream_3;
-            }
-            stream_row.keep(step, tcc_repack<tcc_bf16>(stream_kept));
-            tcc_store(&stream[row * 8192 + column], tcc_repack<tcc_bf16>(stream_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const auto o_10 = tcc_sum<float>().add(o_2[lane]);
+            const auto o_11 = o_10.add(o_3[lane]);
+            const auto o_12 = o_11.add(o_4[lane]);
+            const auto o_13 = o_12.add(o_5[lane]);
+            const auto o_14 = o_13.add(o_6[lane]);
+            const auto o_15 = o_14.add(o_7[lane]);
+            const auto o_16 = o_15.add(o_8[lane]);
+            const auto o_17 = o_16.add(o_9[lane]);
+            const float o_18 = o_17.first();
+            const float stream_2 = x_2[lane] + o_18;
+            const float stream_3 = tcc_round<tcc_bf16>(stream_2);
+            const float h2_2 = __fmul_rn(stream_3, stream_3);
+            h2_total = h2_total.add(h2_2);
+            stream_out[lane] = stream_2;
+            stream_kept[lane] = stream_3;
         }
-        h2_total = tcc_reduce_row<256, 256>(h2_total);
-        const float h2_3 = h2_total.first();
-        const float h2_4 = tcc_div(h2_3, 8192.0f);
-        const float h2_5 = h2_4 + 1e-05f;
-        const float h2_6 = rsqrtf(h2_5);
+        stream_row.keep(step, tcc_repack<tcc_bf16>(stream_kept));
+        tcc_store(&stream[row * 8192 + column], tcc_repack<tcc_bf16>(stream_out));
+    }
+    h2_total = tcc_reduce_row<256, 256>(h2_total);
+    const float h2_3 = h2_total.first();
+    const float h2_4 = tcc_div(h2_3, 8192.0f);
+    const float h2_5 = h2_4 + 1e-05f;
+    const float h2_6 = rsqrtf(h2_5);
 #pragma unroll
-        for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 256 + across) * 8;
-            float stream_4[8];
-            tcc_unpack(stream_row.at(step), stream_4);
-            float norm2_2[8];
-            tcc_unpack(tcc_load<8>(&norm2[column]), norm2_2);
-            float h2_out[8];
+    for (unsigned step = 0; step < 4; step++) {
+        [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
+        float stream_4[8];
+        tcc_unpack(stream_row.at(step), stream_4);
+        float norm2_2[8];
+        tcc_unpack(tcc_fetch<8>(&norm2[column]), norm2_2);
+        float h2_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float h2_7 = __fmul_rn(stream_4[lane], h2_6);
-                const float h2_8 = __fmul_rn(h2_7, norm2_2[lane]);
-                h2_out[lane] = h2_8;
-            }
-            tcc_store(&h2[row * 8192 + column], tcc_repack<tcc_bf16>(h2_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float h2_7 = __fmul_rn(stream_4[lane], h2_6);
+            const float h2_8 = __fmul_rn(h2_7, norm2_2[lane]);
+            h2_out[lane] = h2_8;
         }
+        tcc_store(&h2[row * 8192 + column], tcc_repack<tcc_bf16>(h2_out));
     }
 }
 const tcc_kernel sum_div_rsqrt_h2_launch = {
-    TCC_KERNEL(sum_div_rsqrt_h2), 1024, 256, 48, 3, 2, 0, nullptr, 0, 0x7267267a};
+    TCC_KERNEL(sum_div_rsqrt_h2), 1024, 256, 48, 3, 2, 0, nullptr, 0, 0xf2832547};
 
 /* act, mix: 1 x 29360128 elements */
 __global__ void __launch_bounds__(256) silu_mul_mix(
@@ -321,30 +309,26 @@ __global__ void __launch_bounds__(256) silu_mul_mix(
     const tcc_bf16 *__restrict__ up,
     tcc_bf16 *__restrict__ mix) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 4096;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 4096;
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            float gate_2[8];
-            tcc_unpack(tcc_load<8>(&gate[column]), gate_2);
-            float up_2[8];
-            tcc_unpack(tcc_load<8>(&up[column]), up_2);
-            float mix_out[8];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        float gate_2[8];
+        tcc_unpack(tcc_fetch<8>(&gate[column]), gate_2);
+        float up_2[8];
+        tcc_unpack(tcc_fetch<8>(&up[column]), up_2);
+        float mix_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float act = tcc_silu(gate_2[lane]);
-                const float mix_2 = __fmul_rn(act, up_2[lane]);
-                mix_out[lane] = mix_2;
-            }
-            tcc_store(&mix[column], tcc_repack<tcc_bf16>(mix_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float act = tcc_silu(gate_2[lane]);
+            const float mix_2 = __fmul_rn(act, up_2[lane]);
+            mix_out[lane] = mix_2;
         }
+        tcc_store(&mix[column], tcc_repack<tcc_bf16>(mix_out));
     }
 }
 const tcc_kernel silu_mul_mix_launch = {
-    TCC_KERNEL(silu_mul_mix), 7168, 256, 0, 2, 1, 0, nullptr, 0, 0x1d9db695};
+    TCC_KERNEL(silu_mul_mix), 7168, 256, 0, 2, 1, 0, nullptr, 0, 0xa3fb4514};
 
 /* down, y: 1 x 8388608 elements */
 __global__ void __launch_bounds__(256) sum_add_y(
@@ -352,52 +336,48 @@ __global__ void __launch_bounds__(256) sum_add_y(
     const tcc_bf16 *__restrict__ down,
     tcc_bf16 *__restrict__ y) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 4096;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 4096;
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            float stream_2[8];
-            tcc_unpack(tcc_load<8>(&stream[column]), stream_2);
-            float down_2[8];
-            tcc_unpack(tcc_load<8>(&down[column]), down_2);
-            float down_3[8];
-            tcc_unpack(tcc_load<8>(&down[column + 8388608]), down_3);
-            float down_4[8];
-            tcc_unpack(tcc_load<8>(&down[column + 16777216]), down_4);
-            float down_5[8];
-            tcc_unpack(tcc_load<8>(&down[column + 25165824]), down_5);
-            float down_6[8];
-            tcc_unpack(tcc_load<8>(&down[column + 33554432]), down_6);
-            float down_7[8];
-            tcc_unpack(tcc_load<8>(&down[column + 41943040]), down_7);
-            float down_8[8];
-            tcc_unpack(tcc_load<8>(&down[column + 50331648]), down_8);
-            float down_9[8];
-            tcc_unpack(tcc_load<8>(&down[column + 58720256]), down_9);
-            float y_out[8];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        float stream_2[8];
+        tcc_unpack(tcc_fetch<8>(&stream[column]), stream_2);
+        float down_2[8];
+        tcc_unpack(tcc_fetch<8>(&down[column]), down_2);
+        float down_3[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 8388608]), down_3);
+        float down_4[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 16777216]), down_4);
+        float down_5[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 25165824]), down_5);
+        float down_6[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 33554432]), down_6);
+        float down_7[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 41943040]), down_7);
+        float down_8[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 50331648]), down_8);
+        float down_9[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 58720256]), down_9);
+        float y_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const auto down_10 = tcc_sum<float>().add(down_2[lane]);
-                const auto down_11 = down_10.add(down_3[lane]);
-                const auto down_12 = down_11.add(down_4[lane]);
-                const auto down_13 = down_12.add(down_5[lane]);
-                const auto down_14 = down_13.add(down_6[lane]);
-                const auto down_15 = down_14.add(down_7[lane]);
-                const auto down_16 = down_15.add(down_8[lane]);
-                const auto down_17 = down_16.add(down_9[lane]);
-                const float down_18 = down_17.first();
-                const float y_2 = stream_2[lane] + down_18;
-                y_out[lane] = y_2;
-            }
-            tcc_store(&y[column], tcc_repack<tcc_bf16>(y_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const auto down_10 = tcc_sum<float>().add(down_2[lane]);
+            const auto down_11 = down_10.add(down_3[lane]);
+            const auto down_12 = down_11.add(down_4[lane]);
+            const auto down_13 = down_12.add(down_5[lane]);
+            const auto down_14 = down_13.add(down_6[lane]);
+            const auto down_15 = down_14.add(down_7[lane]);
+            const auto down_16 = down_15.add(down_8[lane]);
+            const auto down_17 = down_16.add(down_9[lane]);
+            const float down_18 = down_17.first();
+            const float y_2 = stream_2[lane] + down_18;
+            y_out[lane] = y_2;
         }
+        tcc_store(&y[column], tcc_repack<tcc_bf16>(y_out));
     }
 }
 const tcc_kernel sum_add_y_launch = {
-    TCC_KERNEL(sum_add_y), 2048, 256, 0, 2, 1, 0, nullptr, 0, 0xdc3d4761};
+    TCC_KERNEL(sum_add_y), 2048, 256, 0, 2, 1, 0, nullptr, 0, 0xc3448c08};
 
 } // namespace kernels
 

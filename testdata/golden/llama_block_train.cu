@@ -115,112 +115,102 @@ namespace kernels {
 
 /* h: 4096 x 4096 elements */
 __global__ void __launch_bounds__(256) sum_div_rsqrt_h(
-    const tcc_bf16 *__restrict__ x_2,
+    const tcc_bf16 *__restrict__ x,
     const tcc_bf16 *__restrict__ norm1,
     tcc_bf16 *__restrict__ h,
     float *__restrict__ h_2) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 128;
-    {
-        const unsigned first_row = (unsigned)blockIdx.x * 2;
-        [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 128;
-        tcc_sum<float> h_total;
-        tcc_held_row<tcc_bf16, 8, 4, 256> x_row = {nullptr, {}};
+    const unsigned first_row = blockIdx.x * 2;
+    [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 128;
+    tcc_sum<float> h_total;
+    tcc_held_row<tcc_bf16, 8, 4, 256> x_row = {nullptr, {}};
 #pragma unroll
-        for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 128 + across) * 8;
-            x_row.keep(step, tcc_load<8>(&x_2[row * 4096 + column]));
+    for (unsigned step = 0; step < 4; step++) {
+        [[maybe_unused]] const unsigned column = (step * 128 + across) * 8;
+        x_row.keep(step, tcc_fetch<8>(&x[row * 4096 + column]));
+    }
+#pragma unroll
+    for (unsigned step = 0; step < 4; step++) {
+        [[maybe_unused]] const unsigned column = (step * 128 + across) * 8;
+        float x_2[8];
+        tcc_unpack(x_row.at(step), x_2);
+#pragma unroll
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float h_3 = __fmul_rn(x_2[lane], x_2[lane]);
+            h_total = h_total.add(h_3);
         }
+    }
+    h_total = tcc_reduce_row<128, 256>(h_total);
+    const float h_4 = h_total.first();
+    const float h_5 = tcc_div(h_4, 4096.0f);
+    const float h_6 = h_5 + 1e-05f;
+    const float h_7 = rsqrtf(h_6);
 #pragma unroll
-        for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 128 + across) * 8;
-            float x_3[8];
-            tcc_unpack(x_row.at(step), x_3);
+    for (unsigned step = 0; step < 4; step++) {
+        [[maybe_unused]] const unsigned column = (step * 128 + across) * 8;
+        float x_3[8];
+        tcc_unpack(x_row.at(step), x_3);
+        float norm1_2[8];
+        tcc_unpack(tcc_fetch<8>(&norm1[column]), norm1_2);
+        float h_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float h_3 = __fmul_rn(x_3[lane], x_3[lane]);
-                h_total = h_total.add(h_3);
-            }
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float h_8 = __fmul_rn(x_3[lane], h_7);
+            const float h_9 = __fmul_rn(h_8, norm1_2[lane]);
+            h_out[lane] = h_9;
         }
-        h_total = tcc_reduce_row<128, 256>(h_total);
-        const float h_4 = h_total.first();
-        const float h_5 = tcc_div(h_4, 4096.0f);
-        const float h_6 = h_5 + 1e-05f;
-        const float h_7 = rsqrtf(h_6);
-#pragma unroll
-        for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 128 + across) * 8;
-            float x_4[8];
-            tcc_unpack(x_row.at(step), x_4);
-            float norm1_2[8];
-            tcc_unpack(tcc_load<8>(&norm1[column]), norm1_2);
-            float h_out[8];
-#pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float h_8 = __fmul_rn(x_4[lane], h_7);
-                const float h_9 = __fmul_rn(h_8, norm1_2[lane]);
-                h_out[lane] = h_9;
-            }
-            tcc_store(&h[row * 4096 + column], tcc_repack<tcc_bf16>(h_out));
-        }
-        if (across == 0) {
-            tcc_put(&h_2[row], h_4);
-        }
+        tcc_store(&h[row * 4096 + column], tcc_repack<tcc_bf16>(h_out));
+    }
+    if (across == 0) {
+        tcc_put(&h_2[row], h_4);
     }
 }
 const tcc_kernel sum_div_rsqrt_h_launch = {
-    TCC_KERNEL(sum_div_rsqrt_h), 2048, 256, 48, 2, 2, 0, nullptr, 0, 0x448b0e1e};
+    TCC_KERNEL(sum_div_rsqrt_h), 2048, 256, 48, 2, 2, 0, nullptr, 0, 0xe912d04a};
 
 /* wq: 1 x 4194304 elements */
 __global__ void __launch_bounds__(256) copy_wq(
     const tcc_bf16 *__restrict__ wq,
     tcc_bf16 *__restrict__ wq_2) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 2048;
+    const unsigned first_column = blockIdx.x * 2048;
     {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
-        {
-            [[maybe_unused]] const unsigned step = 0;
-            [[maybe_unused]] const unsigned column = first_column + across * 8;
-            float wq_3[8];
-            tcc_unpack(tcc_load<8>(&wq[column]), wq_3);
-            float wq_out[8];
+        [[maybe_unused]] const unsigned step = 0;
+        [[maybe_unused]] const unsigned column = first_column + across * 8;
+        float wq_3[8];
+        tcc_unpack(tcc_fetch<8>(&wq[column]), wq_3);
+        float wq_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                wq_out[lane] = wq_3[lane];
-            }
-            tcc_store(&wq_2[column / 2048 % 1024 * 4096 + column / 2097152 * 2048 + column % 2048], tcc_repack<tcc_bf16>(wq_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            wq_out[lane] = wq_3[lane];
         }
+        tcc_store(&wq_2[column / 2048 % 1024 * 4096 + column / 2097152 * 2048 + column % 2048], tcc_repack<tcc_bf16>(wq_out));
     }
 }
 const tcc_kernel copy_wq_launch = {
-    TCC_KERNEL(copy_wq), 2048, 256, 0, 1, 1, 0, nullptr, 0, 0xbf56a519};
+    TCC_KERNEL(copy_wq), 2048, 256, 0, 1, 1, 0, nullptr, 0, 0x850d8297};
 
 /* wk: 1 x 1048576 elements */
 __global__ void __launch_bounds__(256) copy_wk(
     const tcc_bf16 *__restrict__ wk,
     tcc_bf16 *__restrict__ wk_2) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 2048;
+    const unsigned first_column = blockIdx.x * 2048;
     {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
-        {
-            [[maybe_unused]] const unsigned step = 0;
-            [[maybe_unused]] const unsigned column = first_column + across * 8;
-            float wk_3[8];
-            tcc_unpack(tcc_load<8>(&wk[column]), wk_3);
-            float wk_out[8];
+        [[maybe_unused]] const unsigned step = 0;
+        [[maybe_unused]] const unsigned column = first_column + across * 8;
+        float wk_3[8];
+        tcc_unpack(tcc_fetch<8>(&wk[column]), wk_3);
+        float wk_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                wk_out[lane] = wk_3[lane];
-            }
-            tcc_store(&wk_2[column / 2048 % 256 * 4096 + column / 524288 * 2048 + column % 2048], tcc_repack<tcc_bf16>(wk_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            wk_out[lane] = wk_3[lane];
         }
+        tcc_store(&wk_2[column / 2048 % 256 * 4096 + column / 524288 * 2048 + column % 2048], tcc_repack<tcc_bf16>(wk_out));
     }
 }
 const tcc_kernel copy_wk_launch = {
-    TCC_KERNEL(copy_wk), 512, 256, 0, 1, 1, 0, nullptr, 0, 0x871460a3};
+    TCC_KERNEL(copy_wk), 512, 256, 0, 1, 1, 0, nullptr, 0, 0xc37cfbc8};
 
 /* q_cos, q_turned, q_minus, q_sin, q_rope: 1 x 16777216 elements */
 __global__ void __launch_bounds__(256) mul_neg_add_q_rope(
@@ -229,41 +219,37 @@ __global__ void __launch_bounds__(256) mul_neg_add_q_rope(
     const tcc_bf16 *__restrict__ sin,
     tcc_bf16 *__restrict__ q_rope) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 4096;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 4096;
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            const bool q_turned = (int32_t)(column % 128 - 64) < 0;
-            const bool q_turned_2 = (int32_t)(column % 128 - 64) >= 0;
-            float q_2[8];
-            tcc_unpack(tcc_load<8>(&q[column]), q_2);
-            float cos_2[8];
-            tcc_unpack(tcc_load<8>(&cos[column / 4194304 * 262144 + column / 1024 % 2048 * 128 + column % 128]), cos_2);
-            float q_3[8];
-            tcc_unpack(q_turned ? tcc_load<8>(&q[column + 64]) : tcc_pack<tcc_bf16, 8>(), q_3);
-            float q_4[8];
-            tcc_unpack(q_turned_2 ? tcc_load<8>(&q[column - 64]) : tcc_pack<tcc_bf16, 8>(), q_4);
-            float sin_2[8];
-            tcc_unpack(tcc_load<8>(&sin[column / 4194304 * 262144 + column / 1024 % 2048 * 128 + column % 128]), sin_2);
-            float q_rope_out[8];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        const bool q_turned = (int32_t)(column % 128 - 64) < 0;
+        const bool q_turned_2 = (int32_t)(column % 128 - 64) >= 0;
+        float q_2[8];
+        tcc_unpack(tcc_fetch<8>(&q[column]), q_2);
+        float cos_2[8];
+        tcc_unpack(tcc_fetch<8>(&cos[column / 4194304 * 262144 + column / 1024 % 2048 * 128 + column % 128]), cos_2);
+        float q_3[8];
+        tcc_unpack(q_turned ? tcc_fetch<8>(&q[column + 64]) : tcc_pack<tcc_bf16, 8>(), q_3);
+        float q_4[8];
+        tcc_unpack(q_turned_2 ? tcc_fetch<8>(&q[column - 64]) : tcc_pack<tcc_bf16, 8>(), q_4);
+        float sin_2[8];
+        tcc_unpack(tcc_fetch<8>(&sin[column / 4194304 * 262144 + column / 1024 % 2048 * 128 + column % 128]), sin_2);
+        float q_rope_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float q_cos = __fmul_rn(q_2[lane], cos_2[lane]);
-                const float q_minus = tcc_neg(q_3[lane]);
-                const float q_turned_3 = q_turned_2 ? q_4[lane] : q_minus;
-                const float q_sin = __fmul_rn(q_turned_3, sin_2[lane]);
-                const float q_rope_2 = q_cos + q_sin;
-                q_rope_out[lane] = q_rope_2;
-            }
-            tcc_store(&q_rope[column], tcc_repack<tcc_bf16>(q_rope_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float q_cos = __fmul_rn(q_2[lane], cos_2[lane]);
+            const float q_minus = tcc_neg(q_3[lane]);
+            const float q_turned_3 = q_turned_2 ? q_4[lane] : q_minus;
+            const float q_sin = __fmul_rn(q_turned_3, sin_2[lane]);
+            const float q_rope_2 = q_cos + q_sin;
+            q_rope_out[lane] = q_rope_2;
         }
+        tcc_store(&q_rope[column], tcc_repack<tcc_bf16>(q_rope_out));
     }
 }
 const tcc_kernel mul_neg_add_q_rope_launch = {
-    TCC_KERNEL(mul_neg_add_q_rope), 4096, 256, 0, 3, 1, 0, nullptr, 0, 0x1edbc6d8};
+    TCC_KERNEL(mul_neg_add_q_rope), 4096, 256, 0, 3, 1, 0, nullptr, 0, 0x446b4eda};
 
 /* k_cos, k_turned, k_minus, k_sin, k_rope: 1 x 4194304 elements */
 __global__ void __launch_bounds__(256) mul_neg_add_k_rope(
@@ -272,41 +258,37 @@ __global__ void __launch_bounds__(256) mul_neg_add_k_rope(
     const tcc_bf16 *__restrict__ sin,
     tcc_bf16 *__restrict__ k_rope) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 2048;
+    const unsigned first_column = blockIdx.x * 2048;
     {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
-        {
-            [[maybe_unused]] const unsigned step = 0;
-            [[maybe_unused]] const unsigned column = first_column + across * 8;
-            const bool k_turned = (int32_t)(column % 128 - 64) < 0;
-            const bool k_turned_2 = (int32_t)(column % 128 - 64) >= 0;
-            float k_2[8];
-            tcc_unpack(tcc_load<8>(&k[column]), k_2);
-            float cos_2[8];
-            tcc_unpack(tcc_load<8>(&cos[column / 1048576 * 262144 + column / 256 % 2048 * 128 + column % 128]), cos_2);
-            float k_3[8];
-            tcc_unpack(k_turned ? tcc_load<8>(&k[column + 64]) : tcc_pack<tcc_bf16, 8>(), k_3);
-            float k_4[8];
-            tcc_unpack(k_turned_2 ? tcc_load<8>(&k[column - 64]) : tcc_pack<tcc_bf16, 8>(), k_4);
-            float sin_2[8];
-            tcc_unpack(tcc_load<8>(&sin[column / 1048576 * 262144 + column / 256 % 2048 * 128 + column % 128]), sin_2);
-            float k_rope_out[8];
+        [[maybe_unused]] const unsigned step = 0;
+        [[maybe_unused]] const unsigned column = first_column + across * 8;
+        const bool k_turned = (int32_t)(column % 128 - 64) < 0;
+        const bool k_turned_2 = (int32_t)(column % 128 - 64) >= 0;
+        float k_2[8];
+        tcc_unpack(tcc_fetch<8>(&k[column]), k_2);
+        float cos_2[8];
+        tcc_unpack(tcc_fetch<8>(&cos[column / 1048576 * 262144 + column / 256 % 2048 * 128 + column % 128]), cos_2);
+        float k_3[8];
+        tcc_unpack(k_turned ? tcc_fetch<8>(&k[column + 64]) : tcc_pack<tcc_bf16, 8>(), k_3);
+        float k_4[8];
+        tcc_unpack(k_turned_2 ? tcc_fetch<8>(&k[column - 64]) : tcc_pack<tcc_bf16, 8>(), k_4);
+        float sin_2[8];
+        tcc_unpack(tcc_fetch<8>(&sin[column / 1048576 * 262144 + column / 256 % 2048 * 128 + column % 128]), sin_2);
+        float k_rope_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float k_cos = __fmul_rn(k_2[lane], cos_2[lane]);
-                const float k_minus = tcc_neg(k_3[lane]);
-                const float k_turned_3 = k_turned_2 ? k_4[lane] : k_minus;
-                const float k_sin = __fmul_rn(k_turned_3, sin_2[lane]);
-                const float k_rope_2 = k_cos + k_sin;
-                k_rope_out[lane] = k_rope_2;
-            }
-            tcc_store(&k_rope[column], tcc_repack<tcc_bf16>(k_rope_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float k_cos = __fmul_rn(k_2[lane], cos_2[lane]);
+            const float k_minus = tcc_neg(k_3[lane]);
+            const float k_turned_3 = k_turned_2 ? k_4[lane] : k_minus;
+            const float k_sin = __fmul_rn(k_turned_3, sin_2[lane]);
+            const float k_rope_2 = k_cos + k_sin;
+            k_rope_out[lane] = k_rope_2;
         }
+        tcc_store(&k_rope[column], tcc_repack<tcc_bf16>(k_rope_out));
     }
 }
 const tcc_kernel mul_neg_add_k_rope_launch = {
-    TCC_KERNEL(mul_neg_add_k_rope), 2048, 256, 0, 3, 1, 0, nullptr, 0, 0x0a71dca8};
+    TCC_KERNEL(mul_neg_add_k_rope), 2048, 256, 0, 3, 1, 0, nullptr, 0, 0x995ba3c1};
 
 /* attended */
 struct attend_attended_problem {
@@ -360,78 +342,76 @@ const tcc_kernel attend_attended_launch = {
 
 /* o, stream, h2: 4096 x 4096 elements */
 __global__ void __launch_bounds__(256) sum_div_rsqrt_h2(
-    const tcc_bf16 *__restrict__ x_2,
+    const tcc_bf16 *__restrict__ x,
     const tcc_bf16 *__restrict__ o,
     const tcc_bf16 *__restrict__ norm2,
     tcc_bf16 *__restrict__ stream,
     tcc_bf16 *__restrict__ h2,
     float *__restrict__ h2_2) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 128;
-    {
-        const unsigned first_row = (unsigned)blockIdx.x * 2;
-        [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 128;
-        tcc_sum<float> h2_total;
-        tcc_held_row<tcc_bf16, 8, 4, 256> stream_row = {nullptr, {}};
+    const unsigned first_row = blockIdx.x * 2;
+    [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 128;
+    tcc_sum<float> h2_total;
+    tcc_held_row<tcc_bf16, 8, 4, 256> stream_row = {nullptr, {}};
 #pragma unroll
-        for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 128 + across) * 8;
-            float x_3[8];
-            tcc_unpack(tcc_load<8>(&x_2[row * 4096 + column]), x_3);
-            float o_2[8];
-            tcc_unpack(tcc_load<8>(&o[row * 4096 + column]), o_2);
-            float o_3[8];
-            tcc_unpack(tcc_load<8>(&o[row * 4096 + column + 16777216]), o_3);
-            float o_4[8];
-            tcc_unpack(tcc_load<8>(&o[row * 4096 + column + 33554432]), o_4);
-            float o_5[8];
-            tcc_unpack(tcc_load<8>(&o[row * 4096 + column + 50331648]), o_5);
-            float stream_out[8];
-            float stream_kept[8];
+    for (unsigned step = 0; step < 4; step++) {
+        [[maybe_unused]] const unsigned column = (step * 128 + across) * 8;
+        float x_2[8];
+        tcc_unpack(tcc_fetch<8>(&x[row * 4096 + column]), x_2);
+        float o_2[8];
+        tcc_unpack(tcc_fetch<8>(&o[row * 4096 + column]), o_2);
+        float o_3[8];
+        tcc_unpack(tcc_fetch<8>(&o[row * 4096 + column + 16777216]), o_3);
+        float o_4[8];
+        tcc_unpack(tcc_fetch<8>(&o[row * 4096 + column + 33554432]), o_4);
+        float o_5[8];
+        tcc_unpack(tcc_fetch<8>(&o[row * 4096 + column + 50331648]), o_5);
+        float stream_out[8];
+        float stream_kept[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const auto o_6 = tcc_sum<float>().add(o_2[lane]);
-                const auto o_7 = o_6.add(o_3[lane]);
-                const auto o_8 = o_7.add(o_4[lane]);
-                const auto o_9 = o_8.add(o_5[lane]);
-                const float o_10 = o_9.first();
-                const float stream_2 = x_3[lane] + o_10;
-                const float stream_3 = tcc_round<tcc_bf16>(stream_2);
-                const float h2_3 = __fmul_rn(stream_3, stream_3);
-                h2_total = h2_total.add(h2_3);
-                stream_out[lane] = stream_2;
-                stream_kept[lane] = stream_3;
-            }
-            stream_row.keep(step, tcc_repack<tcc_bf16>(stream_kept));
-            tcc_store(&stream[row * 4096 + column], tcc_repack<tcc_bf16>(stream_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const auto o_6 = tcc_sum<float>().add(o_2[lane]);
+            const auto o_7 = o_6.add(o_3[lane]);
+            const auto o_8 = o_7.add(o_4[lane]);
+            const auto o_9 = o_8.add(o_5[lane]);
+            const float o_10 = o_9.first();
+            const float stream_2 = x_2[lane] + o_10;
+            const float stream_3 = tcc_round<tcc_bf16>(stream_2);
+            const float h2_3 = __fmul_rn(stream_3, stream_3);
+            h2_total = h2_total.add(h2_3);
+            stream_out[lane] = stream_2;
+            stream_kept[lane] = stream_3;
         }
-        h2_total = tcc_reduce_row<128, 256>(h2_total);
-        const float h2_4 = h2_total.first();
-        const float h2_5 = tcc_div(h2_4, 4096.0f);
-        const float h2_6 = h2_5 + 1e-05f;
-        const float h2_7 = rsqrtf(h2_6);
+        stream_row.keep(step, tcc_repack<tcc_bf16>(stream_kept));
+        tcc_store(&stream[row * 4096 + column], tcc_repack<tcc_bf16>(stream_out));
+    }
+    h2_total = tcc_reduce_row<128, 256>(h2_total);
+    const float h2_4 = h2_total.first();
+    const float h2_5 = tcc_div(h2_4, 4096.0f);
+    const float h2_6 = h2_5 + 1e-05f;
+    const float h2_7 = rsqrtf(h2_6);
 #pragma unroll
-        for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 128 + across) * 8;
-            float stream_4[8];
-            tcc_unpack(stream_row.at(step), stream_4);
-            float norm2_2[8];
-            tcc_unpack(tcc_load<8>(&norm2[column]), norm2_2);
-            float h2_out[8];
+    for (unsigned step = 0; step < 4; step++) {
+        [[maybe_unused]] const unsigned column = (step * 128 + across) * 8;
+        float stream_4[8];
+        tcc_unpack(stream_row.at(step), stream_4);
+        float norm2_2[8];
+        tcc_unpack(tcc_fetch<8>(&norm2[column]), norm2_2);
+        float h2_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float h2_8 = __fmul_rn(stream_4[lane], h2_7);
-                const float h2_9 = __fmul_rn(h2_8, norm2_2[lane]);
-                h2_out[lane] = h2_9;
-            }
-            tcc_store(&h2[row * 4096 + column], tcc_repack<tcc_bf16>(h2_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float h2_8 = __fmul_rn(stream_4[lane], h2_7);
+            const float h2_9 = __fmul_rn(h2_8, norm2_2[lane]);
+            h2_out[lane] = h2_9;
         }
-        if (across == 0) {
-            tcc_put(&h2_2[row], h2_4);
-        }
+        tcc_store(&h2[row * 4096 + column], tcc_repack<tcc_bf16>(h2_out));
+    }
+    if (across == 0) {
+        tcc_put(&h2_2[row], h2_4);
     }
 }
 const tcc_kernel sum_div_rsqrt_h2_launch = {
-    TCC_KERNEL(sum_div_rsqrt_h2), 2048, 256, 48, 3, 3, 0, nullptr, 0, 0xa721af03};
+    TCC_KERNEL(sum_div_rsqrt_h2), 2048, 256, 48, 3, 3, 0, nullptr, 0, 0x45f77838};
 
 /* act, mix: 1 x 58720256 elements */
 __global__ void __launch_bounds__(256) silu_mul_sigmoid_act(
@@ -442,78 +422,70 @@ __global__ void __launch_bounds__(256) silu_mul_sigmoid_act(
     tcc_bf16 *__restrict__ mix_2,
     tcc_bf16 *__restrict__ act) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 4096;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 4096;
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            float gate_2[8];
-            tcc_unpack(tcc_load<8>(&gate[column]), gate_2);
-            float up_2[8];
-            tcc_unpack(tcc_load<8>(&up[column]), up_2);
-            float down_2[8];
-            tcc_unpack(tcc_load<8>(&down[column]), down_2);
-            float mix_out[8];
-            float mix_out_2[8];
-            float act_out[8];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        float gate_2[8];
+        tcc_unpack(tcc_fetch<8>(&gate[column]), gate_2);
+        float up_2[8];
+        tcc_unpack(tcc_fetch<8>(&up[column]), up_2);
+        float down_2[8];
+        tcc_unpack(tcc_fetch<8>(&down[column]), down_2);
+        float mix_out[8];
+        float mix_out_2[8];
+        float act_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float act_2 = tcc_silu(gate_2[lane]);
-                const float mix_3 = __fmul_rn(act_2, up_2[lane]);
-                const float mix_4 = __fmul_rn(down_2[lane], act_2);
-                const float mix_5 = __fmul_rn(down_2[lane], up_2[lane]);
-                const float act_3 = tcc_sigmoid(gate_2[lane]);
-                const float act_4 = tcc_neg(gate_2[lane]);
-                const float act_5 = tcc_sigmoid(act_4);
-                const float act_6 = __fmul_rn(gate_2[lane], act_5);
-                const float act_7 = 1.0f + act_6;
-                const float act_8 = __fmul_rn(act_3, act_7);
-                const float act_9 = __fmul_rn(mix_5, act_8);
-                mix_out[lane] = mix_3;
-                mix_out_2[lane] = mix_4;
-                act_out[lane] = act_9;
-            }
-            tcc_store(&mix[column], tcc_repack<tcc_bf16>(mix_out));
-            tcc_store(&mix_2[column], tcc_repack<tcc_bf16>(mix_out_2));
-            tcc_store(&act[column], tcc_repack<tcc_bf16>(act_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float act_2 = tcc_silu(gate_2[lane]);
+            const float mix_3 = __fmul_rn(act_2, up_2[lane]);
+            const float mix_4 = __fmul_rn(down_2[lane], act_2);
+            const float mix_5 = __fmul_rn(down_2[lane], up_2[lane]);
+            const float act_3 = tcc_sigmoid(gate_2[lane]);
+            const float act_4 = tcc_neg(gate_2[lane]);
+            const float act_5 = tcc_sigmoid(act_4);
+            const float act_6 = __fmul_rn(gate_2[lane], act_5);
+            const float act_7 = 1.0f + act_6;
+            const float act_8 = __fmul_rn(act_3, act_7);
+            const float act_9 = __fmul_rn(mix_5, act_8);
+            mix_out[lane] = mix_3;
+            mix_out_2[lane] = mix_4;
+            act_out[lane] = act_9;
         }
+        tcc_store(&mix[column], tcc_repack<tcc_bf16>(mix_out));
+        tcc_store(&mix_2[column], tcc_repack<tcc_bf16>(mix_out_2));
+        tcc_store(&act[column], tcc_repack<tcc_bf16>(act_out));
     }
 }
 const tcc_kernel silu_mul_sigmoid_act_launch = {
-    TCC_KERNEL(silu_mul_sigmoid_act), 14336, 256, 0, 3, 3, 0, nullptr, 0, 0xed331cba};
+    TCC_KERNEL(silu_mul_sigmoid_act), 14336, 256, 0, 3, 3, 0, nullptr, 0, 0xf55ecaa3};
 
 /* dw_down: 1 x 7340032 elements */
 __global__ void __launch_bounds__(256) sum_dw_down(
     const tcc_bf16 *__restrict__ dw_down,
     tcc_bf16 *__restrict__ dw_down_2) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 4096;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 4096;
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            float dw_down_3[8];
-            tcc_unpack(tcc_load<8>(&dw_down[column]), dw_down_3);
-            float dw_down_4[8];
-            tcc_unpack(tcc_load<8>(&dw_down[column + 7340032]), dw_down_4);
-            float dw_down_out[8];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        float dw_down_3[8];
+        tcc_unpack(tcc_fetch<8>(&dw_down[column]), dw_down_3);
+        float dw_down_4[8];
+        tcc_unpack(tcc_fetch<8>(&dw_down[column + 7340032]), dw_down_4);
+        float dw_down_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const auto dw_down_5 = tcc_sum<float>().add(dw_down_3[lane]);
-                const auto dw_down_6 = dw_down_5.add(dw_down_4[lane]);
-                const float dw_down_7 = dw_down_6.first();
-                dw_down_out[lane] = dw_down_7;
-            }
-            tcc_store(&dw_down_2[column], tcc_repack<tcc_bf16>(dw_down_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const auto dw_down_5 = tcc_sum<float>().add(dw_down_3[lane]);
+            const auto dw_down_6 = dw_down_5.add(dw_down_4[lane]);
+            const float dw_down_7 = dw_down_6.first();
+            dw_down_out[lane] = dw_down_7;
         }
+        tcc_store(&dw_down_2[column], tcc_repack<tcc_bf16>(dw_down_out));
     }
 }
 const tcc_kernel sum_dw_down_launch = {
-    TCC_KERNEL(sum_dw_down), 1792, 256, 0, 1, 1, 0, nullptr, 0, 0xafedeb6e};
+    TCC_KERNEL(sum_dw_down), 1792, 256, 0, 1, 1, 0, nullptr, 0, 0xf0370126};
 
 /* down, y, gate, h2, dnorm2: 4096 x 4096 elements */
 __global__ void __launch_bounds__(512) sum_div_rsqrt_h2_2(
@@ -528,26 +500,26 @@ __global__ void __launch_bounds__(512) sum_div_rsqrt_h2_2(
     uint32_t *__restrict__ h2_partials) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
     tcc_sum<float> h2_total[1][8];
-    for (unsigned first_row = (unsigned)blockIdx.x * 1; first_row < 4096; first_row += 264) {
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    for (unsigned first_row = blockIdx.x; first_row < 4096; first_row += 264) {
+        [[maybe_unused]] const unsigned row = first_row;
         tcc_sum<float> h2_total_2;
         tcc_held_row<tcc_bf16, 8, 1, 512> stream_row = {nullptr, {}};
         tcc_held_row<tcc_bf16, 8, 1, 512> gate_row = {nullptr, {}};
         tcc_held_row<tcc_bf16, 8, 1, 512> gate_row_2 = {nullptr, {}};
         tcc_held_row<tcc_bf16, 8, 1, 512> gate_row_3 = {nullptr, {}};
         tcc_held_row<tcc_bf16, 8, 1, 512> gate_row_4 = {nullptr, {}};
-        const float h2_3 = tcc_get(&h2[row]);
+        const float h2_3 = tcc_fetch_one(&h2[row]);
         const float h2_4 = tcc_div(h2_3, 4096.0f);
         const float h2_5 = h2_4 + 1e-05f;
         const float h2_6 = rsqrtf(h2_5);
         {
             [[maybe_unused]] const unsigned step = 0;
             [[maybe_unused]] const unsigned column = across * 8;
-            stream_row.keep(step, tcc_load<8>(&stream[row * 4096 + column]));
-            gate_row.keep(step, tcc_load<8>(&gate[row * 4096 + column]));
-            gate_row_2.keep(step, tcc_load<8>(&gate[row * 4096 + column + 16777216]));
-            gate_row_3.keep(step, tcc_load<8>(&gate[row * 4096 + column + 33554432]));
-            gate_row_4.keep(step, tcc_load<8>(&gate[row * 4096 + column + 50331648]));
+            stream_row.keep(step, tcc_fetch<8>(&stream[row * 4096 + column]));
+            gate_row.keep(step, tcc_fetch<8>(&gate[row * 4096 + column]));
+            gate_row_2.keep(step, tcc_fetch<8>(&gate[row * 4096 + column + 16777216]));
+            gate_row_3.keep(step, tcc_fetch<8>(&gate[row * 4096 + column + 33554432]));
+            gate_row_4.keep(step, tcc_fetch<8>(&gate[row * 4096 + column + 50331648]));
         }
         {
             [[maybe_unused]] const unsigned step = 0;
@@ -555,13 +527,13 @@ __global__ void __launch_bounds__(512) sum_div_rsqrt_h2_2(
             float stream_2[8];
             tcc_unpack(stream_row.at(step), stream_2);
             float down_3[8];
-            tcc_unpack(tcc_load<8>(&down_2[row * 4096 + column]), down_3);
+            tcc_unpack(tcc_fetch<8>(&down_2[row * 4096 + column]), down_3);
             float down_4[8];
-            tcc_unpack(tcc_load<8>(&down_2[row * 4096 + column + 16777216]), down_4);
+            tcc_unpack(tcc_fetch<8>(&down_2[row * 4096 + column + 16777216]), down_4);
             float down_5[8];
-            tcc_unpack(tcc_load<8>(&down_2[row * 4096 + column + 33554432]), down_5);
+            tcc_unpack(tcc_fetch<8>(&down_2[row * 4096 + column + 33554432]), down_5);
             float down_6[8];
-            tcc_unpack(tcc_load<8>(&down_2[row * 4096 + column + 50331648]), down_6);
+            tcc_unpack(tcc_fetch<8>(&down_2[row * 4096 + column + 50331648]), down_6);
             float gate_2[8];
             tcc_unpack(gate_row.at(step), gate_2);
             float gate_3[8];
@@ -571,7 +543,7 @@ __global__ void __launch_bounds__(512) sum_div_rsqrt_h2_2(
             float gate_5[8];
             tcc_unpack(gate_row_4.at(step), gate_5);
             float norm2_2[8];
-            tcc_unpack(tcc_load<8>(&norm2[column]), norm2_2);
+            tcc_unpack(tcc_fetch<8>(&norm2[column]), norm2_2);
             float y_out[8];
 #pragma unroll
             for (unsigned lane = 0; lane < 8; lane++) {
@@ -617,9 +589,9 @@ __global__ void __launch_bounds__(512) sum_div_rsqrt_h2_2(
             float gate_14[8];
             tcc_unpack(gate_row_4.at(step), gate_14);
             float norm2_3[8];
-            tcc_unpack(tcc_load<8>(&norm2[column]), norm2_3);
+            tcc_unpack(tcc_fetch<8>(&norm2[column]), norm2_3);
             float dy_2[8];
-            tcc_unpack(tcc_load<8>(&dy[row * 4096 + column]), dy_2);
+            tcc_unpack(tcc_fetch<8>(&dy[row * 4096 + column]), dy_2);
             float h2_out[8];
 #pragma unroll
             for (unsigned lane = 0; lane < 8; lane++) {
@@ -653,17 +625,17 @@ __global__ void __launch_bounds__(512) sum_div_rsqrt_h2_2(
         tcc_sum<float> h2_column;
         for (unsigned down = 0; down < 1; down++)
             h2_column = h2_column.merge(tcc_get_words<TCC_SHARED, tcc_sum<float>>(slot + 0 + down * 4128, 4128));
-        tcc_put_words<TCC_GLOBAL>(h2_partials + (unsigned)blockIdx.x * 4096 + column, 1081344, h2_column);
+        tcc_put_words<TCC_GLOBAL>(h2_partials + blockIdx.x * 4096 + column, 1081344, h2_column);
     }
 }
 const tcc_kernel sum_div_rsqrt_h2_2_launch = {
-    TCC_KERNEL(sum_div_rsqrt_h2_2), 264, 512, 16528, 6, 3, 0, nullptr, 0, 0x5a4dae47};
+    TCC_KERNEL(sum_div_rsqrt_h2_2), 264, 512, 16528, 6, 3, 0, nullptr, 0, 0x3b584cb9};
 
 /* The second stage of down, y, gate, h2, dnorm2: 4096 x 4096 elements */
 __global__ void __launch_bounds__(512) finish_h2(
     const uint32_t *__restrict__ h2_partials,
     tcc_bf16 *__restrict__ dnorm2) {
-    for (unsigned first = (unsigned)blockIdx.x * 32; first < 4096; first += 4096) {
+    for (unsigned first = blockIdx.x * 32; first < 4096; first += 4096) {
         const unsigned column = first + threadIdx.x % 32;
         const auto h2_whole = tcc_reduce_partials<32, 512, tcc_sum<float>>(h2_partials, column, 4096, 264);
         if (threadIdx.x < 32 && column < 4096) {
@@ -673,7 +645,7 @@ __global__ void __launch_bounds__(512) finish_h2(
     }
 }
 const tcc_kernel finish_h2_launch = {
-    TCC_KERNEL(finish_h2), 128, 512, 8208, 1, 1, 0, nullptr, 0, 0xa6159b74};
+    TCC_KERNEL(finish_h2), 128, 512, 8208, 1, 1, 0, nullptr, 0, 0x10f4f0db};
 
 /* dnorm2: 1 x 4096 elements */
 __global__ void __launch_bounds__(256) all_reduce_dnorm2(
@@ -681,28 +653,24 @@ __global__ void __launch_bounds__(256) all_reduce_dnorm2(
     tcc_bf16 *__restrict__ dnorm2_2,
     const tcc_peers peers) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 2048;
+    const unsigned first_column = blockIdx.x * 2048;
     tcc_peers_arrive(peers);
     {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
-        {
-            [[maybe_unused]] const unsigned step = 0;
-            [[maybe_unused]] const unsigned column = first_column + across * 8;
-            float dnorm2_3[8];
-            tcc_unpack(tcc_sum_over_peers<tcc_bf16, 8, 8>(peers, column), dnorm2_3);
-            float dnorm2_out[8];
+        [[maybe_unused]] const unsigned step = 0;
+        [[maybe_unused]] const unsigned column = first_column + across * 8;
+        float dnorm2_3[8];
+        tcc_unpack(tcc_sum_over_peers<tcc_bf16, 8, 8>(peers, column), dnorm2_3);
+        float dnorm2_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                dnorm2_out[lane] = dnorm2_3[lane];
-            }
-            tcc_store(&dnorm2_2[column], tcc_repack<tcc_bf16>(dnorm2_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            dnorm2_out[lane] = dnorm2_3[lane];
         }
+        tcc_store(&dnorm2_2[column], tcc_repack<tcc_bf16>(dnorm2_out));
     }
     tcc_peers_leave(peers);
 }
 const tcc_kernel all_reduce_dnorm2_launch = {
-    TCC_KERNEL(all_reduce_dnorm2), 2, 256, 0, 1, 1, 0, &shapes::group_fsdp_tp, 0, 0x343a8d30};
+    TCC_KERNEL(all_reduce_dnorm2), 2, 256, 0, 1, 1, 0, &shapes::group_fsdp_tp, 0, 0x0ae2ad17};
 
 /* attended: 131072 x 128 elements */
 __global__ void __launch_bounds__(256) mul_sum_attended(
@@ -710,32 +678,30 @@ __global__ void __launch_bounds__(256) mul_sum_attended(
     const tcc_bf16 *__restrict__ attended,
     float *__restrict__ attended_2) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 16;
+    const unsigned first_row = blockIdx.x * 16;
+    [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 16;
+    tcc_sum<float> attended_total;
     {
-        const unsigned first_row = (unsigned)blockIdx.x * 16;
-        [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 16;
-        tcc_sum<float> attended_total;
-        {
-            [[maybe_unused]] const unsigned step = 0;
-            [[maybe_unused]] const unsigned column = across * 8;
-            float o_2[8];
-            tcc_unpack(tcc_load<8>(&o[row * 128 + column]), o_2);
-            float attended_3[8];
-            tcc_unpack(tcc_load<8>(&attended[row * 128 + column]), attended_3);
+        [[maybe_unused]] const unsigned step = 0;
+        [[maybe_unused]] const unsigned column = across * 8;
+        float o_2[8];
+        tcc_unpack(tcc_fetch<8>(&o[row * 128 + column]), o_2);
+        float attended_3[8];
+        tcc_unpack(tcc_fetch<8>(&attended[row * 128 + column]), attended_3);
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float attended_4 = __fmul_rn(o_2[lane], attended_3[lane]);
-                attended_total = attended_total.add(attended_4);
-            }
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float attended_4 = __fmul_rn(o_2[lane], attended_3[lane]);
+            attended_total = attended_total.add(attended_4);
         }
-        attended_total = tcc_reduce_row<16, 256>(attended_total);
-        if (across == 0) {
-            const float attended_5 = attended_total.first();
-            tcc_put(&attended_2[row], attended_5);
-        }
+    }
+    attended_total = tcc_reduce_row<16, 256>(attended_total);
+    if (across == 0) {
+        const float attended_5 = attended_total.first();
+        tcc_put(&attended_2[row], attended_5);
     }
 }
 const tcc_kernel mul_sum_attended_launch = {
-    TCC_KERNEL(mul_sum_attended), 8192, 256, 48, 2, 1, 0, nullptr, 0, 0x8188569a};
+    TCC_KERNEL(mul_sum_attended), 8192, 256, 48, 2, 1, 0, nullptr, 0, 0x48ab1bf3};
 
 /* attended */
 struct attend_dq_attended_problem {
@@ -868,46 +834,42 @@ __global__ void __launch_bounds__(256) mul_neg_add_k_low(
     const tcc_bf16 *__restrict__ sin,
     tcc_bf16 *__restrict__ k_split) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 2048;
+    const unsigned first_column = blockIdx.x * 2048;
     {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
-        {
-            [[maybe_unused]] const unsigned step = 0;
-            [[maybe_unused]] const unsigned column = first_column + across * 8;
-            const bool k_high = (int32_t)(column % 128 - 64) >= 0;
-            const bool k_low = (int32_t)(column % 128 - 64) < 0;
-            float attended_2[8];
-            tcc_unpack(tcc_load<8>(&attended[column]), attended_2);
-            float cos_2[8];
-            tcc_unpack(tcc_load<8>(&cos[column / 1048576 * 262144 + column / 256 % 2048 * 128 + column % 128]), cos_2);
-            float attended_3[8];
-            tcc_unpack(k_high ? tcc_load<8>(&attended[column - 64]) : tcc_pack<tcc_bf16, 8>(), attended_3);
-            float sin_2[8];
-            tcc_unpack(k_high ? tcc_load<8>(&sin[column / 1048576 * 262144 + column / 256 % 2048 * 128 + column % 128 - 64]) : tcc_pack<tcc_bf16, 8>(), sin_2);
-            float attended_4[8];
-            tcc_unpack(k_low ? tcc_load<8>(&attended[column + 64]) : tcc_pack<tcc_bf16, 8>(), attended_4);
-            float sin_3[8];
-            tcc_unpack(k_low ? tcc_load<8>(&sin[column / 1048576 * 262144 + column / 256 % 2048 * 128 + column % 128 + 64]) : tcc_pack<tcc_bf16, 8>(), sin_3);
-            float k_low_out[8];
+        [[maybe_unused]] const unsigned step = 0;
+        [[maybe_unused]] const unsigned column = first_column + across * 8;
+        const bool k_high = (int32_t)(column % 128 - 64) >= 0;
+        const bool k_low = (int32_t)(column % 128 - 64) < 0;
+        float attended_2[8];
+        tcc_unpack(tcc_fetch<8>(&attended[column]), attended_2);
+        float cos_2[8];
+        tcc_unpack(tcc_fetch<8>(&cos[column / 1048576 * 262144 + column / 256 % 2048 * 128 + column % 128]), cos_2);
+        float attended_3[8];
+        tcc_unpack(k_high ? tcc_fetch<8>(&attended[column - 64]) : tcc_pack<tcc_bf16, 8>(), attended_3);
+        float sin_2[8];
+        tcc_unpack(k_high ? tcc_fetch<8>(&sin[column / 1048576 * 262144 + column / 256 % 2048 * 128 + column % 128 - 64]) : tcc_pack<tcc_bf16, 8>(), sin_2);
+        float attended_4[8];
+        tcc_unpack(k_low ? tcc_fetch<8>(&attended[column + 64]) : tcc_pack<tcc_bf16, 8>(), attended_4);
+        float sin_3[8];
+        tcc_unpack(k_low ? tcc_fetch<8>(&sin[column / 1048576 * 262144 + column / 256 % 2048 * 128 + column % 128 + 64]) : tcc_pack<tcc_bf16, 8>(), sin_3);
+        float k_low_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float k_cos = __fmul_rn(attended_2[lane], cos_2[lane]);
-                const float k_sin = __fmul_rn(attended_3[lane], sin_2[lane]);
-                const float k_minus = tcc_neg(k_sin);
-                const float k_high_2 = k_high ? k_minus : 0.0f;
-                const float k_high_3 = k_cos + k_high_2;
-                const float k_sin_2 = __fmul_rn(attended_4[lane], sin_3[lane]);
-                const float k_low_2 = k_low ? k_sin_2 : 0.0f;
-                const float k_low_3 = k_high_3 + k_low_2;
-                k_low_out[lane] = k_low_3;
-            }
-            tcc_store(&k_split[column], tcc_repack<tcc_bf16>(k_low_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float k_cos = __fmul_rn(attended_2[lane], cos_2[lane]);
+            const float k_sin = __fmul_rn(attended_3[lane], sin_2[lane]);
+            const float k_minus = tcc_neg(k_sin);
+            const float k_high_2 = k_high ? k_minus : 0.0f;
+            const float k_high_3 = k_cos + k_high_2;
+            const float k_sin_2 = __fmul_rn(attended_4[lane], sin_3[lane]);
+            const float k_low_2 = k_low ? k_sin_2 : 0.0f;
+            const float k_low_3 = k_high_3 + k_low_2;
+            k_low_out[lane] = k_low_3;
         }
+        tcc_store(&k_split[column], tcc_repack<tcc_bf16>(k_low_out));
     }
 }
 const tcc_kernel mul_neg_add_k_low_launch = {
-    TCC_KERNEL(mul_neg_add_k_low), 2048, 256, 0, 3, 1, 0, nullptr, 0, 0xf20d2eba};
+    TCC_KERNEL(mul_neg_add_k_low), 2048, 256, 0, 3, 1, 0, nullptr, 0, 0x458335ff};
 
 /* q_cos, q_high, q_sin, q_minus, q_low: 1 x 16777216 elements */
 __global__ void __launch_bounds__(256) mul_neg_add_q_low(
@@ -916,78 +878,74 @@ __global__ void __launch_bounds__(256) mul_neg_add_q_low(
     const tcc_bf16 *__restrict__ sin,
     tcc_bf16 *__restrict__ q_split) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 4096;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 4096;
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            const bool q_high = (int32_t)(column % 128 - 64) >= 0;
-            const bool q_low = (int32_t)(column % 128 - 64) < 0;
-            float attended_2[8];
-            tcc_unpack(tcc_load<8>(&attended[column]), attended_2);
-            float cos_2[8];
-            tcc_unpack(tcc_load<8>(&cos[column / 4194304 * 262144 + column / 1024 % 2048 * 128 + column % 128]), cos_2);
-            float attended_3[8];
-            tcc_unpack(q_high ? tcc_load<8>(&attended[column - 64]) : tcc_pack<tcc_bf16, 8>(), attended_3);
-            float sin_2[8];
-            tcc_unpack(q_high ? tcc_load<8>(&sin[column / 4194304 * 262144 + column / 1024 % 2048 * 128 + column % 128 - 64]) : tcc_pack<tcc_bf16, 8>(), sin_2);
-            float attended_4[8];
-            tcc_unpack(q_low ? tcc_load<8>(&attended[column + 64]) : tcc_pack<tcc_bf16, 8>(), attended_4);
-            float sin_3[8];
-            tcc_unpack(q_low ? tcc_load<8>(&sin[column / 4194304 * 262144 + column / 1024 % 2048 * 128 + column % 128 + 64]) : tcc_pack<tcc_bf16, 8>(), sin_3);
-            float q_low_out[8];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        const bool q_high = (int32_t)(column % 128 - 64) >= 0;
+        const bool q_low = (int32_t)(column % 128 - 64) < 0;
+        float attended_2[8];
+        tcc_unpack(tcc_fetch<8>(&attended[column]), attended_2);
+        float cos_2[8];
+        tcc_unpack(tcc_fetch<8>(&cos[column / 4194304 * 262144 + column / 1024 % 2048 * 128 + column % 128]), cos_2);
+        float attended_3[8];
+        tcc_unpack(q_high ? tcc_fetch<8>(&attended[column - 64]) : tcc_pack<tcc_bf16, 8>(), attended_3);
+        float sin_2[8];
+        tcc_unpack(q_high ? tcc_fetch<8>(&sin[column / 4194304 * 262144 + column / 1024 % 2048 * 128 + column % 128 - 64]) : tcc_pack<tcc_bf16, 8>(), sin_2);
+        float attended_4[8];
+        tcc_unpack(q_low ? tcc_fetch<8>(&attended[column + 64]) : tcc_pack<tcc_bf16, 8>(), attended_4);
+        float sin_3[8];
+        tcc_unpack(q_low ? tcc_fetch<8>(&sin[column / 4194304 * 262144 + column / 1024 % 2048 * 128 + column % 128 + 64]) : tcc_pack<tcc_bf16, 8>(), sin_3);
+        float q_low_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float q_cos = __fmul_rn(attended_2[lane], cos_2[lane]);
-                const float q_sin = __fmul_rn(attended_3[lane], sin_2[lane]);
-                const float q_minus = tcc_neg(q_sin);
-                const float q_high_2 = q_high ? q_minus : 0.0f;
-                const float q_high_3 = q_cos + q_high_2;
-                const float q_sin_2 = __fmul_rn(attended_4[lane], sin_3[lane]);
-                const float q_low_2 = q_low ? q_sin_2 : 0.0f;
-                const float q_low_3 = q_high_3 + q_low_2;
-                q_low_out[lane] = q_low_3;
-            }
-            tcc_store(&q_split[column], tcc_repack<tcc_bf16>(q_low_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float q_cos = __fmul_rn(attended_2[lane], cos_2[lane]);
+            const float q_sin = __fmul_rn(attended_3[lane], sin_2[lane]);
+            const float q_minus = tcc_neg(q_sin);
+            const float q_high_2 = q_high ? q_minus : 0.0f;
+            const float q_high_3 = q_cos + q_high_2;
+            const float q_sin_2 = __fmul_rn(attended_4[lane], sin_3[lane]);
+            const float q_low_2 = q_low ? q_sin_2 : 0.0f;
+            const float q_low_3 = q_high_3 + q_low_2;
+            q_low_out[lane] = q_low_3;
         }
+        tcc_store(&q_split[column], tcc_repack<tcc_bf16>(q_low_out));
     }
 }
 const tcc_kernel mul_neg_add_q_low_launch = {
-    TCC_KERNEL(mul_neg_add_q_low), 4096, 256, 0, 3, 1, 0, nullptr, 0, 0x632a92df};
+    TCC_KERNEL(mul_neg_add_q_low), 4096, 256, 0, 3, 1, 0, nullptr, 0, 0xe90fc819};
 
 /* q, h, dnorm1, dx: 4096 x 4096 elements */
 __global__ void __launch_bounds__(512) sum_div_rsqrt_dx(
     const float *__restrict__ h,
     const tcc_bf16 *__restrict__ q,
-    const tcc_bf16 *__restrict__ x_2,
+    const tcc_bf16 *__restrict__ x,
     const tcc_bf16 *__restrict__ norm1,
     const tcc_bf16 *__restrict__ h2,
     tcc_bf16 *__restrict__ dx,
     uint32_t *__restrict__ dx_partials) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
     tcc_sum<float> h_total[1][8];
-    for (unsigned first_row = (unsigned)blockIdx.x * 1; first_row < 4096; first_row += 264) {
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    for (unsigned first_row = blockIdx.x; first_row < 4096; first_row += 264) {
+        [[maybe_unused]] const unsigned row = first_row;
         tcc_sum<float> h_total_2;
         tcc_held_row<tcc_bf16, 8, 1, 512> q_row = {nullptr, {}};
         tcc_held_row<tcc_bf16, 8, 1, 512> q_row_2 = {nullptr, {}};
         tcc_held_row<tcc_bf16, 8, 1, 512> q_row_3 = {nullptr, {}};
         tcc_held_row<tcc_bf16, 8, 1, 512> q_row_4 = {nullptr, {}};
         tcc_held_row<tcc_bf16, 8, 1, 512> x_row = {nullptr, {}};
-        const float h_2 = tcc_get(&h[row]);
+        const float h_2 = tcc_fetch_one(&h[row]);
         const float h_3 = tcc_div(h_2, 4096.0f);
         const float h_4 = h_3 + 1e-05f;
         const float h_5 = rsqrtf(h_4);
         {
             [[maybe_unused]] const unsigned step = 0;
             [[maybe_unused]] const unsigned column = across * 8;
-            q_row.keep(step, tcc_load<8>(&q[row * 4096 + column]));
-            q_row_2.keep(step, tcc_load<8>(&q[row * 4096 + column + 16777216]));
-            q_row_3.keep(step, tcc_load<8>(&q[row * 4096 + column + 33554432]));
-            q_row_4.keep(step, tcc_load<8>(&q[row * 4096 + column + 50331648]));
-            x_row.keep(step, tcc_load<8>(&x_2[row * 4096 + column]));
+            q_row.keep(step, tcc_fetch<8>(&q[row * 4096 + column]));
+            q_row_2.keep(step, tcc_fetch<8>(&q[row * 4096 + column + 16777216]));
+            q_row_3.keep(step, tcc_fetch<8>(&q[row * 4096 + column + 33554432]));
+            q_row_4.keep(step, tcc_fetch<8>(&q[row * 4096 + column + 50331648]));
+            x_row.keep(step, tcc_fetch<8>(&x[row * 4096 + column]));
         }
         {
             [[maybe_unused]] const unsigned step = 0;
@@ -1000,10 +958,10 @@ __global__ void __launch_bounds__(512) sum_div_rsqrt_dx(
             tcc_unpack(q_row_3.at(step), q_4);
             float q_5[8];
             tcc_unpack(q_row_4.at(step), q_5);
-            float x_3[8];
-            tcc_unpack(x_row.at(step), x_3);
+            float x_2[8];
+            tcc_unpack(x_row.at(step), x_2);
             float norm1_2[8];
-            tcc_unpack(tcc_load<8>(&norm1[column]), norm1_2);
+            tcc_unpack(tcc_fetch<8>(&norm1[column]), norm1_2);
 #pragma unroll
             for (unsigned lane = 0; lane < 8; lane++) {
                 const auto q_6 = tcc_sum<float>().add(q_2[lane]);
@@ -1011,10 +969,10 @@ __global__ void __launch_bounds__(512) sum_div_rsqrt_dx(
                 const auto q_8 = q_7.add(q_4[lane]);
                 const auto q_9 = q_8.add(q_5[lane]);
                 const float q_10 = q_9.first();
-                const float h_6 = __fmul_rn(x_3[lane], h_5);
+                const float h_6 = __fmul_rn(x_2[lane], h_5);
                 const float h_7 = __fmul_rn(q_10, h_6);
                 const float h_8 = __fmul_rn(q_10, norm1_2[lane]);
-                const float h_9 = __fmul_rn(h_8, x_3[lane]);
+                const float h_9 = __fmul_rn(h_8, x_2[lane]);
                 h_total[step][lane] = h_total[step][lane].add(h_7);
                 h_total_2 = h_total_2.add(h_9);
             }
@@ -1037,12 +995,12 @@ __global__ void __launch_bounds__(512) sum_div_rsqrt_dx(
             tcc_unpack(q_row_3.at(step), q_13);
             float q_14[8];
             tcc_unpack(q_row_4.at(step), q_14);
-            float x_4[8];
-            tcc_unpack(x_row.at(step), x_4);
+            float x_3[8];
+            tcc_unpack(x_row.at(step), x_3);
             float norm1_3[8];
-            tcc_unpack(tcc_load<8>(&norm1[column]), norm1_3);
+            tcc_unpack(tcc_fetch<8>(&norm1[column]), norm1_3);
             float h2_2[8];
-            tcc_unpack(tcc_load<8>(&h2[row * 4096 + column]), h2_2);
+            tcc_unpack(tcc_fetch<8>(&h2[row * 4096 + column]), h2_2);
             float dx_out[8];
 #pragma unroll
             for (unsigned lane = 0; lane < 8; lane++) {
@@ -1053,7 +1011,7 @@ __global__ void __launch_bounds__(512) sum_div_rsqrt_dx(
                 const float q_19 = q_18.first();
                 const float h_16 = __fmul_rn(q_19, norm1_3[lane]);
                 const float h_17 = __fmul_rn(h_16, h_5);
-                const float h_18 = __fmul_rn(h_15, x_4[lane]);
+                const float h_18 = __fmul_rn(h_15, x_3[lane]);
                 const float h_19 = h_17 + h_18;
                 const float h_20 = h_19 + h_18;
                 const float dx_2 = h2_2[lane] + h_20;
@@ -1076,11 +1034,11 @@ __global__ void __launch_bounds__(512) sum_div_rsqrt_dx(
         tcc_sum<float> h_column;
         for (unsigned down = 0; down < 1; down++)
             h_column = h_column.merge(tcc_get_words<TCC_SHARED, tcc_sum<float>>(slot + 0 + down * 4128, 4128));
-        tcc_put_words<TCC_GLOBAL>(dx_partials + (unsigned)blockIdx.x * 4096 + column, 1081344, h_column);
+        tcc_put_words<TCC_GLOBAL>(dx_partials + blockIdx.x * 4096 + column, 1081344, h_column);
     }
 }
 const tcc_kernel sum_div_rsqrt_dx_launch = {
-    TCC_KERNEL(sum_div_rsqrt_dx), 264, 512, 16528, 5, 2, 0, nullptr, 0, 0x87311575};
+    TCC_KERNEL(sum_div_rsqrt_dx), 264, 512, 16528, 5, 2, 0, nullptr, 0, 0xe856cf3b};
 
 } // namespace kernels
 

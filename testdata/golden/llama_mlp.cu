@@ -30,56 +30,54 @@ namespace kernels {
 
 /* h: 1024 x 8192 elements */
 __global__ void __launch_bounds__(256) sum_div_rsqrt_h(
-    const tcc_bf16 *__restrict__ x_2,
+    const tcc_bf16 *__restrict__ x,
     const tcc_bf16 *__restrict__ norm,
     tcc_bf16 *__restrict__ h) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    {
-        const unsigned first_row = (unsigned)blockIdx.x * 1;
-        [[maybe_unused]] const unsigned row = first_row + 0;
-        tcc_sum<float> h_total;
-        tcc_held_row<tcc_bf16, 8, 4, 256> x_row = {nullptr, {}};
+    const unsigned first_row = blockIdx.x;
+    [[maybe_unused]] const unsigned row = first_row;
+    tcc_sum<float> h_total;
+    tcc_held_row<tcc_bf16, 8, 4, 256> x_row = {nullptr, {}};
 #pragma unroll
-        for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 256 + across) * 8;
-            x_row.keep(step, tcc_load<8>(&x_2[row * 8192 + column]));
+    for (unsigned step = 0; step < 4; step++) {
+        [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
+        x_row.keep(step, tcc_fetch<8>(&x[row * 8192 + column]));
+    }
+#pragma unroll
+    for (unsigned step = 0; step < 4; step++) {
+        [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
+        float x_2[8];
+        tcc_unpack(x_row.at(step), x_2);
+#pragma unroll
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float h_2 = __fmul_rn(x_2[lane], x_2[lane]);
+            h_total = h_total.add(h_2);
         }
+    }
+    h_total = tcc_reduce_row<256, 256>(h_total);
+    const float h_3 = h_total.first();
+    const float h_4 = tcc_div(h_3, 8192.0f);
+    const float h_5 = h_4 + 1e-05f;
+    const float h_6 = rsqrtf(h_5);
 #pragma unroll
-        for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 256 + across) * 8;
-            float x_3[8];
-            tcc_unpack(x_row.at(step), x_3);
+    for (unsigned step = 0; step < 4; step++) {
+        [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
+        float x_3[8];
+        tcc_unpack(x_row.at(step), x_3);
+        float norm_2[8];
+        tcc_unpack(tcc_fetch<8>(&norm[column]), norm_2);
+        float h_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float h_2 = __fmul_rn(x_3[lane], x_3[lane]);
-                h_total = h_total.add(h_2);
-            }
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float h_7 = __fmul_rn(x_3[lane], h_6);
+            const float h_8 = __fmul_rn(h_7, norm_2[lane]);
+            h_out[lane] = h_8;
         }
-        h_total = tcc_reduce_row<256, 256>(h_total);
-        const float h_3 = h_total.first();
-        const float h_4 = tcc_div(h_3, 8192.0f);
-        const float h_5 = h_4 + 1e-05f;
-        const float h_6 = rsqrtf(h_5);
-#pragma unroll
-        for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 256 + across) * 8;
-            float x_4[8];
-            tcc_unpack(x_row.at(step), x_4);
-            float norm_2[8];
-            tcc_unpack(tcc_load<8>(&norm[column]), norm_2);
-            float h_out[8];
-#pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float h_7 = __fmul_rn(x_4[lane], h_6);
-                const float h_8 = __fmul_rn(h_7, norm_2[lane]);
-                h_out[lane] = h_8;
-            }
-            tcc_store(&h[row * 8192 + column], tcc_repack<tcc_bf16>(h_out));
-        }
+        tcc_store(&h[row * 8192 + column], tcc_repack<tcc_bf16>(h_out));
     }
 }
 const tcc_kernel sum_div_rsqrt_h_launch = {
-    TCC_KERNEL(sum_div_rsqrt_h), 1024, 256, 48, 2, 1, 0, nullptr, 0, 0xaa82cbd8};
+    TCC_KERNEL(sum_div_rsqrt_h), 1024, 256, 48, 2, 1, 0, nullptr, 0, 0x7a4b58e2};
 
 /* act, mix: 1 x 29360128 elements */
 __global__ void __launch_bounds__(256) silu_mul_mix(
@@ -87,83 +85,75 @@ __global__ void __launch_bounds__(256) silu_mul_mix(
     const tcc_bf16 *__restrict__ up,
     tcc_bf16 *__restrict__ mix) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 4096;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 4096;
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            float gate_2[8];
-            tcc_unpack(tcc_load<8>(&gate[column]), gate_2);
-            float up_2[8];
-            tcc_unpack(tcc_load<8>(&up[column]), up_2);
-            float mix_out[8];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        float gate_2[8];
+        tcc_unpack(tcc_fetch<8>(&gate[column]), gate_2);
+        float up_2[8];
+        tcc_unpack(tcc_fetch<8>(&up[column]), up_2);
+        float mix_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float act = tcc_silu(gate_2[lane]);
-                const float mix_2 = __fmul_rn(act, up_2[lane]);
-                mix_out[lane] = mix_2;
-            }
-            tcc_store(&mix[column], tcc_repack<tcc_bf16>(mix_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float act = tcc_silu(gate_2[lane]);
+            const float mix_2 = __fmul_rn(act, up_2[lane]);
+            mix_out[lane] = mix_2;
         }
+        tcc_store(&mix[column], tcc_repack<tcc_bf16>(mix_out));
     }
 }
 const tcc_kernel silu_mul_mix_launch = {
-    TCC_KERNEL(silu_mul_mix), 7168, 256, 0, 2, 1, 0, nullptr, 0, 0x1d9db695};
+    TCC_KERNEL(silu_mul_mix), 7168, 256, 0, 2, 1, 0, nullptr, 0, 0xa3fb4514};
 
 /* down, y: 1 x 8388608 elements */
 __global__ void __launch_bounds__(256) sum_add_y(
-    const tcc_bf16 *__restrict__ x_2,
+    const tcc_bf16 *__restrict__ x,
     const tcc_bf16 *__restrict__ down,
     tcc_bf16 *__restrict__ y) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 4096;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 4096;
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            float x_3[8];
-            tcc_unpack(tcc_load<8>(&x_2[column]), x_3);
-            float down_2[8];
-            tcc_unpack(tcc_load<8>(&down[column]), down_2);
-            float down_3[8];
-            tcc_unpack(tcc_load<8>(&down[column + 8388608]), down_3);
-            float down_4[8];
-            tcc_unpack(tcc_load<8>(&down[column + 16777216]), down_4);
-            float down_5[8];
-            tcc_unpack(tcc_load<8>(&down[column + 25165824]), down_5);
-            float down_6[8];
-            tcc_unpack(tcc_load<8>(&down[column + 33554432]), down_6);
-            float down_7[8];
-            tcc_unpack(tcc_load<8>(&down[column + 41943040]), down_7);
-            float down_8[8];
-            tcc_unpack(tcc_load<8>(&down[column + 50331648]), down_8);
-            float down_9[8];
-            tcc_unpack(tcc_load<8>(&down[column + 58720256]), down_9);
-            float y_out[8];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        float x_2[8];
+        tcc_unpack(tcc_fetch<8>(&x[column]), x_2);
+        float down_2[8];
+        tcc_unpack(tcc_fetch<8>(&down[column]), down_2);
+        float down_3[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 8388608]), down_3);
+        float down_4[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 16777216]), down_4);
+        float down_5[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 25165824]), down_5);
+        float down_6[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 33554432]), down_6);
+        float down_7[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 41943040]), down_7);
+        float down_8[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 50331648]), down_8);
+        float down_9[8];
+        tcc_unpack(tcc_fetch<8>(&down[column + 58720256]), down_9);
+        float y_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const auto down_10 = tcc_sum<float>().add(down_2[lane]);
-                const auto down_11 = down_10.add(down_3[lane]);
-                const auto down_12 = down_11.add(down_4[lane]);
-                const auto down_13 = down_12.add(down_5[lane]);
-                const auto down_14 = down_13.add(down_6[lane]);
-                const auto down_15 = down_14.add(down_7[lane]);
-                const auto down_16 = down_15.add(down_8[lane]);
-                const auto down_17 = down_16.add(down_9[lane]);
-                const float down_18 = down_17.first();
-                const float y_2 = x_3[lane] + down_18;
-                y_out[lane] = y_2;
-            }
-            tcc_store(&y[column], tcc_repack<tcc_bf16>(y_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const auto down_10 = tcc_sum<float>().add(down_2[lane]);
+            const auto down_11 = down_10.add(down_3[lane]);
+            const auto down_12 = down_11.add(down_4[lane]);
+            const auto down_13 = down_12.add(down_5[lane]);
+            const auto down_14 = down_13.add(down_6[lane]);
+            const auto down_15 = down_14.add(down_7[lane]);
+            const auto down_16 = down_15.add(down_8[lane]);
+            const auto down_17 = down_16.add(down_9[lane]);
+            const float down_18 = down_17.first();
+            const float y_2 = x_2[lane] + down_18;
+            y_out[lane] = y_2;
         }
+        tcc_store(&y[column], tcc_repack<tcc_bf16>(y_out));
     }
 }
 const tcc_kernel sum_add_y_launch = {
-    TCC_KERNEL(sum_add_y), 2048, 256, 0, 2, 1, 0, nullptr, 0, 0x63ec2769};
+    TCC_KERNEL(sum_add_y), 2048, 256, 0, 2, 1, 0, nullptr, 0, 0xff873bb6};
 
 } // namespace kernels
 

@@ -58,103 +58,91 @@ __global__ void __launch_bounds__(256) silu_sigmoid_neg_act(
     tcc_bf16 *__restrict__ act,
     tcc_bf16 *__restrict__ act_2) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 4096;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 4096;
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            float h_2[8];
-            tcc_unpack(tcc_load<8>(&h[column]), h_2);
-            float part_2[8];
-            tcc_unpack(tcc_load<8>(&part[column]), part_2);
-            float act_out[8];
-            float act_out_2[8];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        float h_2[8];
+        tcc_unpack(tcc_fetch<8>(&h[column]), h_2);
+        float part_2[8];
+        tcc_unpack(tcc_fetch<8>(&part[column]), part_2);
+        float act_out[8];
+        float act_out_2[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float act_3 = tcc_silu(h_2[lane]);
-                const float act_4 = tcc_sigmoid(h_2[lane]);
-                const float act_5 = tcc_neg(h_2[lane]);
-                const float act_6 = tcc_sigmoid(act_5);
-                const float act_7 = __fmul_rn(h_2[lane], act_6);
-                const float act_8 = 1.0f + act_7;
-                const float act_9 = __fmul_rn(act_4, act_8);
-                const float act_10 = __fmul_rn(part_2[lane], act_9);
-                act_out[lane] = act_3;
-                act_out_2[lane] = act_10;
-            }
-            tcc_store(&act[column], tcc_repack<tcc_bf16>(act_out));
-            tcc_store(&act_2[column], tcc_repack<tcc_bf16>(act_out_2));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float act_3 = tcc_silu(h_2[lane]);
+            const float act_4 = tcc_sigmoid(h_2[lane]);
+            const float act_5 = tcc_neg(h_2[lane]);
+            const float act_6 = tcc_sigmoid(act_5);
+            const float act_7 = __fmul_rn(h_2[lane], act_6);
+            const float act_8 = 1.0f + act_7;
+            const float act_9 = __fmul_rn(act_4, act_8);
+            const float act_10 = __fmul_rn(part_2[lane], act_9);
+            act_out[lane] = act_3;
+            act_out_2[lane] = act_10;
         }
+        tcc_store(&act[column], tcc_repack<tcc_bf16>(act_out));
+        tcc_store(&act_2[column], tcc_repack<tcc_bf16>(act_out_2));
     }
 }
 const tcc_kernel silu_sigmoid_neg_act_launch = {
-    TCC_KERNEL(silu_sigmoid_neg_act), 7168, 256, 0, 2, 2, 0, nullptr, 0, 0x72aaf430};
+    TCC_KERNEL(silu_sigmoid_neg_act), 7168, 256, 0, 2, 2, 0, nullptr, 0, 0x9589c575};
 
 /* y: 1 x 8388608 elements */
 __global__ void __launch_bounds__(256) sum_y(
     const tcc_bf16 *__restrict__ y,
     tcc_bf16 *__restrict__ y_2) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 4096;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 4096;
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            float y_3[8];
-            tcc_unpack(tcc_load<8>(&y[column]), y_3);
-            float y_4[8];
-            tcc_unpack(tcc_load<8>(&y[column + 8388608]), y_4);
-            float y_5[8];
-            tcc_unpack(tcc_load<8>(&y[column + 16777216]), y_5);
-            float y_6[8];
-            tcc_unpack(tcc_load<8>(&y[column + 25165824]), y_6);
-            float y_out[8];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        float y_3[8];
+        tcc_unpack(tcc_fetch<8>(&y[column]), y_3);
+        float y_4[8];
+        tcc_unpack(tcc_fetch<8>(&y[column + 8388608]), y_4);
+        float y_5[8];
+        tcc_unpack(tcc_fetch<8>(&y[column + 16777216]), y_5);
+        float y_6[8];
+        tcc_unpack(tcc_fetch<8>(&y[column + 25165824]), y_6);
+        float y_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const auto y_7 = tcc_sum<float>().add(y_3[lane]);
-                const auto y_8 = y_7.add(y_4[lane]);
-                const auto y_9 = y_8.add(y_5[lane]);
-                const auto y_10 = y_9.add(y_6[lane]);
-                const float y_11 = y_10.first();
-                y_out[lane] = y_11;
-            }
-            tcc_store(&y_2[column], tcc_repack<tcc_bf16>(y_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const auto y_7 = tcc_sum<float>().add(y_3[lane]);
+            const auto y_8 = y_7.add(y_4[lane]);
+            const auto y_9 = y_8.add(y_5[lane]);
+            const auto y_10 = y_9.add(y_6[lane]);
+            const float y_11 = y_10.first();
+            y_out[lane] = y_11;
         }
+        tcc_store(&y_2[column], tcc_repack<tcc_bf16>(y_out));
     }
 }
 const tcc_kernel sum_y_launch = {
-    TCC_KERNEL(sum_y), 2048, 256, 0, 1, 1, 0, nullptr, 0, 0xe009bcff};
+    TCC_KERNEL(sum_y), 2048, 256, 0, 1, 1, 0, nullptr, 0, 0xc9d17430};
 
 /* dw2: 1 x 14680064 elements */
 __global__ void __launch_bounds__(256) div_dw2(
     const tcc_bf16 *__restrict__ dw2,
     tcc_bf16 *__restrict__ dw2_2) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 4096;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 4096;
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            float dw2_3[8];
-            tcc_unpack(tcc_load<8>(&dw2[column]), dw2_3);
-            float dw2_out[8];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        float dw2_3[8];
+        tcc_unpack(tcc_fetch<8>(&dw2[column]), dw2_3);
+        float dw2_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float dw2_4 = tcc_div(dw2_3[lane], 2.0f);
-                dw2_out[lane] = dw2_4;
-            }
-            tcc_store(&dw2_2[column], tcc_repack<tcc_bf16>(dw2_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float dw2_4 = tcc_div(dw2_3[lane], 2.0f);
+            dw2_out[lane] = dw2_4;
         }
+        tcc_store(&dw2_2[column], tcc_repack<tcc_bf16>(dw2_out));
     }
 }
 const tcc_kernel div_dw2_launch = {
-    TCC_KERNEL(div_dw2), 3584, 256, 0, 1, 1, 0, nullptr, 0, 0xc3664518};
+    TCC_KERNEL(div_dw2), 3584, 256, 0, 1, 1, 0, nullptr, 0, 0x7c5f2f0e};
 
 } // namespace kernels
 

@@ -13,7 +13,7 @@ namespace kernels {
 /* stream, h, ha, amax, scaled, q: 16384 x 4096 elements */
 __global__ void __launch_bounds__(1024) sum_max_cast_q(
     const float *__restrict__ scale,
-    const tcc_bf16 *__restrict__ x_2,
+    const tcc_bf16 *__restrict__ x,
     const tcc_bf16 *__restrict__ residual,
     const tcc_bf16 *__restrict__ w,
     tcc_bf16 *__restrict__ stream,
@@ -23,75 +23,73 @@ __global__ void __launch_bounds__(1024) sum_max_cast_q(
     uint32_t *__restrict__ counters,
     float *__restrict__ amax) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 256;
-    const float scale_2 = tcc_get(&scale[0]);
+    const float scale_2 = tcc_fetch_one(&scale[0]);
     tcc_maximum<float> amax_total;
     const tcc_tile<tcc_f8e4m3, 32, 4096, 8, 16> q_tile = {tcc_shared() + 144};
-    {
-        const unsigned first_row = (unsigned)blockIdx.x * 32;
-        for (unsigned turn = 0; turn < 8; turn++) {
-            [[maybe_unused]] const unsigned row_in_tile = turn * 4 + threadIdx.x / 256;
-            [[maybe_unused]] const unsigned row = first_row + row_in_tile;
-            tcc_sum<float> h_total;
-            tcc_held_row<tcc_bf16, 8, 2, 1024> stream_row = {nullptr, {}};
+    const unsigned first_row = blockIdx.x * 32;
+    for (unsigned turn = 0; turn < 8; turn++) {
+        [[maybe_unused]] const unsigned row_in_tile = turn * 4 + threadIdx.x / 256;
+        [[maybe_unused]] const unsigned row = first_row + row_in_tile;
+        tcc_sum<float> h_total;
+        tcc_held_row<tcc_bf16, 8, 2, 1024> stream_row = {nullptr, {}};
 #pragma unroll
-            for (unsigned step = 0; step < 2; step++) {
-                [[maybe_unused]] const unsigned column = ((unsigned)step * 256 + across) * 8;
-                float x_3[8];
-                tcc_unpack(tcc_load<8>(&x_2[row * 4096 + column]), x_3);
-                float residual_2[8];
-                tcc_unpack(tcc_load<8>(&residual[row * 4096 + column]), residual_2);
-                float stream_out[8];
-                float stream_kept[8];
+        for (unsigned step = 0; step < 2; step++) {
+            [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
+            float x_2[8];
+            tcc_unpack(tcc_fetch<8>(&x[row * 4096 + column]), x_2);
+            float residual_2[8];
+            tcc_unpack(tcc_fetch<8>(&residual[row * 4096 + column]), residual_2);
+            float stream_out[8];
+            float stream_kept[8];
 #pragma unroll
-                for (unsigned lane = 0; lane < 8; lane++) {
-                    const float stream_2 = x_3[lane] + residual_2[lane];
-                    const float stream_3 = tcc_round<tcc_bf16>(stream_2);
-                    const float h = __fmul_rn(stream_3, stream_3);
-                    h_total = h_total.add(h);
-                    stream_out[lane] = stream_2;
-                    stream_kept[lane] = stream_3;
-                }
-                stream_row.keep(step, tcc_repack<tcc_bf16>(stream_kept));
-                tcc_store(&stream[row * 4096 + column], tcc_repack<tcc_bf16>(stream_out));
+            for (unsigned lane = 0; lane < 8; lane++) {
+                const float stream_2 = x_2[lane] + residual_2[lane];
+                const float stream_3 = tcc_round<tcc_bf16>(stream_2);
+                const float h = __fmul_rn(stream_3, stream_3);
+                h_total = h_total.add(h);
+                stream_out[lane] = stream_2;
+                stream_kept[lane] = stream_3;
             }
-            h_total = tcc_reduce_row<256, 1024>(h_total);
-            const float h_2 = h_total.first();
-            const float h_3 = tcc_div(h_2, 4096.0f);
-            const float h_4 = h_3 + 1e-06f;
-            const float h_5 = rsqrtf(h_4);
-#pragma unroll
-            for (unsigned step = 0; step < 2; step++) {
-                [[maybe_unused]] const unsigned column = ((unsigned)step * 256 + across) * 8;
-                float stream_4[8];
-                tcc_unpack(stream_row.at(step), stream_4);
-                float w_2[8];
-                tcc_unpack(tcc_load<8>(&w[column]), w_2);
-                float q_out[8];
-                float q_out_2[8];
-#pragma unroll
-                for (unsigned lane = 0; lane < 8; lane++) {
-                    const float h_6 = __fmul_rn(stream_4[lane], h_5);
-                    const float h_7 = __fmul_rn(h_6, w_2[lane]);
-                    const float ha = fabsf(h_7);
-                    const float scaled = __fmul_rn(h_7, scale_2);
-                    amax_total = amax_total.add(ha);
-                    q_out[lane] = scaled;
-                    q_out_2[lane] = scaled;
-                }
-                tcc_store(&q[row * 4096 + column], tcc_repack<tcc_f8e4m3>(q_out));
-                tcc_store_shared(q_tile.at(row_in_tile, column), tcc_repack<tcc_f8e4m3>(q_out_2));
-            }
+            stream_row.keep(step, tcc_repack<tcc_bf16>(stream_kept));
+            tcc_store(&stream[row * 4096 + column], tcc_repack<tcc_bf16>(stream_out));
         }
-        tcc_sync_block();
+        h_total = tcc_reduce_row<256, 1024>(h_total);
+        const float h_2 = h_total.first();
+        const float h_3 = tcc_div(h_2, 4096.0f);
+        const float h_4 = h_3 + 1e-06f;
+        const float h_5 = rsqrtf(h_4);
+#pragma unroll
+        for (unsigned step = 0; step < 2; step++) {
+            [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
+            float stream_4[8];
+            tcc_unpack(stream_row.at(step), stream_4);
+            float w_2[8];
+            tcc_unpack(tcc_fetch<8>(&w[column]), w_2);
+            float q_out[8];
+            float q_out_2[8];
+#pragma unroll
+            for (unsigned lane = 0; lane < 8; lane++) {
+                const float h_6 = __fmul_rn(stream_4[lane], h_5);
+                const float h_7 = __fmul_rn(h_6, w_2[lane]);
+                const float ha = fabsf(h_7);
+                const float scaled = __fmul_rn(h_7, scale_2);
+                amax_total = amax_total.add(ha);
+                q_out[lane] = scaled;
+                q_out_2[lane] = scaled;
+            }
+            tcc_store(&q[row * 4096 + column], tcc_repack<tcc_f8e4m3>(q_out));
+            tcc_store_shared(q_tile.at(row_in_tile, column), tcc_repack<tcc_f8e4m3>(q_out_2));
+        }
+    }
+    tcc_sync_block();
 #pragma unroll 4
-        for (unsigned i = threadIdx.x; i < 8192; i += 1024) {
-            const unsigned row = first_row + i % 2 * 16, column = i / 2;
-            tcc_store(&q_columns[column * 16384 + row], q_tile.take_column(i % 2 * 16, i / 2));
-        }
+    for (unsigned i = threadIdx.x; i < 8192; i += 1024) {
+        const unsigned row = first_row + i % 2 * 16, column = i / 2;
+        tcc_store(&q_columns[column * 16384 + row], q_tile.take_column(i % 2 * 16, i / 2));
     }
     amax_total = tcc_reduce_row<1024, 1024>(amax_total);
     if (threadIdx.x == 0) {
-        tcc_put_words<TCC_GLOBAL>(q_partials + (unsigned)blockIdx.x * 1 + 0, 512, amax_total);
+        tcc_put_words<TCC_GLOBAL>(q_partials + blockIdx.x, 512, amax_total);
     }
     if (!tcc_is_last_block(&counters[0], 512)) return;
     for (unsigned first = 0; first < 1; first += 1) {
@@ -104,7 +102,7 @@ __global__ void __launch_bounds__(1024) sum_max_cast_q(
     }
 }
 const tcc_kernel sum_max_cast_q_launch = {
-    TCC_KERNEL(sum_max_cast_q), 512, 1024, 131856, 4, 6, 0, nullptr, 0, 0xa875d037};
+    TCC_KERNEL(sum_max_cast_q), 512, 1024, 131856, 4, 6, 0, nullptr, 0, 0xeeb0313c};
 
 } // namespace kernels
 

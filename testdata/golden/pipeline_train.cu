@@ -59,27 +59,23 @@ __global__ void __launch_bounds__(256) gelu_erf_a1(
     const tcc_bf16 *__restrict__ h1,
     tcc_bf16 *__restrict__ a1) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 4096;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 4096;
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            float h1_2[8];
-            tcc_unpack(tcc_load<8>(&h1[column]), h1_2);
-            float a1_out[8];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        float h1_2[8];
+        tcc_unpack(tcc_fetch<8>(&h1[column]), h1_2);
+        float a1_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float a1_2 = tcc_gelu_erf(h1_2[lane]);
-                a1_out[lane] = a1_2;
-            }
-            tcc_store(&a1[column], tcc_repack<tcc_bf16>(a1_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float a1_2 = tcc_gelu_erf(h1_2[lane]);
+            a1_out[lane] = a1_2;
         }
+        tcc_store(&a1[column], tcc_repack<tcc_bf16>(a1_out));
     }
 }
 const tcc_kernel gelu_erf_a1_launch = {
-    TCC_KERNEL(gelu_erf_a1), 14336, 256, 0, 1, 1, 0, nullptr, 0, 0x059d6f1f};
+    TCC_KERNEL(gelu_erf_a1), 14336, 256, 0, 1, 1, 0, nullptr, 0, 0x2e13cd57};
 
 /* a1: 1 x 58720256 elements */
 __global__ void __launch_bounds__(256) mul_erf_exp_a1(
@@ -87,65 +83,57 @@ __global__ void __launch_bounds__(256) mul_erf_exp_a1(
     const tcc_bf16 *__restrict__ h1,
     tcc_bf16 *__restrict__ a1) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 4096;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 4096;
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            float h2_2[8];
-            tcc_unpack(tcc_load<8>(&h2[column]), h2_2);
-            float h1_2[8];
-            tcc_unpack(tcc_load<8>(&h1[column]), h1_2);
-            float a1_out[8];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        float h2_2[8];
+        tcc_unpack(tcc_fetch<8>(&h2[column]), h2_2);
+        float h1_2[8];
+        tcc_unpack(tcc_fetch<8>(&h1[column]), h1_2);
+        float a1_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float a1_2 = __fmul_rn(h1_2[lane], 0.70710677f);
-                const float a1_3 = erff(a1_2);
-                const float a1_4 = 1.0f + a1_3;
-                const float a1_5 = __fmul_rn(0.5f, a1_4);
-                const float a1_6 = __fmul_rn(h1_2[lane], 0.3989423f);
-                const float a1_7 = __fmul_rn(h1_2[lane], h1_2[lane]);
-                const float a1_8 = __fmul_rn(a1_7, (-0.5f));
-                const float a1_9 = expf(a1_8);
-                const float a1_10 = __fmul_rn(a1_6, a1_9);
-                const float a1_11 = a1_5 + a1_10;
-                const float a1_12 = __fmul_rn(h2_2[lane], a1_11);
-                a1_out[lane] = a1_12;
-            }
-            tcc_store(&a1[column], tcc_repack<tcc_bf16>(a1_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float a1_2 = __fmul_rn(h1_2[lane], 0.70710677f);
+            const float a1_3 = erff(a1_2);
+            const float a1_4 = 1.0f + a1_3;
+            const float a1_5 = __fmul_rn(0.5f, a1_4);
+            const float a1_6 = __fmul_rn(h1_2[lane], 0.3989423f);
+            const float a1_7 = __fmul_rn(h1_2[lane], h1_2[lane]);
+            const float a1_8 = __fmul_rn(a1_7, (-0.5f));
+            const float a1_9 = expf(a1_8);
+            const float a1_10 = __fmul_rn(a1_6, a1_9);
+            const float a1_11 = a1_5 + a1_10;
+            const float a1_12 = __fmul_rn(h2_2[lane], a1_11);
+            a1_out[lane] = a1_12;
         }
+        tcc_store(&a1[column], tcc_repack<tcc_bf16>(a1_out));
     }
 }
 const tcc_kernel mul_erf_exp_a1_launch = {
-    TCC_KERNEL(mul_erf_exp_a1), 14336, 256, 0, 2, 1, 0, nullptr, 0, 0xf0f7f5ad};
+    TCC_KERNEL(mul_erf_exp_a1), 14336, 256, 0, 2, 1, 0, nullptr, 0, 0x5bfe0c60};
 
 /* dw2: 1 x 58720256 elements */
 __global__ void __launch_bounds__(256) cast_dw2(
     const float *__restrict__ dw2,
     tcc_bf16 *__restrict__ dw2_2) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 2048;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 2048;
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 4;
-            float dw2_3[4];
-            tcc_unpack(tcc_load<4>(&dw2[column]), dw2_3);
-            float dw2_out[4];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 4;
+        float dw2_3[4];
+        tcc_unpack(tcc_fetch<4>(&dw2[column]), dw2_3);
+        float dw2_out[4];
 #pragma unroll
-            for (unsigned lane = 0; lane < 4; lane++) {
-                dw2_out[lane] = dw2_3[lane];
-            }
-            tcc_store(&dw2_2[column], tcc_repack<tcc_bf16>(dw2_out));
+        for (unsigned lane = 0; lane < 4; lane++) {
+            dw2_out[lane] = dw2_3[lane];
         }
+        tcc_store(&dw2_2[column], tcc_repack<tcc_bf16>(dw2_out));
     }
 }
 const tcc_kernel cast_dw2_launch = {
-    TCC_KERNEL(cast_dw2), 28672, 256, 0, 1, 1, 0, nullptr, 0, 0xff34d4d2};
+    TCC_KERNEL(cast_dw2), 28672, 256, 0, 1, 1, 0, nullptr, 0, 0x7def573b};
 
 /* position, row, counted, error, kept, square, loss: 1 x 16777216 elements */
 __global__ void __launch_bounds__(256) div_mod_sum_loss(
@@ -156,43 +144,39 @@ __global__ void __launch_bounds__(256) div_mod_sum_loss(
     float *__restrict__ loss,
     const tcc_place place) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 16384;
+    const unsigned first_column = blockIdx.x * 16384;
     const int32_t row_2 = (int32_t)((unsigned)place.rank % 4);
     const int32_t row_3 = tcc_mul(row_2, 2);
     const int32_t row_4 = (int32_t)((unsigned)place.microbatch);
     const int32_t row_5 = tcc_mul(row_4, 2);
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
-        tcc_sum<float> loss_total;
+    tcc_sum<float> loss_total;
 #pragma unroll 4
-        for (unsigned step = 0; step < 8; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            const int32_t position = (int32_t)(column / 4096 % 2048);
-            const int32_t row_6 = (int32_t)(column / 8388608);
-            const int32_t row_7 = tcc_add(row_6, row_3);
-            const int32_t row_8 = tcc_floor_div(row_7, 2);
-            const int32_t row_9 = tcc_mul(row_8, 8);
-            const int32_t row_10 = tcc_floor_mod(row_7, 2);
-            const int32_t row_11 = tcc_add(row_9, row_10);
-            const int32_t row_12 = tcc_add(row_11, row_5);
-            const bool counted = position <= row_12;
-            float y_2[8];
-            tcc_unpack(tcc_load<8>(&y[column]), y_2);
-            float target_2[8];
-            tcc_unpack(tcc_load<8>(&target[column]), target_2);
+    for (unsigned step = 0; step < 8; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        const int32_t position = (int32_t)(column / 4096 % 2048);
+        const int32_t row_6 = (int32_t)(column / 8388608);
+        const int32_t row_7 = tcc_add(row_6, row_3);
+        const int32_t row_8 = tcc_floor_div(row_7, 2);
+        const int32_t row_9 = tcc_mul(row_8, 8);
+        const int32_t row_10 = tcc_floor_mod(row_7, 2);
+        const int32_t row_11 = tcc_add(row_9, row_10);
+        const int32_t row_12 = tcc_add(row_11, row_5);
+        const bool counted = position <= row_12;
+        float y_2[8];
+        tcc_unpack(tcc_fetch<8>(&y[column]), y_2);
+        float target_2[8];
+        tcc_unpack(tcc_fetch<8>(&target[column]), target_2);
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float error = y_2[lane] - target_2[lane];
-                const float kept = counted ? error : 0.0f;
-                const float square = __fmul_rn(kept, kept);
-                loss_total = loss_total.add(square);
-            }
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float error = y_2[lane] - target_2[lane];
+            const float kept = counted ? error : 0.0f;
+            const float square = __fmul_rn(kept, kept);
+            loss_total = loss_total.add(square);
         }
-        loss_total = tcc_reduce_row<256, 256>(loss_total);
-        if (across == 0) {
-            tcc_put_words<TCC_GLOBAL>(loss_partials + (unsigned)first_column / 16384 * 1 + 0, 1024, loss_total);
-        }
+    }
+    loss_total = tcc_reduce_row<256, 256>(loss_total);
+    if (across == 0) {
+        tcc_put_words<TCC_GLOBAL>(loss_partials + first_column / 16384, 1024, loss_total);
     }
     if (!tcc_is_last_block(&counters[0], 1024)) return;
     for (unsigned first = 0; first < 1; first += 1) {
@@ -205,7 +189,7 @@ __global__ void __launch_bounds__(256) div_mod_sum_loss(
     }
 }
 const tcc_kernel div_mod_sum_loss_launch = {
-    TCC_KERNEL(div_mod_sum_loss), 1024, 256, 1040, 2, 3, 1, nullptr, 0, 0x07c0714f};
+    TCC_KERNEL(div_mod_sum_loss), 1024, 256, 1040, 2, 3, 1, nullptr, 0, 0x6172a37a};
 
 /* loss: 1 x 1 elements */
 __global__ void __launch_bounds__(32) accumulate_loss(
@@ -213,29 +197,27 @@ __global__ void __launch_bounds__(32) accumulate_loss(
     float *__restrict__ loss_2,
     const tcc_place place) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 1;
-    const float loss_3 = tcc_get(&loss[0]);
+    const float loss_3 = tcc_fetch_one(&loss[0]);
     const bool loss_4 = (int32_t)((unsigned)place.microbatch - 1) >= 0;
+    const unsigned first_row = 0;
+    [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 1;
+    const bool live = row < 1;
     {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 1;
-        const bool live = row < 1;
-        {
-            [[maybe_unused]] const unsigned step = 0;
-            [[maybe_unused]] const unsigned column = across * 1;
-            if (!(!live)) {
-                const float loss_5 = loss_4 ? tcc_get(&loss_2[0]) : 0;
-                const float loss_6 = loss_5 + loss_3;
-                const float loss_7 = loss_4 ? loss_6 : loss_3;
+        [[maybe_unused]] const unsigned step = 0;
+        [[maybe_unused]] const unsigned column = across * 1;
+        if (!(!live)) {
+            const float loss_5 = loss_4 ? tcc_get(&loss_2[0]) : 0;
+            const float loss_6 = loss_5 + loss_3;
+            const float loss_7 = loss_4 ? loss_6 : loss_3;
 #pragma unroll
-                for (unsigned lane = 0; lane < 1; lane++) {
-                    tcc_put(&loss_2[0], loss_7);
-                }
+            for (unsigned lane = 0; lane < 1; lane++) {
+                tcc_put(&loss_2[0], loss_7);
             }
         }
     }
 }
 const tcc_kernel accumulate_loss_launch = {
-    TCC_KERNEL(accumulate_loss), 1, 32, 0, 1, 1, 1, nullptr, 0, 0x68893a99};
+    TCC_KERNEL(accumulate_loss), 1, 32, 0, 1, 1, 1, nullptr, 0, 0x14977500};
 
 /* position, row, counted, error, kept, square: 1 x 16777216 elements */
 __global__ void __launch_bounds__(256) mul_div_mod_kept(
@@ -244,46 +226,42 @@ __global__ void __launch_bounds__(256) mul_div_mod_kept(
     tcc_bf16 *__restrict__ kept,
     const tcc_place place) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 4096;
-    const int32_t row_2 = (int32_t)((unsigned)place.rank % 4);
-    const int32_t row_3 = tcc_mul(row_2, 2);
-    const int32_t row_4 = (int32_t)((unsigned)place.microbatch);
-    const int32_t row_5 = tcc_mul(row_4, 2);
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 4096;
+    const int32_t row = (int32_t)((unsigned)place.rank % 4);
+    const int32_t row_2 = tcc_mul(row, 2);
+    const int32_t row_3 = (int32_t)((unsigned)place.microbatch);
+    const int32_t row_4 = tcc_mul(row_3, 2);
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            const int32_t position = (int32_t)(column / 4096 % 2048);
-            const int32_t row_6 = (int32_t)(column / 8388608);
-            const int32_t row_7 = tcc_add(row_6, row_3);
-            const int32_t row_8 = tcc_floor_div(row_7, 2);
-            const int32_t row_9 = tcc_mul(row_8, 8);
-            const int32_t row_10 = tcc_floor_mod(row_7, 2);
-            const int32_t row_11 = tcc_add(row_9, row_10);
-            const int32_t row_12 = tcc_add(row_11, row_5);
-            const bool counted = position <= row_12;
-            float y_2[8];
-            tcc_unpack(tcc_load<8>(&y[column]), y_2);
-            float target_2[8];
-            tcc_unpack(tcc_load<8>(&target[column]), target_2);
-            float kept_out[8];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        const int32_t position = (int32_t)(column / 4096 % 2048);
+        const int32_t row_5 = (int32_t)(column / 8388608);
+        const int32_t row_6 = tcc_add(row_5, row_2);
+        const int32_t row_7 = tcc_floor_div(row_6, 2);
+        const int32_t row_8 = tcc_mul(row_7, 8);
+        const int32_t row_9 = tcc_floor_mod(row_6, 2);
+        const int32_t row_10 = tcc_add(row_8, row_9);
+        const int32_t row_11 = tcc_add(row_10, row_4);
+        const bool counted = position <= row_11;
+        float y_2[8];
+        tcc_unpack(tcc_fetch<8>(&y[column]), y_2);
+        float target_2[8];
+        tcc_unpack(tcc_fetch<8>(&target[column]), target_2);
+        float kept_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float error = y_2[lane] - target_2[lane];
-                const float kept_2 = counted ? error : 0.0f;
-                const float square = __fmul_rn(3.7252903e-09f, kept_2);
-                const float square_2 = square + square;
-                const float kept_3 = counted ? square_2 : 0.0f;
-                kept_out[lane] = kept_3;
-            }
-            tcc_store(&kept[column], tcc_repack<tcc_bf16>(kept_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float error = y_2[lane] - target_2[lane];
+            const float kept_2 = counted ? error : 0.0f;
+            const float square = __fmul_rn(3.7252903e-09f, kept_2);
+            const float square_2 = square + square;
+            const float kept_3 = counted ? square_2 : 0.0f;
+            kept_out[lane] = kept_3;
         }
+        tcc_store(&kept[column], tcc_repack<tcc_bf16>(kept_out));
     }
 }
 const tcc_kernel mul_div_mod_kept_launch = {
-    TCC_KERNEL(mul_div_mod_kept), 4096, 256, 0, 2, 1, 1, nullptr, 0, 0x8fef9f1e};
+    TCC_KERNEL(mul_div_mod_kept), 4096, 256, 0, 2, 1, 1, nullptr, 0, 0xb99f7033};
 
 /* loss: 1 x 1 elements */
 __global__ void __launch_bounds__(32) div_loss(
@@ -292,27 +270,25 @@ __global__ void __launch_bounds__(32) div_loss(
     const tcc_peers peers) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 1;
     tcc_peers_arrive(peers);
+    const unsigned first_row = 0;
+    [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 1;
+    const bool live = row < 1;
     {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 1;
-        const bool live = row < 1;
-        {
-            [[maybe_unused]] const unsigned step = 0;
-            [[maybe_unused]] const unsigned column = across * 1;
-            if (!(!live)) {
-                const float loss_3 = tcc_only_element(tcc_sum_over_peers<float, 1, 4>(peers, 0));
-                const float loss_4 = tcc_div(loss_3, 2.6843546e+08f);
+        [[maybe_unused]] const unsigned step = 0;
+        [[maybe_unused]] const unsigned column = across * 1;
+        if (!(!live)) {
+            const float loss_3 = tcc_only_element(tcc_sum_over_peers<float, 1, 4>(peers, 0));
+            const float loss_4 = tcc_div(loss_3, 2.6843546e+08f);
 #pragma unroll
-                for (unsigned lane = 0; lane < 1; lane++) {
-                    tcc_put(&loss_2[0], loss_4);
-                }
+            for (unsigned lane = 0; lane < 1; lane++) {
+                tcc_put(&loss_2[0], loss_4);
             }
         }
     }
     tcc_peers_leave(peers);
 }
 const tcc_kernel div_loss_launch = {
-    TCC_KERNEL(div_loss), 1, 32, 0, 1, 1, 0, &shapes::group_fsdp, 0, 0x821ed6f8};
+    TCC_KERNEL(div_loss), 1, 32, 0, 1, 1, 0, &shapes::group_fsdp, 0, 0x70ad0200};
 
 } // namespace kernels
 

@@ -12,7 +12,7 @@ namespace kernels {
 
 /* y, ya, row_amax, amax: 16384 x 8192 elements */
 __global__ void __launch_bounds__(256) welford_div_max_amax(
-    const tcc_bf16 *__restrict__ x_2,
+    const tcc_bf16 *__restrict__ x,
     const tcc_bf16 *__restrict__ w,
     const tcc_bf16 *__restrict__ bias,
     tcc_bf16 *__restrict__ y,
@@ -22,24 +22,24 @@ __global__ void __launch_bounds__(256) welford_div_max_amax(
     tcc_bf16 *__restrict__ amax) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
     tcc_maximum<float> amax_total;
-    for (unsigned first_row = (unsigned)blockIdx.x * 1; first_row < 16384; first_row += 4224) {
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    for (unsigned first_row = blockIdx.x; first_row < 16384; first_row += 4224) {
+        [[maybe_unused]] const unsigned row = first_row;
         tcc_welford y_total;
         tcc_maximum<float> row_amax_total;
         tcc_held_row<tcc_bf16, 8, 4, 256> x_row = {nullptr, {}};
 #pragma unroll
         for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 256 + across) * 8;
-            x_row.keep(step, tcc_load<8>(&x_2[row * 8192 + column]));
+            [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
+            x_row.keep(step, tcc_fetch<8>(&x[row * 8192 + column]));
         }
 #pragma unroll
         for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 256 + across) * 8;
-            float x_3[8];
-            tcc_unpack(x_row.at(step), x_3);
+            [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
+            float x_2[8];
+            tcc_unpack(x_row.at(step), x_2);
 #pragma unroll
             for (unsigned lane = 0; lane < 8; lane++) {
-                y_total = y_total.add(x_3[lane]);
+                y_total = y_total.add(x_2[lane]);
             }
         }
         y_total = tcc_reduce_row<256, 256>(y_total);
@@ -50,17 +50,17 @@ __global__ void __launch_bounds__(256) welford_div_max_amax(
         const float y_6 = rsqrtf(y_5);
 #pragma unroll
         for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 256 + across) * 8;
-            float x_4[8];
-            tcc_unpack(x_row.at(step), x_4);
+            [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
+            float x_3[8];
+            tcc_unpack(x_row.at(step), x_3);
             float w_2[8];
-            tcc_unpack(tcc_load<8>(&w[column]), w_2);
+            tcc_unpack(tcc_fetch<8>(&w[column]), w_2);
             float bias_2[8];
-            tcc_unpack(tcc_load<8>(&bias[column]), bias_2);
+            tcc_unpack(tcc_fetch<8>(&bias[column]), bias_2);
             float y_out[8];
 #pragma unroll
             for (unsigned lane = 0; lane < 8; lane++) {
-                const float y_7 = x_4[lane] - y_2;
+                const float y_7 = x_3[lane] - y_2;
                 const float y_8 = __fmul_rn(y_7, y_6);
                 const float y_9 = __fmul_rn(y_8, w_2[lane]);
                 const float y_10 = y_9 + bias_2[lane];
@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(256) welford_div_max_amax(
     }
     amax_total = tcc_reduce_row<256, 256>(amax_total);
     if (threadIdx.x == 0) {
-        tcc_put_words<TCC_GLOBAL>(amax_partials + (unsigned)blockIdx.x * 1 + 0, 4224, amax_total);
+        tcc_put_words<TCC_GLOBAL>(amax_partials + blockIdx.x, 4224, amax_total);
     }
     if (!tcc_is_last_block(&counters[0], 4224)) return;
     for (unsigned first = 0; first < 1; first += 1) {
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(256) welford_div_max_amax(
     }
 }
 const tcc_kernel welford_div_max_amax_launch = {
-    TCC_KERNEL(welford_div_max_amax), 4224, 256, 3088, 3, 5, 0, nullptr, 0, 0x3eee1d06};
+    TCC_KERNEL(welford_div_max_amax), 4224, 256, 3088, 3, 5, 0, nullptr, 0, 0x076c7cfc};
 
 } // namespace kernels
 

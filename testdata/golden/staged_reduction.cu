@@ -20,49 +20,45 @@ namespace kernels {
 
 /* x: 1 x 16777216 elements */
 __global__ void __launch_bounds__(256) copy_x(
-    const float *__restrict__ x_2,
-    float *__restrict__ x_3) {
+    const float *__restrict__ x,
+    float *__restrict__ x_2) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 2048;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 2048;
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 4;
-            float x_4[4];
-            tcc_unpack(tcc_load<4>(&x_2[column]), x_4);
-            float x_out[4];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 4;
+        float x_3[4];
+        tcc_unpack(tcc_fetch<4>(&x[column]), x_3);
+        float x_out[4];
 #pragma unroll
-            for (unsigned lane = 0; lane < 4; lane++) {
-                x_out[lane] = x_4[lane];
-            }
-            tcc_store(&x_3[column / 512 % 8 * 2097152 + column / 4096 * 512 + column % 512], tcc_repack<float>(x_out));
+        for (unsigned lane = 0; lane < 4; lane++) {
+            x_out[lane] = x_3[lane];
         }
+        tcc_store(&x_2[column / 512 % 8 * 2097152 + column / 4096 * 512 + column % 512], tcc_repack<float>(x_out));
     }
 }
 const tcc_kernel copy_x_launch = {
-    TCC_KERNEL(copy_x), 8192, 256, 0, 1, 1, 0, nullptr, 0, 0x2bc5c08b};
+    TCC_KERNEL(copy_x), 8192, 256, 0, 1, 1, 0, nullptr, 0, 0x082e18cf};
 
 /* rows, spread: 32768 x 512 elements */
 __global__ void __launch_bounds__(256) sum_welford_spread(
-    const float *__restrict__ x_2,
+    const float *__restrict__ x,
     uint32_t *__restrict__ spread_partials) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 32;
-    const unsigned first_column = (unsigned)(blockIdx.x % 4) * 128;
+    const unsigned first_column = (blockIdx.x % 4) * 128;
     tcc_sum<float> rows_total[1][4];
     tcc_welford spread_total[1][4];
-    for (unsigned first_row = (unsigned)(blockIdx.x / 4) * 8; first_row < 32768; first_row += 1056) {
+    for (unsigned first_row = (blockIdx.x / 4) * 8; first_row < 32768; first_row += 1056) {
         [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 32;
         {
             [[maybe_unused]] const unsigned step = 0;
             [[maybe_unused]] const unsigned column = first_column + across * 4;
-            float x_3[4];
-            tcc_unpack(tcc_load<4>(&x_2[row * 512 + column]), x_3);
+            float x_2[4];
+            tcc_unpack(tcc_fetch<4>(&x[row * 512 + column]), x_2);
 #pragma unroll
             for (unsigned lane = 0; lane < 4; lane++) {
-                rows_total[step][lane] = rows_total[step][lane].add(x_3[lane]);
-                spread_total[step][lane] = spread_total[step][lane].add(x_3[lane]);
+                rows_total[step][lane] = rows_total[step][lane].add(x_2[lane]);
+                spread_total[step][lane] = spread_total[step][lane].add(x_2[lane]);
             }
         }
     }
@@ -84,19 +80,19 @@ __global__ void __launch_bounds__(256) sum_welford_spread(
         tcc_welford spread_column;
         for (unsigned down = 0; down < 8; down++)
             spread_column = spread_column.merge(tcc_get_words<TCC_SHARED, tcc_welford>(slot + 1280 + down * 160, 1280));
-        tcc_put_words<TCC_GLOBAL>(spread_partials + (unsigned)(blockIdx.x / 4) * 512 + column, 67584, rows_column);
-        tcc_put_words<TCC_GLOBAL>(spread_partials + 67584 + (unsigned)(blockIdx.x / 4) * 512 + column, 67584, spread_column);
+        tcc_put_words<TCC_GLOBAL>(spread_partials + (blockIdx.x / 4) * 512 + column, 67584, rows_column);
+        tcc_put_words<TCC_GLOBAL>(spread_partials + 67584 + (blockIdx.x / 4) * 512 + column, 67584, spread_column);
     }
 }
 const tcc_kernel sum_welford_spread_launch = {
-    TCC_KERNEL(sum_welford_spread), 528, 256, 20496, 1, 1, 0, nullptr, 0, 0x7802afe2};
+    TCC_KERNEL(sum_welford_spread), 528, 256, 20496, 1, 1, 0, nullptr, 0, 0x0173b105};
 
 /* The second stage of rows, spread: 32768 x 512 elements */
 __global__ void __launch_bounds__(256) finish_spread(
     const uint32_t *__restrict__ spread_partials,
     float *__restrict__ rows,
     float *__restrict__ spread) {
-    for (unsigned first = (unsigned)blockIdx.x * 32; first < 512; first += 512) {
+    for (unsigned first = blockIdx.x * 32; first < 512; first += 512) {
         const unsigned column = first + threadIdx.x % 32;
         const auto rows_whole = tcc_reduce_partials<32, 256, tcc_sum<float>>(spread_partials, column, 512, 132);
         const auto spread_whole = tcc_reduce_partials<32, 256, tcc_welford>(spread_partials + 67584, column, 512, 132);
@@ -109,50 +105,48 @@ __global__ void __launch_bounds__(256) finish_spread(
     }
 }
 const tcc_kernel finish_spread_launch = {
-    TCC_KERNEL(finish_spread), 16, 256, 4112, 1, 2, 0, nullptr, 0, 0xb1176681};
+    TCC_KERNEL(finish_spread), 16, 256, 4112, 1, 2, 0, nullptr, 0, 0x216ceb85};
 
 /* spread, inverse, scaled: 32768 x 512 elements */
 __global__ void __launch_bounds__(256) div_rsqrt_mul_scaled(
-    const float *__restrict__ x_2,
+    const float *__restrict__ x,
     const float *__restrict__ spread,
     float *__restrict__ scaled) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 16;
-    const unsigned first_column = (unsigned)(blockIdx.x % 8) * 64;
+    const unsigned first_column = (blockIdx.x % 8) * 64;
     const tcc_tile<float, 32, 64, 4, 4> scaled_tile = {tcc_shared() + 16};
-    {
-        const unsigned first_row = (unsigned)(blockIdx.x / 8) * 32;
+    const unsigned first_row = (blockIdx.x / 8) * 32;
 #pragma unroll
-        for (unsigned turn = 0; turn < 2; turn++) {
-            [[maybe_unused]] const unsigned row_in_tile = turn * 16 + threadIdx.x / 16;
-            [[maybe_unused]] const unsigned row = first_row + row_in_tile;
-            {
-                [[maybe_unused]] const unsigned step = 0;
-                [[maybe_unused]] const unsigned column = first_column + across * 4;
-                float x_3[4];
-                tcc_unpack(tcc_load<4>(&x_2[row * 512 + column]), x_3);
-                float spread_2[4];
-                tcc_unpack(tcc_load<4>(&spread[column]), spread_2);
-                float scaled_out[4];
+    for (unsigned turn = 0; turn < 2; turn++) {
+        [[maybe_unused]] const unsigned row_in_tile = turn * 16 + threadIdx.x / 16;
+        [[maybe_unused]] const unsigned row = first_row + row_in_tile;
+        {
+            [[maybe_unused]] const unsigned step = 0;
+            [[maybe_unused]] const unsigned column = first_column + across * 4;
+            float x_2[4];
+            tcc_unpack(tcc_fetch<4>(&x[row * 512 + column]), x_2);
+            float spread_2[4];
+            tcc_unpack(tcc_fetch<4>(&spread[column]), spread_2);
+            float scaled_out[4];
 #pragma unroll
-                for (unsigned lane = 0; lane < 4; lane++) {
-                    const float spread_3 = tcc_div(spread_2[lane], 32767.0f);
-                    const float inverse = rsqrtf(spread_3);
-                    const float scaled_2 = __fmul_rn(x_3[lane], inverse);
-                    scaled_out[lane] = scaled_2;
-                }
-                tcc_store_shared(scaled_tile.at(row_in_tile, column - first_column), tcc_repack<float>(scaled_out));
+            for (unsigned lane = 0; lane < 4; lane++) {
+                const float spread_3 = tcc_div(spread_2[lane], 32767.0f);
+                const float inverse = rsqrtf(spread_3);
+                const float scaled_2 = __fmul_rn(x_2[lane], inverse);
+                scaled_out[lane] = scaled_2;
             }
+            tcc_store_shared(scaled_tile.at(row_in_tile, column - first_column), tcc_repack<float>(scaled_out));
         }
-        tcc_sync_block();
+    }
+    tcc_sync_block();
 #pragma unroll 4
-        for (unsigned i = threadIdx.x; i < 512; i += 256) {
-            const unsigned row = first_row + i % 8 * 4, column = first_column + i / 8;
-            tcc_store(&scaled[column * 32768 + row], scaled_tile.take_column(i % 8 * 4, i / 8));
-        }
+    for (unsigned i = threadIdx.x; i < 512; i += 256) {
+        const unsigned row = first_row + i % 8 * 4, column = first_column + i / 8;
+        tcc_store(&scaled[column * 32768 + row], scaled_tile.take_column(i % 8 * 4, i / 8));
     }
 }
 const tcc_kernel div_rsqrt_mul_scaled_launch = {
-    TCC_KERNEL(div_rsqrt_mul_scaled), 8192, 256, 8848, 2, 1, 0, nullptr, 0, 0xc8ca7d3c};
+    TCC_KERNEL(div_rsqrt_mul_scaled), 8192, 256, 8848, 2, 1, 0, nullptr, 0, 0x3c8dab2b};
 
 } // namespace kernels
 

@@ -37,101 +37,95 @@ namespace kernels {
 __global__ void __launch_bounds__(256) ge_div_mod_x(
     const int64_t *__restrict__ tokens,
     const tcc_bf16 *__restrict__ table,
-    tcc_bf16 *__restrict__ x_2,
+    tcc_bf16 *__restrict__ x,
     const tcc_place place) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 4096;
+    const unsigned first_column = blockIdx.x * 4096;
     const int32_t losses = (int32_t)((unsigned)place.rank);
-    const int64_t x_3 = tcc_convert<int64_t>(losses);
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const int64_t x_2 = tcc_convert<int64_t>(losses);
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 8;
-            const int64_t tokens_2 = tcc_get(&tokens[column / 4096]);
-            const bool x_4 = tokens_2 >= int64_t(0);
-            const bool x_5 = tokens_2 < int64_t(50257);
-            const bool x_6 = x_4 && x_5;
-            const int64_t x_7 = tcc_floor_div(tokens_2, int64_t(6283));
-            const bool x_8 = x_7 == x_3;
-            const bool x_9 = x_6 && x_8;
-            const int64_t x_10 = tcc_floor_mod(tokens_2, int64_t(6283));
-            const int64_t x_11 = x_9 ? x_10 : int64_t(-1);
-            const unsigned x_12 = (unsigned)tcc_min(tcc_max((int64_t)x_11, 0), 6282);
-            const bool x_13 = x_11 >= int64_t(0);
-            const bool x_14 = x_11 < int64_t(6283);
-            const bool x_15 = x_13 && x_14;
-            float table_2[8];
-            tcc_unpack(x_15 ? tcc_load<8>(&table[x_12 * 4096 + column % 4096]) : tcc_pack<tcc_bf16, 8>(), table_2);
-            float x_out[8];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        const int64_t tokens_2 = tcc_fetch_one(&tokens[column / 4096]);
+        const bool x_3 = tokens_2 >= int64_t(0);
+        const bool x_4 = tokens_2 < int64_t(50257);
+        const bool x_5 = x_3 && x_4;
+        const int64_t x_6 = tcc_floor_div(tokens_2, int64_t(6283));
+        const bool x_7 = x_6 == x_2;
+        const bool x_8 = x_5 && x_7;
+        const int64_t x_9 = tcc_floor_mod(tokens_2, int64_t(6283));
+        const int64_t x_10 = x_8 ? x_9 : int64_t(-1);
+        const unsigned x_11 = (unsigned)tcc_min(tcc_max((int64_t)x_10, 0), 6282);
+        const bool x_12 = x_10 >= int64_t(0);
+        const bool x_13 = x_10 < int64_t(6283);
+        const bool x_14 = x_12 && x_13;
+        float table_2[8];
+        tcc_unpack(x_14 ? tcc_fetch<8>(&table[x_11 * 4096 + column % 4096]) : tcc_pack<tcc_bf16, 8>(), table_2);
+        float x_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                x_out[lane] = table_2[lane];
-            }
-            tcc_store(&x_2[column], tcc_repack<tcc_bf16>(x_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            x_out[lane] = table_2[lane];
         }
+        tcc_store(&x[column], tcc_repack<tcc_bf16>(x_out));
     }
 }
 const tcc_kernel ge_div_mod_x_launch = {
-    TCC_KERNEL(ge_div_mod_x), 8192, 256, 0, 2, 1, 1, nullptr, 0, 0x0f6551d4};
+    TCC_KERNEL(ge_div_mod_x), 8192, 256, 0, 2, 1, 1, nullptr, 0, 0xaefb1b1b};
 
 /* h: 8192 x 4096 elements */
 __global__ void __launch_bounds__(256) sum_div_rsqrt_h(
-    const tcc_bf16 *__restrict__ x_2,
+    const tcc_bf16 *__restrict__ x,
     const tcc_bf16 *__restrict__ norm,
     tcc_bf16 *__restrict__ h,
     float *__restrict__ h_2) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 128;
-    {
-        const unsigned first_row = (unsigned)blockIdx.x * 2;
-        [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 128;
-        tcc_sum<float> h_total;
-        tcc_held_row<tcc_bf16, 8, 4, 256> x_row = {nullptr, {}};
+    const unsigned first_row = blockIdx.x * 2;
+    [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 128;
+    tcc_sum<float> h_total;
+    tcc_held_row<tcc_bf16, 8, 4, 256> x_row = {nullptr, {}};
 #pragma unroll
-        for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 128 + across) * 8;
-            x_row.keep(step, tcc_load<8>(&x_2[row * 4096 + column]));
+    for (unsigned step = 0; step < 4; step++) {
+        [[maybe_unused]] const unsigned column = (step * 128 + across) * 8;
+        x_row.keep(step, tcc_fetch<8>(&x[row * 4096 + column]));
+    }
+#pragma unroll
+    for (unsigned step = 0; step < 4; step++) {
+        [[maybe_unused]] const unsigned column = (step * 128 + across) * 8;
+        float x_2[8];
+        tcc_unpack(x_row.at(step), x_2);
+#pragma unroll
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float h_3 = __fmul_rn(x_2[lane], x_2[lane]);
+            h_total = h_total.add(h_3);
         }
+    }
+    h_total = tcc_reduce_row<128, 256>(h_total);
+    const float h_4 = h_total.first();
+    const float h_5 = tcc_div(h_4, 4096.0f);
+    const float h_6 = h_5 + 1e-06f;
+    const float h_7 = rsqrtf(h_6);
 #pragma unroll
-        for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 128 + across) * 8;
-            float x_3[8];
-            tcc_unpack(x_row.at(step), x_3);
+    for (unsigned step = 0; step < 4; step++) {
+        [[maybe_unused]] const unsigned column = (step * 128 + across) * 8;
+        float x_3[8];
+        tcc_unpack(x_row.at(step), x_3);
+        float norm_2[8];
+        tcc_unpack(tcc_fetch<8>(&norm[column]), norm_2);
+        float h_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float h_3 = __fmul_rn(x_3[lane], x_3[lane]);
-                h_total = h_total.add(h_3);
-            }
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float h_8 = __fmul_rn(x_3[lane], h_7);
+            const float h_9 = __fmul_rn(h_8, norm_2[lane]);
+            h_out[lane] = h_9;
         }
-        h_total = tcc_reduce_row<128, 256>(h_total);
-        const float h_4 = h_total.first();
-        const float h_5 = tcc_div(h_4, 4096.0f);
-        const float h_6 = h_5 + 1e-06f;
-        const float h_7 = rsqrtf(h_6);
-#pragma unroll
-        for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 128 + across) * 8;
-            float x_4[8];
-            tcc_unpack(x_row.at(step), x_4);
-            float norm_2[8];
-            tcc_unpack(tcc_load<8>(&norm[column]), norm_2);
-            float h_out[8];
-#pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float h_8 = __fmul_rn(x_4[lane], h_7);
-                const float h_9 = __fmul_rn(h_8, norm_2[lane]);
-                h_out[lane] = h_9;
-            }
-            tcc_store(&h[row * 4096 + column], tcc_repack<tcc_bf16>(h_out));
-        }
-        if (across == 0) {
-            tcc_put(&h_2[row], h_4);
-        }
+        tcc_store(&h[row * 4096 + column], tcc_repack<tcc_bf16>(h_out));
+    }
+    if (across == 0) {
+        tcc_put(&h_2[row], h_4);
     }
 }
 const tcc_kernel sum_div_rsqrt_h_launch = {
-    TCC_KERNEL(sum_div_rsqrt_h), 4096, 256, 48, 2, 2, 0, nullptr, 0, 0xde790b7b};
+    TCC_KERNEL(sum_div_rsqrt_h), 4096, 256, 48, 2, 2, 0, nullptr, 0, 0xe95a3749};
 
 /* losses: 8192 x 6283 elements */
 __global__ void __launch_bounds__(256) sum_max_sum_exp_order_key_losses(
@@ -145,70 +139,64 @@ __global__ void __launch_bounds__(256) sum_max_sum_exp_order_key_losses(
     [[maybe_unused]] const unsigned across = threadIdx.x;
     const int32_t losses_5 = (int32_t)((unsigned)place.rank);
     const int32_t losses_6 = tcc_mul(losses_5, 6283);
-    {
-        const unsigned first_row = (unsigned)blockIdx.x * 1;
-        [[maybe_unused]] const unsigned row = first_row + 0;
-        tcc_sum<float> losses_total;
-        tcc_max_sum_exp losses_total_2;
-        const int64_t labels_2 = tcc_get(&labels[row]);
+    const unsigned first_row = blockIdx.x;
+    [[maybe_unused]] const unsigned row = first_row;
+    tcc_sum<float> losses_total;
+    tcc_max_sum_exp losses_total_2;
+    const int64_t labels_2 = tcc_fetch_one(&labels[row]);
 #pragma unroll 4
-        for (unsigned step = 0; step < 25; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 256 + across) * 1;
-            if (!((step >= 24 && column >= 6283))) {
-                float logits_2[1];
-                tcc_unpack(tcc_load<1>(&logits[row * 6288 + column]), logits_2);
+    for (unsigned step = 0; step < 25; step++) {
+        [[maybe_unused]] const unsigned column = (step * 256 + across) * 1;
+        if (!((step >= 24 && column >= 6283))) {
+            float logits_2[1];
+            tcc_unpack(tcc_fetch<1>(&logits[row * 6288 + column]), logits_2);
 #pragma unroll
-                for (unsigned lane = 0; lane < 1; lane++) {
-                    const int32_t losses_7 = (int32_t)((column + lane));
-                    const int32_t losses_8 = tcc_add(losses_7, losses_6);
-                    const int64_t losses_9 = tcc_convert<int64_t>(losses_8);
-                    const bool losses_10 = losses_9 == labels_2;
-                    const float losses_11 = losses_10 ? logits_2[lane] : 0.0f;
-                    const bool losses_12 = losses_8 < 50257;
-                    losses_total = losses_12 ? losses_total.add(losses_11) : losses_total;
-                    losses_total_2 = losses_12 ? losses_total_2.add(logits_2[lane]) : losses_total_2;
-                }
+            for (unsigned lane = 0; lane < 1; lane++) {
+                const int32_t losses_7 = (int32_t)((column + lane));
+                const int32_t losses_8 = tcc_add(losses_7, losses_6);
+                const int64_t losses_9 = tcc_convert<int64_t>(losses_8);
+                const bool losses_10 = losses_9 == labels_2;
+                const float losses_11 = losses_10 ? logits_2[lane] : 0.0f;
+                const bool losses_12 = losses_8 < 50257;
+                losses_total = losses_12 ? losses_total.add(losses_11) : losses_total;
+                losses_total_2 = losses_12 ? losses_total_2.add(logits_2[lane]) : losses_total_2;
             }
         }
-        losses_total = tcc_reduce_row<256, 256>(losses_total);
-        losses_total_2 = tcc_reduce_row<256, 256>(losses_total_2);
-        if (across == 0) {
-            const float losses_13 = losses_total.first();
-            const float losses_14 = losses_total_2.first();
-            const float losses_15 = losses_total_2.second();
-            const int32_t losses_16 = tcc_order_key(losses_14);
-            tcc_put(&losses[row], losses_13);
-            tcc_put(&losses_2[row], losses_14);
-            tcc_put(&losses_3[row], losses_15);
-            tcc_put(&losses_4[row], losses_16);
-        }
+    }
+    losses_total = tcc_reduce_row<256, 256>(losses_total);
+    losses_total_2 = tcc_reduce_row<256, 256>(losses_total_2);
+    if (across == 0) {
+        const float losses_13 = losses_total.first();
+        const float losses_14 = losses_total_2.first();
+        const float losses_15 = losses_total_2.second();
+        const int32_t losses_16 = tcc_order_key(losses_14);
+        tcc_put(&losses[row], losses_13);
+        tcc_put(&losses_2[row], losses_14);
+        tcc_put(&losses_3[row], losses_15);
+        tcc_put(&losses_4[row], losses_16);
     }
 }
 const tcc_kernel sum_max_sum_exp_order_key_losses_launch = {
-    TCC_KERNEL(sum_max_sum_exp_order_key_losses), 8192, 256, 80, 2, 4, 1, nullptr, 0, 0x3e3b8669};
+    TCC_KERNEL(sum_max_sum_exp_order_key_losses), 8192, 256, 80, 2, 4, 1, nullptr, 0, 0x4ad44876};
 
 /* x: 1 x 25735168 elements */
 __global__ void __launch_bounds__(256) cast_x(
-    float *__restrict__ x_2) {
+    float *__restrict__ x) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 2048;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 2048;
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 4;
-            float x_out[4];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 4;
+        float x_out[4];
 #pragma unroll
-            for (unsigned lane = 0; lane < 4; lane++) {
-                x_out[lane] = 0.0f;
-            }
-            tcc_store(&x_2[column], tcc_repack<float>(x_out));
+        for (unsigned lane = 0; lane < 4; lane++) {
+            x_out[lane] = 0.0f;
         }
+        tcc_store(&x[column], tcc_repack<float>(x_out));
     }
 }
 const tcc_kernel cast_x_launch = {
-    TCC_KERNEL(cast_x), 12566, 256, 0, 0, 1, 0, nullptr, 0, 0x00e6e6dd};
+    TCC_KERNEL(cast_x), 12566, 256, 0, 0, 1, 0, nullptr, 0, 0x8aa358a3};
 
 /* losses: 1 x 8192 elements */
 __global__ void __launch_bounds__(256) ne_from_key_exp_losses(
@@ -217,36 +205,32 @@ __global__ void __launch_bounds__(256) ne_from_key_exp_losses(
     const int32_t *__restrict__ losses_3,
     float *__restrict__ losses_4) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 1024;
+    const unsigned first_column = blockIdx.x * 1024;
     {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
-        {
-            [[maybe_unused]] const unsigned step = 0;
-            [[maybe_unused]] const unsigned column = first_column + across * 4;
-            float losses_5[4];
-            tcc_unpack(tcc_load<4>(&losses[column]), losses_5);
-            float losses_6[4];
-            tcc_unpack(tcc_load<4>(&losses_2[column]), losses_6);
-            int32_t losses_7[4];
-            tcc_unpack(tcc_load<4>(&losses_3[column]), losses_7);
-            float losses_out[4];
+        [[maybe_unused]] const unsigned step = 0;
+        [[maybe_unused]] const unsigned column = first_column + across * 4;
+        float losses_5[4];
+        tcc_unpack(tcc_fetch<4>(&losses[column]), losses_5);
+        float losses_6[4];
+        tcc_unpack(tcc_fetch<4>(&losses_2[column]), losses_6);
+        int32_t losses_7[4];
+        tcc_unpack(tcc_fetch<4>(&losses_3[column]), losses_7);
+        float losses_out[4];
 #pragma unroll
-            for (unsigned lane = 0; lane < 4; lane++) {
-                const bool losses_8 = losses_5[lane] != (-INFINITY);
-                const float losses_9 = tcc_from_key(losses_7[lane]);
-                const float losses_10 = losses_5[lane] - losses_9;
-                const float losses_11 = expf(losses_10);
-                const float losses_12 = __fmul_rn(losses_6[lane], losses_11);
-                const float losses_13 = losses_8 ? losses_12 : 0.0f;
-                losses_out[lane] = losses_13;
-            }
-            tcc_store(&losses_4[column], tcc_repack<float>(losses_out));
+        for (unsigned lane = 0; lane < 4; lane++) {
+            const bool losses_8 = losses_5[lane] != (-INFINITY);
+            const float losses_9 = tcc_from_key(losses_7[lane]);
+            const float losses_10 = losses_5[lane] - losses_9;
+            const float losses_11 = expf(losses_10);
+            const float losses_12 = __fmul_rn(losses_6[lane], losses_11);
+            const float losses_13 = losses_8 ? losses_12 : 0.0f;
+            losses_out[lane] = losses_13;
         }
+        tcc_store(&losses_4[column], tcc_repack<float>(losses_out));
     }
 }
 const tcc_kernel ne_from_key_exp_losses_launch = {
-    TCC_KERNEL(ne_from_key_exp_losses), 8, 256, 0, 3, 1, 0, nullptr, 0, 0x6fc565ef};
+    TCC_KERNEL(ne_from_key_exp_losses), 8, 256, 0, 3, 1, 0, nullptr, 0, 0x73a459ac};
 
 /* losses: 1 x 8192 elements */
 __global__ void __launch_bounds__(256) all_reduce_losses(
@@ -254,28 +238,24 @@ __global__ void __launch_bounds__(256) all_reduce_losses(
     float *__restrict__ losses_2,
     const tcc_peers peers) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 1024;
+    const unsigned first_column = blockIdx.x * 1024;
     tcc_peers_arrive(peers);
     {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
-        {
-            [[maybe_unused]] const unsigned step = 0;
-            [[maybe_unused]] const unsigned column = first_column + across * 4;
-            float losses_3[4];
-            tcc_unpack(tcc_sum_over_peers<float, 4, 8>(peers, column), losses_3);
-            float losses_out[4];
+        [[maybe_unused]] const unsigned step = 0;
+        [[maybe_unused]] const unsigned column = first_column + across * 4;
+        float losses_3[4];
+        tcc_unpack(tcc_sum_over_peers<float, 4, 8>(peers, column), losses_3);
+        float losses_out[4];
 #pragma unroll
-            for (unsigned lane = 0; lane < 4; lane++) {
-                losses_out[lane] = losses_3[lane];
-            }
-            tcc_store(&losses_2[column], tcc_repack<float>(losses_out));
+        for (unsigned lane = 0; lane < 4; lane++) {
+            losses_out[lane] = losses_3[lane];
         }
+        tcc_store(&losses_2[column], tcc_repack<float>(losses_out));
     }
     tcc_peers_leave(peers);
 }
 const tcc_kernel all_reduce_losses_launch = {
-    TCC_KERNEL(all_reduce_losses), 8, 256, 0, 1, 1, 0, &shapes::group_tp, 0, 0x1f9ab64d};
+    TCC_KERNEL(all_reduce_losses), 8, 256, 0, 1, 1, 0, &shapes::group_tp, 0, 0x946c1c1f};
 
 /* losses, loss: 1 x 8192 elements */
 __global__ void __launch_bounds__(256) log_sum_div_losses(
@@ -289,44 +269,40 @@ __global__ void __launch_bounds__(256) log_sum_div_losses(
     float *__restrict__ loss,
     const tcc_peers peers) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 4096;
+    const unsigned first_column = blockIdx.x * 4096;
     tcc_peers_arrive(peers);
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
-        tcc_sum<float> loss_total;
+    tcc_sum<float> loss_total;
 #pragma unroll 4
-        for (unsigned step = 0; step < 8; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 2;
-            float losses_5[2];
-            tcc_unpack(tcc_sum_over_peers<float, 2, 8>(peers, column), losses_5);
-            int64_t labels_2[2];
-            tcc_unpack(tcc_load<2>(&labels[column]), labels_2);
-            int32_t losses_6[2];
-            tcc_unpack(tcc_load<2>(&losses_2[column]), losses_6);
-            float losses_7[2];
-            tcc_unpack(tcc_load<2>(&losses_3[column]), losses_7);
-            float losses_out[2];
+    for (unsigned step = 0; step < 8; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 2;
+        float losses_5[2];
+        tcc_unpack(tcc_sum_over_peers<float, 2, 8>(peers, column), losses_5);
+        int64_t labels_2[2];
+        tcc_unpack(tcc_fetch<2>(&labels[column]), labels_2);
+        int32_t losses_6[2];
+        tcc_unpack(tcc_fetch<2>(&losses_2[column]), losses_6);
+        float losses_7[2];
+        tcc_unpack(tcc_fetch<2>(&losses_3[column]), losses_7);
+        float losses_out[2];
 #pragma unroll
-            for (unsigned lane = 0; lane < 2; lane++) {
-                const bool losses_8 = labels_2[lane] >= int64_t(0);
-                const bool losses_9 = labels_2[lane] < int64_t(50257);
-                const bool losses_10 = losses_8 && losses_9;
-                const float losses_11 = tcc_from_key(losses_6[lane]);
-                const float losses_12 = losses_11 - losses_5[lane];
-                const float losses_13 = logf(losses_7[lane]);
-                const float losses_14 = losses_12 + losses_13;
-                const float losses_15 = losses_10 ? losses_14 : 0.0f;
-                const float losses_16 = losses_10 ? 0.00012207031f : 0.0f;
-                loss_total = loss_total.add(losses_15);
-                losses_out[lane] = losses_16;
-            }
-            tcc_store(&losses_4[column], tcc_repack<float>(losses_out));
+        for (unsigned lane = 0; lane < 2; lane++) {
+            const bool losses_8 = labels_2[lane] >= int64_t(0);
+            const bool losses_9 = labels_2[lane] < int64_t(50257);
+            const bool losses_10 = losses_8 && losses_9;
+            const float losses_11 = tcc_from_key(losses_6[lane]);
+            const float losses_12 = losses_11 - losses_5[lane];
+            const float losses_13 = logf(losses_7[lane]);
+            const float losses_14 = losses_12 + losses_13;
+            const float losses_15 = losses_10 ? losses_14 : 0.0f;
+            const float losses_16 = losses_10 ? 0.00012207031f : 0.0f;
+            loss_total = loss_total.add(losses_15);
+            losses_out[lane] = losses_16;
         }
-        loss_total = tcc_reduce_row<256, 256>(loss_total);
-        if (across == 0) {
-            tcc_put_words<TCC_GLOBAL>(losses_partials + (unsigned)first_column / 4096 * 1 + 0, 2, loss_total);
-        }
+        tcc_store(&losses_4[column], tcc_repack<float>(losses_out));
+    }
+    loss_total = tcc_reduce_row<256, 256>(loss_total);
+    if (across == 0) {
+        tcc_put_words<TCC_GLOBAL>(losses_partials + first_column / 4096, 2, loss_total);
     }
     tcc_peers_leave(peers);
     if (!tcc_is_last_block(&counters[0], 2)) return;
@@ -341,7 +317,7 @@ __global__ void __launch_bounds__(256) log_sum_div_losses(
     }
 }
 const tcc_kernel log_sum_div_losses_launch = {
-    TCC_KERNEL(log_sum_div_losses), 2, 256, 1040, 4, 4, 0, &shapes::group_tp, 0, 0x510c3db6};
+    TCC_KERNEL(log_sum_div_losses), 2, 256, 1040, 4, 4, 0, &shapes::group_tp, 0, 0xc5a8647a};
 
 /* losses: 1 x 51470336 elements */
 __global__ void __launch_bounds__(256) from_key_exp_div_losses(
@@ -353,81 +329,75 @@ __global__ void __launch_bounds__(256) from_key_exp_div_losses(
     tcc_bf16 *__restrict__ losses_4,
     const tcc_place place) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 2048;
+    const unsigned first_column = blockIdx.x * 2048;
     const int32_t losses_5 = (int32_t)((unsigned)place.rank);
     const int32_t losses_6 = tcc_mul(losses_5, 6283);
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
 #pragma unroll 4
-        for (unsigned step = 0; step < 8; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 1;
-            const int32_t losses_7 = tcc_get(&losses[column / 6283]);
-            const float losses_8 = tcc_from_key(losses_7);
-            const float losses_9 = tcc_get(&losses_2[column / 6283]);
-            const float losses_10 = tcc_get(&losses_3[column / 6283]);
-            const float losses_11 = tcc_div(losses_9, losses_10);
-            const int64_t labels_2 = tcc_get(&labels[column / 6283]);
-            const float losses_12 = tcc_neg(losses_9);
-            float logits_2[1];
-            tcc_unpack(tcc_load<1>(&logits[column / 6283 * 6288 + column % 6283]), logits_2);
-            float losses_out[1];
+    for (unsigned step = 0; step < 8; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 1;
+        const int32_t losses_7 = tcc_fetch_one(&losses[column / 6283]);
+        const float losses_8 = tcc_from_key(losses_7);
+        const float losses_9 = tcc_fetch_one(&losses_2[column / 6283]);
+        const float losses_10 = tcc_fetch_one(&losses_3[column / 6283]);
+        const float losses_11 = tcc_div(losses_9, losses_10);
+        const int64_t labels_2 = tcc_fetch_one(&labels[column / 6283]);
+        const float losses_12 = tcc_neg(losses_9);
+        float logits_2[1];
+        tcc_unpack(tcc_fetch<1>(&logits[column / 6283 * 6288 + column % 6283]), logits_2);
+        float losses_out[1];
 #pragma unroll
-            for (unsigned lane = 0; lane < 1; lane++) {
-                const float losses_13 = logits_2[lane] - losses_8;
-                const float losses_14 = expf(losses_13);
-                const float losses_15 = __fmul_rn(losses_14, losses_11);
-                const int32_t losses_16 = (int32_t)((column + lane) % 6283);
-                const int32_t losses_17 = tcc_add(losses_16, losses_6);
-                const int64_t losses_18 = tcc_convert<int64_t>(losses_17);
-                const bool losses_19 = losses_18 == labels_2;
-                const float losses_20 = losses_19 ? losses_12 : 0.0f;
-                const float losses_21 = losses_15 + losses_20;
-                losses_out[lane] = losses_21;
-            }
-            tcc_store(&losses_4[column / 6283 * 6288 + column % 6283], tcc_repack<tcc_bf16>(losses_out));
+        for (unsigned lane = 0; lane < 1; lane++) {
+            const float losses_13 = logits_2[lane] - losses_8;
+            const float losses_14 = expf(losses_13);
+            const float losses_15 = __fmul_rn(losses_14, losses_11);
+            const int32_t losses_16 = (int32_t)((column + lane) % 6283);
+            const int32_t losses_17 = tcc_add(losses_16, losses_6);
+            const int64_t losses_18 = tcc_convert<int64_t>(losses_17);
+            const bool losses_19 = losses_18 == labels_2;
+            const float losses_20 = losses_19 ? losses_12 : 0.0f;
+            const float losses_21 = losses_15 + losses_20;
+            losses_out[lane] = losses_21;
         }
+        tcc_store(&losses_4[column / 6283 * 6288 + column % 6283], tcc_repack<tcc_bf16>(losses_out));
     }
 }
 const tcc_kernel from_key_exp_div_losses_launch = {
-    TCC_KERNEL(from_key_exp_div_losses), 25132, 256, 0, 5, 1, 1, nullptr, 0, 0x240e27fa};
+    TCC_KERNEL(from_key_exp_div_losses), 25132, 256, 0, 5, 1, 1, nullptr, 0, 0x13631a7a};
 
 /* h: 8192 x 4096 elements */
 __global__ void __launch_bounds__(256) mul_sum_h(
     const tcc_bf16 *__restrict__ logits,
     const tcc_bf16 *__restrict__ norm,
-    const tcc_bf16 *__restrict__ x_2,
+    const tcc_bf16 *__restrict__ x,
     float *__restrict__ h) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 128;
-    {
-        const unsigned first_row = (unsigned)blockIdx.x * 2;
-        [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 128;
-        tcc_sum<float> h_total;
+    const unsigned first_row = blockIdx.x * 2;
+    [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 128;
+    tcc_sum<float> h_total;
 #pragma unroll
-        for (unsigned step = 0; step < 4; step++) {
-            [[maybe_unused]] const unsigned column = ((unsigned)step * 128 + across) * 8;
-            float logits_2[8];
-            tcc_unpack(tcc_load<8>(&logits[row * 4096 + column]), logits_2);
-            float norm_2[8];
-            tcc_unpack(tcc_load<8>(&norm[column]), norm_2);
-            float x_3[8];
-            tcc_unpack(tcc_load<8>(&x_2[row * 4096 + column]), x_3);
+    for (unsigned step = 0; step < 4; step++) {
+        [[maybe_unused]] const unsigned column = (step * 128 + across) * 8;
+        float logits_2[8];
+        tcc_unpack(tcc_fetch<8>(&logits[row * 4096 + column]), logits_2);
+        float norm_2[8];
+        tcc_unpack(tcc_fetch<8>(&norm[column]), norm_2);
+        float x_2[8];
+        tcc_unpack(tcc_fetch<8>(&x[row * 4096 + column]), x_2);
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float h_2 = __fmul_rn(logits_2[lane], norm_2[lane]);
-                const float h_3 = __fmul_rn(h_2, x_3[lane]);
-                h_total = h_total.add(h_3);
-            }
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const float h_2 = __fmul_rn(logits_2[lane], norm_2[lane]);
+            const float h_3 = __fmul_rn(h_2, x_2[lane]);
+            h_total = h_total.add(h_3);
         }
-        h_total = tcc_reduce_row<128, 256>(h_total);
-        if (across == 0) {
-            const float h_4 = h_total.first();
-            tcc_put(&h[row], h_4);
-        }
+    }
+    h_total = tcc_reduce_row<128, 256>(h_total);
+    if (across == 0) {
+        const float h_4 = h_total.first();
+        tcc_put(&h[row], h_4);
     }
 }
 const tcc_kernel mul_sum_h_launch = {
-    TCC_KERNEL(mul_sum_h), 4096, 256, 48, 3, 1, 0, nullptr, 0, 0x66f8d405};
+    TCC_KERNEL(mul_sum_h), 4096, 256, 48, 3, 1, 0, nullptr, 0, 0x42ee7ef6};
 
 /* x, losses, h: 8192 x 4096 elements */
 __global__ void __launch_bounds__(256) div_mod_rsqrt_x(
@@ -436,33 +406,33 @@ __global__ void __launch_bounds__(256) div_mod_rsqrt_x(
     const float *__restrict__ h_2,
     const tcc_bf16 *__restrict__ logits,
     const tcc_bf16 *__restrict__ norm,
-    const tcc_bf16 *__restrict__ x_2,
-    float *__restrict__ x_3,
+    const tcc_bf16 *__restrict__ x,
+    float *__restrict__ x_2,
     const tcc_place place) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)(blockIdx.x % 4) * 1024;
+    const unsigned first_column = (blockIdx.x % 4) * 1024;
     const int32_t losses = (int32_t)((unsigned)place.rank);
-    const int64_t x_4 = tcc_convert<int64_t>(losses);
+    const int64_t x_3 = tcc_convert<int64_t>(losses);
     for (unsigned row = 0; row < 8192; row++) {
-        const int64_t tokens_2 = tcc_get(&tokens[row]);
-        const bool x_5 = tokens_2 >= int64_t(0);
-        const bool x_6 = tokens_2 < int64_t(50257);
-        const bool x_7 = x_5 && x_6;
-        const int64_t x_8 = tcc_floor_div(tokens_2, int64_t(6283));
-        const bool x_9 = x_8 == x_4;
-        const bool x_10 = x_7 && x_9;
-        const int64_t x_11 = tcc_floor_mod(tokens_2, int64_t(6283));
-        const int64_t x_12 = x_10 ? x_11 : int64_t(-1);
-        if ((unsigned)x_12 % 264 != (blockIdx.x / 4)) continue;
-        const unsigned x_13 = (unsigned)tcc_min(tcc_max((int64_t)x_12, 0), 6282);
-        const bool x_14 = x_12 >= int64_t(0);
-        const bool x_15 = x_12 < int64_t(6283);
-        const bool x_16 = x_14 && x_15;
-        const float h_3 = tcc_get(&h[row]);
+        const int64_t tokens_2 = tcc_fetch_one(&tokens[row]);
+        const bool x_4 = tokens_2 >= int64_t(0);
+        const bool x_5 = tokens_2 < int64_t(50257);
+        const bool x_6 = x_4 && x_5;
+        const int64_t x_7 = tcc_floor_div(tokens_2, int64_t(6283));
+        const bool x_8 = x_7 == x_3;
+        const bool x_9 = x_6 && x_8;
+        const int64_t x_10 = tcc_floor_mod(tokens_2, int64_t(6283));
+        const int64_t x_11 = x_9 ? x_10 : int64_t(-1);
+        if ((unsigned)x_11 % 264 != (blockIdx.x / 4)) continue;
+        const unsigned x_12 = (unsigned)tcc_min(tcc_max((int64_t)x_11, 0), 6282);
+        const bool x_13 = x_11 >= int64_t(0);
+        const bool x_14 = x_11 < int64_t(6283);
+        const bool x_15 = x_13 && x_14;
+        const float h_3 = tcc_fetch_one(&h[row]);
         const float h_4 = tcc_div(h_3, 4096.0f);
         const float h_5 = h_4 + 1e-06f;
         const float h_6 = rsqrtf(h_5);
-        const float h_7 = tcc_get(&h_2[row]);
+        const float h_7 = tcc_fetch_one(&h_2[row]);
         const float h_8 = __fmul_rn(h_6, h_6);
         const float h_9 = __fmul_rn(h_6, (-0.5f));
         const float h_10 = __fmul_rn(h_8, h_9);
@@ -472,60 +442,56 @@ __global__ void __launch_bounds__(256) div_mod_rsqrt_x(
             [[maybe_unused]] const unsigned step = 0;
             [[maybe_unused]] const unsigned column = first_column + across * 4;
             float logits_2[4];
-            tcc_unpack(tcc_load<4>(&logits[row * 4096 + column]), logits_2);
+            tcc_unpack(tcc_fetch<4>(&logits[row * 4096 + column]), logits_2);
             float norm_2[4];
-            tcc_unpack(tcc_load<4>(&norm[column]), norm_2);
+            tcc_unpack(tcc_fetch<4>(&norm[column]), norm_2);
+            float x_16[4];
+            tcc_unpack(tcc_fetch<4>(&x[row * 4096 + column]), x_16);
             float x_17[4];
-            tcc_unpack(tcc_load<4>(&x_2[row * 4096 + column]), x_17);
-            float x_18[4];
-            tcc_unpack(x_16 ? tcc_load<4>(&x_3[x_13 * 4096 + column]) : tcc_pack<float, 4>(), x_18);
+            tcc_unpack(x_15 ? tcc_load<4>(&x_2[x_12 * 4096 + column]) : tcc_pack<float, 4>(), x_17);
             float x_out[4];
 #pragma unroll
             for (unsigned lane = 0; lane < 4; lane++) {
                 const float h_13 = __fmul_rn(logits_2[lane], norm_2[lane]);
                 const float h_14 = __fmul_rn(h_13, h_6);
-                const float h_15 = __fmul_rn(h_12, x_17[lane]);
+                const float h_15 = __fmul_rn(h_12, x_16[lane]);
                 const float h_16 = h_14 + h_15;
                 const float h_17 = h_16 + h_15;
-                const float x_19 = x_18[lane] + h_17;
-                x_out[lane] = x_19;
+                const float x_18 = x_17[lane] + h_17;
+                x_out[lane] = x_18;
             }
-            if (x_16) tcc_store(&x_3[x_13 * 4096 + column], tcc_repack<float>(x_out));
+            if (x_15) tcc_store(&x_2[x_12 * 4096 + column], tcc_repack<float>(x_out));
         }
     }
 }
 const tcc_kernel div_mod_rsqrt_x_launch = {
-    TCC_KERNEL(div_mod_rsqrt_x), 1056, 256, 0, 6, 1, 1, nullptr, 0, 0xfa26182f};
+    TCC_KERNEL(div_mod_rsqrt_x), 1056, 256, 0, 6, 1, 1, nullptr, 0, 0x337f58fe};
 
 /* dtable: 1 x 25735168 elements */
 __global__ void __launch_bounds__(256) add_dtable(
     const tcc_bf16 *__restrict__ logits,
-    const float *__restrict__ x_2,
+    const float *__restrict__ x,
     tcc_bf16 *__restrict__ dtable) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (unsigned)blockIdx.x * 2048;
-    {
-        const unsigned first_row = 0;
-        [[maybe_unused]] const unsigned row = first_row + 0;
+    const unsigned first_column = blockIdx.x * 2048;
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = first_column + ((unsigned)step * 256 + across) * 4;
-            float logits_2[4];
-            tcc_unpack(tcc_load<4>(&logits[column]), logits_2);
-            float x_3[4];
-            tcc_unpack(tcc_load<4>(&x_2[column]), x_3);
-            float dtable_out[4];
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 4;
+        float logits_2[4];
+        tcc_unpack(tcc_fetch<4>(&logits[column]), logits_2);
+        float x_2[4];
+        tcc_unpack(tcc_fetch<4>(&x[column]), x_2);
+        float dtable_out[4];
 #pragma unroll
-            for (unsigned lane = 0; lane < 4; lane++) {
-                const float dtable_2 = logits_2[lane] + x_3[lane];
-                dtable_out[lane] = dtable_2;
-            }
-            tcc_store(&dtable[column], tcc_repack<tcc_bf16>(dtable_out));
+        for (unsigned lane = 0; lane < 4; lane++) {
+            const float dtable_2 = logits_2[lane] + x_2[lane];
+            dtable_out[lane] = dtable_2;
         }
+        tcc_store(&dtable[column], tcc_repack<tcc_bf16>(dtable_out));
     }
 }
 const tcc_kernel add_dtable_launch = {
-    TCC_KERNEL(add_dtable), 12566, 256, 0, 2, 1, 0, nullptr, 0, 0xd2ebf1c1};
+    TCC_KERNEL(add_dtable), 12566, 256, 0, 2, 1, 0, nullptr, 0, 0x02eced3d};
 
 } // namespace kernels
 
