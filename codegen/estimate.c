@@ -36,7 +36,7 @@ static void add_collective(Tally *t, const Step *step, const Collective *collect
     const Plan *plan = t->plan;
     const Mesh *mesh = &plan->graph->mesh;
     const Node *node = plan_node(plan, collective->node);
-    if (collective->keeps_own_slot) {
+    if (collective->keeps_own_slot && step->strategy != STRATEGY_RING) { /* the ring sends it to itself */
         t->totals->kernels += repeats;
         t->totals->kernel_bytes += repeats * 2 * node_bytes(plan_node(plan, node->args[0]));
     }

@@ -1,7 +1,7 @@
 /* The GPU's side of tcc_device.cuh: all our inline PTX. host/include/tcc_ptx.cuh is the twin's.
  *
  * Accesses are volatile asm, which keeps them in order among themselves and with barriers, and keeps the compiler from
- * narrowing them or from taking the non-coherent path. ptxas still schedules them as ordinary loads and stores. */
+ * narrowing them or from choosing their cache path. ptxas still schedules them as ordinary loads and stores. */
 #ifndef TCC_PTX_CUH
 #define TCC_PTX_CUH
 
