@@ -27,6 +27,15 @@ static int with_uses(Builder *b, const Node *node, const int *args, int use_coun
     return graph_add(b->graph, copy);
 }
 
+/* An update overwrites the copy of its base, so each microbatch needs a fresh one. */
+static int with_own_base(Builder *b, const Node *node, const int *args) {
+    int update = with_uses(b, node, args, 1);
+    Node *base = graph_arg(b->graph, graph_node(b->graph, update), 0);
+    base->section = node->section;
+    base->stage = node->stage;
+    return update;
+}
+
 static int dim_of_label(const int8_t *labels, int rank, int label) {
     for (int d = 0; d < rank; d++)
         if (labels[d] == label) return d;
@@ -171,7 +180,7 @@ static int legal_index_add(Builder *b, const Node *node, int *args) {
         args[0] = build_cast(b, args[0], DT_F32);
         args[2] = build_cast(b, args[2], DT_F32);
     }
-    return build_soft_cast(b, with_uses(b, &wide, args, 1), node->dtype);
+    return build_soft_cast(b, with_own_base(b, &wide, args), node->dtype);
 }
 
 /* Each share of the keys gives a result of its own; these are then weighed by their sums of exponentials. Returns the
@@ -203,7 +212,7 @@ static int legal_node(Builder *b, const Target *target, const Node *node, int *a
     case OP_CONCAT: return legal_concat(b, node, args);
     case OP_INDEX_ADD: return legal_index_add(b, node, args);
     case OP_SCATTER:
-    case OP_DYNAMIC_UPDATE: return with_uses(b, node, args, 1);
+    case OP_DYNAMIC_UPDATE: return with_own_base(b, node, args);
     default: break;
     }
     int in_memory = node_class(node) == CLASS_ATTENTION ? attention_tensors(node) : node->arg_count;
