@@ -16,7 +16,7 @@ static bool adds_in_place(const Matmul *matmul, int input) {
 static bool is_safe_within(const Plan *plan, const Step *step, int input) {
     if (step->kind == STEP_MATMUL) return adds_in_place(step->matmuls.items[0], input);
     FOR_EACH (nest, step->nests)
-        if (!nest_overwrites_safely(plan, *nest)) return false;
+        if (!nest_overwrites_safely(plan, *nest, plan->values[input].buffer)) return false;
     return step->kind == STEP_KERNEL;
 }
 

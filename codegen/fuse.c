@@ -82,7 +82,7 @@ static const char *judge(Plan *plan, const Nest *a, const Nest *b, Nest *joined)
         if (walk->kind == WALK_READ && plan->values[walk->member].over_peers &&
             nest_find(joined, WALK_WRITE, walk->node))
             return "the peers read what one of them computes";
-    if (!nest_overwrites_safely(plan, joined)) return "one overwrites an input that the other reads elsewhere";
+    if (!nest_overwrites_safely(plan, joined, 0)) return "one overwrites an input that the other reads elsewhere";
     const char *fault = tile_nest(plan, joined, (TilingRequest){0}, &joined->tiling);
     if (fault) return fault;
     const Target *target = plan->target;

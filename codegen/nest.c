@@ -106,10 +106,10 @@ int nest_buffers(const Nest *nest) {
     return count;
 }
 
-bool nest_overwrites_safely(const Plan *plan, const Nest *nest) {
+bool nest_overwrites_safely(const Plan *plan, const Nest *nest, int only) {
     FOR_EACH (write, nest->walks) {
         int buffer = plan->values[write->node].buffer;
-        if (write->kind != WALK_WRITE || !replaces_input(plan, buffer)) continue;
+        if (write->kind != WALK_WRITE || !replaces_input(plan, buffer) || (only && buffer != only)) continue;
         FOR_EACH (read, nest->walks) {
             if (read->kind != WALK_READ || read->node == write->node || plan->values[read->node].buffer != buffer)
                 continue;

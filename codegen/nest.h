@@ -92,8 +92,8 @@ int64_t walk_bytes(const Plan *plan, const Nest *nest, const Walk *walk);
 void find_memory_walks(Plan *plan, Nest *nest);
 /* Counts what a launch of it needs pointers for, scratch aside. */
 int nest_buffers(const Nest *nest);
-/* False if a thread might overwrite an aliased input that another has yet to read. */
-bool nest_overwrites_safely(const Plan *plan, const Nest *nest);
+/* False if a thread might overwrite an aliased input that another has yet to read: buffer `only`, or with 0 any. */
+bool nest_overwrites_safely(const Plan *plan, const Nest *nest, int only);
 
 /* NULL if nothing but their loops could keep two kernels out of one launch. */
 const char *why_not_together(const Plan *plan, const Step *a, const Step *b);
