@@ -11,6 +11,21 @@ static void add_lines(Text *out, const char *indent, const char *lines) {
     }
 }
 
+/* The passes say "(line 7)" or "(from line 7)", since no path may reach the generated code or the report. */
+static const char *with_file(Arena *arena, const char *file, const char *words) {
+    Text text = {.arena = arena};
+    for (const char *at; file && (at = strstr(words, "line "));) {
+        const char *number = at + strlen("line ");
+        size_t digits = strspn(number, "0123456789");
+        bool is_place = at > words && strchr("( ", at[-1]) && digits && number[digits] == ')';
+        text_append(&text, words, (size_t)((is_place ? at : number) - words));
+        if (is_place) text_printf(&text, "%s:", escape_terminal(arena, file));
+        words = number;
+    }
+    text_add(&text, words);
+    return text_string(&text);
+}
+
 static void add_ports(Text *out, const Graph *graph, const char *title, const Port *ports, int count) {
     Arena *arena = out->arena;
     text_printf(out, "\n%s\n", title);
@@ -25,7 +40,7 @@ static void add_ports(Text *out, const Graph *graph, const char *title, const Po
     }
 }
 
-static void add_step(Text *out, const Plan *plan, const Step *step, int number) {
+static void add_step(Text *out, const Plan *plan, const Step *step, int number, const char *file) {
     Arena arena = {0};
     StepFacts facts = describe_step(&arena, plan, step);
     Text title = {.arena = &arena};
@@ -42,7 +57,7 @@ static void add_step(Text *out, const Plan *plan, const Step *step, int number) 
             text_printf(&nodes, "%s%s", nodes.length ? ", " : "computes ", plan_node(plan, *node)->name);
         add_lines(out, "       ", text_string(&nodes));
     }
-    add_lines(out, "       ", facts.why);
+    add_lines(out, "       ", with_file(&arena, file, facts.why));
     arena_free(&arena);
 }
 
@@ -69,11 +84,12 @@ void print_explanation(Text *out, const Plan *plan) {
     add_ports(out, graph, "Inputs", graph->inputs.items, graph->inputs.count);
     add_ports(out, graph, "Outputs", graph->outputs.items, graph->outputs.count);
     if (plan->notes.length) text_add(out, "\nShardings\n");
-    add_lines(out, "  ", text_string(&plan->notes));
+    add_lines(out, "  ", with_file(out->arena, plan->diag->file, text_string(&plan->notes)));
     for (int s = 0; s < plan->stage_count; s++) {
         const Stage *stage = &plan->stages[s];
         text_add(out, graph->pipeline.enabled ? arena_printf(out->arena, "\nSteps of stage %d\n", s) : "\nSteps\n");
-        for (int i = 0; i < stage->steps.count; i++) add_step(out, plan, stage->steps.items[i], i + 1);
+        for (int i = 0; i < stage->steps.count; i++)
+            add_step(out, plan, stage->steps.items[i], i + 1, plan->diag->file);
         add_totals(out, &stage->totals);
     }
 }
@@ -98,5 +114,5 @@ void print_plan_ir(Text *out, const Plan *plan) {
              "# value = op operands : type, where it is made, its buffer and layout (size:stride, outermost first)\n");
     for (int i = 0; i < plan->graph->nodes.count; i++) add_value(out, plan, i);
     text_add(out, "\n");
-    FOR_EACH (step, plan->steps) add_step(out, plan, *step, (*step)->id + 1);
+    FOR_EACH (step, plan->steps) add_step(out, plan, *step, (*step)->id + 1, NULL);
 }
