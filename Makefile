@@ -28,7 +28,7 @@ TEST_PROGRAMS := $(UNIT_TESTS)
 
 .PHONY: all host clean
 all: $(PRODUCTS) $(if $(NVCC),$(BUILD)/libexec/tcc/run-cuda)
-host: $(HOST_PRODUCTS)
+host: $(HOST_PRODUCTS) $(BUILD)/lib/libtccrt-host.a
 
 COMPILER_OBJECTS := $(call objects,$(COMPILER_DIRS) runtime/checkpoint)
 COMMAND_OBJECTS := $(call objects,cmd/tcc)
