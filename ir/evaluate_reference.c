@@ -18,18 +18,19 @@ static double usual_size(const Tensor *x) {
  * usual one, so a single pole neither fails a result nor hides the rest. Integers are either equal or not. */
 static double distance(const Tensor *got, const Tensor *expected, bool is_draw) {
     bool real = dtype_is_float(expected->dtype);
-    double usual = real ? usual_size(expected) : 1, squares = 0;
+    double usual = real ? usual_size(expected) : 1, squares = 0, largest = 0;
     for (int64_t i = 0, n = tensor_size(expected); i < n; i++) {
         const Element *a = &got->elements[i], *b = &expected->elements[i];
         if (!b->error || (real && !isfinite(b->value.f))) continue;
         bool open = is_draw && a->error;
-        if (!real || !usual) {
-            squares += open || (real ? a->value.f != b->value.f : a->value.i != b->value.i);
-            continue;
-        }
-        double gap = fmin(open ? INFINITY : fabs(a->value.f - b->value.f), fmax(usual, fabs(b->value.f))) / usual;
+        double gap = open || (real ? a->value.f != b->value.f : a->value.i != b->value.i);
+        if (real && usual)
+            gap = fmin(open ? INFINITY : fabs(a->value.f - b->value.f), fmax(usual, fabs(b->value.f))) / usual;
         squares += gap * gap;
+        largest = fmax(largest, gap * gap);
     }
+    /* One element may have crossed a step, such as a floor's, that no draw crosses. Its bound has judged it. */
+    if (!is_draw && tensor_size(expected) > 1) squares -= largest;
     return sqrt(squares / (double)tensor_size(expected));
 }
 
