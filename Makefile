@@ -17,7 +17,7 @@ COMPILER := $(BUILD)/libtcc.a
 UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard $(addsuffix /*_test.c,$(COMPILER_DIRS) cmd/tcc)))
 # runtime.mk adds its libraries to PRODUCTS and its test programs to TEST_PROGRAMS.
 LINKS := $(BUILD)/include/tcc $(BUILD)/include/tcc-host $(BUILD)/share/tcc/runtime
-HOST_PRODUCTS := $(if $(wildcard codegen/compile.c),$(BUILD)/tcc) $(BUILD)/libexec/tcc/run-host $(LINKS)
+HOST_PRODUCTS := $(BUILD)/tcc $(BUILD)/libexec/tcc/run-host $(BUILD)/lib/libtccrt-host.a $(LINKS)
 PRODUCTS := $(HOST_PRODUCTS)
 TEST_PROGRAMS := $(UNIT_TESTS)
 

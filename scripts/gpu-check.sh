@@ -50,7 +50,7 @@ for graph in testdata/workloads/*.yaml; do
 done
 # Our matmul beside cuBLASLt's, in steps of one plan.
 for overlap in kernel peer; do
-    try "$TCC" bench testdata/workloads/llama_mlp.yaml -D T=2048 --mesh tp=2 --share-gpu --device cuda --target "$target" --overlap "$overlap"
+    try "$TCC" bench testdata/workloads/llama_mlp.yaml -D S=1024 --mesh tp=2 --share-gpu --device cuda --target "$target" --overlap "$overlap"
 done
 echo "gpu-check: $failures of $count failed on $gpus GPUs; see $log" | tee -a "$log"
 [ "$failures" = 0 ]

@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # For name_test.sh scripts, which run from the repository's root: source this, make checks, and call `summary`.
 set -u
+unset MAKEFLAGS MFLAGS # a make that a test starts is a user's, not part of ours
 TCC=${TCC:-$PWD/build/tcc}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT

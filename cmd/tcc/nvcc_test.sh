@@ -1,11 +1,12 @@
 #!/bin/bash
 # Every workload builds with nvcc, with no warning, spill or local memory, and all link into the documented program.
-# One architecture here; all three with TCC_SOAK or TCC_EVERY_ARCH.
+# The golden files' code is built for sm_90, and with TCC_EVERY_ARCH for sm_80 and sm_100. TCC_SOAK adds other targets'.
 . scripts/testing.sh
 
 [ -n "${TCC_NVCC:-}" ] || { echo "skipped: this build has no nvcc" && exit 0; }
 targets=(h100:90)
-[ -z "${TCC_SOAK:-}${TCC_EVERY_ARCH:-}" ] || targets+=(a100:80 b200:100)
+[ -z "${TCC_SOAK:-}${TCC_EVERY_ARCH:-}" ] || targets+=(h100:80 h100:100)
+[ -z "${TCC_SOAK:-}" ] || targets+=(a100:80 l40s:89 b200:100)
 read -r -a cflags < <("$TCC" --cflags)
 read -r -a libs < <("$TCC" --libs)
 
@@ -18,4 +19,8 @@ for target in "${targets[@]}"; do
     done
     ok cc -std=c11 -Wall -Wextra -Werror "${cflags[@]}" -I"$work" examples/host.c "$work"/*.o "${libs[@]}" -o "$work/host"
 done
+# The driver for GPUs loads a graph as `tcc run` builds it, and gets as far as asking for its inputs.
+ok "$TCC" testdata/workloads/decode_mlp.yaml -o "$work/loaded.cu"
+ok "$TCC_NVCC" -arch=sm_90 -cudart shared -Xcompiler -fPIC -shared "${cflags[@]}" "$work/loaded.cu" -o "$work/loaded.so"
+exits 1 "$TCC_BUILD/libexec/tcc/run-cuda" "$work/loaded.so" decode_mlp -o "$work/out" && said "no file holds the input"
 summary

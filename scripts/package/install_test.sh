@@ -1,7 +1,7 @@
 #!/bin/bash
 # Installs from the tarball and from a git URL, removes the source, and builds and runs a user's projects.
 . scripts/testing.sh
-unset MAKEFLAGS MFLAGS BUILD
+unset BUILD
 graph=$PWD/testdata/workloads/llama_mlp.yaml
 expected="rank 0: its block of y begins with 3.1875"
 
