@@ -38,8 +38,12 @@ static void note_time(const Plan *plan, const char *pass, clock_t start) {
 /* From the user's graph to one rank's program. */
 static bool run_graph_passes(Plan *plan, const Graph *graph) {
     const CompileOptions *options = &plan->options;
-    PassContext context = {plan->arena, plan->diag, plan->target, options->context_parallel,
-                           .notes = options->explain ? &plan->notes : NULL};
+    PassContext context = {plan->arena,
+                           plan->diag,
+                           plan->target,
+                           options->context_parallel,
+                           .notes = options->explain ? &plan->notes : NULL,
+                           .must_overlap = options->overlap > OVERLAP_NONE};
     for (int i = 0; i < COUNT(graph_passes); i++) {
         if (graph_passes[i].run == lower_attention && !options->unoptimised && attention_fits(plan->target, graph))
             continue;

@@ -21,39 +21,86 @@ static bool is_free_in(const Graph *graph, const Node *product, int side, int la
     return dim_with(labels_of(product, !side), graph_arg(graph, product, !side)->shape.rank, label) < 0;
 }
 
-/* Both take a product of the new graph, and return the node that replaces `at`. */
+/* Where a dim lies after a reshape: within `dim`, as the middle of [outer, size, inner]. */
+typedef struct {
+    int dim; /* -1 if the reshape cuts it up */
+    int64_t outer, size, inner;
+} Within;
+
+static int64_t elements_in(const Shape *shape, int first, int end) {
+    int64_t elements = 1;
+    for (int d = first; d < end; d++) elements *= shape->dims[d];
+    return elements;
+}
+
+static Within find_within(const Shape *from, int dim, const Shape *to) {
+    int64_t outer = elements_in(from, 0, dim), inner = elements_in(from, dim + 1, from->rank);
+    if (shape_equal(from, to)) return (Within){dim, 1, from->dims[dim], 1};
+    for (int d = 0; d < to->rank; d++) {
+        int64_t before = elements_in(to, 0, d), after = elements_in(to, d + 1, to->rank);
+        if (outer % before == 0 && inner % after == 0)
+            return (Within){d, outer / before, from->dims[dim], inner / after};
+    }
+    return (Within){.dim = -1};
+}
+
+/* Slices or pads the middle of x's `dim`, which is cut as `cut` says, to `size`. */
+static int resize_within(Builder *b, int x, int dim, Within cut, int64_t size) {
+    if (cut.outer == 1) return build_resize(b, x, dim, size * cut.inner);
+    Shape shape = shape_of(b, x);
+    int apart = build_reshape(b, x, shape_insert(shape_with(shape, dim, shape.dims[dim] / cut.outer), dim, cut.outer));
+    int resized = build_resize(b, apart, dim + 1, size * cut.inner);
+    return build_reshape(b, resized, shape_with(shape, dim, cut.outer * size * cut.inner));
+}
+
+static int above_reshapes(const Graph *graph, int node) {
+    while (graph_node(graph, node)->op == OP_RESHAPE) node = graph_node(graph, node)->args[0];
+    return node;
+}
+
+static bool drops_padding(const Graph *graph, const Node *node) {
+    return node->op == OP_SLICE && !node->attrs->start && node->attrs->step == 1 &&
+           graph_node(graph, view_root(graph, node->args[0]))->op == OP_ALL_GATHER;
+}
+
+/* Both take a node of the new graph, and return the one that replaces it. */
 static int slice_after(Builder *b, int at) {
     Node product = *graph_node(b->graph, at);
     for (int side = 0; side < 2; side++) {
-        const Node *slice = graph_arg(b->graph, &product, side);
-        if (slice->op != OP_SLICE || slice->attrs->start || slice->attrs->step != 1) continue;
-        int label = labels_of(&product, side)[slice->attrs->dim], args[] = {product.args[0], product.args[1]};
-        const Node *root = graph_node(b->graph, view_root(b->graph, slice->args[0]));
-        int64_t whole = graph_arg(b->graph, slice, 0)->shape.dims[slice->attrs->dim],
-                kept = slice->shape.dims[slice->attrs->dim];
-        if (root->op != OP_ALL_GATHER || !is_free_in(b->graph, &product, side, label) || whole > 2 * kept) continue;
+        Node slice = *graph_node(b->graph, above_reshapes(b->graph, product.args[side]));
+        if (!drops_padding(b->graph, &slice)) continue;
+        Shape operand = shape_of(b, product.args[side]);
+        Within cut = find_within(&slice.shape, slice.attrs->dim, &operand);
+        int64_t whole = shape_of(b, slice.args[0]).dims[slice.attrs->dim], longer = cut.outer * whole * cut.inner;
+        if (cut.dim < 0 || whole > 2 * cut.size) continue;
+        int label = (uint8_t)labels_of(&product, side)[cut.dim], args[] = {product.args[0], product.args[1]};
+        if (!is_free_in(b->graph, &product, side, label)) continue;
         int dim = dim_with(product.attrs->contraction->result, product.shape.rank, label);
-        args[side] = slice->args[0];
-        return build_slice(
-            b, build_node(b, OP_CONTRACT, product.dtype, shape_with(product.shape, dim, whole), 2, args, product.attrs),
-            dim, 0, kept);
+        args[side] = build_reshape(b, slice.args[0], shape_with(operand, cut.dim, longer));
+        int padded =
+            build_node(b, OP_CONTRACT, product.dtype, shape_with(product.shape, dim, longer), 2, args, product.attrs);
+        return resize_within(b, padded, dim, cut, cut.size);
     }
     return at;
 }
 
-static int pad_before(Builder *b, int at) {
-    Node pad = *graph_node(b->graph, at), product = *graph_arg(b->graph, &pad, 0);
-    int dim = pad.attrs->dim, label = product.attrs->contraction->result[dim],
-        args[] = {product.args[0], product.args[1]};
+static int pad_before(Builder *b, int at, bool may_copy) {
+    Node pad = *graph_node(b->graph, at), product = *graph_node(b->graph, above_reshapes(b->graph, pad.args[0]));
+    Shape unpadded = shape_of(b, pad.args[0]);
+    Within cut = find_within(&unpadded, pad.attrs->dim, &product.shape);
+    if (cut.dim < 0) return at;
+    int label = (uint8_t)product.attrs->contraction->result[cut.dim], args[] = {product.args[0], product.args[1]};
+    int64_t whole = pad.shape.dims[pad.attrs->dim];
     for (int side = 0; side < 2; side++) {
         /* Padding is free only in an operand that a kernel has yet to write. */
         const Node *root = graph_node(b->graph, view_root(b->graph, args[side]));
-        if (!is_free_in(b->graph, &product, side, label) || root->op == OP_INPUT || is_library_op(root)) continue;
+        bool copies = root->op == OP_INPUT || is_library_op(root);
+        if (!is_free_in(b->graph, &product, side, label) || (copies && !may_copy)) continue;
         b->origin = product;
-        args[side] =
-            build_resize(b, args[side], dim_with(labels_of(&product, side), shape_of(b, args[side]).rank, label),
-                         pad.shape.dims[dim]);
-        return build_node(b, OP_CONTRACT, pad.dtype, pad.shape, 2, args, product.attrs);
+        int dim = dim_with(labels_of(&product, side), shape_of(b, args[side]).rank, label);
+        args[side] = resize_within(b, args[side], dim, cut, whole);
+        Shape longer = shape_with(product.shape, cut.dim, cut.outer * whole * cut.inner);
+        return build_reshape(b, build_node(b, OP_CONTRACT, pad.dtype, longer, 2, args, product.attrs), pad.shape);
     }
     return at;
 }
@@ -74,8 +121,9 @@ static bool *find_scattered(Arena *arena, const Graph *graph, int *users) {
     return scattered;
 }
 
-static bool drops_padding(const Graph *graph, const Node *node) {
-    return node->op == OP_SLICE && graph_node(graph, view_root(graph, node->args[0]))->op == OP_ALL_GATHER;
+static bool is_private_product(const Graph *graph, const int *users, int node) {
+    while (users[node] == 1 && graph_node(graph, node)->op == OP_RESHAPE) node = graph_node(graph, node)->args[0];
+    return users[node] == 1 && is_plain_product(graph_node(graph, node));
 }
 
 Graph *even_slots(PassContext *context, const Graph *graph) {
@@ -92,9 +140,10 @@ Graph *even_slots(PassContext *context, const Graph *graph) {
         b.origin = *node;
         map[i] = build_copy(&b, node, map);
         if (is_plain_product(node)) map[i] = slice_after(&b, map[i]);
-        bool pads_product = node->op == OP_PAD && scattered[i] && users[node->args[0]] == 1 && !node->attrs->start &&
-                            is_plain_product(graph_node(b.graph, map[node->args[0]]));
-        if (pads_product && node->attrs->value.f == 0) map[i] = pad_before(&b, map[i]);
+        bool pads_product = node->op == OP_PAD && scattered[i] && !node->attrs->start && node->attrs->value.f == 0 &&
+                            is_private_product(graph, users, node->args[0]) &&
+                            is_plain_product(graph_node(b.graph, above_reshapes(b.graph, map[node->args[0]])));
+        if (pads_product) map[i] = pad_before(&b, map[i], context->must_overlap);
     }
     return simplify(context, build_end(&b, map));
 }

@@ -14,6 +14,7 @@ typedef struct {
     ContextParallel context_parallel;
     struct Shardings *shardings; /* from propagate, for partition */
     Text *notes;                 /* if not NULL, passes add lines for `explain` */
+    bool must_overlap;           /* a strategy was asked for, so overlap is worth a copy */
 } PassContext;
 
 /* Leaves core ops only: gradients are written out, and recomputed values have their copies. */
