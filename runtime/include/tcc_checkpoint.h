@@ -59,6 +59,10 @@ bool tcc_rank_uses(const tcc_signature *signature, int tensor, int rank);
 int64_t tcc_whole_index(const tcc_signature *signature, int tensor, int dim, int rank, int64_t position,
                         const int32_t *const *orders);
 
+/* Makes the input of an axis with `balance: {input: NAME}`: an order of `sequence` positions in which `ranks` equal
+ * blocks have about as much causal attention to do. The documents' lengths fill the batch's rows one after another. */
+bool tcc_balanced_order(const int64_t *lengths, int documents, int sequence, int ranks, int32_t *order);
+
 /* Calls `visit` for each run of a rank's block that is not padding: `count` elements, adjacent from offset `whole` of
  * the row-major tensor, and `stride` apart from offset `block` of the rank's buffer. Stops when it returns false. */
 typedef bool tcc_run_visitor(void *context, int64_t whole, int64_t block, int64_t stride, int64_t count);
