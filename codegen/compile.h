@@ -23,6 +23,8 @@ typedef struct {
 typedef struct {
     int64_t kernel_launches, matmul_calls, kernel_bytes, bytes_sent;
     double sector_efficiency;
+    int64_t bank_conflicts, nccl_bytes_sent;
+    int64_t mma_instructions, least_mma_instructions; /* the latter on the idlest rank */
 } Measured;
 
 typedef struct {

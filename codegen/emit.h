@@ -31,4 +31,8 @@ typedef struct {
 StepFacts describe_step(Arena *arena, const Plan *plan, const Step *step);
 const char *collective_name(const Plan *plan, int node);
 
+/* forms.c: the shapes of code that a step's kernels take, whatever they compute. */
+typedef Vec(const char *) Forms;
+Forms step_forms(Arena *arena, const Plan *plan, const Step *step);
+
 #endif

@@ -58,10 +58,28 @@ static void add_step(Text *out, const Plan *plan, const Step *step) {
         add_axes(out, &plan->graph->mesh, collective->op == OP_SEND ? &stages : &collective->attrs->group.axes);
         text_printf(out, ", \"strategy\": \"%s\",\n", strategy_name(facts.strategy));
     }
+    Forms forms = step_forms(&arena, plan, step);
+    FOR_EACH (form, forms) text_printf(out, "%s\"%s\"", form == forms.items ? "     \"forms\": [" : ", ", *form);
+    if (forms.count) text_add(out, "],\n");
     Text why = {.arena = &arena};
     for (const char *c = facts.why; *c; c++) *c == '\n' ? text_add(&why, "; ") : text_append(&why, c, 1);
     text_printf(out, "     \"why\": %s}", escape_json(&arena, text_string(&why)));
     arena_free(&arena);
+}
+
+static void add_measured(Text *out, const Measured *measured) {
+    const struct {
+        const char *key;
+        int64_t count;
+    } counts[] = {
+        {"kernel_launches", measured->kernel_launches},   {"matmul_calls", measured->matmul_calls},
+        {"kernel_bytes", measured->kernel_bytes},         {"bytes_sent", measured->bytes_sent},
+        {"nccl_bytes_sent", measured->nccl_bytes_sent},   {"bank_conflicts", measured->bank_conflicts},
+        {"mma_instructions", measured->mma_instructions}, {"least_mma_instructions", measured->least_mma_instructions}};
+    text_add(out, ",\n  \"measured\": {\n");
+    for (int i = 0; i < COUNT(counts); i++) text_printf(out, "    \"%s\": %lld,\n", counts[i].key, LL(counts[i].count));
+    int thousandths = (int)(measured->sector_efficiency * 1000 + 0.5);
+    text_printf(out, "    \"sector_efficiency\": %d.%03d\n  }", thousandths / 1000, thousandths % 1000);
 }
 
 void print_report(Text *out, const Plan *plan, const Measured *measured) {
@@ -85,14 +103,6 @@ void print_report(Text *out, const Plan *plan, const Measured *measured) {
                 LL(totals->kernel_bytes), LL(totals->bytes_sent), LL(totals->workspace_bytes));
     text_printf(out, "    \"estimated_us\": %s,\n", time_text(out->arena, totals->estimated_ns));
     text_printf(out, "    \"estimated_exposed_comm_us\": %s\n  }", time_text(out->arena, totals->exposed_comm_ns));
-    if (measured) {
-        int thousandths = (int)(measured->sector_efficiency * 1000 + 0.5);
-        text_printf(out,
-                    ",\n  \"measured\": {\n    \"kernel_launches\": %lld,\n    \"matmul_calls\": %lld,\n    "
-                    "\"kernel_bytes\": %lld,\n",
-                    LL(measured->kernel_launches), LL(measured->matmul_calls), LL(measured->kernel_bytes));
-        text_printf(out, "    \"bytes_sent\": %lld,\n    \"sector_efficiency\": %d.%03d\n  }", LL(measured->bytes_sent),
-                    thousandths / 1000, thousandths % 1000);
-    }
+    if (measured) add_measured(out, measured);
     text_add(out, "\n}\n");
 }

@@ -219,8 +219,9 @@ static bool measure_accesses(const Survey *s, Tiling *t, Demand *d) {
         if (!s->bytes[w] || vector < 0 || !(walk->loops >> vector & 1)) continue;
         bool is_late = walk->kind == WALK_WRITE && span_of(t, walk->loops) != SPAN_FULL;
         bool transposed = walk_is_transposed(s->nest, t, walk);
-        if (!is_late && (walk->loops == all_loops(s->nest) || walk->kind == WALK_WRITE || s->bytes[w] * 8 > t->traffic))
-            d->widest_element = (int)max64(d->widest_element, bytes);
+        /* Even a row of scales is read by every thread, and would be read piecemeal if it did not fit one access. */
+        bool is_major = walk->loops == all_loops(s->nest) || walk->kind == WALK_WRITE || s->bytes[w] * 8 > t->traffic;
+        if (!is_late) d->widest_element = (int)max64(d->widest_element, is_major ? bytes : min64(bytes, 4));
         if (transposed) {
             d->transposed_bytes += bytes;
             d->narrowest_transposed = (int)min64(d->transposed_count++ ? d->narrowest_transposed : bytes, bytes);

@@ -104,11 +104,11 @@ AxisList pipeline_axes(const Graph *graph) {
     return (AxisList){graph->pipeline.enabled, {(int8_t)graph->pipeline.axis}};
 }
 
-static bool take_counts(Execution *execution, const int64_t *c) {
+static bool take_counts(Execution *execution, const int64_t *c, int64_t least_mma) {
     Totals planned = plan_totals(execution->command->plan);
     double efficiency = c[COUNTED_SECTOR_BYTES] ? (double)c[COUNTED_REQUESTED] / (double)c[COUNTED_SECTOR_BYTES] : 1;
     execution->measured =
-        (Measured){c[COUNTED_LAUNCHES], c[COUNTED_MATMULS], c[COUNTED_KERNEL_BYTES], c[COUNTED_SENT], efficiency};
+        (Measured){c[COUNTED_LAUNCHES], c[COUNTED_MATMULS], c[COUNTED_KERNEL_BYTES], c[COUNTED_SENT], efficiency, c[COUNTED_CONFLICTS], c[COUNTED_NCCL_SENT], c[COUNTED_MMA], least_mma};
     execution->counted = true;
     if (execution->command->dry) planned.kernels -= planned.matmul_kernels;
     return execution->matches_plan = c[COUNTED_LAUNCHES] == planned.kernels && c[COUNTED_SENT] == planned.bytes_sent;
@@ -120,12 +120,17 @@ static void read_counters(Execution *execution, char *text) {
     AxisList pipeline = pipeline_axes(graph);
     int stages = axes_size(&graph->mesh, &pipeline);
     int64_t *most = arena_array(execution->command->arena, int64_t, stages * COUNTED_FIELDS);
+    int64_t least_mma = INT64_MAX;
     for (int rank = 0; rank < mesh_ranks(&graph->mesh); rank++) {
         int64_t *counts = &most[axes_position(&graph->mesh, &pipeline, rank) * COUNTED_FIELDS];
-        for (int i = 0; i < COUNTED_FIELDS; i++) counts[i] = max64(counts[i], strtoll(text, &text, 10));
+        for (int i = 0; i < COUNTED_FIELDS; i++) {
+            int64_t count = strtoll(text, &text, 10);
+            counts[i] = max64(counts[i], count);
+            if (i == COUNTED_MMA) least_mma = min64(least_mma, count);
+        }
     }
     for (int stage = 0; stage < stages; stage++)
-        if (take_counts(execution, &most[stage * COUNTED_FIELDS])) return;
+        if (take_counts(execution, &most[stage * COUNTED_FIELDS], least_mma)) return;
 }
 
 bool execute(Execution *execution, int64_t seed, const Words *arguments, Text *output) {

@@ -46,7 +46,11 @@ void twin_post_call(ncclComm_t comm, twin_post *post) {
     twin_post **link = queue_of(comm, post);
     while (*link) link = &(*link)->next;
     *link = post;
-    if (post->op) twin_counters(post->op)->bytes_sent += bytes_sent(&post->call, comm->clique->size);
+    if (post->op) {
+        int64_t sent = bytes_sent(&post->call, comm->clique->size);
+        twin_counters(post->op)->bytes_sent += sent;
+        twin_counters(post->op)->nccl_bytes_sent += sent;
+    }
     if (comm->clique->links && !comm->is_remote) twin_send_post(comm, post);
 }
 

@@ -70,6 +70,7 @@ static float element(const fragments *lane, int word, int half) {
 
 static void run_mma(void *const *lanes) {
     float a[16][16], b[16][8], d[16][8] = {{0}};
+    twin_counters(twin_at.launch->op)->mma_instructions++;
     for (int i = 0; i < TWIN_WARP; i++) {
         int group = i / 4, pair = i % 4 * 2;
         for (int half = 0; half < 2; half++) {

@@ -405,7 +405,7 @@ template <class P> TCC_INLINE void tcc_attend_dkv(const P &p) {
     if constexpr (P::parts == 1)
         tcc_attend_keys<true, P::has_second_result>(p);
     else if (blockIdx.x % 2)
-        tcc_attend_keys<false, true>(p);
+        tcc_attend_keys<false, P::has_second_result>(p);
     else
         tcc_attend_keys<true, false>(p);
 }

@@ -101,23 +101,24 @@ __global__ void __launch_bounds__(256) mul_cast_q_columns(
     const float *__restrict__ col_scale,
     tcc_f8e4m3 *__restrict__ q_columns) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 16;
-    const unsigned first_column = (blockIdx.x % 64) * 128;
-    const tcc_tile<tcc_f8e4m3, 64, 128, 8, 16> q_columns_tile = {tcc_shared() + 16};
-    const unsigned first_row = (blockIdx.x / 64) * 64;
+    const unsigned first_column = (blockIdx.x % 128) * 64;
+    const tcc_tile<tcc_f8e4m3, 64, 64, 4, 16> q_columns_tile = {tcc_shared() + 16};
+    const unsigned first_row = (blockIdx.x / 128) * 64;
 #pragma unroll
     for (unsigned turn = 0; turn < 4; turn++) {
         [[maybe_unused]] const unsigned row_in_tile = turn * 16 + threadIdx.x / 16;
         [[maybe_unused]] const unsigned row = first_row + row_in_tile;
         {
             [[maybe_unused]] const unsigned step = 0;
-            [[maybe_unused]] const unsigned column = first_column + across * 8;
-            float x_2[8];
-            tcc_unpack(tcc_fetch<8>(&x[row * 8192 + column]), x_2);
-            float q_columns_out[8];
+            [[maybe_unused]] const unsigned column = first_column + across * 4;
+            float x_2[4];
+            tcc_unpack(tcc_fetch<4>(&x[row * 8192 + column]), x_2);
+            float col_scale_2[4];
+            tcc_unpack(tcc_fetch<4>(&col_scale[column]), col_scale_2);
+            float q_columns_out[4];
 #pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float col_scale_2 = tcc_fetch_one(&col_scale[(column + lane)]);
-                const float by_col = __fmul_rn(x_2[lane], col_scale_2);
+            for (unsigned lane = 0; lane < 4; lane++) {
+                const float by_col = __fmul_rn(x_2[lane], col_scale_2[lane]);
                 q_columns_out[lane] = by_col;
             }
             tcc_store_shared(q_columns_tile.at(row_in_tile, column - first_column), tcc_repack<tcc_f8e4m3>(q_columns_out));
@@ -125,13 +126,13 @@ __global__ void __launch_bounds__(256) mul_cast_q_columns(
     }
     tcc_sync_block();
 #pragma unroll 4
-    for (unsigned i = threadIdx.x; i < 512; i += 256) {
+    for (unsigned i = threadIdx.x; i < 256; i += 256) {
         const unsigned row = first_row + i % 4 * 16, column = first_column + i / 4;
         tcc_store(&q_columns[column * 16384 + row], q_columns_tile.take_column(i % 4 * 16, i / 4));
     }
 }
 const tcc_kernel mul_cast_q_columns_launch = {
-    TCC_KERNEL(mul_cast_q_columns), 16384, 256, 9360, 2, 1, 0, nullptr, 0, 0x05ddce71};
+    TCC_KERNEL(mul_cast_q_columns), 32768, 256, 5264, 2, 1, 0, nullptr, 0, 0xdee7e2ce};
 
 } // namespace kernels
 
