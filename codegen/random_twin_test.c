@@ -12,7 +12,11 @@
 
 static uint64_t first = 0, count = 30;
 
-static bool is_large(uint64_t number) { return number % 3; }
+static Family family_of(uint64_t number) {
+    static const Family families[] = {SMALL_GRAPHS, LARGE_GRAPHS, HALF_PRODUCTS, LARGE_GRAPHS,
+                                      SMALL_GRAPHS, LARGE_GRAPHS, HALF_PRODUCTS, LONG_ROWS};
+    return families[number % COUNT(families)];
+}
 
 static const char *flags_of(Arena *arena, uint64_t number, const char *target) {
     static const char *const modes[] = {"--overlap auto",
@@ -25,7 +29,8 @@ static const char *flags_of(Arena *arena, uint64_t number, const char *target) {
     static const char *const context[] = {"auto", "gather", "all-to-all"};
     uint64_t random = ~number;
     const char *mode = modes[random_below(&random, COUNT(modes))], *parallel = context[random_below(&random, 3)];
-    if (!target) target = random_below(&random, 3) ? "tiny" : "h100";
+    if (family_of(number) == HALF_PRODUCTS && number % 3 == 0) mode = "--overlap kernel";
+    if (!target) target = random_below(&random, 3) && family_of(number) != LONG_ROWS ? "tiny" : "h100";
     return arena_printf(arena, "--target %s %s --context-parallel %s", target, mode, parallel);
 }
 
@@ -55,7 +60,7 @@ static void judge_all(Judge *judge, uint64_t graphs) {
     for (uint64_t number = first; number < first + graphs; number++) {
         Arena arena = {0};
         bool refused;
-        const char *fault = check_random_graph(&arena, number, is_large(number), judge, &refused);
+        const char *fault = check_random_graph(&arena, number, family_of(number), judge, &refused);
         if (!CHECK(!fault)) fprintf(stderr, "%s\n", fault);
         refusals += refused;
         arena_free(&arena);
@@ -72,7 +77,7 @@ int main(int argc, char **argv) {
         Arena arena = {0};
         uint64_t number = strtoull(argv[2], NULL, 10);
         printf("# %s\n%s", flags_of(&arena, number, NULL),
-               sketch_text(&arena, draw_sketch(&arena, number, is_large(number))));
+               sketch_text(&arena, draw_sketch(&arena, number, family_of(number))));
         arena_free(&arena);
         return 0;
     }

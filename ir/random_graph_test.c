@@ -14,7 +14,7 @@ static void random_graphs_keep_their_values(void) {
     for (uint64_t number = first; number < first + count && test_failed_checks < 5; number++) {
         Arena arena = {0};
         bool refused;
-        const char *fault = check_random_graph(&arena, number, false, judge_passes, &refused);
+        const char *fault = check_random_graph(&arena, number, SMALL_GRAPHS, judge_passes, &refused);
         if (!CHECK(!fault)) fprintf(stderr, "%s\n", fault);
         refusals += refused;
         arena_free(&arena);
@@ -26,7 +26,7 @@ static void random_graphs_keep_their_values(void) {
 int main(int argc, char **argv) {
     if (argc == 3 && !strcmp(argv[1], "--print")) {
         Arena arena = {0};
-        fputs(sketch_text(&arena, draw_sketch(&arena, strtoull(argv[2], NULL, 10), false)), stdout);
+        fputs(sketch_text(&arena, draw_sketch(&arena, strtoull(argv[2], NULL, 10), SMALL_GRAPHS)), stdout);
         arena_free(&arena);
         return 0;
     }

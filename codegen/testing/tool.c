@@ -2,6 +2,9 @@
 
 #include "lib/file.h"
 #include "lib/process.h"
+#include "lib/random.h"
+#include "lib/safetensors.h"
+#include "runtime/include/tcc_checkpoint.h"
 
 #include <dirent.h>
 #include <stdio.h>
@@ -41,6 +44,16 @@ const char *scratch_file(Arena *arena, const char *name) {
     return arena_printf(arena, "%s/%s", scratch, name);
 }
 
+const char *save_tensor(Arena *arena, const char *name, const char *dtype, int64_t size, int element_bytes,
+                        const void *data) {
+    SavedTensor saved = {name, dtype, 1, &size, element_bytes, NULL};
+    Text file = lay_out_safetensors(arena, &saved, 1);
+    memcpy(saved.data, data, (size_t)(size * element_bytes));
+    const char *path = scratch_file(arena, name);
+    if (!write_file(arena, path, file.data, file.length)) give_up("cannot write", path);
+    return path;
+}
+
 const char *file_text(Arena *arena, const char *path) {
     Text text = {.arena = arena};
     if (!read_file(path, MAX_FILE_BYTES, &text)) give_up("cannot read", path);
@@ -60,7 +73,41 @@ const char *replaced(Arena *arena, const char *text, const char *old, const char
     return text_string(&result);
 }
 
-static Answer ask(Arena *arena, const char *graph, const char *command) {
+int occurrences(const char *text, const char *part) {
+    int count = 0;
+    for (; (text = strstr(text, part)); text++) count++;
+    return count;
+}
+
+static bool is_ready(const Doc *nodes, const bool *placed, int node) {
+    const Doc *args = doc_get(&nodes->items[node], "args");
+    for (int i = 0; args && i < node; i++)
+        for (int a = 0; a < args->count; a++)
+            if (!placed[i] && doc_is(&args->items[a], field(&nodes->items[i], "name")->text)) return false;
+    return !placed[node];
+}
+
+const char *shuffled(Arena *arena, const char *graph, uint64_t seed) {
+    Diag diag = {.messages = {.arena = arena}};
+    const Doc *nodes = field(parse_document(arena, graph, strlen(graph), &diag), "nodes");
+    const char **lines = arena_array(arena, const char *, nodes->count + 1);
+    lines[0] = strstr(graph, "\nnodes:\n") + strlen("\nnodes:\n");
+    for (int i = 0; i < nodes->count; i++) lines[i + 1] = strchr(lines[i], '\n') + 1;
+    bool *placed = arena_array(arena, bool, nodes->count);
+    Text text = {.arena = arena};
+    text_append(&text, graph, (size_t)(lines[0] - graph));
+    for (int left = nodes->count; left;) {
+        int next = (int)random_below(&seed, nodes->count);
+        if (!is_ready(nodes, placed, next)) continue;
+        text_append(&text, lines[next], (size_t)(lines[next + 1] - lines[next]));
+        placed[next] = true;
+        left--;
+    }
+    text_add(&text, lines[nodes->count]);
+    return text_string(&text);
+}
+
+static Answer ask(Arena *arena, const char *graph, const char *command, bool reports) {
     const char *path = scratch_file(arena, "graph.yaml"), *report = scratch_file(arena, "report.json");
     if (!strchr(graph, ':')) graph = workload_text(arena, graph);
     if (!write_file(arena, path, graph, strlen(graph))) give_up("cannot write", path);
@@ -68,37 +115,54 @@ static Answer ask(Arena *arena, const char *graph, const char *command) {
     Words words = {0};
     ADD_WORDS(arena, &words, setting("TCC", "build/tcc"));
     add_split(arena, &words, compiles ? command + strlen("compile") : command);
-    ADD_WORDS(arena, &words, path, "--report", report);
+    ADD_WORDS(arena, &words, path);
+    if (reports) ADD_WORDS(arena, &words, "--report", report);
     if (!compiles) ADD_WORDS(arena, &words, "--device", "host");
     if (compiles && !strstr(command, " -o ")) ADD_WORDS(arena, &words, "-o", scratch_file(arena, "kernels.cu"));
     Text said = {.arena = arena};
     Answer answer = {.status = run_program(&words, &said, true)};
     answer.said = text_string(&said);
-    if (answer.status) return answer;
+    if (answer.status || !reports) return answer;
     Diag diag = {.messages = {.arena = arena}};
     answer.report = load_document(arena, report, &diag);
     if (!answer.report) give_up(graph, text_string(&diag.messages));
     return answer;
 }
 
-#define FORMAT_COMMAND(text)                                                                                           \
+#define FORMAT_ARGUMENTS(text, format)                                                                                 \
     Text text = {.arena = arena};                                                                                      \
     va_list args;                                                                                                      \
-    va_start(args, command);                                                                                           \
-    text_vprintf(&text, command, args);                                                                                \
+    va_start(args, format);                                                                                            \
+    text_vprintf(&(text), format, args);                                                                               \
     va_end(args)
 
 Answer ask_tcc(Arena *arena, const char *graph, const char *command, ...) {
-    FORMAT_COMMAND(line);
-    return ask(arena, graph, line.data);
+    FORMAT_ARGUMENTS(line, command);
+    return ask(arena, graph, line.data, true);
 }
 
 const Doc *report_of(Arena *arena, const char *graph, const char *command, ...) {
-    FORMAT_COMMAND(line);
-    Answer answer = ask(arena, graph, line.data);
+    FORMAT_ARGUMENTS(line, command);
+    Answer answer = ask(arena, graph, line.data, true);
     if (answer.status)
         give_up(graph, arena_printf(arena, "tcc %s: status %d\n%s", line.data, answer.status, answer.said));
     return answer.report;
+}
+
+const void *run_for(Arena *arena, const char *graph, const char *flags, const char *output) {
+    Answer answer = ask(arena, graph, arena_printf(arena, "run -o %s %s", scratch_file(arena, "out"), flags), false);
+    if (answer.status) give_up(graph, answer.said);
+    return output ? last_output(arena, output) : NULL;
+}
+
+const void *last_output(Arena *arena, const char *output) {
+    tcc_checkpoint *file = tcc_checkpoint_create();
+    const tcc_stored *stored =
+        tcc_checkpoint_add(file, scratch_file(arena, "out")) ? tcc_checkpoint_find(file, output) : NULL;
+    if (!stored) give_up("the run did not write", output);
+    const void *bytes = arena_copy(arena, stored->data, stored->bytes);
+    tcc_checkpoint_destroy(file);
+    return bytes;
 }
 
 const Doc *field(const Doc *report, const char *path) {
@@ -112,16 +176,44 @@ const Doc *field(const Doc *report, const char *path) {
     return report;
 }
 
+bool step_has(const Doc *step, const char *key, const char *value) {
+    const Doc *found = doc_get(step, key);
+    for (int i = 0; found && found->kind == DOC_LIST && i < found->count; i++)
+        if (doc_is(&found->items[i], value)) return true;
+    return found && doc_is(found, value);
+}
+
 int count_steps(const Doc *report, const char *key, const char *value) {
     int count = 0;
-    FOR_EACH_STEP (step, report) {
-        const Doc *found = doc_get(step, key);
-        bool holds = found && doc_is(found, value);
-        for (int i = 0; found && found->kind == DOC_LIST && i < found->count; i++)
-            holds |= doc_is(&found->items[i], value);
-        count += holds;
-    }
+    FOR_EACH_STEP (step, report) count += step_has(step, key, value);
     return count;
+}
+
+const Doc *matmul_step(const Doc *report, const char *node) {
+    FOR_EACH_STEP (step, report)
+        if (step_has(step, "nodes", node) && figure(step, "flops")) return step;
+    give_up("no step multiplies for", node);
+}
+
+int add_case(Batch *batch, const char *lines, ...) {
+    Arena *arena = batch->arena;
+    FORMAT_ARGUMENTS(text, lines);
+    lines = replaced(arena, text.data, "#", arena_printf(arena, "_%d", batch->cases));
+    for (const char *line = lines; *line; line += *line == '\n') {
+        Text *list = &batch->lists[*line == 'i' ? 0 : *line == 'n' ? 1 : 2];
+        line = strchr(line, ' ') + 1;
+        int length = (int)strcspn(line, "\n");
+        list->arena = arena;
+        text_printf(list, "  - {name: %.*s}\n", length, line);
+        line += length;
+    }
+    return batch->cases++;
+}
+
+const char *batch_text(const Batch *batch) {
+    return arena_printf(batch->arena, "%s\ninputs:%s\n%snodes:\n%soutputs:\n%s", batch->header,
+                        batch->lists[0].length ? "" : " []", text_string(&batch->lists[0]),
+                        text_string(&batch->lists[1]), text_string(&batch->lists[2]));
 }
 
 static const char *run_nvcc(Arena *arena, int arch, const char *flags) {

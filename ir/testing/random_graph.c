@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { BALANCED_SIZE = 12, SMALL_ELEMENTS = 1500, LARGE_ELEMENTS = 50000 };
+enum { BALANCED_SIZE = 12, SMALL_ELEMENTS = 1500, LARGE_ELEMENTS = 50000, LONG_ELEMENTS = 140000 };
 #define FORMAT(...) arena_printf(sketch->arena, __VA_ARGS__)
 
 int sketch_below(Sketch *sketch, int limit) { return (int)random_below(&sketch->random, limit); }
@@ -17,7 +17,8 @@ static bool one_in(Sketch *sketch, int odds) { return !sketch_below(sketch, odds
 int64_t sketch_size(Sketch *sketch) {
     static const int sizes[] = {1, 2, 3, 4, 4, 5, 6, 6, 7, 8, 9, BALANCED_SIZE, BALANCED_SIZE, 16};
     static const int large[] = {1, 3, 8, BALANCED_SIZE, 16, 24, 32, 33, 48, 64, 64, 96, 100, 128, 128, 257, 384};
-    return sketch->large ? large[sketch_below(sketch, COUNT(large))] : sizes[sketch_below(sketch, COUNT(sizes))];
+    if (sketch->family == HALF_PRODUCTS) return 48 << sketch_below(sketch, 2);
+    return sketch->family ? large[sketch_below(sketch, COUNT(large))] : sizes[sketch_below(sketch, COUNT(sizes))];
 }
 
 static const char *axes_text(Sketch *sketch, const AxisList *axes) {
@@ -153,8 +154,9 @@ static bool is_well_formed(Sketch *sketch) {
         const Node *last = graph_node(graph, graph->outputs.items[graph->outputs.count - 1].node);
         sketch->values[sketch->count - 1].dtype = last->dtype;
         sketch->values[sketch->count - 1].shape = last->shape;
-        holds = shape_elements(&last->shape) <= (sketch->large ? LARGE_ELEMENTS : SMALL_ELEMENTS);
-        for (int i = 0; i < sketch->count; i++) holds &= shape_elements(&sketch->values[i].shape) <= LARGE_ELEMENTS;
+        int64_t most = sketch->family == LONG_ROWS ? LONG_ELEMENTS : LARGE_ELEMENTS;
+        holds = sketch->family || shape_elements(&last->shape) <= SMALL_ELEMENTS;
+        for (int i = 0; i < sketch->count; i++) holds &= shape_elements(&sketch->values[i].shape) <= most;
         holds &= last->shape.rank <= 5;
         holds &= !sketch->manual || last->shape.rank || NUMBERS >> last->dtype & 1;
     }
@@ -197,7 +199,9 @@ static void draw_node(Sketch *sketch) {
 static void draw_header(Sketch *sketch) {
     static const int meshes[][3] = {{0}, {2}, {3}, {4}, {4}, {5}, {2, 2}, {2, 2}, {2, 3}, {3, 2}, {1, 3}, {2, 2, 2}};
     const int *sizes = meshes[sketch->manual + sketch_below(sketch, COUNT(meshes) - sketch->manual)];
-    if (sketch->large && !sketch->manual && one_in(sketch, 3)) sizes = meshes[0];
+    if (sketch->family == LONG_ROWS || (sketch->family == LARGE_GRAPHS && !sketch->manual && one_in(sketch, 3)))
+        sizes = meshes[0];
+    if (sketch->family == HALF_PRODUCTS && !sizes[0]) sizes = meshes[1];
     Text text = {.arena = sketch->arena};
     text_printf(&text, "name: random\n%smesh: [", sketch->manual ? "mode: manual\n" : "");
     for (int i = 0; i < 3 && sizes[i]; i++) {
@@ -236,9 +240,19 @@ static void draw_first_input(Sketch *sketch) {
     Shape shape = {.rank = 1 + sketch_below(sketch, 3) + one_in(sketch, 4)};
     for (int d = 0; d < shape.rank; d++) {
         shape.dims[d] = sketch_size(sketch);
-        if (!sketch->large && d >= 2) shape.dims[d] = min64(shape.dims[d], 16 / shape.rank);
+        if (!sketch->family && d >= 2) shape.dims[d] = min64(shape.dims[d], 16 / shape.rank);
     }
-    if (sketch->large) stretch(sketch, &shape);
+    if (sketch->family == LARGE_GRAPHS) stretch(sketch, &shape);
+    if (sketch->family == LONG_ROWS) {
+        int64_t rows = 1 + sketch_below(sketch, 3),
+                length = LONG_ELEMENTS / rows * (30 + sketch_below(sketch, 70)) / 100;
+        shape = SHAPE(rows, one_in(sketch, 4) ? length : length / 8 * 8);
+    }
+    if (sketch->family == HALF_PRODUCTS) {
+        dtype = dtype == DT_F16 ? DT_F16 : DT_BF16;
+        shape = shape.rank < 3 ? SHAPE(96, shape.dims[0])
+                               : SHAPE(2 + sketch_below(sketch, 3), shape.dims[0], shape.dims[1]);
+    }
     if (sketch->microbatches) shape.dims[0] = BALANCED_SIZE;
     SketchValue *value = &sketch->values[sketch_input(sketch, dtype, shape, NULL)];
     if (!sketch->microbatches) return;
@@ -246,12 +260,12 @@ static void draw_first_input(Sketch *sketch) {
     if (!is_well_formed(sketch)) value->options = "";
 }
 
-Sketch *draw_sketch(Arena *arena, uint64_t number, bool large) {
+Sketch *draw_sketch(Arena *arena, uint64_t number, Family family) {
     Sketch *sketch = arena_new(arena, Sketch);
-    *sketch = (Sketch){.arena = arena, .random = number, .large = large};
-    sketch->exact = one_in(sketch, 3);
-    sketch->manual = one_in(sketch, 10);
-    if (!sketch->manual && one_in(sketch, 7)) sketch->microbatches = 2 + sketch_below(sketch, 2);
+    *sketch = (Sketch){.arena = arena, .random = number, .family = family};
+    sketch->exact = family < LONG_ROWS && one_in(sketch, 3);
+    sketch->manual = family != LONG_ROWS && one_in(sketch, 10);
+    if (!sketch->manual && family != LONG_ROWS && one_in(sketch, 7)) sketch->microbatches = 2 + sketch_below(sketch, 2);
     draw_header(sketch);
     draw_first_input(sketch);
     for (int attempts = 2 + sketch_below(sketch, 14); attempts; attempts--) draw_node(sketch);
@@ -278,8 +292,8 @@ static SketchValue simpler(SketchValue value, int way, bool manual) {
     return value;
 }
 
-const char *check_random_graph(Arena *arena, uint64_t number, bool large, Judge *judge, bool *refused) {
-    Sketch *sketch = draw_sketch(arena, number, large);
+const char *check_random_graph(Arena *arena, uint64_t number, Family family, Judge *judge, bool *refused) {
+    Sketch *sketch = draw_sketch(arena, number, family);
     const char *fault = judge(arena, sketch, number, refused);
     if (!fault) return NULL;
     for (int way = 0; way < 8; way++)

@@ -7,6 +7,14 @@
 
 enum { MAX_SKETCH_VALUES = 96 };
 
+/* All but the first are large enough to take the kernels of real workloads. */
+typedef enum {
+    SMALL_GRAPHS,
+    LARGE_GRAPHS,
+    LONG_ROWS,     /* a few, on one device, that registers cannot hold */
+    HALF_PRODUCTS, /* sharded matmuls, of sizes that tensor cores take */
+} Family;
+
 /* An input or a node, named v and its index. Its options are keys that shrinking may drop. */
 typedef struct {
     const char *text, *options, *output_options;
@@ -19,7 +27,7 @@ typedef struct {
     Arena *arena;
     uint64_t random;
     bool exact; /* small integers, and only ops that keep them exact */
-    bool large; /* long rows and many of them, which take the kernels of real workloads */
+    Family family;
     bool manual, backward;
     int microbatches, stage;
     Mesh mesh; /* without the pipeline's axis */
@@ -28,7 +36,7 @@ typedef struct {
     SketchValue values[MAX_SKETCH_VALUES];
 } Sketch;
 
-Sketch *draw_sketch(Arena *arena, uint64_t number, bool large);
+Sketch *draw_sketch(Arena *arena, uint64_t number, Family family);
 /* As YAML. Values that nothing reads are outputs too. */
 const char *sketch_text(Arena *arena, const Sketch *sketch);
 
@@ -37,7 +45,7 @@ typedef const char *Judge(Arena *arena, const Sketch *sketch, uint64_t number, b
 /* The passes, held against the evaluator. */
 Judge judge_passes;
 /* Returns NULL, or the judge's fault and the smallest graph found that still has one. */
-const char *check_random_graph(Arena *arena, uint64_t number, bool large, Judge *judge, bool *refused);
+const char *check_random_graph(Arena *arena, uint64_t number, Family family, Judge *judge, bool *refused);
 
 /* For the generator's own files. */
 int sketch_below(Sketch *sketch, int limit);

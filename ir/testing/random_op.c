@@ -2,6 +2,9 @@
 #include "ir/build.h"
 #include "ir/testing/random_graph.h"
 
+#include <stdlib.h>
+#include <string.h>
+
 #define FORMAT(...) arena_printf(sketch->arena, __VA_ARGS__)
 #define BELOW(limit) sketch_below(sketch, (int)(limit))
 #define PICK(...) ((const char *[]){__VA_ARGS__})[BELOW(COUNT(((const char *[]){__VA_ARGS__})))]
@@ -210,7 +213,7 @@ static const char *attention(Sketch *sketch, const Subject *s) {
     if (sketch->exact) return product(sketch, s);
     Shape q = s->shape;
     for (int d = 0; d < 4 && s->shape.rank != 4; d++) q.dims[d] = d == 2 ? sketch_size(sketch) : 1 + BELOW(d ? 4 : 2);
-    if (sketch->large && s->shape.rank != 4) q.dims[3] = min64(sketch_size(sketch), 128);
+    if (sketch->family && s->shape.rank != 4) q.dims[3] = min64(sketch_size(sketch), 128);
     q.rank = 4;
     int query = s->shape.rank == 4 ? s->x : sketch_input(sketch, s->dtype, q, NULL);
     Shape k = shape_with(q, 2, BELOW(2) ? q.dims[2] : sketch_size(sketch));
@@ -250,6 +253,12 @@ static const char *collective(Sketch *sketch, const Subject *s) {
     return FORMAT("op: %s, args: [v%d], %s", text, s->x, group);
 }
 
+static int operand_of(const SketchValue *node, int position) {
+    const char *at = strstr(node->text, "[v");
+    while (position--) at = strstr(at + 1, " v");
+    return (int)strtol(at + 2, NULL, 10);
+}
+
 const char *draw_op(Sketch *sketch, int x) {
     /* The first few need no dim. */
     static const char *(*const kinds[])(Sketch *, const Subject *) = {
@@ -263,6 +272,13 @@ const char *draw_op(Sketch *sketch, int x) {
     s.size = s.shape.rank ? s.shape.dims[s.dim] : 0;
     if (s.shape.rank && sketch->manual && BELOW(2)) return collective(sketch, &s);
     if (s.shape.rank && dtype_is_fp8(s.dtype) && BELOW(2)) return product(sketch, &s);
-    if (BELOW(8) < (sketch->large ? 4 : 1)) return fusing[s.shape.rank ? BELOW(COUNT(fusing)) : 0](sketch, &s);
+    if (!strncmp(value->text, "op: attention", strlen("op: attention")) && BELOW(3))
+        return FORMAT("op: grad, args: [v%d, v%d]", x, operand_of(value, BELOW(3)));
+    if (s.shape.rank && sketch->family == HALF_PRODUCTS && BELOW(2)) return product(sketch, &s);
+    if (s.shape.rank && sketch->family == LONG_ROWS && BELOW(2)) {
+        s.dim = s.shape.rank - 1;
+        return (BELOW(3) ? by_rows : binary)(sketch, &s);
+    }
+    if (BELOW(8) < (sketch->family ? 4 : 1)) return fusing[s.shape.rank ? BELOW(COUNT(fusing)) : 0](sketch, &s);
     return kinds[BELOW(s.shape.rank ? COUNT(kinds) : 8)](sketch, &s);
 }

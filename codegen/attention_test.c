@@ -1,0 +1,160 @@
+/* The flash kernels on the twin, and as nvcc builds them. */
+#include "codegen/testing/tool.h"
+#include "lib/test.h"
+#include "runtime/include/tcc_checkpoint.h"
+
+static Arena arena;
+#define FORMAT(...) arena_printf(&arena, __VA_ARGS__)
+
+typedef struct {
+    const char *dtype;
+    int heads, groups, queries, keys, qk_size, v_size;
+    bool causal;
+    const char *mask; /* its shape */
+    bool gradients;
+} Case;
+
+static void add_attention(Batch *batch, const Case *c) {
+    const char *mask = c->mask ? FORMAT("in: m#, dtype: bool, shape: %s\n", c->mask) : "";
+    const char *gradients =
+        FORMAT("in: dy#, dtype: %s, shape: [B, %d, %d, %d]\n"
+               "node: dq#, op: grad, args: [y#, q#, dy#]\nnode: dk#, op: grad, args: [y#, k#, dy#]\n"
+               "node: dv#, op: grad, args: [y#, v#, dy#]\nout: dq#\nout: dk#\nout: dv#\n",
+               c->dtype, c->heads, c->queries, c->v_size);
+    add_case(batch,
+             "in: q#, dtype: %s, shape: [B, %d, %d, %d]\nin: k#, dtype: %s, shape: [B, %d, %d, %d]\n"
+             "in: v#, dtype: %s, shape: [B, %d, %d, %d]\n%snode: y#, op: attention, args: [q#, k#, v#%s], causal: "
+             "%s\n%sout: y#",
+             c->dtype, c->heads, c->queries, c->qk_size, c->dtype, c->groups, c->keys, c->qk_size, c->dtype, c->groups,
+             c->keys, c->v_size, mask, c->mask ? ", m#" : "", c->causal ? "true" : "false",
+             c->gradients ? gradients : "");
+}
+
+static const char *graph_of(const Case *cases, int count, int batch_size) {
+    Batch batch = {.arena = &arena, .header = FORMAT("dims: {B: %d}", batch_size)};
+    for (int i = 0; i < count; i++) add_attention(&batch, &cases[i]);
+    return batch_text(&batch);
+}
+
+static const Doc *check_cases(const Case *cases, int count, int batch_size, const char *flags) {
+    const Doc *report = report_of(&arena, graph_of(cases, count, batch_size), "check %s", flags);
+    CHECK_EQ(count_steps(report, "forms", "attention"), count);
+    CHECK_EQ(figure(report, "totals.matmuls"), 0);
+    return report;
+}
+
+static void forward(void) {
+    static const Case cases[] = {
+        {"bf16", 4, 2, 70, 70, 64, 64, true, NULL, false},
+        {"f16", 3, 1, 20, 75, 128, 128, true, "[20, 75]", false},
+        {"f32", 2, 2, 33, 40, 7, 5, false, "[B, 1, 1, 40]", false},
+        {"bf16", 1, 1, 17, 33, 256, 200, false, NULL, false},
+        {"f16", 2, 1, 90, 20, 21, 1, true, NULL, false},           /* the first queries see no key */
+        {"bf16", 2, 2, 40, 9, 16, 16, false, "[2, 40, 1]", false}, /* nor do half of these */
+    };
+    check_cases(cases, COUNT(cases), 2, "");
+}
+
+static void backward(void) {
+    static const Case cases[] = {
+        {"bf16", 4, 2, 40, 70, 32, 32, true, "[40, 70]", true},
+        {"f32", 2, 1, 35, 18, 9, 12, true, NULL, true},
+        {"f16", 1, 1, 20, 20, 256, 256, false, "[20, 1]", true},
+    };
+    CHECK_EQ(count_steps(check_cases(cases, COUNT(cases), 1, ""), "forms", "dk apart from dv"), 1);
+}
+
+static void every_dtype_and_head_size(void) {
+    static const char *const dtypes[] = {"bf16", "f16", "f32"};
+    static const int sizes[] = {1, 8, 17, 40, 64, 80, 96, 128, 129, 192, 255, 256};
+    for (int d = 0; d < COUNT(dtypes); d++)
+        for (int s = 0; s < COUNT(sizes); s++) {
+            Case c = {dtypes[d], 2,           1 + s % 2,
+                      70 + s,    140 - 9 * s, sizes[s],
+                      sizes[s],  s % 3,       s % 4 ? NULL : FORMAT("[%d, %d]", 70 + s, 140 - 9 * s),
+                      true};
+            check_cases(&c, 1, 2, s % 2 ? "--target l40s" : "");
+        }
+}
+
+static void one_query_shares_a_long_cache_among_blocks(void) {
+    static const Case cases[] = {{"bf16", 8, 2, 1, 3001, 32, 32, true, NULL, false},
+                                 {"f32", 2, 2, 1, 9000, 8, 8, false, "[9000]", false}};
+    CHECK_EQ(count_steps(check_cases(cases, COUNT(cases), 1, ""), "forms", "key shares"), 2);
+    check_cases(cases + 1, 1, 2, "--target tiny"); /* more tiles than one survey holds */
+}
+
+/* One head of a sequence on `cp` ranks, with documents that start at the listed places. */
+static const Doc *run_packed(int sequence, const char *mesh, bool causal, const int64_t *lengths, const char *inputs,
+                             const char *flags) {
+    Text documents = {.arena = &arena};
+    for (int d = 0, at = 0; at < sequence; d++)
+        for (int i = 0; i < lengths[d]; i++) text_printf(&documents, "%s%d", at++ ? ", " : "", d);
+    const char *graph =
+        FORMAT("dims: {S: %d}\nmesh: [{name: cp, %s}]\ninputs: [%s]\nnodes:\n"
+               "  - {name: document, op: constant, dtype: i32, value: [%s]}\n"
+               "  - {name: of_query, op: reshape, args: [document], shape: [S, 1]}\n"
+               "  - {name: mask, op: eq, args: [of_query, document]}\n"
+               "  - {name: x, op: iota, dtype: bf16, shape: [1, 1, S, 16], dim: 3, sharding: [null, null, cp, null]}\n"
+               "  - {name: y, op: attention, args: [x, x, x, mask], causal: %s}\noutputs: [{name: y, sharding: [null, "
+               "null, cp, null]}]",
+               sequence, mesh, inputs, documents.data, causal ? "true" : "false");
+    return report_of(&arena, graph, "run -o %s --context-parallel gather %s", scratch_file(&arena, "y"), flags);
+}
+
+static int64_t most_work(const Doc *report) { return figure(report, "measured.mma_instructions"); }
+static bool is_balanced(const Doc *report) {
+    return most_work(report) * 100 < figure(report, "measured.least_mma_instructions") * 105;
+}
+
+static void wholly_masked_tiles_are_skipped(void) {
+    int64_t all = most_work(run_packed(512, "size: 1", false, (int64_t[]){512}, "", ""));
+    CHECK(all > 0);
+    CHECK_EQ(most_work(run_packed(512, "size: 1", true, (int64_t[]){512}, "", "")), all / 64 * 36);
+    CHECK_EQ(most_work(run_packed(512, "size: 1", false, (int64_t[]){128, 384}, "", "")), all / 64 * (4 + 36));
+}
+
+static void head_and_tail_balance_causal_attention(void) {
+    CHECK(is_balanced(run_packed(1024, "size: 4, balance: head_tail", true, (int64_t[]){1024}, "", "")));
+}
+
+static void the_helpers_order_balances_packed_documents(void) {
+    enum { SEQUENCE = 2048 };
+    static const int64_t lengths[] = {1100, 37, 600, 311};
+    int32_t order[SEQUENCE];
+    CHECK(!tcc_balanced_order(lengths, 3, SEQUENCE, 4, order) && !tcc_balanced_order(lengths, 4, SEQUENCE, 3, order));
+    CHECK(tcc_balanced_order(lengths, COUNT(lengths), SEQUENCE, 4, order));
+    const char *file = save_tensor(&arena, "order", "I32", SEQUENCE, sizeof *order, order);
+    CHECK(is_balanced(run_packed(SEQUENCE, "size: 4, balance: {input: order}", true, lengths,
+                                 "{name: order, dtype: i32, shape: [S]}", FORMAT("-i %s", file))));
+    CHECK(!is_balanced(run_packed(SEQUENCE, "size: 4, balance: head_tail", true, lengths, "", "")));
+}
+
+static void nvcc_spills_nothing(void) {
+    static const struct {
+        const char *target;
+        int arch;
+    } targets[] = {{"h100", 90}, {"a100", 80}, {"b200", 100}};
+    static const char *const dtypes[] = {"bf16", "f16", "f32"};
+    for (int i = 0; i < (is_soak() ? 9 : 1); i++) /* all of them with TCC_SOAK */
+        for (int size = is_soak() ? 64 : 256; size <= 256; size *= 2) {
+            Case c = {dtypes[i / 3], 8, 2, 4096, 4096, size, size, true, i % 2 ? "[4096, 4096]" : NULL, true};
+            report_of(&arena, graph_of(&c, 1, 2), "compile --target %s", targets[i % 3].target);
+            const char *faults = nvcc_faults(&arena, targets[i % 3].arch);
+            if (!CHECK(!faults))
+                fprintf(stderr, "%s heads of %d on %s: %s\n", c.dtype, size, targets[i % 3].target, faults);
+        }
+}
+
+int main(void) {
+    RUN(forward);
+    RUN(backward);
+    if (is_soak()) RUN(every_dtype_and_head_size);
+    RUN(one_query_shares_a_long_cache_among_blocks);
+    RUN(wholly_masked_tiles_are_skipped);
+    RUN(head_and_tail_balance_causal_attention);
+    RUN(the_helpers_order_balances_packed_documents);
+    if (has_nvcc()) RUN(nvcc_spills_nothing);
+    arena_free(&arena);
+    return test_summary();
+}

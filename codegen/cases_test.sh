@@ -1,0 +1,11 @@
+#!/bin/bash
+# Graphs that some compiler once got wrong, through the twin. With TCC_SOAK, also on tiny and without fusion.
+. scripts/testing.sh
+
+for graph in testdata/cases/*.yaml; do
+    ok "$TCC" check "$graph" --device host
+    [ -n "${TCC_SOAK:-}" ] || continue
+    ok "$TCC" check "$graph" --device host --target tiny --seeds 5
+    ok "$TCC" check "$graph" --device host -O0
+done
+summary
