@@ -35,7 +35,7 @@ soak:
 	@$(WITH_BUILD) scripts/soak.sh
 
 gpu-check bench test-models:
-	+@$(SUBMAKE) all
+	+@$(SUBMAKE) all $(if $(filter gpu-check,$@),$(BUILD)/codegen/random_twin_test)
 	@$(WITH_BUILD) scripts/$@.sh
 
 # FILES limits these to some files.

@@ -1,21 +1,32 @@
 #!/bin/bash
 # Checks every graph in testdata/ on the GPUs of this machine, with no network, and writes what it found to a file.
+# With TCC_REHEARSAL set it runs the same commands on the host twin, so that a mistake in them is found without a GPU.
 set -u
 log=${TCC_GPU_LOG:-$TCC_BUILD/gpu-check.txt}
-gpus=$("$TCC_BUILD/libexec/tcc/run-cuda" 2> /dev/null) || gpus=0
-if [ "$gpus" = 0 ]; then
-    echo "gpu-check: there is no GPU here, or no CUDA toolkit, so nothing was checked" | tee "$log" >&2
-    exit 1
+if [ -n "${TCC_REHEARSAL:-}" ]; then
+    gpus=1 device=host target=h100 sanitizer_tools=()
+    echo "a rehearsal on the host twin: no GPU was used" > "$log"
+else
+    gpus=$("$TCC_BUILD/libexec/tcc/run-cuda" 2> /dev/null) || gpus=0
+    if [ "$gpus" = 0 ]; then
+        echo "gpu-check: there is no GPU here, or no CUDA toolkit, so nothing was checked" | tee "$log" >&2
+        exit 1
+    fi
+    nvidia-smi --query-gpu=name,compute_cap,driver_version --format=csv > "$log" 2>&1
+    "$TCC_NVCC" --version >> "$log"
+    case $(nvidia-smi --query-gpu=compute_cap --format=csv,noheader | head -n 1) in
+    8.0) target=a100 ;;
+    8.* | 12.*) target=l40s ;;
+    10.*) target=b200 ;;
+    *) target=h100 ;;
+    esac
+    device=cuda sanitizer_tools=(memcheck racecheck)
+    sanitizer=$(command -v compute-sanitizer || echo "$(dirname "$TCC_NVCC")/compute-sanitizer")
+    if [ ! -x "$sanitizer" ]; then
+        echo "gpu-check: compute-sanitizer is not installed, so it is NOT run" | tee -a "$log"
+        sanitizer_tools=()
+    fi
 fi
-nvidia-smi --query-gpu=name,compute_cap,driver_version --format=csv > "$log" 2>&1
-"$TCC_NVCC" --version >> "$log"
-case $(nvidia-smi --query-gpu=compute_cap --format=csv,noheader | head -n 1) in
-8.0) target=a100 ;;
-8.* | 12.*) target=l40s ;;
-10.*) target=b200 ;;
-*) target=h100 ;;
-esac
-sanitizer=$(dirname "$TCC_NVCC")/compute-sanitizer
 count=0 failures=0
 
 try() {
@@ -27,7 +38,7 @@ try() {
 }
 
 for graph in testdata/cases/*.yaml testdata/workloads/*.yaml; do
-    check=("$TCC" check "$graph" --small --device cuda --target "$target" --timeout 60000 --runs 3)
+    check=("$TCC" check "$graph" --small --device "$device" --target "$target" --timeout 60000 --runs 3)
     ranks=$("$TCC" "$graph" --small --report - | sed -n 's/.*"ranks": *\([0-9]*\).*/\1/p')
     if [ "$ranks" -gt 1 ] && ! grep -q '^mode: manual' "$graph"; then
         read -r -a alone < <(grep '^mesh:' "$graph" | grep -o 'name: [a-z]*' | sed 's/name: \(.*\)/--mesh=\1=1/' | xargs)
@@ -39,18 +50,26 @@ for graph in testdata/cases/*.yaml testdata/workloads/*.yaml; do
         for overlap in ring peer kernel; do try "${check[@]}" --overlap "$overlap"; done
     fi
     # The sanitizer runs one kernel at a time, so a kernel that waits for a peer's would never end.
-    for tool in memcheck racecheck; do
+    for tool in "${sanitizer_tools[@]}"; do
         try "$sanitizer" --tool "$tool" --target-processes all --error-exitcode 1 --report-api-errors no "${check[@]}" --overlap none
     done
 done
 
+# Larger graphs reach the tilings that ship.
+for number in $(seq 1 "${TCC_GPU_RANDOM_GRAPHS:-30}"); do
+    graph=$TCC_BUILD/gpu-check-$number.yaml
+    "$TCC_BUILD/codegen/random_twin_test" --print "$number" > "$graph"
+    "$TCC" "$graph" --target "$target" --report - > /dev/null 2>&1 || continue # a pipeline that is rightly refused
+    try "$TCC" check "$graph" --device "$device" --target "$target" --timeout 60000 --share-gpu
+done
+
 for graph in testdata/workloads/*.yaml; do
     ranks=$("$TCC" "$graph" --report - | sed -n 's/.*"ranks": *\([0-9]*\).*/\1/p')
-    [ "$ranks" -gt "$gpus" ] || try "$TCC" bench "$graph" --device cuda --target "$target"
+    [ "$ranks" -gt "$gpus" ] || try "$TCC" bench "$graph" --device "$device" --target "$target"
 done
 # Our matmul beside cuBLASLt's, in steps of one plan.
 for overlap in kernel peer; do
-    try "$TCC" bench testdata/workloads/llama_mlp.yaml -D S=1024 --mesh tp=2 --share-gpu --device cuda --target "$target" --overlap "$overlap"
+    try "$TCC" bench testdata/workloads/llama_mlp.yaml -D S=1024 --mesh tp=2 --share-gpu --device "$device" --target "$target" --overlap "$overlap"
 done
 echo "gpu-check: $failures of $count failed on $gpus GPUs; see $log" | tee -a "$log"
 [ "$failures" = 0 ]

@@ -12,6 +12,8 @@ for name in llama_mlp gpt3_mlp batch_first_mlp fp8_mlp decode_mlp llama_block; d
     echo "$name: $passed passed so far, $failed failed"
 done
 
+TCC_REHEARSAL=1 ok scripts/gpu-check.sh
+
 mapfile -t longer < <(grep -rl --include='*_test.*' TCC_SOAK cmd codegen ir lib runtime | sed -E "s|(.*)\.cu?$|$TCC_BUILD/\1|")
 TCC_SOAK=${TCC_SOAK:-1} TCC_TEST_SECONDS=0 scripts/run-tests.sh "${longer[@]}" || failed=$((failed + 1))
 summary
