@@ -63,49 +63,67 @@ static bool drops_padding(const Graph *graph, const Node *node) {
            graph_node(graph, view_root(graph, node->args[0]))->op == OP_ALL_GATHER;
 }
 
+/* Where x is a gathered value without its padding: the cut, and the padded size. Else `whole` is 0. */
+static Within find_dropped(const Builder *b, int x, int64_t *whole) {
+    const Node *slice = graph_node(b->graph, above_reshapes(b->graph, x));
+    *whole = drops_padding(b->graph, slice) ? graph_arg(b->graph, slice, 0)->shape.dims[slice->attrs->dim] : 0;
+    return *whole ? find_within(&slice->shape, slice->attrs->dim, &graph_node(b->graph, x)->shape)
+                  : (Within){.dim = -1};
+}
+
+/* With the padding that it had, or else with zeros. */
+static int lengthen(Builder *b, int x, int dim, Within cut, int64_t whole) {
+    int64_t had;
+    Within own = find_dropped(b, x, &had);
+    if (had != whole || own.dim != dim || own.outer != cut.outer || own.size != cut.size)
+        return resize_within(b, x, dim, cut, whole);
+    int padded = graph_node(b->graph, above_reshapes(b->graph, x))->args[0];
+    return build_reshape(b, padded, shape_with(shape_of(b, x), dim, cut.outer * whole * cut.inner));
+}
+
+/* The product with a free dim of one side padded, and of its scales too. `cut` is of the result. */
+static int longer_product(Builder *b, const Node *product, int side, Within cut, int64_t whole) {
+    int args[4], label = (uint8_t)product->attrs->contraction->result[cut.dim];
+    for (int a = 0; a < product->arg_count; a++) {
+        Shape shape = shape_of(b, args[a] = product->args[a]);
+        int dim = a == side ? dim_with(labels_of(product, a), shape.rank, label)
+                            : cut.dim - (product->shape.rank - shape.rank);
+        if (a == side || (a > 1 && dim >= 0 && shape.dims[dim] > 1)) args[a] = lengthen(b, args[a], dim, cut, whole);
+    }
+    Shape longer = shape_with(product->shape, cut.dim, cut.outer * whole * cut.inner);
+    return build_node(b, OP_CONTRACT, product->dtype, longer, product->arg_count, args, product->attrs);
+}
+
 /* Both take a node of the new graph, and return the one that replaces it. */
 static int slice_after(Builder *b, int at) {
     Node product = *graph_node(b->graph, at);
     for (int side = 0; side < 2; side++) {
-        Node slice = *graph_node(b->graph, above_reshapes(b->graph, product.args[side]));
-        if (!drops_padding(b->graph, &slice)) continue;
-        Shape operand = shape_of(b, product.args[side]);
-        Within cut = find_within(&slice.shape, slice.attrs->dim, &operand);
-        int64_t whole = shape_of(b, slice.args[0]).dims[slice.attrs->dim], longer = cut.outer * whole * cut.inner;
+        int64_t whole;
+        Within cut = find_dropped(b, product.args[side], &whole);
         if (cut.dim < 0 || whole > 2 * cut.size) continue;
-        int label = (uint8_t)labels_of(&product, side)[cut.dim], args[] = {product.args[0], product.args[1]};
+        int label = (uint8_t)labels_of(&product, side)[cut.dim];
         if (!is_free_in(b->graph, &product, side, label)) continue;
-        int dim = dim_with(product.attrs->contraction->result, product.shape.rank, label);
-        args[side] = build_reshape(b, slice.args[0], shape_with(operand, cut.dim, longer));
-        int padded =
-            build_node(b, OP_CONTRACT, product.dtype, shape_with(product.shape, dim, longer), 2, args, product.attrs);
-        return resize_within(b, padded, dim, cut, cut.size);
+        cut.dim = dim_with(product.attrs->contraction->result, product.shape.rank, label);
+        return resize_within(b, longer_product(b, &product, side, cut, whole), cut.dim, cut, cut.size);
     }
     return at;
 }
 
 static int pad_before(Builder *b, int at, bool may_copy) {
     Node pad = *graph_node(b->graph, at), product = *graph_node(b->graph, above_reshapes(b->graph, pad.args[0]));
-    Shape unpadded = shape_of(b, pad.args[0]);
-    Within cut = find_within(&unpadded, pad.attrs->dim, &product.shape);
-    if (cut.dim < 0) return at;
-    int label = (uint8_t)product.attrs->contraction->result[cut.dim], args[] = {product.args[0], product.args[1]};
-    int64_t whole = pad.shape.dims[pad.attrs->dim];
-    for (int side = 0; side < 2; side++) {
+    if (product.op != OP_CONTRACT) return at;
+    Within cut = find_within(&graph_arg(b->graph, &pad, 0)->shape, pad.attrs->dim, &product.shape);
+    for (int side = 0; side < 2 && cut.dim >= 0; side++) {
         /* Padding is free only in an operand that a kernel has yet to write. */
-        const Node *root = graph_node(b->graph, view_root(b->graph, args[side]));
+        const Node *root = graph_node(b->graph, view_root(b->graph, product.args[side]));
         bool copies = root->op == OP_INPUT || is_library_op(root);
-        if (!is_free_in(b->graph, &product, side, label) || (copies && !may_copy)) continue;
+        if (!is_free_in(b->graph, &product, side, product.attrs->contraction->result[cut.dim]) || (copies && !may_copy))
+            continue;
         b->origin = product;
-        int dim = dim_with(labels_of(&product, side), shape_of(b, args[side]).rank, label);
-        args[side] = resize_within(b, args[side], dim, cut, whole);
-        Shape longer = shape_with(product.shape, cut.dim, cut.outer * whole * cut.inner);
-        return build_reshape(b, build_node(b, OP_CONTRACT, pad.dtype, longer, 2, args, product.attrs), pad.shape);
+        return build_reshape(b, longer_product(b, &product, side, cut, pad.shape.dims[pad.attrs->dim]), pad.shape);
     }
     return at;
 }
-
-static bool is_plain_product(const Node *node) { return node->op == OP_CONTRACT && node->arg_count == 2; }
 
 /* For each node: it reaches a reduce-scatter, and nothing else, through reshapes and transposes. */
 static bool *find_scattered(Arena *arena, const Graph *graph, int *users) {
@@ -123,7 +141,7 @@ static bool *find_scattered(Arena *arena, const Graph *graph, int *users) {
 
 static bool is_private_product(const Graph *graph, const int *users, int node) {
     while (users[node] == 1 && graph_node(graph, node)->op == OP_RESHAPE) node = graph_node(graph, node)->args[0];
-    return users[node] == 1 && is_plain_product(graph_node(graph, node));
+    return users[node] == 1 && graph_node(graph, node)->op == OP_CONTRACT;
 }
 
 Graph *even_slots(PassContext *context, const Graph *graph) {
@@ -139,10 +157,9 @@ Graph *even_slots(PassContext *context, const Graph *graph) {
         const Node *node = graph_node(graph, i);
         b.origin = *node;
         map[i] = build_copy(&b, node, map);
-        if (is_plain_product(node)) map[i] = slice_after(&b, map[i]);
+        if (node->op == OP_CONTRACT) map[i] = slice_after(&b, map[i]);
         bool pads_product = node->op == OP_PAD && scattered[i] && !node->attrs->start && node->attrs->value.f == 0 &&
-                            is_private_product(graph, users, node->args[0]) &&
-                            is_plain_product(graph_node(b.graph, above_reshapes(b.graph, map[node->args[0]])));
+                            is_private_product(graph, users, node->args[0]);
         if (pads_product) map[i] = pad_before(&b, map[i], context->must_overlap);
     }
     return simplify(context, build_end(&b, map));

@@ -176,6 +176,7 @@ static void fp8_with_both_kinds_of_scales(void) {
              by_row ? "[B, S, 1], sharding: [dp, null, null]" : "[]", by_row ? "[1, D]" : "[]");
     }
     run_table(&table, 4, "--target tiny");
+    run_table(&table, 4, "--target tiny --mesh tp=3 -D S=70");
 }
 
 /* With slow links and two ranks, a slot goes in several pieces. */
@@ -195,6 +196,8 @@ static void slots_in_pieces(void) {
 
 static void the_workloads_in_every_strategy(void) {
     static const char *const names[] = {"llama_mlp", "gpt3_mlp", "fp8_mlp", "decode_mlp", "llama_block"};
+    /* Three ranks keep their uneven rows, but our matmul wants columns of 16 bytes. */
+    static const char *const for_three[] = {"", "-D D=96", "-D F=384", "", "-D H=24 -D G=6"};
     static const int meshes[] = {2, 3, 4, 8};
     for (int w = 0; w < COUNT(names); w++)
         for (int m = 0; m < COUNT(meshes); m++)
@@ -202,9 +205,11 @@ static void the_workloads_in_every_strategy(void) {
                 bool decodes = !strcmp(names[w], "decode_mlp"), is_fp8 = !strcmp(names[w], "fp8_mlp");
                 if ((decodes && asked == RING) || (is_fp8 && asked == KERNEL)) continue;
                 Arena scratch = {0};
-                const Doc *report = report_of(
-                    &scratch, names[w], "check --small --mesh tp=%d --overlap %s --seeds 20 --runs 3 --hold-back %d",
-                    meshes[m], strategies[asked], (m + asked) % meshes[m]);
+                const Doc *report =
+                    report_of(&scratch, names[w],
+                              "check --small --mesh tp=%d --overlap %s --seeds 20 --runs 3 --hold-back %d %s %s",
+                              meshes[m], strategies[asked], (m + asked) % meshes[m], meshes[m] == 3 ? for_three[w] : "",
+                              is_fp8 ? "--target tiny" : "");
                 bool holds = CHECK(count_steps(report, "strategy", strategies[asked]) > 0);
                 holds &= decodes ? CHECK_EQ(figure(report, "measured.nccl_bytes_sent") > 0, asked == NONE)
                                  : ran_as(report, asked);
