@@ -55,6 +55,21 @@ static const char *judge_nvcc(Arena *arena, const Sketch *sketch, uint64_t numbe
     return fault || *refused ? fault : nvcc_faults(arena, 90);
 }
 
+/* Compiling is far quicker than running, and on one device fusion must never lose on both counts. */
+static const char *judge_plan(Arena *arena, const Sketch *sketch, uint64_t number, bool *refused) {
+    static const char *const targets[] = {"h100", "a100", "l40s", "b200", "tiny"};
+    const char *target = targets[number % COUNT(targets)], *graph = sketch_text(arena, sketch);
+    const char *fault =
+        fault_in(arena, sketch, arena_printf(arena, "compile --verify %s", flags_of(arena, number, target)), refused);
+    if (fault || *refused || sketch->mesh.count || sketch->microbatches) return fault;
+    const Doc *fused = report_of(arena, graph, "compile --target %s", target);
+    const Doc *plain = report_of(arena, graph, "compile --target %s -O0", target);
+    bool loses = figure(fused, "totals.kernels") > figure(plain, "totals.kernels") &&
+                 figure(fused, "totals.kernel_bytes") > figure(plain, "totals.kernel_bytes");
+    return loses && !count_steps(fused, "forms", "attention") ? arena_printf(arena, "-O0 does better on %s", target)
+                                                              : NULL;
+}
+
 static void judge_all(Judge *judge, uint64_t graphs) {
     uint64_t refusals = 0;
     for (uint64_t number = first; number < first + graphs; number++) {
@@ -70,6 +85,7 @@ static void judge_all(Judge *judge, uint64_t graphs) {
 }
 
 static void random_graphs_agree_with_the_evaluator(void) { judge_all(judge_twin, count); }
+static void more_of_them_compile(void) { judge_all(judge_plan, 5 * count); }
 static void a_sample_builds_with_nvcc(void) { judge_all(judge_nvcc, count / 15); }
 
 int main(int argc, char **argv) {
@@ -89,6 +105,7 @@ int main(int argc, char **argv) {
         count = strtoull(argv[2], NULL, 10);
     }
     RUN(random_graphs_agree_with_the_evaluator);
+    RUN(more_of_them_compile);
     if (has_nvcc()) RUN(a_sample_builds_with_nvcc);
     return test_summary();
 }
