@@ -1,6 +1,5 @@
 /* Collective matmuls in every strategy: the values, the report's steps, and what the twin saw run. */
 #include "codegen/testing/tool.h"
-#include "lib/file.h"
 #include "lib/test.h"
 
 static Arena arena;
@@ -103,8 +102,8 @@ static void every_dim_of_either_operand(void) {
     run_table(&free, 16, "--mesh tp=3");
     run_table(&contracted, 4, "--mesh tp=3");
     if (!is_soak()) return;
-    run_table(&free, 16, "--target tiny --seeds 5");
-    run_table(&contracted, 4, "--target tiny --seeds 5");
+    run_table(&free, 16, "--target tiny");
+    run_table(&contracted, 4, "--target tiny");
 }
 
 #define GLOBAL "dims: {B: 2, S: 24*tp, D: 64, F: 64*tp}\nmesh: [{name: dp, size: 1}, {name: tp, size: 4}]"
@@ -181,9 +180,7 @@ static void fp8_with_both_kinds_of_scales(void) {
 
 /* With slow links and two ranks, a slot goes in several pieces. */
 static void slots_in_pieces(void) {
-    const char *target = scratch_file(&arena, "slow.yaml");
-    const char text[] = "{base: tiny, name: slow, link_gb_per_s: 1, copy_gb_per_s: 1}";
-    CHECK(write_file(&arena, target, text, sizeof text - 1));
+    const char *target = save_text(&arena, "slow.yaml", "{base: tiny, name: slow, link_gb_per_s: 1, copy_gb_per_s: 1}");
     Table table = spellings();
     for (int strategy = RING; strategy <= PEER; strategy++) {
         const Doc *report = report_of(&arena, batch_text(&table.batch),

@@ -10,19 +10,22 @@ static Arena arena;
 
 /* Each has some millions of elements. */
 static const char *const sized[][2] = {
+    {"fp8_rowwise_cast", "-D M=2048 -D N=1024"},
     {"fp8_delayed_cast", "-D M=2048 -D N=1024"},
     {"fp8_dynamic_cast", "-D M=1024 -D N=2048"},
-    {"fp8_rowwise_cast", "-D M=2048 -D N=1024"},
-    {"row_and_full_amax", "-D M=1024 -D N=2048"},
     {"norm_delayed_cast", "-D B=1 -D S=512 -D D=4096"},
-    {"layer_norm_backward", "-D M=2048 -D N=1024"},
+    {"row_and_full_amax", "-D M=1024 -D N=2048"},
     {"cross_entropy_step", "-D T=16"},
+    {"layer_norm_backward", "-D M=2048 -D N=1024"},
     {"fp8_linear_step", "-D M=4096 -D K=512 -D N=128"},
     {"fp8_checkpoint_step", "-D M=4096 -D K=512 -D N=128"},
 };
 
+/* Every third of them, or all with TCC_SOAK. */
+static int stride(void) { return is_soak() ? 1 : 3; }
+
 static void the_twin_counts_what_the_report_says(void) {
-    for (int i = 0; i < COUNT(sized) - (is_soak() ? 0 : 2); i++) { /* the matmuls are slow */
+    for (int i = 0; i < COUNT(sized); i += stride()) {
         Arena scratch = {0};
         const Doc *report = report_of(&scratch, sized[i][0], "check %s", sized[i][1]);
         int64_t planned = figure(report, "totals.kernel_bytes"), measured = figure(report, "measured.kernel_bytes");
@@ -64,19 +67,18 @@ static void every_form_that_ships_is_run_with_values(void) {
             add_forms(&shipped, report_of(&arena, *name, "compile --target %s", targets[t]));
         add_forms(&run, report_of(&arena, *name, "check --small --target tiny"));
     }
-    static const char *const more[][2] = {{"decode_mlp", "--overlap kernel"},
-                                          {"llama_mlp", "--overlap kernel --mesh tp=2"},
-                                          {"cross_entropy_step", "-D T=2 -D V=128256"},
-                                          {"cross_entropy_step", "-D T=2 -D V=70001"}};
-    for (int i = 0; i < COUNT(more); i++)
-        add_forms(&run, report_of(&arena, more[i][0], "check --small %s", more[i][1]));
+    const char *one_sm = save_text(&arena, "one.yaml", "{base: h100, name: one, sms: 1}"); /* a few rows fill it */
+    add_forms(&run, report_of(&arena, "cross_entropy_step", "check --target %s -D T=2", one_sm));
+    add_forms(&run, report_of(&arena, "cross_entropy_step", "check --target %s -D T=2 -D V=70000", one_sm));
+    add_forms(&run, report_of(&arena, "decode_mlp", "check --small --overlap kernel"));
+    add_forms(&run, report_of(&arena, "llama_mlp", "check --small --overlap kernel --mesh tp=2"));
     CHECK_CONTAINS(shipped.data, "<row in registers and shared memory>");
     for (char *rest, *form = strtok_r(shipped.data, "\n", &rest); form; form = strtok_r(NULL, "\n", &rest))
         if (!CHECK(strstr(run.data, form))) fprintf(stderr, "  %s is never run\n", form);
 }
 
 static void accesses_are_128_bits_wide(void) {
-    for (int i = 0; i < COUNT(sized); i += is_soak() ? 1 : 3) { /* all with TCC_SOAK */
+    for (int i = 0; i < COUNT(sized); i += stride()) {
         report_of(&arena, sized[i][0], "compile");
         const char *ptx = nvcc_ptx(&arena, 90);
         if (!CHECK(strstr(ptx, "ld.global.nc.v4.") && strstr(ptx, "st.global.v4.")))

@@ -3,6 +3,7 @@
 #define TCC_LIB_TEST_H
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 static int test_failed_checks, tests_passed, tests_failed;
@@ -27,6 +28,8 @@ static inline int test_contains(const char *text, const char *part, const char *
 }
 
 static inline void test_run(void (*test)(void), const char *name) {
+    const char *only = getenv("TCC_TEST_ONLY"); /* a part of the names of the tests to run */
+    if (only && !strstr(name, only)) return;
     int before = test_failed_checks;
     test();
     if (test_failed_checks == before) {

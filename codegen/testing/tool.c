@@ -44,6 +44,12 @@ const char *scratch_file(Arena *arena, const char *name) {
     return arena_printf(arena, "%s/%s", scratch, name);
 }
 
+const char *save_text(Arena *arena, const char *name, const char *text) {
+    const char *path = scratch_file(arena, name);
+    if (!write_file(arena, path, text, strlen(text))) give_up("cannot write", path);
+    return path;
+}
+
 const char *save_tensor(Arena *arena, const char *name, const char *dtype, int64_t size, int element_bytes,
                         const void *data) {
     SavedTensor saved = {name, dtype, 1, &size, element_bytes, NULL};
@@ -108,9 +114,8 @@ const char *shuffled(Arena *arena, const char *graph, uint64_t seed) {
 }
 
 static Answer ask(Arena *arena, const char *graph, const char *command, bool reports) {
-    const char *path = scratch_file(arena, "graph.yaml"), *report = scratch_file(arena, "report.json");
     if (!strchr(graph, ':')) graph = workload_text(arena, graph);
-    if (!write_file(arena, path, graph, strlen(graph))) give_up("cannot write", path);
+    const char *path = save_text(arena, "graph.yaml", graph), *report = scratch_file(arena, "report.json");
     bool compiles = !strncmp(command, "compile", strlen("compile"));
     Words words = {0};
     ADD_WORDS(arena, &words, setting("TCC", "build/tcc"));

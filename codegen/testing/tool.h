@@ -21,6 +21,7 @@ const void *last_output(Arena *arena, const char *output);
 
 /* The path of a file that is removed at exit. */
 const char *scratch_file(Arena *arena, const char *name);
+const char *save_text(Arena *arena, const char *name, const char *text); /* in a scratch file */
 /* A scratch file with one tensor of one dim. */
 const char *save_tensor(Arena *arena, const char *name, const char *dtype, int64_t size, int element_bytes,
                         const void *data);
