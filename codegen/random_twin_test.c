@@ -45,7 +45,8 @@ static const char *fault_in(Arena *arena, const Sketch *sketch, const char *comm
 }
 
 static const char *judge_twin(Arena *arena, const Sketch *sketch, uint64_t number, bool *refused) {
-    const char *command = arena_printf(arena, "check --seed %d %s", (int)number, flags_of(arena, number, NULL));
+    const char *command = arena_printf(arena, "check --seed %d --runs %d %s", (int)number, 1 + (number % 5 == 0),
+                                       flags_of(arena, number, NULL));
     return fault_in(arena, sketch, command, refused);
 }
 

@@ -1,4 +1,4 @@
-/* What the plans of the workloads must reach at their full sizes. Nothing is run. */
+/* What the plans of the workloads must reach at their full sizes. */
 #include "codegen/testing/tool.h"
 #include "lib/test.h"
 
@@ -139,11 +139,22 @@ static void llama_takes_few_kernels_and_no_copy(void) {
 
 static void each_mlp_has_two_rings(void) {
     for (int i = 0; i < 3; i++) {
-        const Doc *report = report_of(&arena, experts[i].name, "compile --overlap ring");
+        const Doc *report = report_of(&arena, experts[i].name, "check --dry --overlap ring");
         CHECK_EQ(count_steps(report, "kind", "collective_matmul"), 2);
         CHECK_EQ(count_steps(report, "strategy", "ring"), 2);
         CHECK_EQ(figure(report, "totals.bytes_sent"), experts[i].bytes);
+        CHECK_EQ(figure(report, "measured.bytes_sent"), experts[i].bytes);
     }
+}
+
+/* Hazards, matching collectives, deadlock, the libraries' rules, and the report's launches and bytes. */
+static void every_schedule_is_sound_at_full_size(void) {
+    for (int i = 0; i < COUNT(experts); i++)
+        if (is_soak() || strstr(experts[i].name, "train")) /* all with TCC_SOAK */
+            CHECK(figure(report_of(&arena, experts[i].name, "check --dry"), "measured.bytes_sent") > 0);
+    for (int i = 0; i < COUNT(floors) && is_soak(); i++)
+        CHECK_EQ(figure(report_of(&arena, floors[i].name, "check --dry"), "measured.kernel_launches"),
+                 floors[i].launches);
 }
 
 static void decoding_takes_five_launches(void) {
@@ -243,6 +254,14 @@ static void a_memory_limit_gathers_again_or_says_what_is_live(void) {
     CHECK_CONTAINS(refused.said, "h0");
 }
 
+static void gathering_again_keeps_the_values(void) {
+    const char *graph = layers(3, "T: 256, D: 16, F: 32");
+    const Doc *free = report_of(&arena, graph, "compile --target tiny");
+    const Doc *limited = report_of(&arena, graph, "check --target tiny --memory-limit %lld",
+                                   (long long)figure(free, "totals.workspace_bytes") - 512);
+    CHECK(count_steps(limited, "collective", "all_gather") > count_steps(free, "collective", "all_gather"));
+}
+
 static void reductions_alone_fill_the_sms(void) {
     static const char *const ops[] = {"sum, dims: [1]", "sum, dims: [0]", "sum",
                                       "max, dims: [1]", "max, dims: [0]", "var, dims: [1]",
@@ -272,6 +291,7 @@ int main(void) {
     RUN(many_devices_send_no_more_than_an_expert);
     RUN(llama_takes_few_kernels_and_no_copy);
     RUN(each_mlp_has_two_rings);
+    RUN(every_schedule_is_sound_at_full_size);
     RUN(decoding_takes_five_launches);
     RUN(few_tokens_stay_unchunked);
     RUN(training_overlaps_or_says_why_not);
@@ -279,6 +299,7 @@ int main(void) {
     RUN(only_gpipe_grows_with_microbatches);
     RUN(identical_layers_share_their_kernels);
     RUN(a_memory_limit_gathers_again_or_says_what_is_live);
+    RUN(gathering_again_keeps_the_values);
     RUN(reductions_alone_fill_the_sms);
     arena_free(&arena);
     return test_summary();

@@ -52,7 +52,8 @@ void device_finish(Job *job) {
     for (int rank = 0; rank < job->signature->ranks && !job->local_world; rank++) {
         tcc_twin_counters c = tcc_twin_read_counters(rank);
         const int64_t counted[COUNTED_FIELDS] = {c.kernel_launches, c.matmul_calls,    c.kernel_bytes,
-                                                 c.bytes_sent,      c.bytes_requested, c.sector_bytes, c.bank_conflicts, c.nccl_bytes_sent, c.mma_instructions};
+                                                 c.bytes_sent,      c.bytes_requested, c.sector_bytes,
+                                                 c.bank_conflicts,  c.nccl_bytes_sent, c.mma_instructions};
         for (int i = 0; i < COUNTED_FIELDS; i++)
             printf("%lld%c", (long long)(counted[i] / max64(job->runs.count, 1)), i + 1 < COUNTED_FIELDS ? ' ' : '\n');
     }

@@ -108,7 +108,8 @@ static bool take_counts(Execution *execution, const int64_t *c, int64_t least_mm
     Totals planned = plan_totals(execution->command->plan);
     double efficiency = c[COUNTED_SECTOR_BYTES] ? (double)c[COUNTED_REQUESTED] / (double)c[COUNTED_SECTOR_BYTES] : 1;
     execution->measured =
-        (Measured){c[COUNTED_LAUNCHES], c[COUNTED_MATMULS], c[COUNTED_KERNEL_BYTES], c[COUNTED_SENT], efficiency, c[COUNTED_CONFLICTS], c[COUNTED_NCCL_SENT], c[COUNTED_MMA], least_mma};
+        (Measured){c[COUNTED_LAUNCHES],  c[COUNTED_MATMULS],   c[COUNTED_KERNEL_BYTES], c[COUNTED_SENT], efficiency,
+                   c[COUNTED_CONFLICTS], c[COUNTED_NCCL_SENT], c[COUNTED_MMA],          least_mma};
     execution->counted = true;
     if (execution->command->dry) planned.kernels -= planned.matmul_kernels;
     return execution->matches_plan = c[COUNTED_LAUNCHES] == planned.kernels && c[COUNTED_SENT] == planned.bytes_sent;
