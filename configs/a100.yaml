@@ -2,8 +2,8 @@
 name: a100
 arch: 80
 sms: 108                         # jax-ml/scaling-book, gpus.md
-threads_per_sm: 2048             # NVIDIA's Ampere tuning guide
-shared_bytes_per_sm: 164*1024    # the same
+threads_per_sm: 2048             # the limit of this compute capability
+shared_bytes_per_sm: 164*1024    # NVIDIA's tuning guide
 shared_bytes_per_block: 163*1024 # the same
 l2_bytes: 40*1024*1024           # jax-ml/scaling-book, gpus.md
 memory_bytes: 80*1000*1000*1000  # stas00/ml-engineering, compute/accelerator

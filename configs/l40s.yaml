@@ -1,4 +1,5 @@
 # L40S, eight to a node on PCIe 4. No figure here was measured by this project.
+# Those from NVIDIA's documents were quoted from memory: check them before relying on an estimate.
 name: l40s
 arch: 89
 sms: 142                        # NVIDIA's L40S data sheet: 18,176 cores of 128 an SM
