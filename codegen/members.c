@@ -9,6 +9,7 @@ enum {
     MAX_SOURCES = 7,     /* of a value that stays inline; an op has at most as many operands */
     MAX_READS = 16,      /* of one member */
     MAX_OPERATIONS = 96, /* also bounds the recursion that builds a body */
+    MAX_INDEX_COPIES = 64,
     MAX_UNROLLED = 16,
     MAX_UNROLLED_SLOTS = 64,
 };
@@ -17,6 +18,7 @@ enum {
 typedef struct {
     int operations, source_count;
     int sources[MAX_SOURCES];
+    int index_copies; /* each reshape may use its index once for every dim, so a chain of them multiplies */
 } Work;
 
 static int64_t reduced_elements(const Plan *plan, const Node *node) {
@@ -45,14 +47,29 @@ int second_result(const Plan *plan, int node) {
     return plan->values[node].second ? plan->values[node].second : NO_NODE;
 }
 
+/* How many dims of its operand a reshape joins or cuts, or else 1. */
+static int dims_changed(const Plan *plan, const Node *node) {
+    if (node->op != OP_RESHAPE) return 1;
+    const Shape *from = &graph_arg(plan->graph, node, 0)->shape;
+    int changed = 0, at = 0;
+    int64_t new_outer = 1, outer = 1;
+    for (int d = 0; d < from->rank; outer *= from->dims[d++]) {
+        while (at < node->shape.rank && (new_outer < outer || node->shape.dims[at] == 1))
+            new_outer *= node->shape.dims[at++];
+        changed += from->dims[d] > 1 && (new_outer != outer || node->shape.dims[at] != from->dims[d]);
+    }
+    return (int)max64(changed, 1);
+}
+
 /* Returns how many distinct sources the operands have, which may be more than `work` keeps. */
 static int gather_work(const Plan *plan, const Work *works, const Node *node, Work *work) {
     int sources[MAX_SOURCES * MAX_SOURCES], count = 0;
-    *work = (Work){.operations = 1};
+    *work = (Work){.operations = 1, .index_copies = 1};
     for (int a = 0; a < node->arg_count; a++) {
         int arg = node->args[a];
-        const Work *above = plan->values[arg].made == MADE_INLINE ? &works[arg] : &(Work){1, 1, {arg}};
+        const Work *above = plan->values[arg].made == MADE_INLINE ? &works[arg] : &(Work){1, 1, {arg}, 1};
         work->operations += above->operations;
+        work->index_copies = (int)max64(work->index_copies, above->index_copies * (int64_t)dims_changed(plan, node));
         for (int s = 0; s < above->source_count; s++) {
             int known = 0;
             while (known < count && sources[known] != above->sources[s]) known++;
@@ -129,7 +146,8 @@ void choose_members(Plan *plan) {
         }
         works[i].operations *= (int)repeats;
         bool worth_storing = shared[i] && node_class(node) != CLASS_VIEW && is_cheaper_stored(plan, node, &works[i]);
-        if (worth_storing || sources > MAX_SOURCES || works[i].operations > MAX_OPERATIONS) make_member(plan, i);
+        bool too_long = works[i].operations > MAX_OPERATIONS || works[i].index_copies > MAX_INDEX_COPIES;
+        if (worth_storing || sources > MAX_SOURCES || too_long) make_member(plan, i);
     }
     arena_free(&scratch);
 }

@@ -1,0 +1,64 @@
+doc: Each pair doubles the index arithmetic, so one kernel must not take the whole chain.
+inputs: [{name: t0, dtype: f32, shape: [6, 10]}]
+nodes:
+  - {name: r1, op: reshape, args: [t0], shape: [6, 10]}
+  - {name: t1, op: transpose, args: [r1]}
+  - {name: r2, op: reshape, args: [t1], shape: [12, 5]}
+  - {name: t2, op: transpose, args: [r2]}
+  - {name: r3, op: reshape, args: [t2], shape: [4, 15]}
+  - {name: t3, op: transpose, args: [r3]}
+  - {name: r4, op: reshape, args: [t3], shape: [6, 10]}
+  - {name: t4, op: transpose, args: [r4]}
+  - {name: r5, op: reshape, args: [t4], shape: [12, 5]}
+  - {name: t5, op: transpose, args: [r5]}
+  - {name: r6, op: reshape, args: [t5], shape: [4, 15]}
+  - {name: t6, op: transpose, args: [r6]}
+  - {name: r7, op: reshape, args: [t6], shape: [6, 10]}
+  - {name: t7, op: transpose, args: [r7]}
+  - {name: r8, op: reshape, args: [t7], shape: [12, 5]}
+  - {name: t8, op: transpose, args: [r8]}
+  - {name: r9, op: reshape, args: [t8], shape: [4, 15]}
+  - {name: t9, op: transpose, args: [r9]}
+  - {name: r10, op: reshape, args: [t9], shape: [6, 10]}
+  - {name: t10, op: transpose, args: [r10]}
+  - {name: r11, op: reshape, args: [t10], shape: [12, 5]}
+  - {name: t11, op: transpose, args: [r11]}
+  - {name: r12, op: reshape, args: [t11], shape: [4, 15]}
+  - {name: t12, op: transpose, args: [r12]}
+  - {name: r13, op: reshape, args: [t12], shape: [6, 10]}
+  - {name: t13, op: transpose, args: [r13]}
+  - {name: r14, op: reshape, args: [t13], shape: [12, 5]}
+  - {name: t14, op: transpose, args: [r14]}
+  - {name: r15, op: reshape, args: [t14], shape: [4, 15]}
+  - {name: t15, op: transpose, args: [r15]}
+  - {name: r16, op: reshape, args: [t15], shape: [6, 10]}
+  - {name: t16, op: transpose, args: [r16]}
+  - {name: r17, op: reshape, args: [t16], shape: [12, 5]}
+  - {name: t17, op: transpose, args: [r17]}
+  - {name: r18, op: reshape, args: [t17], shape: [4, 15]}
+  - {name: t18, op: transpose, args: [r18]}
+  - {name: r19, op: reshape, args: [t18], shape: [6, 10]}
+  - {name: t19, op: transpose, args: [r19]}
+  - {name: r20, op: reshape, args: [t19], shape: [12, 5]}
+  - {name: t20, op: transpose, args: [r20]}
+  - {name: r21, op: reshape, args: [t20], shape: [4, 15]}
+  - {name: t21, op: transpose, args: [r21]}
+  - {name: r22, op: reshape, args: [t21], shape: [6, 10]}
+  - {name: t22, op: transpose, args: [r22]}
+  - {name: r23, op: reshape, args: [t22], shape: [12, 5]}
+  - {name: t23, op: transpose, args: [r23]}
+  - {name: r24, op: reshape, args: [t23], shape: [4, 15]}
+  - {name: t24, op: transpose, args: [r24]}
+  - {name: r25, op: reshape, args: [t24], shape: [6, 10]}
+  - {name: t25, op: transpose, args: [r25]}
+  - {name: r26, op: reshape, args: [t25], shape: [12, 5]}
+  - {name: t26, op: transpose, args: [r26]}
+  - {name: r27, op: reshape, args: [t26], shape: [4, 15]}
+  - {name: t27, op: transpose, args: [r27]}
+  - {name: r28, op: reshape, args: [t27], shape: [6, 10]}
+  - {name: t28, op: transpose, args: [r28]}
+  - {name: r29, op: reshape, args: [t28], shape: [12, 5]}
+  - {name: t29, op: transpose, args: [r29]}
+  - {name: r30, op: reshape, args: [t29], shape: [4, 15]}
+  - {name: t30, op: transpose, args: [r30]}
+outputs: [t30]
