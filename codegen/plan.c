@@ -33,10 +33,7 @@ Step *plan_add_step(Plan *plan, StepKind kind, int node) {
     return step;
 }
 
-int view_root(const Graph *graph, int node) {
-    while (node_class(graph_node(graph, node)) == CLASS_VIEW) node = graph_node(graph, node)->args[0];
-    return node;
-}
+int view_root(const Graph *graph, int node) { return graph_node(graph, node)->root; }
 
 bool is_library_op(const Node *node) {
     OpClass class = node_class(node);

@@ -2,11 +2,17 @@
 
 #include <string.h>
 
+void graph_set_root(Graph *graph, int index) {
+    Node *node = graph_node(graph, index);
+    node->root = op_table[node->op].class == CLASS_VIEW ? graph_arg(graph, node, 0)->root : index;
+}
+
 int graph_add(Graph *graph, Node node) {
     static const Attrs no_attrs;
     if (!node.attrs) node.attrs = &no_attrs;
     node.args = arena_copy(graph->arena, node.args, (size_t)node.arg_count * sizeof *node.args);
     vec_push(graph->arena, &graph->nodes, node);
+    graph_set_root(graph, graph->nodes.count - 1);
     return graph->nodes.count - 1;
 }
 

@@ -110,6 +110,7 @@ typedef struct Node {
     const DeclaredSharding *sharding; /* the user's constraint, or NULL */
     const char *why;                  /* collectives: the sentence for `explain` */
     int instance;                     /* equal nodes merge only if these are equal too; recomputed copies differ */
+    int root;                         /* the node above any chain of views, or this one; graph_add sets it */
     int stage;
     Section section;
     bool recompute, backward;
@@ -158,6 +159,7 @@ typedef struct Graph {
 /* Appends a node whose type is already set, copying its `args`. NULL attrs become all zeros. Pointers to nodes do not
  * survive it. */
 int graph_add(Graph *graph, Node node);
+void graph_set_root(Graph *graph, int index); /* for a pass that renumbers nodes in place */
 /* A graph with the same name, mesh, pipeline and ports and no nodes, for a pass to fill. */
 Graph *graph_like(Arena *arena, const Graph *graph);
 /* Frees the lists of a graph that a pass has replaced. What its nodes point to stays, since the new ones share it. */

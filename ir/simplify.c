@@ -232,6 +232,7 @@ static Graph *drop_unused(Simplifier *s) {
         const Node *node = graph_node(graph, i);
         for (int k = 0; k < node->arg_count; k++) ((int *)node->args)[k] = map[node->args[k]];
         if (kept != i) *graph_node(graph, kept) = *node;
+        graph_set_root(graph, kept);
         map[i] = kept++;
     }
     graph->nodes.count = kept;

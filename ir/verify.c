@@ -8,6 +8,8 @@ static const char *node_fault(const Graph *graph, int index) {
     if (op_table[node->op].class == CLASS_COLLECTIVE && !graph->manual) return "it is a collective in a global graph";
     if (node->stage < 0 || node->stage >= (graph->pipeline.enabled ? graph->mesh.axes[graph->pipeline.axis].size : 1))
         return "its stage does not exist";
+    if (node->root != (op_table[node->op].class == CLASS_VIEW ? graph_arg(graph, node, 0)->root : index))
+        return "its root is stale";
     Node typed = *node;
     const char *wrong = infer_type(graph, &typed);
     if (wrong || (typed.dtype == node->dtype && shape_equal(&typed.shape, &node->shape))) return wrong;
