@@ -10,13 +10,18 @@ typedef struct {
 } Range;
 
 typedef struct {
+    int stage;
+    Range transfers;
+} Party;
+
+typedef struct {
     Section section;
     int stage;
     StepVec receives, steps;
     int next_microbatch;
-    int *done_at;     /* for each microbatch: the tick after the one in which it ran */
-    int64_t *end_ns;  /* likewise */
-    Range *transfers; /* for each stage: its sends to this job, or the job's receives */
+    int *done_at;       /* for each microbatch: the tick after the one in which it ran */
+    int64_t *end_ns;    /* likewise */
+    Vec(Party) parties; /* the stages that send to this job, and its own if any does */
     Range work;
 } Job;
 
@@ -58,7 +63,6 @@ static void add_jobs(Chain *c, Section section) {
         Job job = {section, .stage = section == SECTION_FORWARD ? i % c->stages : c->stages - 1 - i % c->stages};
         job.done_at = arena_array(plan->arena, int, c->microbatches);
         job.end_ns = arena_array(plan->arena, int64_t, c->microbatches);
-        job.transfers = arena_array(plan->arena, Range, c->stages);
         vec_push(plan->arena, &c->jobs, job);
     }
     FOR_EACH (step, plan->steps) {
@@ -104,8 +108,8 @@ static bool is_ready(const Chain *c, const Job *job, int tick) {
         return false;
     if (c->plan->graph->pipeline.gpipe || job - c->jobs.items >= c->stages) return true;
     /* 1f1b: a stage holds no more microbatches than there are stages from it on. */
-    const Job *last = &c->jobs.items[c->jobs.count - 1];
-    while (last->stage != job->stage) last--;
+    const Job *round = &c->jobs.items[c->jobs.count - c->stages];
+    const Job *last = round + (round->stage ? c->stages - 1 - job->stage : job->stage);
     return last == job || microbatch - last->next_microbatch < c->stages - job->stage;
 }
 
@@ -117,8 +121,8 @@ static bool run_tick(Chain *c, int tick, Job **chosen) {
     for (int s = 0; s < c->stages; s++) {
         Job *job = chosen[s];
         if (job && job > c->jobs.items) c->clocks[s] = max64(c->clocks[s], job[-1].end_ns[job->next_microbatch]);
-        for (int party = 0; job && party < c->stages; party++)
-            add_turn(c, party, job->transfers[party], job->next_microbatch);
+        if (!job) continue;
+        FOR_EACH (party, job->parties) add_turn(c, party->stage, party->transfers, job->next_microbatch);
     }
     for (int s = 0; s < c->stages; s++) {
         Job *job = chosen[s];
@@ -138,7 +142,10 @@ bool schedule_pipeline(Plan *plan) {
     add_jobs(&c, SECTION_BACKWARD);
     for (int s = 0; s < c.stages; s++) add_turn(&c, s, add_steps(plan, s, &plan->steps, SECTION_BEFORE), 0);
     FOR_EACH (job, c.jobs) {
-        for (int s = 0; s < c.stages; s++) job->transfers[s] = add_steps(plan, s, &job->receives, job->section);
+        for (int s = 0; s < c.stages; s++) {
+            Party party = {s, add_steps(plan, s, &job->receives, job->section)};
+            if (party.transfers.count) vec_push(plan->arena, &job->parties, party);
+        }
         job->work = add_steps(plan, job->stage, &job->steps, job->section);
     }
     Job **chosen = arena_array(plan->arena, Job *, c.stages);

@@ -1,5 +1,6 @@
 /* The report: the busiest rank's plan as JSON. docs/report.md has the keys. */
 #include "codegen/emit.h"
+#include "ir/cost.h"
 #include "lib/escape.h"
 
 static void add_axes(Text *out, const Mesh *mesh, const AxisList *axes) {
@@ -49,7 +50,7 @@ static void add_step(Text *out, const Plan *plan, const Step *step) {
                 "],\n     \"bytes_read\": %lld, \"bytes_written\": %lld, \"bytes_sent\": %lld, \"flops\": %lld, "
                 "\"estimated_us\": %s,\n",
                 LL(repeats * facts.bytes_read), LL(repeats * facts.bytes_written), LL(repeats * facts.bytes_sent),
-                LL(repeats * facts.flops), time_text(&arena, repeats * step->duration_ns));
+                LL(saturating_product(repeats, facts.flops)), time_text(&arena, repeats * step->duration_ns));
     if (repeats > 1) text_printf(out, "     \"repeats\": %lld,\n", LL(repeats));
     if (facts.collective) {
         const Node *collective = plan_node(plan, facts.collective_node);

@@ -304,6 +304,7 @@ Graph *decompose(PassContext *context, const Graph *graph) {
     Decomposer state = {.graph = graph,
                         .b = build_begin(context->arena, graph),
                         .differentiator = {.b = &state.b, .diag = context->diag, .scratch = &scratch}};
+    state.differentiator.most_nodes = (int)min64(1000000 + 100 * (int64_t)count, INT32_MAX / 2);
     state.map = arena_array(&scratch, int, count);
     state.next_grad = arena_array(&scratch, int, count);
     state.gradient = arena_array(&scratch, int, count);

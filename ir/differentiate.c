@@ -114,6 +114,11 @@ bool differentiate(Differentiator *state, int y, int dy, int *xs, int count) {
     adjoint(state, y)->gradient = seed;
     for (int i = nodes.count - 1; i >= 0; i--)
         if (!step_back(state, &asking, nodes.items[i])) return false;
+    /* Gradients of gradients grow exponentially. */
+    if (b->graph->nodes.count > state->most_nodes)
+        return error_at(state->diag, asking.pos,
+                        "the gradients up to '%s' need more than %d nodes, which is the limit for this graph",
+                        asking.name, state->most_nodes);
 
     b->origin = asking;
     for (int i = 0; i < count; i++) {

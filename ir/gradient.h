@@ -37,6 +37,7 @@ typedef struct {
     Arena *scratch;
     Vec(Adjoint) adjoints; /* by node */
     int visit;
+    int most_nodes;
 } Differentiator;
 
 /* x, through which no gradient passes. */

@@ -76,6 +76,14 @@ static int backward(const Attention *a, int *dv) {
     return weighted(a, ds, grouped(a, a->args[0], false), &to_keys);
 }
 
+static bool scores_fit(Diag *diag, const Graph *graph, const Node *node) {
+    const int64_t *q = graph_arg(graph, node, 0)->shape.dims, *k = graph_arg(graph, node, 1)->shape.dims;
+    return q[0] * q[1] * q[2] <= MAX_ELEMENTS / k[2] ||
+           error_at(diag, node->pos,
+                    "'%s' cannot be flash attention here, and its scores are past the limit of 2^40 elements",
+                    node->name);
+}
+
 Graph *lower_attention(PassContext *context, const Graph *graph) {
     Builder b = build_begin(context->arena, graph);
     int *map = arena_array(context->arena, int, graph->nodes.count);
@@ -83,6 +91,7 @@ Graph *lower_attention(PassContext *context, const Graph *graph) {
     for (int i = 0; i < graph->nodes.count; i++) {
         const Node *node = graph_node(graph, i);
         if (op_table[node->op].class == CLASS_ATTENTION) {
+            if (!scores_fit(context->diag, graph, node)) return NULL;
             b.origin = *node;
             Attention attention = {.b = &b, .node = node};
             for (int k = 0; k < node->arg_count; k++) attention.args[k] = map[node->args[k]];

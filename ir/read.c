@@ -131,10 +131,16 @@ static void read_pipeline(Reader *reader, const Doc *doc) {
     AxisList axes = {0};
     int64_t microbatches = 1;
     int which = schedule ? read_choice(reader, schedule, schedules, "'schedule'") : 0;
-    if (axis && count && expect(reader, axis, DOC_STRING, "the pipeline's axis") &&
-        read_axes(reader, axis, &(unsigned){0}, &axes) &&
-        read_bounded(reader, count, "'microbatches'", 1, MAX_RANKS, &microbatches))
-        reader->graph->pipeline = (Pipeline){true, which == 1, (unsigned char)axes.axes[0], (int)microbatches};
+    if (!axis || !count || !expect(reader, axis, DOC_STRING, "the pipeline's axis") ||
+        !read_axes(reader, axis, &(unsigned){0}, &axes) ||
+        !read_bounded(reader, count, "'microbatches'", 1, MAX_RANKS, &microbatches))
+        return;
+    int stages = axes_size(&reader->graph->mesh, &axes);
+    if (stages > MAX_STAGES)
+        FAIL(axis, "%d stages are past the limit of 1,024", stages);
+    else if (stages * microbatches > MAX_TURNS)
+        FAIL(count, "%d stages of %d microbatches are past the limit of 2^20 in all", stages, (int)microbatches);
+    reader->graph->pipeline = (Pipeline){true, which == 1, (unsigned char)axes.axes[0], (int)microbatches};
 }
 
 static void read_each(Reader *reader, const Doc *list, void (*read)(Reader *, const Doc *)) {

@@ -8,7 +8,7 @@
 #include "lib/map.h"
 #include "lib/suggest.h"
 
-#define MAX_ELEMENTS ((int64_t)1 << 40)
+enum { MAX_STAGES = 1024, MAX_TURNS = 1 << 20 }; /* the generated tables list each stage's every microbatch */
 enum { MAX_RANKS = 65536, MAX_NAME_BYTES = 255, BROKEN = -2 };
 
 typedef enum { SIZE_UNSEEN, SIZE_OPEN, SIZE_KNOWN, SIZE_BROKEN } SizeState;

@@ -28,7 +28,7 @@ test-sanitized:
 
 golden:
 	+@$(SUBMAKE) host $(BUILD)/ir/read_test
-	@$(WITH_BUILD) TCC_GOLDEN=1 scripts/run-tests.sh cmd/tcc/golden_test.sh $(BUILD)/ir/read_test
+	@$(WITH_BUILD) TCC_GOLDEN=1 scripts/run-tests.sh cmd/tcc/golden_test.sh cmd/tcc/messages_test.sh $(BUILD)/ir/read_test
 
 soak:
 	+@$(SUBMAKE) all $(TEST_PROGRAMS)

@@ -106,6 +106,7 @@ static bool set_number(Command *command, const Option *option, const char *value
     const char *unit = is_bytes && *end ? strchr(units, *end) : NULL;
     if (unit) valid &= !__builtin_mul_overflow(*field, (int64_t)1 << 10 * (unit - units + 1), field), end++;
     if (valid && !*end && *field >= (option->kind == POSITIVE) && (is_bytes || *field <= INT32_MAX)) return true;
+    if (is_bytes) return complain(command, "%s needs bytes, such as 4096, 800M or 20G, not '%s'", option->name, value);
     return complain(command, "%s needs a whole number from %d up, not '%s'", option->name, option->kind == POSITIVE,
                     value);
 }
