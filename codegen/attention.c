@@ -24,11 +24,12 @@ bool tile_attention(const Target *target, const Graph *graph, const Node *node, 
     bool owns_keys = node->op == OP_ATTEND_DKV, forward = node->op == OP_ATTEND;
     int64_t own = owns_keys ? keys : queries, other = owns_keys ? queries : keys;
     int64_t held = forward ? v_size : owns_keys ? qk_size + v_size : qk_size; /* twice a thread's accumulators */
+    bool is_cramped = q->dtype == DT_F32 || (node->attrs->masked && held > LARGEST_HEAD); /* for registers */
     *t = (AttentionTiling){(int)min64(MOST_WARPS, ceil_div(own, WARP_ROWS)), .stages = 2};
     t->parts = forward ? (int)max64(1, node->attrs->index) : held > LARGEST_HEAD ? 2 : 1;
     t->tile_rows = held <= (forward ? 128 : 64) && q->dtype != DT_F32 ? 64
                    : held <= 128 || forward                           ? 32
-                   : owns_keys && q->dtype == DT_F32                  ? 16
+                   : owns_keys && is_cramped                          ? 16
                                                                       : 32;
     while (t->tile_rows > WARP_ROWS && t->tile_rows / 2 >= other) t->tile_rows /= 2;
     for (;;) {
