@@ -168,6 +168,9 @@ static Results attend(const Evaluator *e, const Node *node, const Tensor *args) 
     if (node->op == OP_ATTENTION || node->op == OP_ATTEND) {
         Softmax parts = softmax_parts(e, selected(e, seen, scores, real_scalar(e, -INFINITY)), 3, false);
         Tensor sees = reduced(e, OP_MAX, seen, NULL, 1u << 3);
+        /* A query whose every score is minus infinity may count as seeing nothing. */
+        for (int64_t i = 0, n = tensor_size(&sees); i < n; i++)
+            if (sees.elements[i].value.i && !parts.sum.elements[i].value.f) sees.elements[i].error = 1;
         Tensor weights = narrowed(e, selected(e, sees, binary(e, OP_DIV, parts.exps, parts.sum), zero), v.dtype);
         Tensor out = narrowed(e, product(e, "bgst", weights, "bgte", v, "bgse", DT_F32), v.dtype);
         whole.rank = 3;

@@ -209,6 +209,8 @@ Tensor contracted(const Evaluator *e, const Contraction *given, Tensor a, Tensor
         shape.dims[d] = sizes[order[d]];
         perm[d] = (int8_t)((int8_t *)memchr(order, spec.result[d], (size_t)shape.rank) - order);
     }
+    /* An operand's own labels may also be summed last, with the products. */
+    int64_t own = max64(tensor_size(&a) / (x.batch * x.rows * x.depth), tensor_size(&b) / (y.batch * y.rows * y.depth));
     Tensor result = new_tensor(e, dtype, shape);
     for (int64_t i = 0, n = tensor_size(&result); i < n; i++) {
         int64_t row = i / y.rows * x.depth, column = (i / y.rows / x.rows * y.rows + i % y.rows) * x.depth;
@@ -216,7 +218,7 @@ Tensor contracted(const Evaluator *e, const Contraction *given, Tensor a, Tensor
         sum->value.f = dot(x.forms[VALUES] + row, y.forms[VALUES] + column, x.depth);
         sum->error = hypot(error_through(&x, row, &y, column), error_through(&y, column, &x, row));
         double squares = dot(x.forms[SQUARES] + row, y.forms[SQUARES] + column, x.depth);
-        Terms terms = {x.depth, fmax(fabs(sum->value.f), sqrt(squares)), ceil(sqrt(squares * (double)x.depth)),
+        Terms terms = {x.depth * own, fmax(fabs(sum->value.f), sqrt(squares)), ceil(sqrt(squares * (double)x.depth)),
                        x.grain * y.grain};
         if (dtype_is_fp8(a.dtype))
             sum->error = hypot(sum->error, 0x1p-9 * terms.size); /* tensor cores keep 13 or 14 bits */

@@ -108,7 +108,18 @@ static void padding_and_disagreement_show(void) {
     CHECK_CONTAINS(diag.messages.data, "the ranks disagree on 'x'");
 }
 
+static void what_the_format_leaves_open_is_accepted(void) {
+    const Graph *graph = graph_from("nodes:\n- {name: q, op: constant, dtype: f32, value: -inf, shape: [1, 1, 1, 1]}\n"
+                                    "- {name: k, op: constant, dtype: f32, value: 1, shape: [1, 1, 2, 1]}\n- {name: y, "
+                                    "op: attention, args: [q, k, k]}\n"
+                                    "- {name: nearly, op: div, args: [k, 0.333]}\n- {name: power, op: pow, args: [-2, "
+                                    "nearly]}\noutputs: [y, power]");
+    const Tensor *outputs = outputs_of(graph, NULL);
+    CHECK(isinf(outputs[0].elements->error) && isinf(outputs[1].elements->error));
+}
+
 int main(void) {
+    RUN(what_the_format_leaves_open_is_accepted);
     RUN(ops_give_their_values);
     RUN(rounding_passes_and_a_dropped_addend_fails);
     RUN(small_integers_are_exact_and_near_ties_are_open);
