@@ -172,7 +172,36 @@ static bool read_stream(Yaml *yaml, Doc *root) {
     return false;
 }
 
+static bool may_be_past_limit(const Diag *diag) {
+    int64_t marks = 0; /* each begins at most two values */
+    for (const char *at = diag->source; diag->source_length > MAX_VALUES / 2 && at < diag->source + diag->source_length;
+         at++)
+        marks += *at == ',' || *at == ':' || *at == '-' || *at == '?' || *at == '[' || *at == '{';
+    return 2 * marks >= MAX_VALUES;
+}
+
+/* A tree at the limit takes over a gigabyte, so a file that is past it is refused without one. Any other fault is left
+ * for the reading proper. */
+static bool count_values(Diag *diag) {
+    yaml_parser_t parser;
+    if (!may_be_past_limit(diag) || !yaml_parser_initialize(&parser)) return true;
+    yaml_parser_set_input_string(&parser, (const unsigned char *)diag->source, diag->source_length);
+    int depth = 0;
+    int64_t values = 0;
+    bool within = true;
+    for (yaml_event_t event; within && yaml_parser_parse(&parser, &event) && event.type; yaml_event_delete(&event)) {
+        bool opens = event.type == YAML_MAPPING_START_EVENT || event.type == YAML_SEQUENCE_START_EVENT;
+        bool is_value = opens || event.type == YAML_SCALAR_EVENT || event.type == YAML_ALIAS_EVENT;
+        values += is_value;
+        depth += opens - (event.type == YAML_MAPPING_END_EVENT || event.type == YAML_SEQUENCE_END_EVENT);
+        within = check_limits(diag, position(event.start_mark), depth, 0, values);
+    }
+    yaml_parser_delete(&parser);
+    return within;
+}
+
 const Doc *parse_yaml(Arena *arena, Diag *diag) {
+    if (!count_values(diag)) return NULL;
     Arena scratch = {0};
     Yaml yaml = {.arena = arena, .scratch = &scratch, .diag = diag, .anchor_names = {.arena = &scratch}};
     Doc *root = arena_new(arena, Doc);

@@ -13,8 +13,8 @@ inputs:
   - {name: i, dtype: f32, shape: [8]}
   - {name: place, dtype: f32, shape: [8]}
 nodes:
-  - {name: "0", op: linear, args: ["*/ #error /*", "ends in \\"]}
-  - {name: class, op: add, args: ["0", int]}
+  - {name: "0<a&b>", op: linear, args: ["*/ #error /*", "ends in \\"]}
+  - {name: class, op: add, args: ["0<a&b>", int]}
   - {name: __global__, op: mul, args: [class, threadIdx]}
   - {name: "\u202e\u00e9\U0001F642", op: sub, args: [__global__, a.b]}
   - {name: tcc_load, op: add, args: ["\u202e\u00e9\U0001F642", a_b]}
