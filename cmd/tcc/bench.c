@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-enum { VARIANTS = 3 };
+enum { VARIANTS = 3, UNTIMED = -1 };
 static const char *const variant_names[VARIANTS] = {"this plan", "--overlap none", "-O0"};
 
 static double figure(const Doc *map, const char *key) {
@@ -68,6 +68,10 @@ static void print_results(Text *out, const Command *command, const char *clock, 
     print_steps(out, command, timings);
     text_add(out, command->json ? "\n  ],\n  \"whole\": {" : "\n");
     for (int v = 0; v < VARIANTS; v++) {
+        if (timings[v].median == UNTIMED) {
+            if (!command->json) text_printf(out, "%-18s not timed: it does not fit in memory\n", variant_names[v]);
+            continue;
+        }
         double median = (double)timings[v].median / 1000, spread = (double)(timings[v].high - timings[v].low) / 1000;
         if (command->json)
             text_printf(out, "%s\n    \"%s\": {\"us\": %.1f, \"spread_us\": %.1f}", v ? "," : "", variant_names[v],
@@ -88,7 +92,11 @@ static bool time_variants(Command *command, Execution *execution, Timing *timing
                                   .context_parallel = command->compile.context_parallel};
         if (v && !(command->plan = compile(command->arena, command->graph, &options, command->diag))) return false;
         timings[v].median = timings[v].low = timings[v].high = plan_totals(command->plan).estimated_ns;
-        if (execution && !((!v || build_library(execution)) && measure(execution, "out", &timings[v]))) return false;
+        /* Without fusion, attention stores its scores. */
+        if (execution && v && plan_totals(command->plan).workspace_bytes > command->target.memory_bytes)
+            timings[v].median = UNTIMED;
+        else if (execution && !((!v || build_library(execution)) && measure(execution, "out", &timings[v])))
+            return false;
     }
     return true;
 }

@@ -172,6 +172,8 @@ bool command_check(Command *command) {
     command->compile.verify = true;
     command->runs = max64(command->runs, 1);
     if (!load_plan(command)) return false;
+    int last = (int)min64(mesh_ranks(&command->graph->mesh), 64) - 1; /* the twin's mask has 64 bits */
+    if (command->held_back > last) return complain(command, "--hold-back needs a rank from 0 to %d", last);
     bool done = open_execution(command, evaluator_bytes(command), &execution) && check(&execution);
     close_execution(&execution);
     return done;

@@ -19,6 +19,7 @@ exits 1 "$TCC" "$graph" -o - --target h10 && said "did you mean 'h100'?"
 printf 'name: mine\nbase: h100\nsms: 0\n' > "$work/mine.yaml"
 exits 1 "$TCC" "$graph" -o - --target "$work/mine.yaml" && said "mine.yaml:3:6: error: sms must be at least 1"
 ok "$TCC" --help && said "--memory-limit"
+ok "$TCC" help && said "--memory-limit"
 ok "$TCC" --version && said "tcc 0."
 ok "$TCC" explain "$graph" --memory-limit 8G && said all_gather
 ok "$TCC" --emit schema && said '"const": "scaled_matmul"'

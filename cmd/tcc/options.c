@@ -159,6 +159,7 @@ static const Option *read_option(Command *command, char ***argv) {
 static bool read_words(Command *command, const Words *words) {
     Suggestion near = {.arena = command->arena, .word = words->count ? words->items[0] : ""};
     int first = 0;
+    if (!strcmp(near.word, "help")) return command->help = true;
     for (Subcommand s = 0; s < SUBCOMMAND_COUNT; s++) {
         if (!strcmp(near.word, subcommand_names[s])) command->subcommand = s, first = 1;
         suggest(&near, subcommand_names[s]);

@@ -37,6 +37,13 @@ ok "$TCC" check "${graph[@]}" --device host --tuning "$work/older" && said "tune
 
 ok "$TCC" tune testdata/cases/copy_then_update.yaml --device host --repeat 1 && said "threads in a block"
 
+# A baseline that outgrows the GPU is left out, and the rest is still timed.
+echo '{name: cramped, base: tiny, memory_bytes: 1048576}' > "$work/cramped.yaml"
+echo '{inputs: [{name: a, dtype: f32, shape: [1024, 1]}, {name: b, dtype: f32, shape: [512]}], outputs: [y],
+       nodes: [{name: p, op: mul, args: [a, b]}, {name: y, op: max, args: [p]}]}' > "$work/outer.yaml"
+ok "$TCC" bench "$work/outer.yaml" --target "$work/cramped.yaml" --device host --repeat 1 &&
+    said "median" && said "not timed: it does not fit in memory"
+
 # The fastest candidate is made wrong, and must lose.
 cat > "$work/c++" << 'SCRIPT'
 #!/bin/bash
