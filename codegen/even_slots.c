@@ -158,8 +158,8 @@ Graph *even_slots(PassContext *context, const Graph *graph) {
         b.origin = *node;
         map[i] = build_copy(&b, node, map);
         if (node->op == OP_CONTRACT) map[i] = slice_after(&b, map[i]);
-        bool pads_product = node->op == OP_PAD && scattered[i] && !node->attrs->start && node->attrs->value.f == 0 &&
-                            is_private_product(graph, users, node->args[0]);
+        bool pads_product =
+            node->op == OP_PAD && scattered[i] && node->attrs->soft && is_private_product(graph, users, node->args[0]);
         if (pads_product) map[i] = pad_before(&b, map[i], context->must_overlap);
     }
     return simplify(context, build_end(&b, map));

@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-enum { MAX_PRODUCT_LOOPS = 32, MAX_CALLS = 4096, NONE = -1 };
+enum { MAX_PRODUCT_LOOPS = 32, MAX_CALLS = 4096, MAX_ROUNDINGS = 8, NONE = -1 };
 
 typedef enum { ROLE_BATCH, ROLE_M, ROLE_N, ROLE_K, ROLE_COUNT } Role;
 
@@ -262,6 +262,7 @@ static bool place_outer_loops(const Product *p, const int chosen[ROLE_COUNT], Ma
             (batch == NONE || p->loops[i].size > p->loops[batch].size))
             batch = i;
     bool accumulates = mm->slots.count && !mm->slots.strides[MM_D];
+    int64_t roundings = 1; /* of a 16-bit result, which goes through memory between calls along k */
     for (int i = 0; i < p->count; i++) {
         const Loop *loop = &p->loops[i];
         if (i == chosen[loop->role] || i == batch) continue;
@@ -270,7 +271,9 @@ static bool place_outer_loops(const Product *p, const int chosen[ROLE_COUNT], Ma
         outer->count = loop->size;
         memcpy(outer->strides, loop->strides, sizeof outer->strides);
         accumulates |= loop->role == ROLE_K;
+        if (loop->role == ROLE_K && operand_bytes(p, MM_D) < 4) roundings *= loop->size;
     }
+    if (roundings > MAX_ROUNDINGS) return false;
     mm->batch = batch == NONE ? 1 : p->loops[batch].size;
     for (int operand = 0; batch != NONE && operand <= MM_C; operand++)
         mm->matrices[operand].batch = p->loops[batch].strides[operand];

@@ -25,10 +25,45 @@ typedef struct {
     int *first_edges; /* the users of each node, as chains */
     Vec(Edge) edges;
     bool *claimed;
+    uint32_t *differs; /* for each node, the mesh axes along which it may differ between ranks */
     int first_contraction;
     Vec(Found) found;
     const char **notes;
 } Search;
+
+static uint32_t axis_bits(const AxisList *axes) {
+    uint32_t bits = 0;
+    for (int i = 0; i < axes->count; i++) bits |= 1u << axes->axes[i];
+    return bits;
+}
+
+static uint32_t *find_differences(Arena *arena, const Graph *graph) {
+    uint32_t *differs = arena_array(arena, uint32_t, graph->nodes.count);
+    FOR_EACH (input, graph->inputs) {
+        differs[input->node] = axis_bits(&input->sharding.partial);
+        for (int d = 0; d < input->shape.rank; d++) differs[input->node] |= axis_bits(&input->sharding.dims[d]);
+    }
+    for (int i = 0; i < graph->nodes.count; i++) {
+        const Node *node = graph_node(graph, i);
+        for (int a = 0; a < node->arg_count; a++) differs[i] |= differs[node->args[a]];
+        if (node->op == OP_ALL_GATHER || node->op == OP_ALL_REDUCE || node->op == OP_BROADCAST)
+            differs[i] &= ~axis_bits(&node->attrs->group.axes);
+        else if (node->op == OP_AXIS_INDEX || node_class(node) == CLASS_COLLECTIVE)
+            differs[i] |= node->attrs->group.ranks ? ~0u : axis_bits(&node->attrs->group.axes);
+    }
+    return differs;
+}
+
+/* Each member adds up the slots from its own on, so two that should hold the same result would round it differently. */
+static bool breaks_replicas(const Search *s, const Node *gather, int contraction, int label) {
+    const Node *node = plan_node(s->plan, contraction);
+    if (memchr(node->attrs->contraction->result, label, (size_t)node->shape.rank)) return false;
+    const Mesh *mesh = &s->plan->graph->mesh;
+    uint32_t spanned = gather->attrs->group.ranks ? ~0u : axis_bits(&gather->attrs->group.axes);
+    for (int axis = 0; axis < mesh->count; axis++)
+        if ((spanned & ~s->differs[contraction]) >> axis & 1 && mesh->axes[axis].size > 1) return true;
+    return false;
+}
 
 static void survey(Search *s) {
     const Graph *graph = s->plan->graph;
@@ -37,6 +72,7 @@ static void survey(Search *s) {
     s->first_edges = arena_array(arena, int, graph->nodes.count);
     s->claimed = arena_array(arena, bool, graph->nodes.count);
     s->notes = arena_array(arena, const char *, graph->nodes.count);
+    s->differs = find_differences(arena, graph);
     s->first_contraction = INT32_MAX;
     vec_push(arena, &s->edges, {NO_NODE, 0}); /* edge 0 ends a chain */
     for (int i = 0; i < graph->nodes.count; i++) {
@@ -208,6 +244,10 @@ static const char *find_gather_site(Search *s, int gather) {
         if (label < 0)
             fault = same_place(contraction, node) ? "its matmul cannot be cut into the members' slots"
                                                   : "it is gathered once for all microbatches";
+        if (label >= 0 && breaks_replicas(s, node, *reader, label)) {
+            fault = "each rank would add the slots in another order, and all must get the same bits";
+            continue;
+        }
         if (label < 0 || shape.count == MAX_SITE_MATMULS) continue;
         add_gemm(graph, *reader, label, &shape);
         vec_push(s->plan->arena, &found.members, *reader);

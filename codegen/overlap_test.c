@@ -178,6 +178,26 @@ static void fp8_with_both_kinds_of_scales(void) {
     run_table(&table, 4, "--target tiny --mesh tp=3 -D S=70");
 }
 
+/* Each of these was once wrong. */
+static void what_must_not_be_cut_into_slots(void) {
+    Batch batch = {.arena = &arena, .header = "mode: manual\nmesh: [{name: tp, size: 3}]"};
+    add_case(&batch,
+             "in: x#, dtype: bf16, shape: [48, 48], sharding: [null, tp]\nin: w#, dtype: bf16, shape: [48, 48]\n"
+             "node: g#, op: all_gather, args: [x#], axes: [tp], dim: 1\nnode: y#, op: matmul, args: [g#, w#]\nout: y#");
+    add_case(
+        &batch,
+        "in: x#, dtype: f32, shape: [12, 8], sharding: [tp, null]\n"
+        "in: w#, dtype: f32, shape: [8, 8], x-values: [1, 2, 3, 4, 5, 6, 7, .inf]\n"
+        "node: g#, op: all_gather, args: [x#], axes: [tp], dim: 0\nnode: s#, op: slice, args: [g#], dim: 0, stop: 4\n"
+        "node: y#, op: matmul, args: [s#, w#]\nnode: p#, op: pad, args: [y#], dim: 0, after: 8\n"
+        "node: z#, op: reduce_scatter, args: [p#], axes: [tp], dim: 0\nout: z#, sharding: [tp, null]");
+    add_case(&batch, "in: x#, dtype: bf16, shape: [96, 200], strides: [1, 0]\nin: w#, dtype: bf16, shape: [16, 96]\n"
+                     "node: y#, op: einsum, args: [x#, w#], spec: 'ab,za->z'\nout: y#");
+    const Doc *report = report_of(&arena, batch_text(&batch), "check --target tiny --overlap ring");
+    CHECK_EQ(count_steps(report, "kind", "collective_matmul"), 0);
+    CHECK(figure(report, "measured.matmul_calls") <= 10);
+}
+
 /* With slow links and two ranks, a slot goes in several pieces. */
 static void slots_in_pieces(void) {
     const char *target = save_text(&arena, "slow.yaml", "{base: tiny, name: slow, link_gb_per_s: 1, copy_gb_per_s: 1}");
@@ -221,6 +241,7 @@ int main(void) {
     RUN(uneven_blocks_on_a_sub_mesh);
     RUN(fp8_with_both_kinds_of_scales);
     RUN(slots_in_pieces);
+    RUN(what_must_not_be_cut_into_slots);
     if (is_soak()) RUN(the_workloads_in_every_strategy); /* TCC_SOAK */
     arena_free(&arena);
     return test_summary();

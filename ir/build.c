@@ -215,6 +215,11 @@ int build_resize(Builder *b, int x, int dim, int64_t size) {
     return missing > 0 ? build_pad(b, x, dim, 0, missing) : build_slice(b, x, dim, 0, size);
 }
 
+int build_fill_out(Builder *b, int x, int dim, int64_t size) {
+    if (size <= shape_of(b, x).dims[dim]) return build_resize(b, x, dim, size);
+    return build_view(b, OP_PAD, x, shape_with(shape_of(b, x), dim, size), &(Attrs){.dim = dim, .soft = true});
+}
+
 int build_dynamic_slice(Builder *b, int x, int start, int dim, int64_t size) {
     return build_node(b, OP_DYNAMIC_SLICE, dtype_of(b, x), shape_with(shape_of(b, x), dim, size), 2, (int[]){x, start},
                       &(Attrs){.dim = dim});

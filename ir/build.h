@@ -59,6 +59,7 @@ int build_expand(Builder *b, int x, Shape shape);
 int build_slice(Builder *b, int x, int dim, int64_t start, int64_t size);
 int build_pad(Builder *b, int x, int dim, int64_t before, int64_t after); /* with zeros */
 int build_resize(Builder *b, int x, int dim, int64_t size);               /* cuts or pads the end */
+int build_fill_out(Builder *b, int x, int dim, int64_t size); /* the same, with padding that may hold anything */
 int build_dynamic_slice(Builder *b, int x, int start, int dim, int64_t size);
 int build_take(Builder *b, int x, int indices, int dim);
 

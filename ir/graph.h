@@ -74,7 +74,7 @@ typedef struct Attrs {
     int concat_dim;                 /* all_to_all */
     uint32_t dims;                  /* reductions, argmax included: a bit for each reduced dim */
     bool keepdim;                   /* reductions */
-    bool soft;                      /* cast to a 16-bit float that a pass made: it need not round */
+    bool soft;                      /* a pass made it: a cast that need not round, or a pad of any values */
     bool literal;                   /* constant that was a number in `args`: keeps f32 precision in a 16-bit dtype */
     bool tanh;                      /* gelu */
     bool causal, masked;            /* attention */

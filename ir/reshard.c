@@ -58,7 +58,7 @@ static int split_runs(Shape *shape, int dim, int64_t run) {
 static int64_t prepare_cut(Walk *walk, const Cut *cut, int at) {
     int64_t stride = local_stride(&walk->now, cut);
     sharding_add(&walk->now, *cut);
-    walk->x = build_resize(&walk->p->b, walk->x, at, block_size(walk, cut->dim) * cut->size);
+    walk->x = build_fill_out(&walk->p->b, walk->x, at, block_size(walk, cut->dim) * cut->size);
     return stride;
 }
 
