@@ -31,6 +31,7 @@ typedef struct {
     int64_t kernels, matmuls, collectives, kernel_bytes, bytes_sent, workspace_bytes;
     int64_t matmul_kernels; /* those of `kernels` that multiply; a dry run leaves their work to the library */
     int64_t estimated_ns, exposed_comm_ns;
+    int stage; /* of a pipeline, that these are of */
 } Totals;
 
 typedef struct Plan Plan;

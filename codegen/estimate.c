@@ -97,6 +97,7 @@ bool estimate(Plan *plan) {
         Stage *stage = &plan->stages[index];
         Totals *totals = &stage->totals;
         int64_t compute_ns = add_up_stage(plan, index);
+        totals->stage = index;
         if (plan->graph->pipeline.enabled) totals->estimated_ns = plan->pipeline_ns;
         totals->exposed_comm_ns = max64(0, totals->estimated_ns - compute_ns);
         totals->workspace_bytes =

@@ -59,7 +59,7 @@ done
 for number in $(seq 1 "${TCC_GPU_RANDOM_GRAPHS:-30}"); do
     graph=$TCC_BUILD/gpu-check-$number.yaml
     "$TCC_BUILD/codegen/random_twin_test" --print "$number" > "$graph"
-    "$TCC" "$graph" --target "$target" --report - > /dev/null 2>&1 || continue # a pipeline that is rightly refused
+    "$TCC" "$graph" --target "$target" --report - 2>&1 | grep -q 'error: .*microbatches' && continue # rightly refused
     try "$TCC" check "$graph" --device "$device" --target "$target" --timeout 60000 --share-gpu
 done
 

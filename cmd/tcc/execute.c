@@ -104,7 +104,7 @@ AxisList pipeline_axes(const Graph *graph) {
     return (AxisList){graph->pipeline.enabled, {(int8_t)graph->pipeline.axis}};
 }
 
-static bool take_counts(Execution *execution, const int64_t *c, int64_t least_mma) {
+static void take_counts(Execution *execution, const int64_t *c, int64_t least_mma) {
     Totals planned = plan_totals(execution->command->plan);
     double efficiency = c[COUNTED_SECTOR_BYTES] ? (double)c[COUNTED_REQUESTED] / (double)c[COUNTED_SECTOR_BYTES] : 1;
     execution->measured =
@@ -112,7 +112,7 @@ static bool take_counts(Execution *execution, const int64_t *c, int64_t least_mm
                    c[COUNTED_CONFLICTS], c[COUNTED_NCCL_SENT], c[COUNTED_MMA],          least_mma};
     execution->counted = true;
     if (execution->command->dry) planned.kernels -= planned.matmul_kernels;
-    return execution->matches_plan = c[COUNTED_LAUNCHES] == planned.kernels && c[COUNTED_SENT] == planned.bytes_sent;
+    execution->matches_plan = c[COUNTED_LAUNCHES] == planned.kernels && c[COUNTED_SENT] == planned.bytes_sent;
 }
 
 /* Each figure is the largest over a stage's ranks. The plan describes one of the stages. */
@@ -130,8 +130,7 @@ static void read_counters(Execution *execution, char *text) {
             if (i == COUNTED_MMA) least_mma = min64(least_mma, count);
         }
     }
-    for (int stage = 0; stage < stages; stage++)
-        if (take_counts(execution, &most[stage * COUNTED_FIELDS], least_mma)) return;
+    take_counts(execution, &most[plan_totals(execution->command->plan).stage * COUNTED_FIELDS], least_mma);
 }
 
 bool execute(Execution *execution, int64_t seed, const Words *arguments, Text *output) {
