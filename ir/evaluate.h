@@ -35,11 +35,16 @@ const char *compare_tensors(Arena *arena, const Tensor *got, const Tensor *expec
 /* How many elements have a bound so wide that it would let a result of zeros pass for the tensor's usual values. */
 int64_t count_unchecked(const Tensor *expected);
 
+/* As shares of a tensor's root mean square: that of its errors, and the part of them that one factor explains. */
+typedef struct {
+    double whole, scale;
+} Distance;
+
 /* A graph's outputs on some inputs, and how far rounding has been seen to move each. */
 typedef struct {
     const Graph *graph;
     const Tensor *inputs, *expected;
-    double *farthest; /* by output, as a share of its size */
+    Distance *farthest; /* by output */
     int draws;
 } Reference;
 

@@ -67,10 +67,10 @@ static const Graph *without_an_addend(Arena *arena, const Graph *program, const 
     return build_end(&b, map);
 }
 
-static void faults_fail(const char *workload) {
+static void faults_fail(const char *workload, uint64_t seed) {
     Arena arena = {0};
     Outcome outcome = run_passes(&arena, workload, &(Setting){.read.small = true});
-    Reference *reference = reference_for(&arena, outcome.core, 1);
+    Reference *reference = reference_for(&arena, outcome.core, seed);
     CHECK(!first_fault(&arena, outcome.lowered, reference));
     CHECK(reference->draws <= 2);
 
@@ -99,8 +99,10 @@ static void faults_fail(const char *workload) {
     arena_free(&arena);
 }
 
-static void faults_in_a_pipeline_fail(void) { faults_fail("testdata/workloads/pipeline_train.yaml"); }
-static void faults_in_a_llama_block_fail(void) { faults_fail("testdata/workloads/llama_block_train.yaml"); }
+static void faults_in_a_pipeline_fail(void) {
+    for (uint64_t seed = 0; seed < 3; seed++) faults_fail("testdata/workloads/pipeline_train.yaml", seed);
+}
+static void faults_in_a_llama_block_fail(void) { faults_fail("testdata/workloads/llama_block_train.yaml", 0); }
 
 static void pure_cancellation_is_unchecked(void) {
     Arena arena = {0};
