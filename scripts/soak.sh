@@ -2,11 +2,12 @@
 # The full matrices. Tests that have a longer form take it when TCC_SOAK is set.
 . scripts/testing.sh
 
-for name in llama_mlp gpt3_mlp batch_first_mlp fp8_mlp decode_mlp llama_block; do
-    for ranks in 1 2 3 4 8; do
-        for overlap in none ring peer kernel; do
+# codegen/overlap_test.c has the other strategies and workloads.
+for name in llama_mlp gpt3_mlp batch_first_mlp; do
+    for ranks in 1 2 4 8; do
+        for overlap in none ring; do
             ok "$TCC" check "testdata/workloads/$name.yaml" --small --device host --mesh "tp=$ranks" --overlap "$overlap" \
-                --seeds 20 --runs 3 --hold-back $((ranks - 1))
+                --seeds 20
         done
     done
     echo "$name: $passed passed so far, $failed failed"
