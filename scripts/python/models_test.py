@@ -1,5 +1,6 @@
 """Published models, unmodified, against PyTorch. Downloads them."""
 
+import copy
 import functools
 import json
 import os
@@ -75,17 +76,29 @@ def test_logits(name, tmp_path):
         torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
 
 
+def exact_gradients(name, tensors, flags):
+    """The loss and each parameter's gradient, in f64. In f32, PyTorch's own stray by 1e-3 on some CPUs."""
+    model = copy.deepcopy(pretrained(name)[0]).double()
+    logits, labels = model(**tensors, **flags).logits, tensors["labels"]
+    if name != BERT:
+        logits, labels = logits[:, :-1], labels[:, 1:]
+    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+    return loss, torch.autograd.grad(loss, list(model.parameters()))
+
+
 def test_gradients(name, tmp_path):
     model, (tensors, flags) = pretrained(name)[0], example(name)
     tensors["labels"] = tensors["input_ids"]
     graph = tcc_torch.export(model, (), {**tensors, **flags}, mesh={"tp": 2}, gradients=True)
     results = tcc_run(graph, tensors, tmp_path, 2)
-    loss = model(**tensors, **flags).loss
-    torch.testing.assert_close(results["loss"], loss, atol=1e-4, rtol=1e-4)
-    assert len(graph.tensors) == len(list(model.parameters()))
-    for key, expected in zip(graph.tensors, torch.autograd.grad(loss, list(graph.tensors.values()))):
+    loss, gradients = exact_gradients(name, tensors, flags)
+    torch.testing.assert_close(results["loss"], loss.float(), atol=1e-4, rtol=1e-4)
+    keys = {id(tensor): key for key, tensor in graph.tensors.items()}
+    for parameter, expected in zip(model.parameters(), gradients, strict=True):
+        key = keys[id(parameter)]
         error = (results[f"{key}.grad"] - expected).abs().max()
-        assert error <= 1e-3 * expected.abs().max() + 1e-6, key
+        assert error <= 3e-4 * expected.abs().max() + 1e-6, key
+    assert len(keys) == len(gradients)
 
 
 def test_greedy_tokens_for_prompts_of_unequal_length():
