@@ -271,6 +271,12 @@ static int gradient_of(Decomposer *state, int index) {
     return build_identity(&state->b, state->gradient[index]);
 }
 
+static int made_plain(Decomposer *state, int attend) {
+    Node node = *graph_node(state->b.graph, attend);
+    int unused;
+    return build_plain_attention(&state->b, state->differentiator.diag, &node, node.args, &unused);
+}
+
 static int decompose_node(Decomposer *state, int index) {
     Builder *b = &state->b;
     const Node *node = graph_node(state->graph, index);
@@ -284,6 +290,7 @@ static int decompose_node(Decomposer *state, int index) {
         result = expand_composite(b, node, state->map);
     else
         result = build_copy(b, node, state->map);
+    if (node->op == OP_ATTENTION && state->differentiator.has_plain_attention) result = made_plain(state, result);
     if (result == NO_NODE) return NO_NODE;
     if (result >= first) graph_node(b->graph, result)->sharding = NULL;
     if (result < first || node->sharding) result = build_identity(b, result);
@@ -298,19 +305,33 @@ static bool reads_recomputed(const Graph *graph) {
     return false;
 }
 
-Graph *decompose(PassContext *context, const Graph *graph) {
+/* `plain_attention` says how to write attention, and is set if that has to change. */
+static Graph *decompose_nodes(PassContext *context, const Graph *graph, bool *plain_attention) {
     Arena scratch = {0};
     int count = graph->nodes.count, done = 0;
     Decomposer state = {.graph = graph,
                         .b = build_begin(context->arena, graph),
                         .differentiator = {.b = &state.b, .diag = context->diag, .scratch = &scratch}};
     state.differentiator.most_nodes = (int)min64(1000000 + 100 * (int64_t)count, INT32_MAX / 2);
+    state.differentiator.has_plain_attention = *plain_attention;
     state.map = arena_array(&scratch, int, count);
     state.next_grad = arena_array(&scratch, int, count);
     state.gradient = arena_array(&scratch, int, count);
     link_grads(&state, &scratch);
     while (done < count && (state.map[done] = decompose_node(&state, done)) != NO_NODE) done++;
     Graph *result = done == count ? build_end(&state.b, state.map) : NULL;
+    *plain_attention = state.differentiator.needs_plain_attention;
     arena_free(&scratch);
+    return result;
+}
+
+Graph *decompose(PassContext *context, const Graph *graph) {
+    bool plain_attention = false;
+    Graph *result = decompose_nodes(context, graph, &plain_attention);
+    if (plain_attention) {
+        if (context->notes)
+            text_add(context->notes, "attention keeps its scores in memory, since its gradient is differentiated\n");
+        result = decompose_nodes(context, graph, &plain_attention);
+    }
     return result && reads_recomputed(result) ? copy_recomputed(context->arena, result) : result;
 }

@@ -69,7 +69,7 @@ static bool refuse(Differentiator *state, const Node *asking, const Node *node) 
     error_at(state->diag, asking->pos, "this gradient would pass through '%s', but %s", node->name,
              scaled   ? "the fp8 operands and the scales of scaled_matmul have no gradient"
              : narrow ? "fp8 values have no gradient"
-                      : "the gradient of attention, or another internal op, has no gradient itself");
+                      : "this internal op has no gradient");
     note_at(state->diag, node->pos, "'%s' is here; put a stop_gradient after it, or write its backward pass by hand",
             node->name);
     return false;
@@ -81,7 +81,10 @@ static bool step_back(Differentiator *state, const Node *asking, int index) {
     if (own.gradient == NO_NODE && own.second == NO_NODE) return true;
     if (!has_active_operand(state, index)) return true;
     Derivation step = {b, index, *graph_node(b->graph, index), own.gradient, own.second, NO_NODE, 0, 0};
-    if (!has_gradient_rule(&step.node)) return refuse(state, asking, &step.node);
+    if (!has_gradient_rule(&step.node)) {
+        state->needs_plain_attention = op_table[step.node.op].class == CLASS_ATTENTION && !state->has_plain_attention;
+        return state->needs_plain_attention ? false : refuse(state, asking, &step.node);
+    }
     for (int k = 0; k < step.node.arg_count; k++) {
         int operand = step.node.args[k];
         if (!is_active(state, operand)) continue;
@@ -109,8 +112,9 @@ bool differentiate(Differentiator *state, int y, int dy, int *xs, int count) {
         if (has_active_operand(state, *node)) adjoint(state, *node)->active = true;
 
     work_behind(b, &result);
+    /* dy is constant in this pass, which adds nothing to its gradient. A later pass may go through it. */
     int seed = dy == NO_NODE ? build_fill(b, result.dtype, result.shape, (Scalar){.f = 1})
-                             : build_expand(b, stop_gradient(state, dy), result.shape);
+                             : build_expand(b, build_identity(b, dy), result.shape);
     adjoint(state, y)->gradient = seed;
     for (int i = nodes.count - 1; i >= 0; i--)
         if (!step_back(state, &asking, nodes.items[i])) return false;

@@ -38,6 +38,9 @@ typedef struct {
     Vec(Adjoint) adjoints; /* by node */
     int visit;
     int most_nodes;
+    /* Flash attention's backward ops have no gradient. A pass that meets one fails silently, and asks for a new start
+     * with attention written as contractions and a softmax. */
+    bool needs_plain_attention, has_plain_attention;
 } Differentiator;
 
 /* x, through which no gradient passes. */
@@ -45,6 +48,9 @@ int stop_gradient(Differentiator *state, int x);
 /* Appends one backward pass for the `grad` node that is the builder's origin, and replaces each of `xs` by its
  * gradient. dy may be NO_NODE. */
 bool differentiate(Differentiator *state, int y, int dy, int *xs, int count);
+
+/* An attend op, whose operands are in the builder's graph, as contractions and a softmax. NO_NODE after an error. */
+int build_plain_attention(Builder *b, Diag *diag, const Node *node, const int *args, int *second_result);
 
 /* Makes backward nodes read copies of the values that are marked `recompute`. */
 Graph *copy_recomputed(Arena *arena, const Graph *graph);

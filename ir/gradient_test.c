@@ -153,6 +153,18 @@ static void a_gradient_has_a_gradient(void) {
                                      "{name: h, op: matmul, args: [a, b], recompute: true}, {name: n, op: %s}, "
                                      "{name: s, op: sin, args: [n]}, {name: y, op: grad, args: [s, a]}",
                                      ops[i]));
+    check_gradients(false, (const char *[]){"[3, 4]", "[3, 4]", "[4]"},
+                    "{name: s, op: sin, args: [a]}, {name: seed, op: mul, args: [a, b]}, "
+                    "{name: y, op: grad, args: [s, a, seed]}");
+    /* With `causal`, the first query sees no key. */
+    const char *attentions[] = {"args: [a, b, c]", "args: [a, b, c], causal: true", "args: [a, b, c, m]"};
+    for (int i = 0; i < 3 * COUNT(attentions); i++)
+        check_gradients(false, (const char *[]){"[1, 2, 5, 2]", "[1, 1, 4, 2]", "[1, 1, 4, 3]"},
+                        arena_printf(&arena,
+                                     "{name: row, op: slice, args: [j], dim: 0, stop: 1}, "
+                                     "{name: m, op: gt, args: [row, 0]}, {name: n, op: attention, %s}, "
+                                     "{name: s, op: sin, args: [n]}, {name: y, op: grad, args: [s, %c]}",
+                                     attentions[i / 3], 'a' + i % 3));
 }
 
 static Outcome on_vector(const char *nodes, const char *outputs) {

@@ -1,12 +1,12 @@
 /* Attention as contractions and a softmax, with the scores in memory. The heads of a group share their keys and values
  * through a label that those lack, so nothing is repeated:
  *     scores[b,g,r,s,t] = q[b,g,r,s,d] k[b,g,t,d]        out[b,g,r,s,d] = p[b,g,r,s,t] v[b,g,t,d] */
-#include "ir/build.h"
+#include "ir/gradient.h"
 #include "ir/passes.h"
 
 #include <math.h>
 
-enum { BATCH, GROUP, HEAD, QUERY, KEY, DEPTH, KEY_DIM = 1u << KEY };
+enum { BATCH, GROUP, HEAD, QUERY, KEY, DEPTH, KEY_DIM = 1u << KEY, MOST_OPERANDS = 9 };
 
 /* clang-format off */
 #define QUERIES {BATCH, GROUP, HEAD, QUERY, DEPTH}
@@ -20,7 +20,7 @@ static const Contraction to_keys = {.a = SCORES, .b = QUERIES, .result = KEYS, .
 typedef struct {
     Builder *b;
     const Node *node;
-    int args[9];
+    int args[MOST_OPERANDS];
     int seen; /* which scores count, or NO_NODE for all */
 } Attention;
 
@@ -76,12 +76,17 @@ static int backward(const Attention *a, int *dv) {
     return weighted(a, ds, grouped(a, a->args[0], false), &to_keys);
 }
 
-static bool scores_fit(Diag *diag, const Graph *graph, const Node *node) {
-    const int64_t *q = graph_arg(graph, node, 0)->shape.dims, *k = graph_arg(graph, node, 1)->shape.dims;
-    return q[0] * q[1] * q[2] <= MAX_ELEMENTS / k[2] ||
-           error_at(diag, node->pos,
-                    "'%s' cannot be flash attention here, and its scores are past the limit of 2^40 elements",
-                    node->name);
+int build_plain_attention(Builder *b, Diag *diag, const Node *node, const int *args, int *second_result) {
+    Shape q = shape_of(b, args[0]), k = shape_of(b, args[1]);
+    if (q.dims[0] * q.dims[1] * q.dims[2] > MAX_ELEMENTS / k.dims[2]) {
+        error_at(diag, node->pos,
+                 "'%s' cannot be flash attention here, and its scores are past the limit of 2^40 elements", node->name);
+        return NO_NODE;
+    }
+    Attention attention = {.b = b, .node = node};
+    memcpy(attention.args, args, sizeof *args * (size_t)node->arg_count);
+    attention.seen = visible(&attention);
+    return node->op == OP_ATTEND ? forward(&attention, second_result) : backward(&attention, second_result);
 }
 
 Graph *lower_attention(PassContext *context, const Graph *graph) {
@@ -91,12 +96,10 @@ Graph *lower_attention(PassContext *context, const Graph *graph) {
     for (int i = 0; i < graph->nodes.count; i++) {
         const Node *node = graph_node(graph, i);
         if (op_table[node->op].class == CLASS_ATTENTION) {
-            if (!scores_fit(context->diag, graph, node)) return NULL;
+            int args[MOST_OPERANDS] = {0};
+            for (int k = 0; k < node->arg_count; k++) args[k] = map[node->args[k]];
             b.origin = *node;
-            Attention attention = {.b = &b, .node = node};
-            for (int k = 0; k < node->arg_count; k++) attention.args[k] = map[node->args[k]];
-            attention.seen = visible(&attention);
-            map[i] = node->op == OP_ATTEND ? forward(&attention, &second[i]) : backward(&attention, &second[i]);
+            if ((map[i] = build_plain_attention(&b, context->diag, node, args, &second[i])) == NO_NODE) return NULL;
         } else {
             bool is_lowered = node->op == OP_RESULT && second[node->args[0]];
             map[i] = is_lowered ? second[node->args[0]] : build_copy(&b, node, map);
