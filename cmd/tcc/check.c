@@ -37,18 +37,16 @@ static double evaluator_bytes(const Command *command) {
 }
 
 /* Strides may lay several elements on one place; all of them then take the value that is written there last. */
-static void share_overlapping(Arena *arena, const Port *port, Tensor *input) {
-    bool sharded = false;
-    for (int d = 0; d < port->shape.rank; d++) sharded |= port->sharding.dims[d].count && port->strides[d];
+static void share_overlapping(Arena *arena, const Mesh *mesh, const Port *port, Tensor *input) {
     Map places = {.arena = arena};
     int64_t size = shape_elements(&port->shape);
     for (int64_t i = size - 1; i >= 0 && port->has_strides; i--) {
-        int64_t key[MAX_FILE_DIMS + 1] = {0}, rest = i; /* the offset, and the index along each sharded dim */
+        int64_t key[MAX_FILE_DIMS + 1] = {0}, rest = i; /* the offset, and the block along each dim */
         for (int d = port->shape.rank - 1; d >= 0; rest /= port->shape.dims[d--]) {
-            if (sharded && port->sharding.dims[d].count && port->strides[d])
-                key[d + 1] = rest % port->shape.dims[d];
-            else
-                key[0] += rest % port->shape.dims[d] * port->strides[d];
+            int64_t index = rest % port->shape.dims[d];
+            int64_t block = ceil_div(port->shape.dims[d], axes_size(mesh, &port->sharding.dims[d]));
+            key[0] += index % block * port->strides[d];
+            key[d + 1] = port->strides[d] ? index / block : 0;
         }
         int *last = map_slot(&places, key, sizeof key);
         if (*last == MAP_ABSENT) *last = (int)i;
@@ -84,7 +82,7 @@ static bool prepare_trials(Execution *execution, Trial *trials, Words *files) {
     for (int run = 0; run < command->runs && reference; run++) {
         Tensor *inputs = draw_inputs(arena, command->graph, (uint64_t)command->seed + ((uint64_t)run << 32));
         for (int i = 0; i < command->graph->inputs.count; i++)
-            share_overlapping(arena, &command->graph->inputs.items[i], &inputs[i]);
+            share_overlapping(arena, &command->graph->mesh, &command->graph->inputs.items[i], &inputs[i]);
         const char *path = work_file(execution, arena_printf(arena, "in%d", run));
         trials[run] = (Trial){make_reference(arena, reference, inputs, command->diag),
                               work_file(execution, arena_printf(arena, "out%d", run))};

@@ -16,6 +16,20 @@ exits 1 "$TCC" inspect Makefile && said "not a safetensors file"
 ok "$TCC" check "${mlp[@]}" --share-gpu
 ok "$TCC" bench "${mlp[@]}" && said "estimated"
 
+# Strides may put several elements in one place: here, a broadcast row and a sliding window.
+echo '{nodes: [{name: x, op: iota, shape: [4, 3], dim: 1, dtype: f32}], outputs: [x]}' > "$work/rows.yaml"
+ok "$TCC" run "$work/rows.yaml" -o "$work/rows" --device host
+strided() {
+    echo "{mesh: [{name: d, size: 2}], inputs: [{name: x, dtype: f32, shape: [4, 3], sharding: [d, null], strides: $1}],
+        nodes: [{name: y, op: neg, args: [x]}], outputs: [y]}" > "$work/strided.yaml"
+}
+strided '[0, 1]' && ok "$TCC" run "$work/strided.yaml" -i "$work/rows" -o "$work/out" --device host
+for strides in '[1, 0]' '[1, 1]'; do
+    strided "$strides"
+    exits 1 "$TCC" run "$work/strided.yaml" -i "$work/rows" -o "$work/out" --device host && said "in the same place as another"
+    ok "$TCC" check "$work/strided.yaml" --device host
+done
+
 # The documented program gets what `tcc run` gets, and the docs show it as it is.
 cp examples/host.c examples/Makefile "$work"
 ok make -C "$work" DEVICE=host TCC="$TCC" GRAPH="$PWD/testdata/workloads/llama_mlp.yaml" LDFLAGS="${TCC_SANITIZE:-}"

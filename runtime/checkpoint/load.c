@@ -29,6 +29,7 @@ typedef struct {
     int from;
     tcc_dtype to;
     char *block;
+    bool compares; /* with what the block holds, instead of writing it */
 } Cut;
 
 static bool convert(const Cut *cut, uint64_t *bits) {
@@ -51,14 +52,32 @@ static bool copy_run(void *context, int64_t whole, int64_t block, int64_t stride
     int64_t from_bytes = dtypes[cut->from].bytes, to_bytes = dtypes[cut->to].bytes;
     const char *from = (const char *)cut->stored->data + whole * from_bytes;
     bool same = cut->from == (int)cut->to && cut->to != TCC_BOOL;
-    if (same && stride == 1) return memcpy(cut->block + block * to_bytes, from, (size_t)(count * to_bytes));
+    if (same && stride == 1 && !cut->compares)
+        return memcpy(cut->block + block * to_bytes, from, (size_t)(count * to_bytes));
     for (int64_t i = 0; i < count; i++) {
         uint64_t bits = 0;
         memcpy(&bits, from + i * from_bytes, (size_t)from_bytes);
         if (!same && !convert(cut, &bits)) return false;
-        memcpy(cut->block + (block + i * stride) * to_bytes, &bits, (size_t)to_bytes);
+        char *place = cut->block + (block + i * stride) * to_bytes;
+        if (cut->compares && memcmp(place, &bits, (size_t)to_bytes) != 0)
+            return tcc_checkpoint_fail("%s: the strides of '%s' put its element %lld in the same place as another, "
+                                       "but the two differ",
+                                       cut->stored->file, cut->stored->name, (long long)whole + i);
+        memcpy(place, &bits, (size_t)to_bytes);
     }
     return true;
+}
+
+/* False if each stride steps over all that the smaller ones reach. */
+static bool may_overlap(const tcc_tensor *t) {
+    for (int d = 0; d < t->dims; d++) {
+        int64_t reach = 0;
+        for (int other = 0; other < t->dims; other++)
+            if (other != d && t->strides[other] <= t->strides[d])
+                reach += (t->local_shape[other] - 1) * t->strides[other];
+        if (t->local_shape[d] > 1 && t->strides[d] <= reach) return true;
+    }
+    return false;
 }
 
 static void print_shape(char *text, size_t size, const int64_t *shape, int dims) {
@@ -82,9 +101,11 @@ static bool fits(const tcc_stored *stored, const tcc_tensor *tensor) {
 
 bool tcc_cut_block(const tcc_stored *stored, const tcc_signature *signature, int tensor, int rank,
                    const int32_t *const *orders, void *block) {
-    Cut cut = {stored, find_dtype(stored->dtype), signature->tensors[tensor].dtype, block};
-    return fits(stored, &signature->tensors[tensor]) &&
-           tcc_visit_block(signature, tensor, rank, orders, copy_run, &cut);
+    Cut cut = {stored, find_dtype(stored->dtype), signature->tensors[tensor].dtype, block, false};
+    if (!fits(stored, &signature->tensors[tensor]) || !tcc_visit_block(signature, tensor, rank, orders, copy_run, &cut))
+        return false;
+    cut.compares = may_overlap(&signature->tensors[tensor]);
+    return !cut.compares || tcc_visit_block(signature, tensor, rank, orders, copy_run, &cut);
 }
 
 bool tcc_checkpoint_has(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int input) {
@@ -99,7 +120,8 @@ static bool read_order(const tcc_checkpoint *checkpoint, const tcc_signature *si
     int64_t count = stored->shape[0];
     if (!(*order = calloc((size_t)count, sizeof **order + 1))) return tcc_checkpoint_fail("out of memory");
     char *seen = (char *)(*order + count);
-    if (!copy_run(&(Cut){stored, find_dtype(stored->dtype), TCC_I32, (char *)*order}, 0, 0, 1, count)) return false;
+    Cut cut = {stored, find_dtype(stored->dtype), TCC_I32, (char *)*order, false};
+    if (!copy_run(&cut, 0, 0, 1, count)) return false;
     for (int64_t i = 0; i < count; i++)
         if ((*order)[i] < 0 || (*order)[i] >= count || seen[(*order)[i]]++)
             return tcc_checkpoint_fail("%s: the order '%s' is not a permutation: see its element %lld", stored->file,

@@ -43,7 +43,8 @@ const tcc_stored *tcc_checkpoint_find(const tcc_checkpoint *checkpoint, const ch
 /* Whether the input is there, with its shape and a dtype that converts: a float to a float, or an integer to one. */
 bool tcc_checkpoint_has(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int input);
 /* Fills a rank's buffer, of tensors[input].bytes, and leaves its padding alone. A partial input goes to the first rank
- * of its group, and zeros to the others. The order of a balanced axis is read from the checkpoint too. */
+ * of its group, and zeros to the others. The order of a balanced axis is read from the checkpoint too. Elements that
+ * the strides put in one place must be equal. */
 bool tcc_checkpoint_read(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int input, int rank,
                          void *block);
 
