@@ -112,7 +112,7 @@ def measure(title: str, make: Callable[[], Json]) -> list[str]:
             path.write_text(json.dumps(make()))
             os._exit(0)
         os.waitpid(writer, 0)
-        runs, deadline = [compile_once(path)], time.monotonic() + 2
+        runs, deadline = [compile_once(path)], time.monotonic() + 10
         while len(runs) < 5 and time.monotonic() + runs[0][0] < deadline:
             runs.append(compile_once(path))
         seconds, fusing, peak = min(runs)
