@@ -33,7 +33,7 @@ static int gelu(const Composite *c) {
     return build_unary(c->b, c->node->attrs->tanh ? OP_GELU_TANH : OP_GELU_ERF, c->args[0]);
 }
 
-/* Not a maximum or minimum, whose gradient would be halved at the bound. */
+/* Not a maximum or minimum, whose gradient would be a half at the bound. PyTorch's is 0, from 2.14 on. */
 static int bounded(Builder *b, int x, Op beyond, Scalar bound) {
     Dtype dtype = dtype_of(b, x);
     int limit = dtype_is_float(dtype) ? build_number(b, dtype, bound.f) : build_integer(b, dtype, bound.i);
@@ -42,8 +42,8 @@ static int bounded(Builder *b, int x, Op beyond, Scalar bound) {
 
 static int clamp(const Composite *c) {
     const Attrs *attrs = c->node->attrs;
-    int x = attrs->has_min ? bounded(c->b, c->args[0], OP_LT, attrs->min) : c->args[0];
-    return attrs->has_max ? bounded(c->b, x, OP_GT, attrs->max) : x;
+    int x = attrs->has_min ? bounded(c->b, c->args[0], OP_LE, attrs->min) : c->args[0];
+    return attrs->has_max ? bounded(c->b, x, OP_GE, attrs->max) : x;
 }
 
 static int mean(const Composite *c) {
@@ -223,6 +223,7 @@ typedef struct {
     int *map;
     int *next_grad; /* the next `grad` node with the same y and dy, or 0 */
     int *gradient;  /* of a `grad` node, once its backward pass is made; else 0 */
+    bool plain_attention;
 } Decomposer;
 
 static void link_grads(Decomposer *state, Arena *scratch) {
@@ -290,7 +291,7 @@ static int decompose_node(Decomposer *state, int index) {
         result = expand_composite(b, node, state->map);
     else
         result = build_copy(b, node, state->map);
-    if (node->op == OP_ATTENTION && state->differentiator.has_plain_attention) result = made_plain(state, result);
+    if (node->op == OP_ATTENTION && state->plain_attention) result = made_plain(state, result);
     if (result == NO_NODE) return NO_NODE;
     if (result >= first) graph_node(b->graph, result)->sharding = NULL;
     if (result < first || node->sharding) result = build_identity(b, result);
@@ -310,10 +311,10 @@ static Graph *decompose_nodes(PassContext *context, const Graph *graph, bool *pl
     Arena scratch = {0};
     int count = graph->nodes.count, done = 0;
     Decomposer state = {.graph = graph,
+                        .plain_attention = *plain_attention,
                         .b = build_begin(context->arena, graph),
                         .differentiator = {.b = &state.b, .diag = context->diag, .scratch = &scratch}};
     state.differentiator.most_nodes = (int)min64(1000000 + 100 * (int64_t)count, INT32_MAX / 2);
-    state.differentiator.has_plain_attention = *plain_attention;
     state.map = arena_array(&scratch, int, count);
     state.next_grad = arena_array(&scratch, int, count);
     state.gradient = arena_array(&scratch, int, count);

@@ -65,11 +65,9 @@ static int plus(Builder *b, int total, int addend) {
 }
 
 static bool refuse(Differentiator *state, const Node *asking, const Node *node) {
-    bool scaled = node->op == OP_CONTRACT, narrow = scaled || dtype_is_fp8(node->dtype);
     error_at(state->diag, asking->pos, "this gradient would pass through '%s', but %s", node->name,
-             scaled   ? "the fp8 operands and the scales of scaled_matmul have no gradient"
-             : narrow ? "fp8 values have no gradient"
-                      : "this internal op has no gradient");
+             node->op == OP_CONTRACT ? "the fp8 operands and the scales of scaled_matmul have no gradient"
+                                     : "fp8 values have no gradient");
     note_at(state->diag, node->pos, "'%s' is here; put a stop_gradient after it, or write its backward pass by hand",
             node->name);
     return false;
@@ -82,7 +80,7 @@ static bool step_back(Differentiator *state, const Node *asking, int index) {
     if (!has_active_operand(state, index)) return true;
     Derivation step = {b, index, *graph_node(b->graph, index), own.gradient, own.second, NO_NODE, 0, 0};
     if (!has_gradient_rule(&step.node)) {
-        state->needs_plain_attention = op_table[step.node.op].class == CLASS_ATTENTION && !state->has_plain_attention;
+        state->needs_plain_attention = op_table[step.node.op].class == CLASS_ATTENTION;
         return state->needs_plain_attention ? false : refuse(state, asking, &step.node);
     }
     for (int k = 0; k < step.node.arg_count; k++) {

@@ -40,7 +40,7 @@ typedef struct {
     int most_nodes;
     /* Flash attention's backward ops have no gradient. A pass that meets one fails silently, and asks for a new start
      * with attention written as contractions and a softmax. */
-    bool needs_plain_attention, has_plain_attention;
+    bool needs_plain_attention;
 } Differentiator;
 
 /* x, through which no gradient passes. */

@@ -182,7 +182,7 @@ static void kinks_ties_and_stops(void) {
     } rows[] = {
         {"{name: y, op: relu, args: [x]}", {0, 0, 1, 1}},
         {"{name: y, op: abs, args: [x]}", {-1, 0, 1, 1}},
-        {"{name: y, op: clamp, args: [x], min: 0, max: 2}", {0, 1, 1, 1}},
+        {"{name: y, op: clamp, args: [x], min: -1, max: 2}", {0, 1, 0, 0}},
         {"{name: y, op: maximum, args: [x, 0]}", {0, 0.5, 1, 1}},
         {"{name: y, op: max, args: [x]}", {0, 0, 0.5, 0.5}},
         {"{name: y, op: floor, args: [x]}", {0, 0, 0, 0}},

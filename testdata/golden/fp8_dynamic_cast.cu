@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(256) abs_max_div_step(
         const auto amax_whole = tcc_reduce_partials<1, 256, tcc_maximum<float>>(step_partials, row, 1, 1041);
         if (threadIdx.x < 1 && row < 1) {
             const float amax_2 = amax_whole.first();
-            const bool safe = amax_2 < 1e-12f;
+            const bool safe = amax_2 <= 1e-12f;
             const float safe_2 = safe ? 1e-12f : amax_2;
             const float scale = tcc_div(448.0f, safe_2);
             const float step_3 = tcc_div(1.0f, scale);
@@ -53,10 +53,10 @@ __global__ void __launch_bounds__(256) abs_max_div_step(
     }
 }
 const tcc_kernel abs_max_div_step_launch = {
-    TCC_KERNEL(abs_max_div_step), 1041, 256, 1040, 1, 4, 0, nullptr, 0, 0x6fe97f1b};
+    TCC_KERNEL(abs_max_div_step), 1041, 256, 1040, 1, 4, 0, nullptr, 0, 0xf48c5bbb};
 
 /* safe, scale, scaled, q: 16384 x 8192 elements */
-__global__ void __launch_bounds__(256) lt_div_cast_q(
+__global__ void __launch_bounds__(256) le_div_cast_q(
     const float *__restrict__ amax,
     const tcc_bf16 *__restrict__ x,
     tcc_f8e4m3 *__restrict__ q,
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(256) lt_div_cast_q(
     [[maybe_unused]] const unsigned across = threadIdx.x % 16;
     const unsigned first_column = (blockIdx.x % 64) * 128;
     const float amax_2 = tcc_fetch_one(&amax[0]);
-    const bool safe = amax_2 < 1e-12f;
+    const bool safe = amax_2 <= 1e-12f;
     const float safe_2 = safe ? 1e-12f : amax_2;
     const float scale = tcc_div(448.0f, safe_2);
     const tcc_tile<tcc_f8e4m3, 64, 128, 8, 16> q_tile = {tcc_shared() + 16};
@@ -97,8 +97,8 @@ __global__ void __launch_bounds__(256) lt_div_cast_q(
         tcc_store(&q_columns[column * 16384 + row], q_tile.take_column(i % 4 * 16, i / 4));
     }
 }
-const tcc_kernel lt_div_cast_q_launch = {
-    TCC_KERNEL(lt_div_cast_q), 16384, 256, 9360, 2, 2, 0, nullptr, 0, 0x232242af};
+const tcc_kernel le_div_cast_q_launch = {
+    TCC_KERNEL(le_div_cast_q), 16384, 256, 9360, 2, 2, 0, nullptr, 0, 0xf0ef35c5};
 
 } // namespace kernels
 
@@ -129,7 +129,7 @@ const tcc_buffer buffers[] = {
 
 const tcc_step steps[] = {
     {"step", TCC_STEP_KERNEL, &kernels::abs_max_div_step_launch, {b_x, b_step_partials, b_counters, b_amax, b_step}},
-    {"q", TCC_STEP_KERNEL, &kernels::lt_div_cast_q_launch, {b_amax, b_x, b_q, b_q_columns}},
+    {"q", TCC_STEP_KERNEL, &kernels::le_div_cast_q_launch, {b_amax, b_x, b_q, b_q_columns}},
 };
 
 } // namespace stage0

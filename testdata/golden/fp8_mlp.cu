@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(256) max_div_cast_xq(
     }
     x_amax_total = tcc_reduce_row<256, 256>(x_amax_total);
     const float x_amax = x_amax_total.first();
-    const bool x_safe = x_amax < 1e-12f;
+    const bool x_safe = x_amax <= 1e-12f;
     const float x_safe_2 = x_safe ? 1e-12f : x_amax;
     const float x_step_2 = tcc_div(x_safe_2, 448.0f);
 #pragma unroll
@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(256) max_div_cast_xq(
     }
 }
 const tcc_kernel max_div_cast_xq_launch = {
-    TCC_KERNEL(max_div_cast_xq), 1024, 256, 48, 1, 2, 0, nullptr, 0, 0x94fc253e};
+    TCC_KERNEL(max_div_cast_xq), 1024, 256, 48, 1, 2, 0, nullptr, 0, 0x62ad7856};
 
 /* act, hs, hq: 1 x 29360128 elements */
 __global__ void __launch_bounds__(256) silu_div_cast_hq(

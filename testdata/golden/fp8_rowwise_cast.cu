@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(512) max_div_cast_col_scale(
         }
         row_amax_total = tcc_reduce_row<512, 512>(row_amax_total);
         const float row_amax = row_amax_total.first();
-        const bool row_safe = row_amax < 1e-12f;
+        const bool row_safe = row_amax <= 1e-12f;
         const float row_safe_2 = row_safe ? 1e-12f : row_amax;
         const float row_scale_2 = tcc_div(448.0f, row_safe_2);
 #pragma unroll
@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(512) max_div_cast_col_scale(
         const auto col_amax_whole = tcc_take_key<tcc_maximum<float>>(counters + 32 + column);
         if (threadIdx.x < 512 && column < 8192) {
             const float col_amax = col_amax_whole.first();
-            const bool col_safe = col_amax < 1e-12f;
+            const bool col_safe = col_amax <= 1e-12f;
             const float col_safe_2 = col_safe ? 1e-12f : col_amax;
             const float col_scale_2 = tcc_div(448.0f, col_safe_2);
             tcc_put(&col_scale[column], col_scale_2);
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(512) max_div_cast_col_scale(
     }
 }
 const tcc_kernel max_div_cast_col_scale_launch = {
-    TCC_KERNEL(max_div_cast_col_scale), 245, 512, 33040, 1, 4, 0, nullptr, 0, 0xa4847526};
+    TCC_KERNEL(max_div_cast_col_scale), 245, 512, 33040, 1, 4, 0, nullptr, 0, 0x78cebd42};
 
 /* by_col, q_columns: 16384 x 8192 elements */
 __global__ void __launch_bounds__(256) mul_cast_q_columns(
