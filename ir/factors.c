@@ -222,7 +222,8 @@ static void contraction(Draft *draft) {
     for (int i = 2; i < draft->node->arg_count; i++) align(draft, i, labels->result_rank);
 }
 
-/* The factors are the batch, the heads and the queries. Heads are cut in whole groups, unless all share one. */
+/* The factors are the batch, the heads, the queries and the keys. Heads are cut in whole groups, unless all share
+ * one. */
 static void attention(Draft *draft) {
     const Node *node = draft->node;
     const Shape *q = shape_at(draft, 0);
@@ -232,17 +233,24 @@ static void attention(Draft *draft) {
         bool keys_lack_it = d == FACTOR_OF_QUERIES || (d == FACTOR_OF_HEADS && groups == 1);
         new_factor(draft, q->dims[d], of_keys && keys_lack_it ? FACTOR_SUMMED : FACTOR_PARALLEL);
     }
+    new_factor(draft, shape_at(draft, 1)->dims[2],
+               of_keys                 ? FACTOR_PARALLEL
+               : node->op == OP_ATTEND ? FACTOR_COMBINED
+                                       : FACTOR_SUMMED);
     draft->factors[FACTOR_OF_HEADS].grain = group;
     int tensors = node->op == OP_ATTEND ? 3 : 6;
     for (int i = RESULT; i < tensors; i++) {
         bool by_key = i == 1 || i == 2 || (i == RESULT && of_keys);
-        for (int d = 0; d < (by_key ? 2 : 3); d++) use(draft, i, d, d);
+        for (int d = 0; d < 3; d++) use(draft, i, d, by_key && d == 2 ? FACTOR_OF_KEYS : d);
         if (by_key) draft->rule.dims[i][1].inner = group;
     }
-    if (node->attrs->causal) use(draft, tensors, 0, FACTOR_OF_QUERIES);
+    if (node->attrs->causal) {
+        use(draft, tensors, 0, FACTOR_OF_QUERIES);
+        use(draft, tensors + 1, 0, FACTOR_OF_KEYS);
+    }
     if (!node->attrs->masked) return;
     int mask = node->arg_count - 1, rank = shape_at(draft, mask)->rank;
-    for (int d = 0; d < rank - 1; d++) use(draft, mask, d, 4 - rank + d);
+    for (int d = 0; d < rank; d++) use(draft, mask, d, 4 - rank + d);
 }
 
 static void (*const by_op[OP_COUNT])(Draft *) = {

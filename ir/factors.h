@@ -20,7 +20,8 @@ typedef struct {
     FactorKind kind;
 } Factor;
 
-enum { NO_FACTOR = -1, RESULT = -1, EVERY_OPERAND = -1, FACTOR_OF_HEADS = 1, FACTOR_OF_QUERIES = 2 };
+enum { NO_FACTOR = -1, RESULT = -1, EVERY_OPERAND = -1 };
+enum { FACTOR_OF_HEADS = 1, FACTOR_OF_QUERIES, FACTOR_OF_KEYS }; /* of attention */
 
 /* A factor that a reshape splits has several dims in one operand. */
 typedef struct {

@@ -72,6 +72,9 @@ static bool cut_fits(const Shardings *shardings, int index, int axis, const Labe
     bool shifts = factor->kind == FACTOR_SHIFTED;
     if (shifts && (label->unit || shardings->over_time)) return false;
     Cut cut = cut_of(shardings, axis, label);
+    /* Even masked keys must have finite values, which padding has not. */
+    bool of_keys = op_table[node->op].class == CLASS_ATTENTION && label->dim == FACTOR_OF_KEYS;
+    if (of_keys && (factor->size % cut_span(&cut) || shardings->over_time)) return false;
     for (int other = 0; other < shardings->graph->mesh.count; other++) {
         if (!(shardings->settled >> other & 1) || shardings->labels[other][index].kind != ROLE_CUT) continue;
         Cut theirs = cut_of(shardings, other, &shardings->labels[other][index]);

@@ -258,6 +258,24 @@ static Cut keep_balanced_order(Local *l, bool of_keys) {
     return cut;
 }
 
+/* Each rank has attended to its own keys, and their results are weighed by their sums of exponentials. The logarithm of
+ * that sum is +inf where a query sees no key. */
+static int combine_attention(Local *l, int local, const Sharding *key_cuts) {
+    Builder *b = l->b;
+    Sharers sharers = {l, *key_cuts, NULL};
+    sharers.why = arena_printf(l->p->scratch, "'%s' attends to keys that stay sharded (from line %d)", l->node->name,
+                               l->shardings->labels[key_cuts->cuts[0].axis][l->index].line);
+    int lse = build_reshape(b, build_second_result(b, local), shape_with(l->shape, 3, 1));
+    int sees = build_with_number(b, OP_NE, lse, INFINITY);
+    int peak = combined(&sharers, build_where_else(b, sees, lse, -INFINITY), REDUCE_MAX);
+    int weight = build_where_else(b, sees, build_unary(b, OP_EXP, build_binary(b, OP_SUB, lse, peak)), 0);
+    int total = combined(&sharers, weight, REDUCE_SUM), any_sees = build_with_number(b, OP_NE, total, 0);
+    int sum = combined(&sharers, build_binary(b, OP_MUL, build_cast(b, local, DT_F32), weight), REDUCE_SUM);
+    lse = build_where_else(b, any_sees, build_binary(b, OP_ADD, peak, build_unary(b, OP_LOG, total)), INFINITY);
+    l->second = build_reshape(b, lse, shape_remove(l->shape, 3));
+    return build_soft_cast(b, build_where_else(b, any_sees, build_binary(b, OP_DIV, sum, total), 0), l->node->dtype);
+}
+
 static int attention(Local *l) {
     bool of_keys = l->node->op == OP_ATTEND_DKV;
     Cut queries = keep_balanced_order(l, false), keys = keep_balanced_order(l, true);
@@ -266,9 +284,12 @@ static int attention(Local *l) {
     for (int i = 0; of_keys && i < COUNT(by_query); i++)
         fill_padding(l, by_query[i], summed, by_query[i] == 4 ? INFINITY : 0);
     int result = as_it_is(l);
+    Sharding of_k = sharding_at(l, 1), key_cuts = sharding_on(&of_k, 1u << 2);
+    if (l->node->op == OP_ATTEND && key_cuts.count) result = combine_attention(l, result, &key_cuts);
     const Cut *order = of_keys ? &keys : &queries;
     if (!order->unit) return result;
-    if (l->node->op != OP_ATTEND_DQ) l->second = reorder(l->p, build_second_result(l->b, result), order, true);
+    if (l->node->op != OP_ATTEND_DQ)
+        l->second = reorder(l->p, l->second != NO_NODE ? l->second : build_second_result(l->b, result), order, true);
     return reorder(l->p, result, order, true);
 }
 

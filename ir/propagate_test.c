@@ -203,6 +203,32 @@ static void attention_has_its_gradients_under_either_balance(void) {
         }
 }
 
+/* Under the mask some ranks have no key for a query, and some queries have none anywhere. */
+static void few_queries_leave_the_keys_where_they_are(void) {
+    const char *balances[] = {"", ", balance: head_tail", ", balance: {input: order}"};
+    const char *attentions[] = {"[q, k, v]", "[q, k, v], causal: true", "[q, k, v, mask]"};
+    for (int i = 0; i < COUNT(balances) * COUNT(attentions); i++) {
+        const char *text = arena_printf(
+            &arena,
+            "mesh: [{name: cp, size: 4%s}]\n"
+            "inputs: [{name: order, dtype: i32, shape: [256]}, {name: rows, dtype: bool, shape: [2, 5, 1]},\n"
+            "  {name: q, dtype: f32, shape: [1, 2, 5, 8]}, {name: end, dtype: i32, shape: [], x-range: [10, 150]},\n"
+            "  {name: k, dtype: f32, shape: [1, 1, 256, 8], sharding: &cut [null, null, cp, null]},\n"
+            "  {name: v, dtype: f32, shape: [1, 1, 256, 6], sharding: *cut}]\n"
+            "nodes: [{name: t, op: iota, shape: [256], dim: 0}, {name: early, op: lt, args: [t, end]},\n"
+            "  {name: mask, op: and, args: [early, rows]}, {name: out, op: attention, args: %s},\n"
+            "  {name: y, op: sin, args: [out]}, {name: dq, op: grad, args: [y, q]},\n"
+            "  {name: dk, op: grad, args: [y, k]}, {name: dv, op: grad, args: [y, v]}]\n"
+            "outputs: [y, dq, {name: dk, sharding: *cut}, {name: dv, sharding: *cut}]",
+            balances[i / COUNT(attentions)], attentions[i % COUNT(attentions)]);
+        Setting setting = {"tiny", .exact = false};
+        if (!CHECK(passes_keep_values(text, &setting))) continue;
+        const char *found = collectives_text(&arena, run_passes(&arena, text, &setting).spmd);
+        if (!CHECK(!strcmp(found, "all_reduce(cp) all_reduce(cp) all_reduce(cp) all_reduce(cp)")))
+            fprintf(stderr, "%s\n  has %s\n", text, found);
+    }
+}
+
 /* The same nodes by depth, and last first within one depth. */
 static const Graph *in_another_order(const Graph *graph) {
     Graph *other = graph_like(&arena, graph);
@@ -251,6 +277,7 @@ int main(void) {
     RUN(a_collective_says_why);
     RUN(context_parallelism_follows_the_flag);
     RUN(attention_has_its_gradients_under_either_balance);
+    RUN(few_queries_leave_the_keys_where_they_are);
     RUN(the_plan_does_not_follow_the_order_of_nodes);
     arena_free(&arena);
     return test_summary();
