@@ -281,6 +281,19 @@ static void reductions_alone_fill_the_sms(void) {
         }
 }
 
+static void a_short_shift_copies_no_block(void) {
+    const char *graph = "dims: {S: 65536, D: 2048}\nx-small: {S: 61, D: 24}\nmesh: [{name: cp, size: 4}]\n"
+                        "inputs: [{name: x, dtype: bf16, shape: [2, S, D], sharding: &cut [null, cp, null]}]\n"
+                        "nodes: [{name: next, op: slice, args: [x], dim: 1, start: 1},\n"
+                        "  {name: padded, op: pad, args: [next], dim: 1, after: 1},\n"
+                        "  {name: y, op: sub, args: [padded, x]}]\noutputs: [{name: y, sharding: *cut}]";
+    int64_t block = 2LL * (65536 / 4) * 2048 * 2, moved = 0;
+    FOR_EACH_STEP (step, report_of(&arena, graph, "compile"))
+        moved += figure(step, "bytes_read") + figure(step, "bytes_written");
+    CHECK(moved <= 2 * block + block / 100);
+    CHECK_EQ(ask_tcc(&arena, graph, "check --small --target tiny").status, 0);
+}
+
 int main(void) {
     RUN(one_device_reaches_the_floor);
     RUN(so_do_sizes_that_no_tile_divides);
@@ -300,6 +313,7 @@ int main(void) {
     RUN(identical_layers_share_their_kernels);
     RUN(a_memory_limit_gathers_again_or_says_what_is_live);
     RUN(gathering_again_keeps_the_values);
+    RUN(a_short_shift_copies_no_block);
     RUN(reductions_alone_fill_the_sms);
     arena_free(&arena);
     return test_summary();

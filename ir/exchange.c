@@ -81,34 +81,3 @@ int permute_blocks(Partitioner *p, int x, const Sharding *from, const Sharding *
     attrs.transfer_count = attrs.group.size;
     return communicate(p, OP_PERMUTE, x, shape_of(&p->b, x), &attrs, why);
 }
-
-int shift_rows(Partitioner *p, const Piece *pieces, int count, const Cut *cut, const char *why) {
-    Builder *b = &p->b;
-    Vec(Transfer) transfers = {0};
-    int *blocks = arena_array(p->scratch, int, count);
-    int64_t rows = 0; /* of the blocks so far, which are sent from one buffer */
-    for (int i = 0; i < count; i++) {
-        const Piece *piece = &pieces[i];
-        int64_t block = shape_of(b, blocks[i] = piece->x).dims[cut->dim];
-        for (int64_t done = 0; done < piece->count;) {
-            int64_t from = piece->start + done, to = piece->place + done;
-            Transfer transfer = {(int)(from / block), (int)(to / cut->stride), rows + from % block, to % cut->stride,
-                                 0};
-            transfer.rows = min64(piece->count - done, min64(block - from % block, cut->stride - transfer.to_row));
-            if (piece->is_whole) transfer.from = transfer.to;
-            vec_push(b->graph->arena, &transfers, transfer);
-            done += transfer.rows;
-        }
-        rows += block;
-    }
-    int x = blocks[0];
-    if (count > 1)
-        x = build_node(b, OP_CONCAT, dtype_of(b, x), shape_with(shape_of(b, x), cut->dim, rows), count, blocks,
-                       &(Attrs){.dim = cut->dim});
-    Attrs attrs = {.group = group_over(&b->graph->mesh, axes_of_set(1u << cut->axis)),
-                   .transfer_count = transfers.count,
-                   .transfers = transfers.items};
-    x = build_move_dim(b, x, cut->dim, 0);
-    return build_move_dim(b, communicate(p, OP_EXCHANGE, x, shape_with(shape_of(b, x), 0, cut->stride), &attrs, why), 0,
-                          cut->dim);
-}

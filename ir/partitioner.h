@@ -57,7 +57,7 @@ int exchange_dim(Partitioner *p, int x, int dim, int64_t size, const Sharding *f
 /* Blocks that only change hands: the two have the same cuts, with the axes in another order. */
 int permute_blocks(Partitioner *p, int x, const Sharding *from, const Sharding *to, const char *why);
 
-/* Rows [start, start + count) of an operand along some dim, which become those from `place` on. */
+/* shift.c. Rows [start, start + count) of an operand along some dim, which become those from `place` on. */
 typedef struct {
     int x;
     int64_t start, count, place;

@@ -126,6 +126,20 @@ static void a_shift_sends_only_the_rows_that_change_hands(void) {
                "exchange(d)", 32);
 }
 
+static void short_and_long_shifts_keep_their_values(void) {
+    for (int size = 20; size <= 33; size++)
+        for (int shift = 0; shift < 16; shift++)
+            CHECK(passes_keep_values(
+                arena_printf(&arena,
+                             "dims: {A: %d, B: %d}\nmesh: [{name: d, size: 4}]\n"
+                             "inputs: [{name: x, dtype: i32, shape: [2, %d], sharding: &cut [null, d]}]\n"
+                             "nodes: [{name: wide, op: pad, args: [x], dim: 1, before: A, after: B, value: 9},\n"
+                             "  {name: narrow, op: slice, args: [x], dim: 1, start: A, stop: -1 - B}]\n"
+                             "outputs: [{name: wide, sharding: *cut}, {name: narrow, sharding: *cut}]",
+                             shift % 4 * (shift % 4), shift / 4, size),
+                &(Setting){"tiny", .exact = true}));
+}
+
 static void ranks_share_key_heads_if_there_are_too_few(void) {
     Setting setting = {0};
     vec_push(&arena, &setting.read.overrides, (SizeOverride){"G", "2", false});
@@ -272,6 +286,7 @@ int main(void) {
     RUN(a_constraint_is_kept);
     RUN(heads_that_do_not_divide_are_exchanged);
     RUN(a_shift_sends_only_the_rows_that_change_hands);
+    RUN(short_and_long_shifts_keep_their_values);
     RUN(ranks_share_key_heads_if_there_are_too_few);
     RUN(auto_ports_follow_their_neighbours);
     RUN(a_collective_says_why);
