@@ -88,5 +88,7 @@ Sharding sharding_under(const Shardings *shardings, int node, int operand);
 Graph *split_reshapes(Arena *arena, const Graph *graph);
 /* The graph with key and value heads repeated where these labels leave ranks idle in attention; NULL if none do. */
 Graph *repeat_key_heads(Arena *arena, const Shardings *shardings);
+/* The graph with additions regrouped where these labels reduce several addends of one sum; NULL if none do. */
+Graph *regroup_sums(Arena *arena, const Shardings *shardings);
 
 #endif

@@ -146,13 +146,17 @@ void planner_price(Planner *planner, int axis) {
     for (int i = 0; i < graph->nodes.count; i++) {
         const Node *node = graph_node(graph, i);
         Site *site = &planner->sites[i];
-        int64_t parts = other_parts(planner, producer_of(graph, i), RESULT);
-        for (const Use *use = site->uses; parts > 1 && use < site->uses + site->use_count; use++)
-            parts = min64(parts, other_parts(planner, use->node, use->operand));
-        int64_t bytes = node_bytes(node) / parts, sent = collective_bytes_sent(OP_ALL_GATHER, group.size, bytes);
+        int64_t made_in = other_parts(planner, producer_of(graph, i), RESULT);
+        int64_t used_in = site->use_count ? INT64_MAX : made_in;
+        for (const Use *use = site->uses; used_in > 1 && use < site->uses + site->use_count; use++)
+            used_in = min64(used_in, other_parts(planner, use->node, use->operand));
+        int64_t bytes = node_bytes(node) / min64(made_in, used_in);
+        int64_t sent = collective_bytes_sent(OP_ALL_GATHER, group.size, bytes);
+        /* An all-reduce comes after the other axes' scatters, and before their gathers. */
+        int64_t reduced = collective_bytes_sent(OP_ALL_REDUCE, group.size, node_bytes(node) / max64(made_in, used_in));
         site->gather_ns = repeated(graph, node, transfer_ns(link, sent));
         site->move_ns = repeated(graph, node, transfer_ns(link, sent / group.size));
-        site->reduce_ns = repeated(graph, node, transfer_ns(link, 2 * sent));
+        site->reduce_ns = repeated(graph, node, transfer_ns(link, reduced));
         site->zero_fill_ns = repeated(graph, node, memory_ns(planner->context->target, bytes));
         site->work_ns = repeated(graph, node, work_ns(planner, i));
         site->combine_ns = site->reduce_ns * (1 + op_table[node->op].extra_results);

@@ -121,6 +121,21 @@ static void plan_axes(PassContext *context, const Graph *graph, AxisList axes) {
     arena_free(&scratch);
 }
 
+/* A plan may show that the graph is better written another way, which is then planned anew. */
+static Graph *plan_and_rewrite(PassContext *context, Graph *graph, AxisList axes) {
+    static Graph *(*const rewrites[])(Arena *, const Shardings *) = {repeat_key_heads, regroup_sums};
+    size_t noted = context->notes ? context->notes->length : 0;
+    plan_axes(context, graph, axes);
+    for (int i = 0; i < COUNT(rewrites); i++) {
+        const Graph *rewritten = rewrites[i](context->arena, context->shardings);
+        if (!rewritten) continue;
+        if (context->notes && context->notes->data) context->notes->data[context->notes->length = noted] = 0;
+        graph = simplify(context, rewritten);
+        plan_axes(context, graph, axes);
+    }
+    return graph;
+}
+
 Graph *propagate(PassContext *context, const Graph *given) {
     context->shardings = NULL;
     if (given->manual) return (Graph *)given;
@@ -129,16 +144,7 @@ Graph *propagate(PassContext *context, const Graph *given) {
     Graph *graph = split_reshapes(context->arena, given);
     settle_bound_inputs(context, graph);
     AxisList axes = annotated_axes(graph);
-    if (axes.count) {
-        size_t noted = context->notes ? context->notes->length : 0;
-        plan_axes(context, graph, axes);
-        const Graph *repeated = repeat_key_heads(context->arena, context->shardings);
-        if (repeated) {
-            if (context->notes && context->notes->data) context->notes->data[context->notes->length = noted] = 0;
-            graph = simplify(context, repeated);
-            plan_axes(context, graph, axes);
-        }
-    }
+    if (axes.count) graph = plan_and_rewrite(context, graph, axes);
     settle_auto_ports(context, graph);
     return graph;
 }

@@ -82,6 +82,27 @@ static void pending_sums_are_added_before_they_are_reduced(void) {
                "reduce_scatter(d)", 6 * MIB);
 }
 
+static void a_residual_and_a_bias_do_not_keep_them_apart(void) {
+    check_plan("inputs: [{name: x, dtype: bf16, shape: [2*N, 2*N], sharding: [d, null]},\n"
+               "  {name: p, dtype: bf16, shape: [2*N, 2*N], partial: [d]}, {name: bias, dtype: bf16, shape: [2*N]},\n"
+               "  {name: q, dtype: bf16, shape: [2*N, 2*N], partial: [d]}]\n"
+               "nodes: [{name: half, op: add, args: [x, p]}, {name: biased, op: add, args: [q, bias]},\n"
+               "  {name: y, op: add, args: [half, biased]}]\noutputs: [{name: y, sharding: [d, null]}]",
+               "reduce_scatter(d)", 6 * MIB);
+}
+
+static void a_sum_over_two_axes_is_reduced_before_it_is_widened(void) {
+    Outcome outcome =
+        run_passes(&arena,
+                   "mesh: [{name: dp, size: 2}, {name: fsdp, size: 4}]\n"
+                   "inputs: [{name: g, dtype: bf16, shape: [8192, 8192], partial: [dp, fsdp]},\n"
+                   "  {name: w, dtype: f32, shape: [8192, 8192], sharding: [fsdp, null]}]\n"
+                   "nodes: [{name: wide, op: cast, args: [g], dtype: f32}, {name: y, op: sub, args: [w, wide]}]\n"
+                   "outputs: [{name: y, sharding: [fsdp, null]}]",
+                   NULL);
+    CHECK_EQ(total_bytes_sent(outcome.spmd), (96 + 32) * MIB);
+}
+
 static void a_pending_sum_stops_at_a_bias_and_at_a_narrowing_cast(void) {
     const char *form = "inputs: [{name: x, dtype: f32, shape: [N, N], partial: [d]}]\n"
                        "nodes: [{name: y, %s}]\noutputs: [{name: y, partial: [d]}]";
@@ -280,6 +301,8 @@ int main(void) {
     RUN(cases_and_sharded_workloads_keep_their_values);
     RUN(the_smaller_of_activation_and_weight_is_gathered);
     RUN(pending_sums_are_added_before_they_are_reduced);
+    RUN(a_residual_and_a_bias_do_not_keep_them_apart);
+    RUN(a_sum_over_two_axes_is_reduced_before_it_is_widened);
     RUN(a_pending_sum_stops_at_a_bias_and_at_a_narrowing_cast);
     RUN(a_gather_moves_the_narrowest_form);
     RUN(users_share_a_reshard);
