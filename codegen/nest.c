@@ -120,7 +120,8 @@ bool nest_overwrites_safely(const Plan *plan, const Nest *nest, int only) {
 }
 
 typedef struct {
-    Nest nests[2];
+    Arena *arena;
+    Nest nests[2];             /* they share the originals' walks until a loop is cut */
     int partner[2][MAX_LOOPS]; /* the other nest's loop, or -1 */
 } Pairing;
 
@@ -138,6 +139,12 @@ static int next_loop(const Pairing *p, int side, int walk, bool moving) {
     return best;
 }
 
+static bool cut_a_copy(Pairing *p, int side, int loop, int64_t inner) {
+    Nest *nest = &p->nests[side];
+    nest->walks.items = arena_copy(p->arena, nest->walks.items, (size_t)nest->walks.count * sizeof(Walk));
+    return nest_cut(nest, loop, inner);
+}
+
 static bool pair_loops(Pairing *p, const int walks[2], bool moving) {
     for (bool first = true;; first = false) {
         int a = next_loop(p, 0, walks[0], moving), b = next_loop(p, 1, walks[1], moving);
@@ -145,8 +152,7 @@ static bool pair_loops(Pairing *p, const int walks[2], bool moving) {
         if (a < 0 || b < 0) return a == b || (!moving && first);
         if (p->nests[0].walks.items[walks[0]].strides[a] != p->nests[1].walks.items[walks[1]].strides[b]) return false;
         int64_t size_a = p->nests[0].sizes[a], size_b = p->nests[1].sizes[b];
-        if (size_a != size_b &&
-            !(size_a > size_b ? nest_cut(&p->nests[0], a, size_b) : nest_cut(&p->nests[1], b, size_a)))
+        if (size_a != size_b && !(size_a > size_b ? cut_a_copy(p, 0, a, size_b) : cut_a_copy(p, 1, b, size_a)))
             return false;
         p->partner[0][a] = b;
         p->partner[1][b] = a;
@@ -175,10 +181,8 @@ static void merge_walks(Arena *arena, const Pairing *p, int wide, Nest *joined) 
 
 Nest *nest_join(Arena *arena, const Nest *a, int a_walk, const Nest *b, int b_walk) {
     if (a->walks.items[a_walk].offset != b->walks.items[b_walk].offset) return NULL;
-    Pairing p = {{*a, *b}, {{0}}};
+    Pairing p = {arena, {*a, *b}, {{0}}};
     memset(p.partner, -1, sizeof p.partner);
-    for (Nest *nest = p.nests; nest < p.nests + 2; nest++)
-        nest->walks.items = arena_copy(arena, nest->walks.items, (size_t)nest->walks.count * sizeof(Walk));
     const int walks[] = {a_walk, b_walk};
     if (!pair_loops(&p, walks, true) || !pair_loops(&p, walks, false)) return NULL;
     int wide = p.nests[1].loop_count > p.nests[0].loop_count;

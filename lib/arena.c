@@ -4,8 +4,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
-enum { ALIGNMENT = 16, BLOCK_BYTES = 64 << 10 };
+/* An arena that has filled many small blocks goes on in large ones, whose huge pages save faults and TLB misses. */
+enum { ALIGNMENT = 16, BLOCK_BYTES = 64 << 10, SMALL_BLOCKS = 128, HUGE_PAGE = 2 << 20, LARGE_BLOCK_BYTES = 16 << 20 };
 
 typedef struct ArenaBlock {
     struct ArenaBlock *previous;
@@ -20,6 +22,9 @@ static _Noreturn void out_of_memory(void) {
 static char *add_block(Arena *arena, size_t bytes) {
     ArenaBlock *block = calloc(1, sizeof *block + bytes);
     if (!block) out_of_memory();
+    size_t skipped = -(uintptr_t)block % HUGE_PAGE;
+    if (bytes >= skipped + HUGE_PAGE)
+        madvise((char *)block + skipped, (bytes - skipped) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE); /* only a hint */
     block->previous = arena->blocks;
     arena->blocks = block;
     return block->data;
@@ -31,8 +36,9 @@ void *arena_alloc(Arena *arena, size_t count, size_t size) {
     bytes = (bytes + ALIGNMENT - 1) & ~(size_t)(ALIGNMENT - 1);
     if (bytes > BLOCK_BYTES / 4) return add_block(arena, bytes);
     if (!arena->next || bytes > (size_t)(arena->end - arena->next)) {
-        arena->next = add_block(arena, BLOCK_BYTES);
-        arena->end = arena->next + BLOCK_BYTES;
+        size_t room = ++arena->filled > SMALL_BLOCKS ? LARGE_BLOCK_BYTES : BLOCK_BYTES;
+        arena->next = add_block(arena, room);
+        arena->end = arena->next + room;
     }
     arena->next += bytes;
     return arena->next - bytes;
@@ -70,7 +76,7 @@ void arena_free(Arena *arena) {
 }
 
 void arena_reset(Arena *arena) {
-    if (!arena->end) {
+    if (!arena->end || arena->filled > SMALL_BLOCKS) {
         arena_free(arena);
         return;
     }
@@ -85,6 +91,7 @@ void arena_reset(Arena *arena) {
     arena->blocks->previous = NULL;
     memset(start, 0, (size_t)(arena->next - start));
     arena->next = start;
+    arena->filled = 1;
 }
 
 void arena_release(Arena *arena, void *data, size_t size) {

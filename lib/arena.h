@@ -9,6 +9,7 @@
 typedef struct Arena {
     struct ArenaBlock *blocks;
     char *next, *end;
+    size_t filled; /* how many blocks `next` has been in */
 } Arena;
 
 /* Never returns NULL: when memory runs out, the program says so and exits with status 1. */
