@@ -1,12 +1,12 @@
 #!/bin/bash
 # Every workload builds with nvcc, with no warning, spill or local memory, and all link into the documented program.
-# The golden files' code is built for sm_90, and with TCC_EVERY_ARCH for sm_80 and sm_100. TCC_SOAK adds other targets'.
+# The golden files' code is built for sm_90, or with TCC_OTHER_ARCHS for sm_80 and sm_100. TCC_SOAK adds other targets'.
 . scripts/testing.sh
 
 [ -n "${TCC_NVCC:-}" ] || { echo "skipped: this build has no nvcc" && exit 0; }
 targets=(h100:90)
-[ -z "${TCC_SOAK:-}${TCC_EVERY_ARCH:-}" ] || targets+=(h100:80 h100:100)
-[ -z "${TCC_SOAK:-}" ] || targets+=(a100:80 l40s:89 b200:100)
+[ -z "${TCC_OTHER_ARCHS:-}" ] || targets=(h100:80 h100:100)
+[ -z "${TCC_SOAK:-}" ] || targets=(h100:80 h100:90 h100:100 a100:80 l40s:89 b200:100)
 read -r -a cflags < <("$TCC" --cflags)
 read -r -a libs < <("$TCC" --libs)
 

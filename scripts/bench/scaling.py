@@ -116,7 +116,8 @@ def measure(title: str, make: Callable[[], Json]) -> list[str]:
         while len(runs) < 5 and time.monotonic() + runs[0][0] < deadline:
             runs.append(compile_once(path))
         seconds, fusing, peak = min(runs)
-        kernels = path.with_suffix(".cu").read_text().count("__global__")
+        with path.with_suffix(".cu").open() as source:  # by lines, to stay small
+            kernels = sum("__global__" in line for line in source)
     return [title, f"{seconds:.3f}", f"{fusing:.3f}", f"{peak / 1e6:.0f}", str(kernels)]
 
 
