@@ -5,6 +5,7 @@
  * becomes an all-to-all and a plain sum over the slots, which then fuses with what follows it. */
 #include "codegen/strategy.h"
 #include "ir/build.h"
+#include "ir/sharding.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -25,31 +26,25 @@ typedef struct {
     int *first_edges; /* the users of each node, as chains */
     Vec(Edge) edges;
     bool *claimed;
-    uint32_t *differs; /* for each node, the mesh axes along which it may differ between ranks */
+    AxisSet *differs; /* for each node, the mesh axes along which it may differ between ranks */
     int first_contraction;
     Vec(Found) found;
     const char **notes;
 } Search;
 
-static uint32_t axis_bits(const AxisList *axes) {
-    uint32_t bits = 0;
-    for (int i = 0; i < axes->count; i++) bits |= 1u << axes->axes[i];
-    return bits;
-}
-
-static uint32_t *find_differences(Arena *arena, const Graph *graph) {
-    uint32_t *differs = arena_array(arena, uint32_t, graph->nodes.count);
+static AxisSet *find_differences(Arena *arena, const Graph *graph) {
+    AxisSet *differs = arena_array(arena, AxisSet, graph->nodes.count);
     FOR_EACH (input, graph->inputs) {
-        differs[input->node] = axis_bits(&input->sharding.partial);
-        for (int d = 0; d < input->shape.rank; d++) differs[input->node] |= axis_bits(&input->sharding.dims[d]);
+        differs[input->node] = set_of_axes(input->sharding.partial);
+        for (int d = 0; d < input->shape.rank; d++) differs[input->node] |= set_of_axes(input->sharding.dims[d]);
     }
     for (int i = 0; i < graph->nodes.count; i++) {
         const Node *node = graph_node(graph, i);
         for (int a = 0; a < node->arg_count; a++) differs[i] |= differs[node->args[a]];
         if (node->op == OP_ALL_GATHER || node->op == OP_ALL_REDUCE || node->op == OP_BROADCAST)
-            differs[i] &= ~axis_bits(&node->attrs->group.axes);
+            differs[i] &= ~set_of_axes(node->attrs->group.axes);
         else if (node->op == OP_AXIS_INDEX || node_class(node) == CLASS_COLLECTIVE)
-            differs[i] |= node->attrs->group.ranks ? ~0u : axis_bits(&node->attrs->group.axes);
+            differs[i] |= node->attrs->group.ranks ? ~0u : set_of_axes(node->attrs->group.axes);
     }
     return differs;
 }
@@ -59,7 +54,7 @@ static bool breaks_replicas(const Search *s, const Node *gather, int contraction
     const Node *node = plan_node(s->plan, contraction);
     if (memchr(node->attrs->contraction->result, label, (size_t)node->shape.rank)) return false;
     const Mesh *mesh = &s->plan->graph->mesh;
-    uint32_t spanned = gather->attrs->group.ranks ? ~0u : axis_bits(&gather->attrs->group.axes);
+    AxisSet spanned = gather->attrs->group.ranks ? ~0u : set_of_axes(gather->attrs->group.axes);
     for (int axis = 0; axis < mesh->count; axis++)
         if ((spanned & ~s->differs[contraction]) >> axis & 1 && mesh->axes[axis].size > 1) return true;
     return false;

@@ -26,11 +26,7 @@ static int64_t locate(const Sharding *cuts, int64_t index, int *coordinates) {
     return index;
 }
 
-static AxisSet axes_cut(const Sharding *sharding) {
-    AxisSet axes = 0;
-    for (int i = 0; i < sharding->count; i++) axes |= 1u << sharding->cuts[i].axis;
-    return axes;
-}
+static AxisSet axes_cut(const Sharding *sharding) { return set_of_axes(axes_of_cuts(sharding)); }
 
 int exchange_dim(Partitioner *p, int x, int dim, int64_t size, const Sharding *from, const Sharding *to,
                  const char *why) {

@@ -227,7 +227,7 @@ static int contract(Derivation *step, int i) {
 static int attend(Derivation *step, int i) {
     Builder *b = step->b, forward = {b->graph, step->node};
     if (i == 2 && step->shared != NO_NODE) return build_second_result(b, step->shared);
-    int args[9] = {operand(step, 0), operand(step, 1), operand(step, 2), step->d};
+    int args[MAX_ATTENTION_OPERANDS] = {operand(step, 0), operand(step, 1), operand(step, 2), step->d};
     args[4] = build_second_result(&forward, step->index);
     int d = widened(b, step->d);
     args[5] = build_reduction(b, OP_SUM, build_binary(b, OP_MUL, d, widened(b, step->index)), NO_NODE, 1u << 3, false);

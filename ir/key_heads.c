@@ -31,7 +31,7 @@ static int summed_over_copies(Builder *b, int copies, int heads, int64_t groups)
 }
 
 static int with_repeated_heads(Builder *b, const Node *node, const int *map, int64_t count, int *second) {
-    int args[9];
+    int args[MAX_ATTENTION_OPERANDS];
     for (int k = 0; k < node->arg_count; k++) args[k] = map[node->args[k]];
     int64_t groups = shape_of(b, args[1]).dims[1];
     b->origin = *node;

@@ -6,7 +6,7 @@
 
 #include <math.h>
 
-enum { BATCH, GROUP, HEAD, QUERY, KEY, DEPTH, KEY_DIM = 1u << KEY, MOST_OPERANDS = 9 };
+enum { BATCH, GROUP, HEAD, QUERY, KEY, DEPTH, KEY_DIM = 1u << KEY };
 
 /* clang-format off */
 #define QUERIES {BATCH, GROUP, HEAD, QUERY, DEPTH}
@@ -20,7 +20,7 @@ static const Contraction to_keys = {.a = SCORES, .b = QUERIES, .result = KEYS, .
 typedef struct {
     Builder *b;
     const Node *node;
-    int args[MOST_OPERANDS];
+    int args[MAX_ATTENTION_OPERANDS];
     int seen; /* which scores count, or NO_NODE for all */
 } Attention;
 
@@ -96,7 +96,7 @@ Graph *lower_attention(PassContext *context, const Graph *graph) {
     for (int i = 0; i < graph->nodes.count; i++) {
         const Node *node = graph_node(graph, i);
         if (op_table[node->op].class == CLASS_ATTENTION) {
-            int args[MOST_OPERANDS] = {0};
+            int args[MAX_ATTENTION_OPERANDS] = {0};
             for (int k = 0; k < node->arg_count; k++) args[k] = map[node->args[k]];
             b.origin = *node;
             if ((map[i] = build_plain_attention(&b, context->diag, node, args, &second[i])) == NO_NODE) return NULL;

@@ -11,9 +11,7 @@
 
 static AxisSet axes_used(const Graph *graph, const DeclaredSharding *declared, const Shape *shape) {
     Sharding sharding = sharding_from_declared(&graph->mesh, declared, shape);
-    AxisSet axes = sharding.partial;
-    for (int i = 0; i < sharding.count; i++) axes |= 1u << sharding.cuts[i].axis;
-    return axes;
+    return sharding.partial | set_of_axes(axes_of_cuts(&sharding));
 }
 
 static AxisList annotated_axes(const Graph *graph) {

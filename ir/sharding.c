@@ -62,6 +62,12 @@ Sharding sharding_on(const Sharding *sharding, uint32_t dims) {
     return part;
 }
 
+AxisSet set_of_axes(AxisList axes) {
+    AxisSet set = 0;
+    for (int i = 0; i < axes.count; i++) set |= 1u << axes.axes[i];
+    return set;
+}
+
 AxisList axes_of_set(AxisSet set) {
     AxisList list = {0};
     for (int axis = 0; axis < MAX_AXES; axis++)

@@ -42,6 +42,7 @@ bool sharding_refines(const Sharding *narrow, const Sharding *wide);
 Sharding sharding_on(const Sharding *sharding, uint32_t dims);
 
 AxisList axes_of_set(AxisSet set);
+AxisSet set_of_axes(AxisList axes);
 AxisList axes_of_cuts(const Sharding *sharding);
 
 int64_t padded_size(const Sharding *sharding, int dim, int64_t size);

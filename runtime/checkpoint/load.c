@@ -59,11 +59,12 @@ static bool copy_run(void *context, int64_t whole, int64_t block, int64_t stride
         memcpy(&bits, from + i * from_bytes, (size_t)from_bytes);
         if (!same && !convert(cut, &bits)) return false;
         char *place = cut->block + (block + i * stride) * to_bytes;
-        if (cut->compares && memcmp(place, &bits, (size_t)to_bytes) != 0)
+        if (!cut->compares)
+            memcpy(place, &bits, (size_t)to_bytes);
+        else if (memcmp(place, &bits, (size_t)to_bytes) != 0)
             return tcc_checkpoint_fail("%s: the strides of '%s' put its element %lld in the same place as another, "
                                        "but the two differ",
                                        cut->stored->file, cut->stored->name, (long long)whole + i);
-        memcpy(place, &bits, (size_t)to_bytes);
     }
     return true;
 }
