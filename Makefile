@@ -1,6 +1,6 @@
 # make              build/tcc and the runtime
 # make demo         compile a sharded Llama MLP, show the plan, run it and compare
-# make test         every test; T=ir/read runs those whose path begins so
+# make test         every test; T=ir/format runs those whose path begins so
 # BUILD=dir, CC and CFLAGS choose another build. docs/development.md lists every target.
 
 VERSION := 0.1.0
@@ -12,7 +12,7 @@ LDLIBS := -lcjson -lyaml -lm
 sources = $(filter-out %_test.c,$(wildcard $(addsuffix /*.c,$1)))
 objects = $(patsubst %.c,$(BUILD)/%.o,$(call sources,$1))
 
-COMPILER_DIRS := lib ir codegen
+COMPILER_DIRS := lib ir codegen $(filter-out %/testing,$(patsubst %/,%,$(wildcard ir/*/ codegen/*/)))
 COMPILER := $(BUILD)/libtcc.a
 UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard $(addsuffix /*_test.c,$(COMPILER_DIRS) cmd/tcc)))
 # runtime.mk adds its libraries to PRODUCTS and its test programs to TEST_PROGRAMS.

@@ -1,5 +1,5 @@
 /* The pipeline. */
-#include "codegen/attention.h"
+#include "codegen/attention/attention.h"
 #include "ir/verify.h"
 
 #include <time.h>

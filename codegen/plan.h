@@ -3,7 +3,7 @@
 #define TCC_CODEGEN_PLAN_H
 
 #include "codegen/compile.h"
-#include "codegen/strides.h"
+#include "codegen/layout/strides.h"
 #include "lib/map.h"
 
 #define LL(x) ((long long)(x)) /* for %lld */

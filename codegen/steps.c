@@ -1,6 +1,6 @@
 #include "codegen/steps.h"
 
-#include "codegen/nest.h"
+#include "codegen/fuse/nest.h"
 
 enum { MAX_NEIGHBOURS = 256 };
 

@@ -1,6 +1,6 @@
 #include "ir/target.h"
 
-#include "ir/reader.h"
+#include "ir/format/reader.h"
 
 #include <unistd.h>
 

@@ -13,12 +13,12 @@ CUDA_LIBS := -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 -lcublasLt -lncc
 CUDA_ARCHS := -gencode arch=compute_80,code=[sm_80,compute_80] -gencode arch=compute_90,code=sm_90
 
 runtime_sources = $(filter-out %_test.c %_test.cu,$(wildcard $(1)))
-RUNTIME_SOURCES := $(call runtime_sources,runtime/*.c runtime/*.cu runtime/checkpoint/*.c)
-TWIN_OBJECTS := $(patsubst %,$(BUILD)/twin/%.o,$(RUNTIME_SOURCES) $(call runtime_sources,runtime/host/*.c))
+RUNTIME_SOURCES := $(call runtime_sources,runtime/*.c runtime/*.cu runtime/checkpoint/*.c runtime/comm/*.c runtime/lower/*.c)
+TWIN_OBJECTS := $(patsubst %,$(BUILD)/twin/%.o,$(RUNTIME_SOURCES) $(call runtime_sources,runtime/host/*.c runtime/host/*/*.c))
 CUDA_OBJECTS := $(patsubst %,$(BUILD)/cuda/%.o,$(RUNTIME_SOURCES) $(call runtime_sources,runtime/cuda/*.c runtime/cuda/*.cu))
 RUNTIME_LIBRARIES := $(BUILD)/lib/libtccrt-host.a $(if $(NVCC),$(BUILD)/lib/libtccrt.a)
 
-RUNTIME_TEST_SOURCES := $(wildcard runtime/*_test.c runtime/*_test.cu runtime/*/*_test.c runtime/*/*_test.cu)
+RUNTIME_TEST_SOURCES := $(wildcard $(foreach folder,runtime runtime/* runtime/host/*,$(folder)/*_test.c $(folder)/*_test.cu))
 RUNTIME_TESTS := $(addprefix $(BUILD)/,$(basename $(RUNTIME_TEST_SOURCES)))
 PRODUCTS += $(RUNTIME_LIBRARIES)
 RUNTIME_SCRIPT_TESTS := $(patsubst %.sh,$(BUILD)/%,$(wildcard runtime/*/*_test.sh))

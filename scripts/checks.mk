@@ -3,7 +3,7 @@
 JOBS ?= $(shell nproc)
 # Uses every core, unless the caller has chosen how many.
 SUBMAKE = $(MAKE) --no-print-directory -s $(if $(filter -j%,$(MAKEFLAGS)),,-j$(JOBS))
-TEST_SCRIPTS := $(wildcard */*_test.sh cmd/*/*_test.sh)
+TEST_SCRIPTS := $(wildcard */*_test.sh cmd/*/*_test.sh codegen/*/*_test.sh)
 CHOSEN_PROGRAMS = $(filter $(BUILD)/$(T)%,$(TEST_PROGRAMS))
 CHOSEN_SCRIPTS = $(filter $(T)%,$(TEST_SCRIPTS))
 # Whatever runs the compiler or builds against the runtime finds them by these.
@@ -27,8 +27,8 @@ test-sanitized:
 	+@$(SUBMAKE) test BUILD=$(BUILD)/sanitized CFLAGS='-O1 -g $(SANITIZERS)' NVCC=
 
 golden:
-	+@$(SUBMAKE) host $(BUILD)/ir/read_test
-	@$(WITH_BUILD) TCC_GOLDEN=1 scripts/run-tests.sh cmd/tcc/golden_test.sh cmd/tcc/messages_test.sh $(BUILD)/ir/read_test
+	+@$(SUBMAKE) host $(BUILD)/ir/format/read_test
+	@$(WITH_BUILD) TCC_GOLDEN=1 scripts/run-tests.sh cmd/tcc/golden_test.sh cmd/tcc/messages_test.sh $(BUILD)/ir/format/read_test
 
 soak:
 	+@$(SUBMAKE) all $(TEST_PROGRAMS)
@@ -45,14 +45,14 @@ format:
 	@$(WITH_BUILD) TCC_FORMAT=1 scripts/lint.sh $(FILES)
 
 FUZZ_SECONDS ?= 60
-FUZZERS := $(patsubst %.c,%,$(wildcard fuzz/*.c))
+FUZZERS := $(patsubst %.c,%,$(wildcard scripts/fuzz/*.c))
 $(addprefix $(BUILD)/,$(FUZZERS)): $(BUILD)/%: %.c $(COMPILER)
 	@mkdir -p $(@D)
 	$(CC) $(STRICT) $(CFLAGS) -fsanitize=fuzzer -I. $^ $(LDLIBS) -o $@
 fuzz:
 	+@$(SUBMAKE) BUILD=$(BUILD)/fuzzing CC=clang CFLAGS='-O1 -g -fsanitize=fuzzer-no-link $(SANITIZERS)' \
 		$(addprefix $(BUILD)/fuzzing/,$(FUZZERS))
-	@$(WITH_BUILD) scripts/fuzz.sh $(FUZZ_SECONDS) $(addprefix $(BUILD)/fuzzing/,$(FUZZERS))
+	@$(WITH_BUILD) scripts/fuzz/run.sh $(FUZZ_SECONDS) $(addprefix $(BUILD)/fuzzing/,$(FUZZERS))
 
 coverage:
 	@mkdir -p $(BUILD)/coverage && find $(BUILD)/coverage -name '*.gcda' -delete

@@ -17,16 +17,16 @@ bin=
 if printf '%s\n' "${files[@]}" | grep -qE "$python"; then bin=$(scripts/venv.sh) || exit 1; fi
 if [ -n "${TCC_FORMAT:-}" ]; then
     over '\.(c|h|cu|cuh)$' clang-format -i
-    over "$python" "$bin/ruff" format --quiet
+    over "$python" "$bin/ruff" format --config scripts/ruff.toml --quiet
     exit $status
 fi
 
 over '\.(c|h|cu|cuh)$' clang-format --dry-run --Werror
 over '\.sh$|^\.ci/run$' shellcheck -x
-over "$python" "$bin/ruff" check --quiet
-over "$python" "$bin/ruff" format --quiet --check
+over "$python" "$bin/ruff" check --config scripts/ruff.toml --quiet
+over "$python" "$bin/ruff" format --config scripts/ruff.toml --quiet --check
 mapfile -t typed < <(printf '%s\n' "${files[@]}" | grep -E "$python" | grep -v '_test\.py$')
-[ ${#typed[@]} = 0 ] || "$bin/mypy" --no-error-summary "${typed[@]}" || status=1
+[ ${#typed[@]} = 0 ] || "$bin/mypy" --config-file scripts/mypy.ini --no-error-summary "${typed[@]}" || status=1
 
 # Code for GPUs alone needs the toolkit's headers; all the rest builds against the twin's.
 flags=(-std=c11 -D_GNU_SOURCE -Wall -Wextra -DTCC_VERSION='""' -I. "-I$TCC_BUILD" -Itestdata/golden)

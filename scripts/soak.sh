@@ -2,7 +2,7 @@
 # The full matrices. Tests that have a longer form take it when TCC_SOAK is set.
 . scripts/testing.sh
 
-# codegen/overlap_test.c has the other strategies and workloads.
+# codegen/overlap/overlap_test.c has the other strategies and workloads.
 for name in llama_mlp gpt3_mlp batch_first_mlp; do
     for ranks in 1 2 4 8; do
         for overlap in none ring; do

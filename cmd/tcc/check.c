@@ -1,7 +1,7 @@
 /* tcc check: random inputs through the compiled graph and through the evaluator. */
 #include "cmd/driver/protocol.h"
 #include "cmd/tcc/execute.h"
-#include "ir/evaluate.h"
+#include "ir/evaluate/evaluate.h"
 #include "lib/escape.h"
 #include "lib/safetensors.h"
 #include "runtime/include/tcc_checkpoint.h"

@@ -3,7 +3,7 @@
 #define TCC_CMD_TCC_COMMAND_H
 
 #include "codegen/compile.h"
-#include "ir/read.h"
+#include "ir/format/read.h"
 #include "lib/process.h"
 
 typedef enum { DEVICE_AUTO, DEVICE_CUDA, DEVICE_HOST } Device;

@@ -1,6 +1,6 @@
 /* tcc GRAPH -o FILE. Every output is written beside its place before any is replaced. */
 #include "cmd/tcc/command.h"
-#include "ir/print.h"
+#include "ir/format/print.h"
 #include "lib/diff.h"
 #include "lib/escape.h"
 #include "lib/file.h"

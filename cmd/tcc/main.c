@@ -1,5 +1,5 @@
 #include "cmd/tcc/command.h"
-#include "ir/schema.h"
+#include "ir/format/schema.h"
 
 #include <signal.h>
 #include <stdio.h>

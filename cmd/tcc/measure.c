@@ -1,6 +1,6 @@
 #include "cmd/tcc/measure.h"
 
-#include "ir/evaluate.h"
+#include "ir/evaluate/evaluate.h"
 #include "lib/safetensors.h"
 #include "runtime/include/tcc_checkpoint.h"
 

@@ -1,9 +1,9 @@
 #include "ir/testing/harness.h"
 
 #include "ir/cost.h"
-#include "ir/evaluate.h"
-#include "ir/pipeline.h"
-#include "ir/print.h"
+#include "ir/evaluate/evaluate.h"
+#include "ir/format/print.h"
+#include "ir/partition/pipeline.h"
 #include "ir/verify.h"
 
 #include <stdio.h>

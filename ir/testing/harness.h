@@ -2,8 +2,8 @@
 #ifndef TCC_IR_TESTING_HARNESS_H
 #define TCC_IR_TESTING_HARNESS_H
 
+#include "ir/format/read.h"
 #include "ir/passes.h"
-#include "ir/read.h"
 
 typedef struct {
     const char *target; /* h100 if NULL */

@@ -1,5 +1,5 @@
 /* Bounds and races between streams; memory.h has the idea. */
-#include "runtime/host/kernel.h"
+#include "runtime/host/kernel/kernel.h"
 
 static bool touches(twin_range range, uintptr_t begin, uintptr_t end) {
     if (end <= range.begin || begin >= twin_range_end(range)) return false;

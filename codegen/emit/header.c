@@ -1,0 +1,163 @@
+/* The generated header, and the signature that describes it at run time. */
+#include "codegen/emit/emit.h"
+#include "lib/escape.h"
+
+static int port_count(const Graph *graph) { return graph->inputs.count + graph->outputs.count; }
+
+static const Port *port_at(const Graph *graph, int i) {
+    return i < graph->inputs.count ? &graph->inputs.items[i] : &graph->outputs.items[i - graph->inputs.count];
+}
+
+const char *dtype_constant(Dtype dtype) {
+    return (const char *[]){"TCC_F32",    "TCC_BF16", "TCC_F16", "TCC_F8E4M3",
+                            "TCC_F8E5M2", "TCC_I32",  "TCC_I64", "TCC_BOOL"}[dtype];
+}
+
+const char *axes_initializer(Arena *arena, const AxisList *axes) {
+    if (!axes->count) return "{}";
+    Text text = {.arena = arena};
+    text_printf(&text, "{%d, {", axes->count);
+    for (int i = 0; i < axes->count; i++) text_printf(&text, "%s%d", i ? ", " : "", axes->axes[i]);
+    text_add(&text, "}}");
+    return text_string(&text);
+}
+
+static void add_list(Text *out, const int64_t *values, int count) {
+    text_add(out, "{");
+    for (int i = 0; i < count; i++) text_printf(out, "%s%lld", i ? ", " : "", (long long)values[i]);
+    text_add(out, "}, ");
+}
+
+/* For each argument, a '1' for each stage that uses it. An aliased output shares its input's. */
+static char **stages_of_arguments(const Plan *plan) {
+    const Graph *graph = plan->graph;
+    char **stages = arena_array(plan->arena, char *, port_count(graph));
+    for (int i = 0; i < port_count(graph); i++)
+        stages[i] = memset(arena_array(plan->arena, char, plan->stage_count + 1), '0', (size_t)plan->stage_count);
+    for (int s = 0; s < plan->stage_count; s++)
+        FOR_EACH (placement, plan->stages[s].buffers)
+            if (plan_buffer(plan, placement->buffer)->space == SPACE_ARGUMENT)
+                stages[plan_buffer(plan, placement->buffer)->argument][s] = '1';
+    for (int i = 0; i < graph->outputs.count; i++) {
+        int alias = graph->outputs.items[i].alias;
+        if (alias < 0) continue;
+        if (!strchr(stages[alias], '1')) stages[alias][0] = '1';
+        stages[graph->inputs.count + i] = stages[alias];
+    }
+    return stages;
+}
+
+static void add_tensors(Text *out, const Plan *plan) {
+    const Graph *graph = plan->graph;
+    char **stages = graph->pipeline.enabled ? stages_of_arguments(plan) : NULL;
+    for (int i = 0; i < port_count(graph); i++) {
+        const Port *port = port_at(graph, i);
+        int alias = i < graph->inputs.count ? -1 : port->alias;
+        Shape local = port_local_shape(&graph->mesh, port);
+        int64_t strides[MAX_FILE_DIMS];
+        port_strides(&graph->mesh, alias < 0 ? port : &graph->inputs.items[alias], strides);
+        Layout layout = layout_from_strides(&local, strides);
+        text_printf(out, "    {%s, %s, %d, ", escape_c_string(out->arena, port->name), dtype_constant(port->dtype),
+                    local.rank);
+        add_list(out, port->shape.dims, local.rank);
+        add_list(out, local.dims, local.rank);
+        add_list(out, strides, local.rank);
+        text_printf(out, "%lld, {", (long long)(layout_span(&layout) * dtype_bytes(port->dtype)));
+        for (int d = 0; d < local.rank; d++)
+            text_printf(out, "%s%s", d ? ", " : "", axes_initializer(out->arena, &port->sharding.dims[d]));
+        text_printf(out, "}, %s, %d", axes_initializer(out->arena, &port->sharding.partial), alias);
+        if (stages) text_printf(out, ", \"%s\"", stages[i]);
+        text_add(out, "},\n");
+    }
+}
+
+static void add_interface_tables(Text *out, const Plan *plan) {
+    static const char *const balances[] = {"TCC_BALANCE_NONE", "TCC_BALANCE_HEAD_TAIL", "TCC_BALANCE_INPUT"};
+    const Mesh *mesh = &plan->graph->mesh;
+    if (mesh->count) text_add(out, "const tcc_axis axes[] = {\n");
+    for (const Axis *axis = mesh->axes; axis < mesh->axes + mesh->count; axis++)
+        text_printf(out, "    {%s, %d, %s, %d},\n", escape_c_string(out->arena, axis->name), axis->size,
+                    balances[axis->balance], axis->balance == BALANCE_INPUT ? axis->balance_input : 0);
+    if (mesh->count) text_add(out, "};\n\n");
+    text_add(out, "/* name, dtype, dims, shape, a rank's shape, strides and bytes, sharding, partial, alias */\n");
+    text_add(out, "const tcc_tensor tensors[] = {\n");
+    add_tensors(out, plan);
+    text_add(out, "};\n");
+}
+
+uint64_t interface_fingerprint(const Plan *plan) {
+    Arena scratch = {0};
+    Text text = {.arena = &scratch};
+    add_interface_tables(&text, plan);
+    text_printf(&text, "%d", plan->graph->inputs.count);
+    uint64_t hash = hash_bytes(text.data, text.length);
+    arena_free(&scratch);
+    return hash;
+}
+
+void emit_signature(Text *out, const Plan *plan) {
+    const Graph *graph = plan->graph;
+    add_interface_tables(out, plan);
+    text_printf(out, "\n} // namespace\n\nextern \"C\" const tcc_signature %s_signature = {\n", graph->name);
+    int64_t workspace_bytes = 0;
+    for (int s = 0; s < plan->stage_count; s++)
+        workspace_bytes = max64(workspace_bytes, plan->stages[s].bytes[SPACE_WORKSPACE]);
+    text_printf(out, "    sizeof(tcc_signature), \"%s\", %s_FINGERPRINT, %d, %d, %s, %d, %d, %d, tensors, %lld};\n",
+                graph->name, graph->name, mesh_ranks(&graph->mesh), graph->mesh.count,
+                graph->mesh.count ? "axes" : "nullptr", graph->pipeline.enabled ? graph->pipeline.axis : -1,
+                graph->inputs.count, graph->outputs.count, (long long)workspace_bytes);
+}
+
+static void add_field(Text *out, Map *names, const Graph *graph, int i) {
+    const Port *port = port_at(graph, i);
+    bool is_input = i < graph->inputs.count;
+    Shape local = port_local_shape(&graph->mesh, port);
+    Arena *arena = names->arena;
+    const char *field = unique_identifier(names, port->name);
+    text_printf(out, "    %svoid *%s; /* ", is_input ? "const " : "", field);
+    if (strcmp(field, port->name) != 0) text_printf(out, "%s: ", escape_comment(arena, port->name));
+    text_printf(out, "%s%s", dtype_name(port->dtype), shape_text(arena, &local));
+    if (!shape_equal(&local, &port->shape))
+        text_printf(out, " of %s, sharded %s", shape_text(arena, &port->shape),
+                    escape_comment(arena, port_sharding_text(arena, &graph->mesh, port)));
+    if (!is_input && port->alias >= 0)
+        text_printf(out, "; the same pointer as %s", escape_comment(arena, graph->inputs.items[port->alias].name));
+    text_add(out, " */\n");
+}
+
+void emit_declarations(Text *out, const Plan *plan) {
+    const Graph *graph = plan->graph;
+    const char *name = graph->name;
+    Map names = {.arena = out->arena};
+    text_printf(out, "#include <tcc_runtime.h>\n\n#define %s_FINGERPRINT 0x%016llxull\n\n", name,
+                (unsigned long long)interface_fingerprint(plan));
+    text_add(out, "#ifdef __cplusplus\nextern \"C\" {\n#endif\n\n");
+    text_add(out, "/* This rank's blocks, in device memory and 16-byte aligned: an array of pointers in the "
+                  "signature's order. */\n");
+    text_add(out, "typedef struct {\n");
+    for (int i = 0; i < port_count(graph); i++) add_field(out, &names, graph, i);
+    text_printf(out, "} %s_args;\n\ntypedef struct tcc_plan %s_plan;\n\n", name, name);
+    int ranks = mesh_ranks(&graph->mesh);
+    if (ranks > 1)
+        text_printf(
+            out,
+            "/* `world` has %d ranks, and all of them call create and destroy, each from a thread of its own. */\n",
+            ranks);
+    else
+        text_add(out, "/* For one device, so `world` may be NULL. */\n");
+    text_printf(out, "tcc_status %s_create(%s_plan **plan, ncclComm_t world, const tcc_options *options);\n", name,
+                name);
+    text_printf(out, "tcc_status %s_run(%s_plan *plan, const %s_args *args, cudaStream_t stream);\n", name, name, name);
+    text_printf(out, "tcc_status %s_wait(%s_plan *plan, cudaStream_t stream, int timeout_ms);\n", name, name);
+    text_printf(out, "void %s_destroy(%s_plan *plan);\nextern const tcc_signature %s_signature;\n\n", name, name, name);
+    text_add(out, "#ifdef __cplusplus\n}\n#endif\n");
+}
+
+void print_header(Text *out, const Plan *plan) {
+    const char *name = plan->graph->name;
+    text_printf(out,
+                "/* %s: generated by tcc. Do not edit. */\n#ifndef TCC_GENERATED_%s_H\n#define TCC_GENERATED_%s_H\n\n",
+                name, name, name);
+    emit_declarations(out, plan);
+    text_add(out, "\n#endif\n");
+}

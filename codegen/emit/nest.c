@@ -1,0 +1,214 @@
+/* The loops of a tiled nest:
+ *
+ *   for each tile of rows that the block takes      transposed loads, into shared memory
+ *     for each of the thread's rows in the tile
+ *       for each pass over the row                  then the row's totals, across its threads
+ *         for each of the thread's vectors          vector loads; the lanes; vector stores
+ *                                                   transposed stores, out of shared memory
+ *
+ * pass.c has the passes, and finish.c what follows the loops. */
+#include "codegen/emit/writer.h"
+
+static const char *first_in_row(Writer *w) { return w->live ? phrase(w, "%s && across == 0", w->live) : "across == 0"; }
+
+static void emit_row_results(Writer *w, const Loops *loops) {
+    const Tiling *t = w->tiling;
+    const char *first = first_in_row(w);
+    emit_stores(w, SPAN_ROW, false, t->column_groups > 1 ? phrase(w, "%s && first_column == 0", first) : first);
+    if (t->finish[SPAN_ROW] == FINISH_DIRECT) {
+        emit_stores(w, SPAN_ROW, true, first);
+    } else if (t->finish[SPAN_ROW]) {
+        open_block(w, "if (%s)", first);
+        emit_part(w, loops->scratch, SPAN_ROW, t->rows.size > 1 ? "row" : "0",
+                  phrase(w, "first_column / %lld", LL(tile_columns(t))));
+        close_block(w);
+    }
+    bool *addends = no_exprs(w), any = false;
+    FOR_EACH (reduction, w->body->reductions) {
+        if (reduction->domain == SPAN_ROW) mark_addend(reduction, addends);
+        any |= reduction->domain == SPAN_ROW;
+    }
+    if (!any) return;
+    define_needed(w, addends, LEVEL_ROW);
+    open_block(w, "if (%s)", first);
+    emit_addends(w, SPAN_ROW, 0);
+    close_block(w);
+}
+
+static void declare_totals(Writer *w, Span span) {
+    for (int i = 0; i < w->body->reductions.count; i++) {
+        if (w->body->reductions.items[i].span != span) continue;
+        const char *shape = span == SPAN_COLUMN ? phrase(w, "[%lld][%d]", LL(w->tiling->steps), w->tiling->width) : "";
+        line(w, "%s %s%s;", accumulator_type(w, w->body->reductions.items[i].node), w->totals[i], shape);
+    }
+}
+
+static void emit_row(Writer *w, Loops *loops) {
+    const Tiling *t = w->tiling;
+    declare_totals(w, SPAN_ROW);
+    declare_held_rows(w, loops);
+    for (int pass = 0; pass < w->body->passes; pass++) {
+        emit_pass(w, loops, pass);
+        for (int i = 0; i < w->body->reductions.count && t->row_threads > 1; i++) {
+            const Reduction *reduction = &w->body->reductions.items[i];
+            if (reduction->span == SPAN_ROW && reduction_pass(w->body, reduction) == pass)
+                line(w, "%s = tcc_reduce_row<%d, %d>(%s);", w->totals[i], t->row_threads, tiling_threads(t),
+                     w->totals[i]);
+        }
+    }
+    emit_row_results(w, loops);
+}
+
+/* How many neighbouring rows one access of a transposed tensor can take. */
+static int tile_depth(const Writer *w, const Index *offset, Dtype dtype) {
+    int depth = (int)min64(16 / dtype_bytes(dtype), w->tiling->tile_rows);
+    while (depth > 1 &&
+           (w->tiling->rows.size % depth || index_lanes(offset, VAR_ROW, depth, w->known) != LANES_CONSECUTIVE))
+        depth /= 2;
+    return depth;
+}
+
+static const char *declare_tile(Writer *w, int node, const Index *offset, int *at) {
+    const Node *tensor = plan_node(w->plan, node);
+    const char *name = new_name(w, phrase(w, "%s_tile", tensor->name));
+    line(w, "const tcc_tile<%s, %d, %d, %d, %d> %s = {tcc_shared() + %d};", storage_type(tensor->dtype),
+         w->tiling->tile_rows, tile_pitch(w->tiling), w->tiling->width, tile_depth(w, offset, tensor->dtype), name,
+         *at);
+    *at += tile_bytes(w->tiling, dtype_bytes(tensor->dtype));
+    return name;
+}
+
+/* Between a tile and memory, with neighbouring threads on neighbouring rows. */
+static void emit_transposition(Writer *w, const char *tile, int node, const Index *offset, bool stores) {
+    const Tiling *t = w->tiling;
+    int depth = tile_depth(w, offset, plan_node(w->plan, node)->dtype), groups = t->tile_rows / depth;
+    int64_t columns = min64(tile_columns(t), t->columns.size);
+    line(w, "#pragma unroll 4");
+    open_block(w, "for (unsigned i = threadIdx.x; i < %lld; i += %d)", LL(groups * columns), tiling_threads(t));
+    line(w, "const %s row = first_row + i %% %d * %d, column = %si / %d;", w->index_type, groups, depth,
+         t->column_groups > 1 ? "first_column + " : "", groups);
+    if (t->rows.size % t->tile_rows) line(w, "if (row >= %lld) continue;", LL(t->rows.size));
+    if (t->columns.size % columns) line(w, "if (column >= %lld) continue;", LL(t->columns.size));
+    const char *pointer = node_parameter(w, node, stores);
+    const char *address = phrase(w, "&%s[%s]", pointer, index_text(w, offset, "column"));
+    const char *in_tile = phrase(w, "i %% %d * %d, i / %d", groups, depth, groups);
+    if (stores)
+        line(w, "tcc_store(%s, %s.take_column(%s));", address, tile, in_tile);
+    else
+        line(w, "%s.put_column(%s, tcc_load<%d>(%s));", tile, in_tile, depth, address);
+    close_block(w);
+}
+
+static bool is_tiled_load(const Writer *w, int i) {
+    return w->body->exprs.items[i].transposed && w->body->needed_in[i];
+}
+
+static bool is_one_row(const Tiling *t) { return t->rows.size == 1 && t->tile_rows == 1; }
+
+static void emit_rows_of_tile(Writer *w, Loops *loops) {
+    const Tiling *t = w->tiling;
+    bool *scope = save_scope(w), repeats = t->tile_rows > t->rows_at_once;
+    const char *down = t->rows_at_once > 1 ? phrase(w, "threadIdx.x / %d", t->row_threads) : "0";
+    if (repeats) {
+        if (!t->whole_rows) line(w, "#pragma unroll");
+        open_block(w, "for (unsigned turn = 0; turn < %d; turn++)", t->tile_rows / t->rows_at_once);
+        down = phrase(w, "turn * %d + %s", t->rows_at_once, down);
+    }
+    if (t->tile_loop >= 0) {
+        line(w, "[[maybe_unused]] const unsigned row_in_tile = %s;", down);
+        down = "row_in_tile";
+    }
+    if (!is_one_row(t))
+        line(w, "[[maybe_unused]] const %s row = first_row%s;", w->index_type,
+             t->tile_rows > 1 || t->tile_loop >= 0 ? phrase(w, " + %s", down) : "");
+    if (t->rows.size % t->tile_rows) {
+        line(w, "const bool live = row < %lld;", LL(t->rows.size));
+        w->live = "live";
+    }
+    emit_row(w, loops);
+    w->live = NULL;
+    if (repeats) close_block(w);
+    restore_scope(w, scope);
+}
+
+static void emit_tiles(Writer *w, Loops *loops, const char *row_group) {
+    const Tiling *t = w->tiling;
+    const Body *body = w->body;
+    int at = t->tiles_at, loads = 0, stores = 0;
+    for (int i = 0; i < body->exprs.count; i++)
+        if (is_tiled_load(w, i) && ++loads)
+            loops->holders[i] = declare_tile(w, body->exprs.items[i].node, body->exprs.items[i].index, &at);
+    for (int i = 0; i < body->stores.count; i++)
+        if (body->stores.items[i].transposed && ++stores)
+            loops->tiles[i] = declare_tile(w, body->stores.items[i].node, body->stores.items[i].offset, &at);
+
+    bool repeats = t->row_groups * t->tile_rows < t->rows.size;
+    const char *first = t->row_groups > 1 ? multiple_of(w, row_group, t->tile_rows) : "0";
+    if (repeats)
+        open_block(w, "for (%s first_row = %s; first_row < %lld; first_row += %lld)", w->index_type, first,
+                   LL(t->rows.size), LL(t->row_groups * t->tile_rows));
+    else if (!is_one_row(t))
+        line(w, "const %s first_row = %s;", w->index_type, first);
+    for (int i = 0; i < body->exprs.count; i++)
+        if (is_tiled_load(w, i))
+            emit_transposition(w, loops->holders[i], body->exprs.items[i].node, body->exprs.items[i].index, false);
+    if (loads) line(w, "tcc_sync_block();");
+    emit_rows_of_tile(w, loops);
+    if (stores) line(w, "tcc_sync_block();");
+    for (int i = 0; i < body->stores.count; i++)
+        if (loops->tiles[i])
+            emit_transposition(w, loops->tiles[i], body->stores.items[i].node, body->stores.items[i].offset, true);
+    if ((loads || stores) && repeats) line(w, "tcc_sync_block();");
+    if (repeats) close_block(w);
+}
+
+/* Every block reads all the indices, and applies the rows whose target it owns. */
+static void emit_rows_in_order(Writer *w, Loops *loops, const char *row_group) {
+    const Tiling *t = w->tiling;
+    bool *scope = save_scope(w);
+    open_block(w, "for (%s row = 0; row < %lld; row++)", w->index_type, LL(t->rows.size));
+    if (t->row_groups > 1) {
+        bool *owner = no_exprs(w);
+        owner[w->body->owner] = true;
+        define_needed(w, owner, LEVEL_ROW);
+        line(w, "if ((unsigned)%s %% %lld != %s) continue;", expr_text(w, w->body->owner), LL(t->row_groups),
+             row_group);
+    }
+    emit_row(w, loops);
+    close_block(w);
+    restore_scope(w, scope);
+}
+
+/* What no row or column changes, and no total either. */
+static void define_invariants(Writer *w) {
+    bool *invariant = no_exprs(w);
+    for (int i = 0; i < w->body->exprs.count; i++)
+        invariant[i] = w->body->needed_in[i] && level_of(w, i) == LEVEL_KERNEL;
+    define_needed(w, invariant, LEVEL_KERNEL);
+}
+
+void emit_nest(Writer *w, const Nest *nest, const Scratch *scratch, const char *block) {
+    begin_nest(w, nest);
+    const Tiling *t = w->tiling;
+    Loops loops = {scratch, arena_array(w->arena, const char *, w->body->exprs.count), NULL};
+    loops.tiles = arena_array(w->arena, const char *, w->body->stores.count);
+    line(w, "[[maybe_unused]] const unsigned across = threadIdx.x%s;",
+         t->rows_at_once > 1 ? phrase(w, " %% %d", t->row_threads) : "");
+    const char *row_group = t->column_groups > 1 ? phrase(w, "(%s / %lld)", block, LL(t->column_groups)) : block;
+    if (t->column_groups > 1) {
+        const char *group = t->row_groups > 1 ? phrase(w, "(%s %% %lld)", block, LL(t->column_groups)) : block;
+        line(w, "const %s first_column = %s;", w->index_type, multiple_of(w, group, tile_columns(t)));
+    }
+    if (w->reads_peers) line(w, "tcc_peers_arrive(peers);");
+    define_invariants(w);
+    emit_stores(w, SPAN_SCALAR, false, phrase(w, "%s == 0 && threadIdx.x == 0", block));
+    declare_totals(w, SPAN_COLUMN);
+    declare_totals(w, SPAN_SCALAR);
+    if (t->in_order)
+        emit_rows_in_order(w, &loops, row_group);
+    else
+        emit_tiles(w, &loops, row_group);
+    emit_totals_across_rows(w, scratch, block);
+    if (w->reads_peers) line(w, "tcc_peers_leave(peers);");
+    if ((t->partial_bytes || t->key_bytes) && !t->second_launch) emit_second_stage(w, scratch, false);
+}

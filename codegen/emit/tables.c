@@ -1,0 +1,331 @@
+/* The tables that libtccrt walks (tcc_tables.h). Equal descriptions are written once, and steps name their buffers, so
+ * that a change to one node changes few lines. */
+#include "codegen/emit/emit.h"
+#include "codegen/matmul/cost.h"
+#include "codegen/tuning.h"
+#include "lib/escape.h"
+
+typedef struct {
+    Arena *arena;
+    const Plan *plan;
+    Text descriptions, rows;
+    Map described, description_names;
+    Vec(const char *) names; /* of the descriptions */
+    const char **buffer_names;
+    int stage;
+} Tables;
+
+/* Returns the name of a constant with this initialiser, which is added if it is new. */
+static const char *describe(Tables *t, const char *type, const char *hint, const char *initializer,
+                            const char *comment) {
+    int *index = map_slot_string(&t->described, arena_printf(t->arena, "%s %s", type, initializer));
+    if (*index != MAP_ABSENT) return t->names.items[*index];
+    *index = t->names.count;
+    const char *name = unique_identifier(&t->description_names, hint);
+    vec_push(t->arena, &t->names, name);
+    bool is_array = type[strlen(type) - 1] == ']';
+    if (comment) text_printf(&t->descriptions, "/* %s */\n", escape_comment(t->arena, comment));
+    text_printf(&t->descriptions, "const %.*s %s%s = %s;\n", (int)strlen(type) - 2 * is_array, type, name,
+                is_array ? "[]" : "", initializer);
+    return name;
+}
+
+static void add_loop(Text *text, const MatmulLoop *loop) {
+    int last = MM_OPERANDS;
+    while (last && !loop->strides[last - 1]) last--;
+    text_add(text, "{");
+    if (loop->count) text_printf(text, "%lld", LL(loop->count));
+    for (int operand = 0; operand < last; operand++) text_printf(text, ", %lld", LL(loop->strides[operand]));
+    text_add(text, "}");
+}
+
+static int tuned_for_matmul(const Plan *plan, const Matmul *mm, const char *what, int usual, const char *options) {
+    return tuned_number(plan->options.tuning, usual, options, "%s for %lld of %s %lld x %lld x %lld, %c%c", what,
+                        LL(mm->batch), dtype_name(plan_node(plan, mm->holders[MM_A])->dtype), LL(mm->m), LL(mm->n),
+                        LL(mm->k), mm->matrices[MM_A].column == 1 ? 'N' : 'T',
+                        mm->matrices[MM_B].column == 1 ? 'N' : 'T');
+}
+
+static const char *describe_matmul_kernel(Tables *t, const Matmul *mm) {
+    Gemm slot = matmul_gemm(t->plan->graph, mm);
+    int64_t shared = t->plan->target->shared_bytes_per_block;
+    int tile = tuned_for_matmul(t->plan, mm, "tile", own_matmul_tile(t->plan->target, &slot, (int)mm->slots.count),
+                                shared >= 96 << 10   ? "32 64 128"
+                                : shared >= 48 << 10 ? "32 64"
+                                                     : "32");
+    const char *initializer = arena_printf(
+        t->arena, "TCC_MATMUL_KERNEL(%s, %s, %s, %d)", slot.dtype == DT_BF16 ? "tcc_bf16" : "tcc_f16",
+        mm->matrices[MM_A].column == 1 ? "true" : "false", mm->matrices[MM_B].column == 1 ? "false" : "true", tile);
+    return describe(t, "tcc_matmul_kernel", "own_matmul", initializer, NULL);
+}
+
+static const char *describe_matmul(Tables *t, const Matmul *mm, Strategy strategy) {
+    const Plan *plan = t->plan;
+    Text text = {.arena = t->arena};
+    text_add(&text, "{");
+    for (int operand = MM_A; operand <= MM_D; operand++)
+        text_printf(&text, "%s, ", dtype_constant(plan_node(plan, mm->holders[operand])->dtype));
+    text_printf(&text, "%lld, %lld, %lld, %lld,\n   ", LL(mm->m), LL(mm->n), LL(mm->k), LL(mm->batch));
+    for (const Matrix *matrix = mm->matrices; matrix <= mm->matrices + MM_C; matrix++) {
+        if (matrix->row)
+            text_printf(&text, " {%lld, %lld, %lld, %lld},", LL(matrix->offset), LL(matrix->row), LL(matrix->column),
+                        LL(matrix->batch));
+        else
+            text_add(&text, " {},");
+    }
+    const char *scaling = mm->holders[MM_SCALE_A] == NO_NODE ? "TCC_NO_SCALES"
+                          : mm->row_scales                   ? "TCC_ROW_SCALES"
+                                                             : "TCC_TENSOR_SCALES";
+    text_printf(&text, "\n    %s, %s, ", mm->gelu ? "TCC_GELU_TANH" : "TCC_NO_ACTIVATION", scaling);
+    if (mm->extent.total)
+        text_printf(&text, "{%lld, %lld, %s}, ", LL(mm->extent.total), LL(mm->extent.block),
+                    axes_initializer(t->arena, &mm->extent.axes));
+    else
+        text_add(&text, "{}, ");
+    add_loop(&text, &mm->slots);
+    text_add(&text, ", ");
+    add_loop(&text, &mm->pieces);
+    text_add(&text, ", {");
+    for (int i = 0; i < mm->loop_count; i++) {
+        text_add(&text, i ? ", " : "");
+        add_loop(&text, &mm->loops[i]);
+    }
+    int algorithm = strategy == STRATEGY_KERNEL ? 0 : tuned_for_matmul(plan, mm, "cuBLASLt algorithm", 0, "0 1 2 3");
+    if (strategy == STRATEGY_KERNEL)
+        text_printf(&text, "}, 0, &%s}", describe_matmul_kernel(t, mm));
+    else if (algorithm)
+        text_printf(&text, "}, %d, nullptr, %d, %lld}", mm->accumulates, algorithm,
+                    LL(plan->options.tuning->cublas_version));
+    else
+        text_add(&text, mm->accumulates ? "}, 1}" : "}}");
+    const char *comment =
+        arena_printf(t->arena, "[%lld, %lld] x [%lld, %lld]%s%s", LL(mm->m), LL(mm->k), LL(mm->k), LL(mm->n),
+                     mm->batch > 1 ? arena_printf(t->arena, " in a batch of %lld", LL(mm->batch)) : "",
+                     mm->slots.count ? arena_printf(t->arena, " for each of %lld slots", LL(mm->slots.count)) : "");
+    return describe(t, "tcc_matmul", arena_printf(t->arena, "matmul_%s", plan_node(plan, mm->node)->name),
+                    text_string(&text), comment);
+}
+
+static const char *describe_group(Tables *t, const Node *node) {
+    const Graph *graph = t->plan->graph;
+    Group group = node->attrs->group;
+    if (node->op == OP_SEND) group = (Group){{1, {(int8_t)graph->pipeline.axis}}, t->plan->stage_count, NULL};
+    const char *ranks = "nullptr";
+    Text text = {.arena = t->arena}, hint = {.arena = t->arena};
+    if (group.ranks) {
+        for (int i = 0; i < mesh_ranks(&graph->mesh); i++) text_printf(&text, "%s%d", i ? ", " : "{", group.ranks[i]);
+        ranks = describe(t, "int[]", "group_ranks", arena_printf(t->arena, "%s}", text_string(&text)), NULL);
+        group.axes.count = 0;
+    }
+    text_add(&hint, "group");
+    for (int i = 0; i < group.axes.count; i++) text_printf(&hint, "_%s", graph->mesh.axes[group.axes.axes[i]].name);
+    const char *initializer =
+        arena_printf(t->arena, "{%s, %d, %s}", axes_initializer(t->arena, &group.axes), group.size, ranks);
+    return describe(t, "tcc_group", text_string(&hint), initializer, NULL);
+}
+
+static const char *describe_transfers(Tables *t, const Node *node) {
+    int64_t row = shape_elements(&node->shape) / node->shape.dims[0];
+    Text text = {.arena = t->arena};
+    text_add(&text, "{");
+    for (const Transfer *x = node->attrs->transfers; x < node->attrs->transfers + node->attrs->transfer_count; x++)
+        text_printf(&text, "\n    {%d, %d, %lld, %lld, %lld},", x->from, x->to, LL(x->from_row * row),
+                    LL(x->to_row * row), LL(x->rows * row));
+    text_add(&text, "\n}");
+    return describe(t, "tcc_transfer[]", arena_printf(t->arena, "transfers_%s", node->name), text_string(&text), NULL);
+}
+
+static const char *describe_collective(Tables *t, const Step *step, const Collective *collective) {
+    static const char *const kinds[OP_COUNT] = {
+        [OP_ALL_GATHER] = "TCC_ALL_GATHER", [OP_REDUCE_SCATTER] = "TCC_REDUCE_SCATTER",
+        [OP_ALL_TO_ALL] = "TCC_ALL_TO_ALL", [OP_ALL_REDUCE] = "TCC_ALL_REDUCE",
+        [OP_REDUCE] = "TCC_REDUCE",         [OP_BROADCAST] = "TCC_BROADCAST",
+        [OP_EXCHANGE] = "TCC_EXCHANGE",     [OP_SEND] = "TCC_RECEIVE"};
+    static const char *const reductions[] = {"TCC_SUM", "TCC_MAX", "TCC_MIN"};
+    static const char *const strategies[] = {"TCC_STRATEGY_NONE", "TCC_STRATEGY_RING", "TCC_STRATEGY_PEER",
+                                             "TCC_STRATEGY_KERNEL"};
+    const Node *node = plan_node(t->plan, collective->node), *source = graph_arg(t->plan->graph, node, 0);
+    bool sends = step_sends_from(t->plan, step, t->stage),
+         in_slots = node->op == OP_ALL_GATHER || node->op == OP_ALL_TO_ALL;
+    int root = node->op != OP_SEND ? node->attrs->root : sends ? node->stage : source->stage;
+    const char *group = describe_group(t, node);
+    const char *transfers = node->attrs->transfer_count ? describe_transfers(t, node) : NULL;
+    Text text = {.arena = t->arena};
+    text_printf(&text, "{\n    %s, &%s, %s, %lld, %s, %d, %s, %d", sends ? "TCC_SEND" : kinds[node->op], group,
+                dtype_constant(node->dtype), LL(shape_elements(&node->shape) / (in_slots ? node->shape.dims[0] : 1)),
+                reductions[node->attrs->reduce], root, strategies[step->strategy], collective->keeps_own_slot);
+    if (transfers) text_printf(&text, ", %d, %s", node->attrs->transfer_count, transfers);
+    text_add(&text, "}");
+    const char *kind = node->op == OP_SEND && !sends ? "receive" : collective_name(t->plan, collective->node);
+    return describe(t, "tcc_collective", arena_printf(t->arena, "%s_%s", kind, node->name), text_string(&text), NULL);
+}
+
+static void add_row(Tables *t, const char *name, const char *kind, bool joined, const char *what, const int *buffers,
+                    int count) {
+    while (count && !buffers[count - 1]) count--;
+    text_printf(&t->rows, "    {%s, %s%s, &%s, {", escape_c_string(t->arena, name), kind, joined ? " | TCC_JOINED" : "",
+                what);
+    for (int i = 0; i < count; i++)
+        text_printf(&t->rows, "%s%s", i ? ", " : "", buffers[i] ? t->buffer_names[buffers[i]] : "0");
+    text_add(&t->rows, "}},\n");
+}
+
+static void add_matmuls(Tables *t, const Step *step, bool joined) {
+    FOR_EACH (matmul, step->matmuls) {
+        int buffers[MM_OPERANDS];
+        for (int i = 0; i < MM_OPERANDS; i++)
+            buffers[i] = (*matmul)->holders[i] == NO_NODE ? 0 : t->plan->values[(*matmul)->holders[i]].buffer;
+        const char *what = arena_printf(t->arena, "shapes::%s", describe_matmul(t, *matmul, step->strategy));
+        add_row(t, plan_node(t->plan, (*matmul)->node)->name, "TCC_STEP_MATMUL", joined, what, buffers, MM_OPERANDS);
+        joined = true;
+    }
+}
+
+static void add_collectives(Tables *t, const Step *step, bool joined) {
+    FOR_EACH (collective, step->collectives) {
+        const Node *node = plan_node(t->plan, collective->node);
+        int buffers[] = {t->plan->values[collective->source].buffer, t->plan->values[collective->node].buffer};
+        if (node->op == OP_SEND) buffers[step_sends_from(t->plan, step, t->stage)] = NO_BUFFER;
+        const char *what = arena_printf(t->arena, "shapes::%s", describe_collective(t, step, collective));
+        add_row(t, node->name, "TCC_STEP_COLLECTIVE", joined, what, buffers, 2);
+        joined = true;
+    }
+}
+
+static const char *summary(Tables *t, const Step *step) {
+    const Node *node = plan_node(t->plan, step->collectives.items[0].node);
+    const char *name = collective_name(t->plan, step->collectives.items[0].node),
+               *group = group_text(t->arena, t->plan, node);
+    if (step->kind == STEP_COLLECTIVE) return arena_printf(t->arena, "%s %s", name, group);
+    return arena_printf(t->arena, "%s %s, hidden by %s", name, group, strategy_name(step->strategy));
+}
+
+static void add_step(Tables *t, const Step *step) {
+    if (step_communicates(step)) text_printf(&t->rows, "    /* %s */\n", escape_comment(t->arena, summary(t, step)));
+    bool scatters = step->kind == STEP_COLLECTIVE_MATMUL && step->site->scatters;
+    if (!scatters) add_collectives(t, step, false);
+    add_matmuls(t, step, !scatters && step->collectives.count);
+    if (scatters) add_collectives(t, step, true);
+    FOR_EACH (launch, step->launches) {
+        const char *what = arena_printf(t->arena, "kernels::%s_launch", t->plan->kernels.items[launch->kernel].name);
+        add_row(t, plan_node(t->plan, step->node)->name, "TCC_STEP_KERNEL", false, what, launch->buffers,
+                launch->buffer_count);
+    }
+}
+
+static const char *describe_constant(Tables *t, const Buffer *buffer) {
+    const Node *node = plan_node(t->plan, buffer->node);
+    int bytes = dtype_bytes(node->dtype);
+    Text text = {.arena = t->arena};
+    text_add(&text, "{");
+    for (int64_t i = 0; i < shape_elements(&node->shape); i++) {
+        unsigned long long bits = 0;
+        scalar_store(node->dtype, node->attrs->values[i], &bits);
+        text_printf(&text, "%s0x%llx,", i % (bytes > 2 ? 8 : 12) ? " " : "\n    ", bits);
+    }
+    text_add(&text, "\n}");
+    return describe(t, arena_printf(t->arena, "uint%d_t[]", 8 * bytes),
+                    arena_printf(t->arena, "constant_%s", node->name), text_string(&text), NULL);
+}
+
+static void add_buffers(Tables *t, Text *out, const Stage *stage) {
+    static const char *const spaces[] = {
+        "", "TCC_ARGUMENT", "TCC_WORKSPACE", "TCC_SYMMETRIC", "TCC_COUNTERS", "TCC_CONSTANT"};
+    Map taken = {.arena = t->arena};
+    Text rows = {.arena = t->arena};
+    text_add(out, "enum {\n    no_buffer,\n");
+    FOR_EACH (placement, stage->buffers) {
+        const Buffer *buffer = plan_buffer(t->plan, placement->buffer);
+        const char *name = t->buffer_names[placement->buffer] =
+            unique_identifier(&taken, arena_printf(t->arena, "b_%s", buffer->name));
+        text_printf(out, "    %s,\n", name);
+        text_printf(&rows, "    {%s, %s, %lld, %lld", escape_c_string(t->arena, buffer->name), spaces[buffer->space],
+                    LL(placement->offset), LL(buffer->bytes));
+        if (buffer->space == SPACE_ARGUMENT) text_printf(&rows, ", %d", buffer->argument);
+        if (buffer->microbatch_stride)
+            text_printf(&rows, ", %d, %lld", t->plan->graph->pipeline.microbatches, LL(buffer->microbatch_stride));
+        if (buffer->space == SPACE_CONSTANT) text_printf(&rows, ", 0, 0, 0, shapes::%s", describe_constant(t, buffer));
+        if (placement->copies)
+            text_printf(&rows, ", 0, %d, %lld", placement->copies, LL(placement_stride(t->plan, placement)));
+        text_add(&rows, "},\n");
+    }
+    text_printf(out,
+                "};\n\n/* name, space, offset, bytes, argument */\nconst tcc_buffer buffers[] = {\n    {},\n%s};\n\n",
+                text_string(&rows));
+}
+
+static int step_rows(const Step *step) { return step->collectives.count + step->matmuls.count + step->launches.count; }
+
+static void add_turns(Tables *t, Text *out, const Stage *stage) {
+    int *first_rows = arena_array(t->arena, int, stage->steps.count + 1);
+    for (int i = 0; i < stage->steps.count; i++) first_rows[i + 1] = first_rows[i] + step_rows(stage->steps.items[i]);
+    text_add(out, "\n/* first row, rows, microbatch */\nconst tcc_turn turns[] = {\n");
+    FOR_EACH (turn, stage->turns)
+        text_printf(out, "    {%d, %d, %d},\n", first_rows[turn->first],
+                    first_rows[turn->first + turn->count] - first_rows[turn->first], turn->microbatch);
+    text_add(out, "};\n");
+}
+
+static void add_stage(Tables *t, Text *out, Text *list) {
+    const Stage *stage = &t->plan->stages[t->stage];
+    const char *scope = arena_printf(t->arena, "stage%d", t->stage);
+    text_printf(out, "namespace %s {\n\n", scope);
+    add_buffers(t, out, stage);
+    t->rows = (Text){.arena = t->arena};
+    int rows = 0;
+    FOR_EACH (step, stage->steps) {
+        add_step(t, *step);
+        rows += step_rows(*step);
+    }
+    if (rows) text_printf(out, "const tcc_step steps[] = {\n%s};\n", text_string(&t->rows));
+    if (stage->turns.count) add_turns(t, out, stage);
+    text_printf(out, "\n} // namespace %s\n\n", scope);
+    text_printf(list, "    {%d, %s::buffers, %d, %s, %lld, %lld, %lld", stage->buffers.count + 1, scope, rows,
+                rows ? arena_printf(t->arena, "%s::steps", scope) : "nullptr", LL(stage->bytes[SPACE_WORKSPACE]),
+                LL(stage->bytes[SPACE_SYMMETRIC]), LL(stage->bytes[SPACE_COUNTERS]));
+    if (stage->turns.count) text_printf(list, ", %d, %s::turns", stage->turns.count, scope);
+    text_add(list, "},\n");
+}
+
+static void add_kernel(Tables *t, Text *out, const Kernel *kernel) {
+    const Launch *launch = &kernel->launch;
+    text_printf(out, "%sconst tcc_kernel %s_launch = {\n    TCC_KERNEL(%s), %lld, %d, %d, %d, %d, %d", kernel->text,
+                kernel->name, kernel->name, LL(launch->blocks), launch->threads, launch->shared_bytes,
+                launch->read_count, launch->buffer_count - launch->read_count, launch->takes_place);
+    if (launch->peer_sum) {
+        const Node *sum = plan_node(t->plan, launch->peer_sum);
+        int buffer = t->plan->values[t->plan->values[sum->args[0]].held_by].buffer, position = 0;
+        while (launch->buffers[position] != buffer) position++;
+        text_printf(out, ", &shapes::%s, %d", describe_group(t, sum), position);
+    } else {
+        text_add(out, ", nullptr, 0");
+    }
+    text_printf(out, ", 0x%08x};\n\n", (unsigned)hash_bytes(kernel->text, strlen(kernel->text)));
+}
+
+uint64_t emit_stages(Text *out, const Plan *plan) {
+    Arena arena = {0};
+    Tables t = {
+        &arena, plan, {.arena = &arena}, .described = {.arena = &arena}, .description_names = {.arena = &arena}};
+    t.buffer_names = arena_array(&arena, const char *, plan->buffers.count);
+    Text stages = {.arena = &arena}, list = {.arena = &arena};
+    for (t.stage = 0; t.stage < plan->stage_count; t.stage++) add_stage(&t, &stages, &list);
+    Text kernels = {.arena = &arena};
+    FOR_EACH (kernel, plan->kernels) add_kernel(&t, &kernels, kernel);
+    if (t.descriptions.length)
+        text_printf(out, "namespace shapes {\n\n%s\n} // namespace shapes\n\n", text_string(&t.descriptions));
+    if (kernels.length) text_printf(out, "namespace kernels {\n\n%s} // namespace kernels\n\n", text_string(&kernels));
+    text_append(out, stages.data, stages.length);
+    text_add(out, "/* buffers, steps, and the bytes of workspace, of symmetric memory and of counters */\n");
+    text_printf(out, "const tcc_stage stages[] = {\n%s};\n\n", text_string(&list));
+    /* Without the kernels' names, which their own fingerprints cover. */
+    Text tables = t.descriptions;
+    for (const char *at = text_string(&stages), *name; *at; at = name + strcspn(name, ",")) {
+        name = strstr(at, "&kernels::");
+        if (!name) name = at + strlen(at);
+        text_append(&tables, at, (size_t)(name - at));
+    }
+    uint64_t fingerprint = hash_bytes(tables.data, tables.length) ^ interface_fingerprint(plan);
+    arena_free(&arena);
+    return fingerprint;
+}

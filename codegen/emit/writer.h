@@ -1,0 +1,99 @@
+/* Writes the text of one kernel. Names stay placeholders until the text is known to be new, so that layers which
+ * differ only in their names share a kernel. */
+#ifndef TCC_CODEGEN_WRITER_H
+#define TCC_CODEGEN_WRITER_H
+
+#include "codegen/fuse/body.h"
+
+typedef struct {
+    int buffer;
+    const char *type, *name;
+    bool written;
+} Parameter;
+
+typedef struct {
+    Plan *plan;
+    Arena *arena;
+    Text text;
+    int depth;
+    Vec(const char *) hints; /* for each placeholder */
+    Vec(Parameter) parameters;
+    bool takes_place, reads_peers;
+
+    /* The nest being written. */
+    const Tiling *tiling;
+    const Body *body;
+    const char *index_type;
+    const char **names;  /* for each expression, once it has a variable */
+    const char **totals; /* for each reduction */
+    bool *known;         /* for each expression: it is in scope */
+    const char *live;    /* the condition under which the row exists, or NULL */
+    bool by_lane;        /* what varies between lanes is loaded as vectors, into arrays */
+    bool *in_array;      /* for each expression: it is such an array */
+} Writer;
+
+void line(Writer *w, const char *format, ...) __attribute__((format(printf, 2, 3)));
+void open_block(Writer *w, const char *format, ...) __attribute__((format(printf, 2, 3)));
+void close_block(Writer *w);
+const char *phrase(Writer *w, const char *format, ...) __attribute__((format(printf, 2, 3)));
+/* A placeholder for a new variable. */
+const char *new_name(Writer *w, const char *hint);
+const char *buffer_parameter(Writer *w, int buffer, const char *type, bool written);
+const char *node_parameter(Writer *w, int node, bool written);
+/* The text with a distinct identifier for each placeholder. */
+const char *resolve_names(Writer *w, const char *text);
+
+const char *storage_type(Dtype dtype);
+const char *compute_type(Dtype dtype);
+const char *scalar_literal(Arena *arena, Dtype dtype, Scalar value);
+
+/* expr.c. `column` is what stands for the column variable. */
+void begin_nest(Writer *w, const Nest *nest);
+void begin_body(Writer *w, const Body *body, int64_t largest_count); /* which the index type must hold too */
+const char *index_text(Writer *w, const Index *index, const char *column);
+const char *multiple_of(Writer *w, const char *count, int64_t factor); /* of a 32-bit count, in the index type */
+const char *expr_text(Writer *w, int expr);
+/* A pack of `width` elements, or with 0 one computed value. */
+const char *load_call(Writer *w, const Expr *load, int width, const char *column);
+const char *accumulator_type(Writer *w, int node);
+const char *addend_text(Writer *w, const char *accumulator, int value, int mask, int position);
+typedef enum { LEVEL_KERNEL, LEVEL_ROW, LEVEL_VECTOR, LEVEL_LANE } Level;
+Level level_of(const Writer *w, int expr);
+bool *no_exprs(Writer *w);
+/* Defines those of the marked expressions, and of what they need, that are at `level` or above and not yet known. */
+void define_needed(Writer *w, const bool *marked, Level level);
+bool *save_scope(Writer *w);
+void restore_scope(Writer *w, bool *saved);
+void put_element(Writer *w, const Store *store, const char *column);
+const char *repack_text(Writer *w, const Store *store, const char *array);
+
+/* Where a nest's scratch lies, in words, among that of the launch. */
+typedef struct {
+    int partials_buffer, counters_buffer;
+    int64_t partials_at, counters_at;
+} Scratch;
+
+/* The variables of one nest that outlive a pass. */
+typedef struct {
+    const Scratch *scratch;
+    const char **holders; /* for each expression: its tile, or its held row */
+    const char **tiles;   /* for each store */
+} Loops;
+
+/* pass.c */
+void emit_addends(Writer *w, Span domain, int pass);
+void emit_pass(Writer *w, const Loops *loops, int pass);
+void declare_held_rows(Writer *w, Loops *loops);
+
+/* nest.c and finish.c. `block` is the block's number within the nest. */
+void emit_nest(Writer *w, const Nest *nest, const Scratch *scratch, const char *block);
+void emit_part(Writer *w, const Scratch *scratch, Span span, const char *element, const char *part);
+void emit_totals_across_rows(Writer *w, const Scratch *scratch, const char *block);
+void emit_stores(Writer *w, Span span, bool after_totals, const char *condition);
+int64_t second_stage_blocks(const Tiling *tiling);
+void emit_second_stage(Writer *w, const Scratch *scratch, bool own_launch);
+
+/* emit_attention.c: the members of the problem's struct, but for its pointers. Returns the launch's geometry. */
+Launch emit_attention_problem(Writer *w, const Step *step);
+
+#endif

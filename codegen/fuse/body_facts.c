@@ -1,0 +1,149 @@
+/* Questions about a body that both the split and the emitter ask. */
+#include "codegen/fuse/body.h"
+
+static bool *body_lanes(Arena *arena, const Body *body, int width) {
+    bool *varies = arena_array(arena, bool, body->exprs.count);
+    for (int i = 0; i < body->exprs.count; i++) {
+        const Expr *expr = &body->exprs.items[i];
+        Lanes lanes = expr->index ? index_lanes(expr->index, VAR_COLUMN, width, varies) : LANES_UNIFORM;
+        /* An aligned run of indices never straddles zero. */
+        varies[i] = expr->kind == EXPR_INSIDE ? lanes == LANES_SCATTERED : lanes != LANES_UNIFORM;
+        for (int a = 0; a < EXPR_ARGS; a++) varies[i] |= expr->args[a] != NO_EXPR && varies[expr->args[a]];
+    }
+    return varies;
+}
+
+void mark_index(const Index *index, bool *needed) {
+    for (const Term *term = index->terms; term < index->terms + index->count; term++) {
+        if (term->atom->of) mark_index(term->atom->of, needed);
+        if (term->atom->kind == ATOM_VALUE) needed[term->atom->which] = true;
+    }
+}
+
+void mark_needed(const Body *body, bool *needed, const bool *known) {
+    for (int i = body->exprs.count - 1; i >= 0; i--) {
+        const Expr *expr = &body->exprs.items[i];
+        if (!needed[i] || (known && known[i])) continue;
+        if (expr->index) mark_index(expr->index, needed);
+        for (int a = 0; a < EXPR_ARGS; a++)
+            if (expr->args[a] != NO_EXPR) needed[expr->args[a]] = true;
+    }
+}
+
+int reduction_pass(const Body *body, const Reduction *reduction) {
+    int pass = body->exprs.items[reduction->value].pass;
+    return reduction->mask == NO_EXPR ? pass : (int)max64(pass, body->exprs.items[reduction->mask].pass);
+}
+
+static int last_pass(const Body *body) {
+    int last = 0;
+    FOR_EACH (reduction, body->reductions)
+        if (reduction->domain == SPAN_FULL) last = (int)max64(last, reduction_pass(body, reduction));
+    FOR_EACH (store, body->stores)
+        if (store->span == SPAN_FULL) last = (int)max64(last, body->exprs.items[store->value].pass);
+    return last;
+}
+
+int store_pass(const Plan *plan, const Body *body, const Store *store) {
+    return replaces_input(plan, plan->values[store->node].buffer) ? last_pass(body)
+                                                                  : body->exprs.items[store->value].pass;
+}
+
+static void mark(bool *needed, int expr) {
+    if (expr != NO_EXPR) needed[expr] = true;
+}
+
+int stored_value(const Plan *plan, const Body *body, const Store *store) {
+    const Expr *value = &body->exprs.items[store->value];
+    bool store_rounds = value->kind == EXPR_ROUND && value->dtype == plan_node(plan, store->node)->dtype;
+    return store_rounds ? value->args[0] : store->value;
+}
+
+void mark_store(const Plan *plan, const Body *body, const Store *store, bool *needed) {
+    mark(needed, stored_value(plan, body, store));
+    mark(needed, store->guard);
+    mark_index(store->offset, needed);
+}
+
+void mark_addend(const Reduction *reduction, bool *needed) {
+    mark(needed, reduction->value);
+    mark(needed, reduction->mask);
+    mark(needed, reduction->position);
+}
+
+bool *live_exprs(Arena *arena, const Body *body) {
+    bool *live = arena_array(arena, bool, body->exprs.count);
+    FOR_EACH (reduction, body->reductions) mark_addend(reduction, live);
+    FOR_EACH (store, body->stores) {
+        mark(live, store->value);
+        mark(live, store->guard);
+        mark_index(store->offset, live);
+    }
+    mark(live, body->owner);
+    mark_needed(body, live, NULL);
+    return live;
+}
+
+void mark_pass(const Plan *plan, const Body *body, int pass, bool *needed) {
+    FOR_EACH (reduction, body->reductions)
+        if (reduction->domain == SPAN_FULL && reduction_pass(body, reduction) == pass) mark_addend(reduction, needed);
+    FOR_EACH (store, body->stores)
+        if (store->span == SPAN_FULL && store_pass(plan, body, store) == pass) mark_store(plan, body, store, needed);
+}
+
+bool is_vector_access(const Body *body, const Index *offset, int guard, int width) {
+    return index_lanes(offset, VAR_COLUMN, width, body->varies) == LANES_CONSECUTIVE &&
+           (guard == NO_EXPR || !body->varies[guard]);
+}
+
+Dtype held_dtype(const Expr *expr) {
+    return !dtype_is_float(expr->dtype) || expr->kind == EXPR_LOAD || expr->kind == EXPR_ROUND ? expr->dtype : DT_F32;
+}
+
+/* Finds what each pass needs, given the computed values that are held, and holds the loads that several passes need.
+ * Returns the bytes held for each element. */
+static int find_needs(Arena *arena, const Plan *plan, Body *body, const Tiling *tiling, int width) {
+    int count = body->exprs.count, bytes = 0;
+    bool *needed = arena_array(arena, bool, count), *at_hand = arena_array(arena, bool, count);
+    memset(body->needed_in, 0, (size_t)count * sizeof *body->needed_in);
+    for (int pass = 0; pass < body->passes; pass++) {
+        memset(needed, 0, (size_t)count);
+        mark_pass(plan, body, pass, needed);
+        mark_needed(body, needed, at_hand);
+        for (int i = 0; i < count; i++) {
+            body->needed_in[i] |= (uint32_t)needed[i] << pass;
+            at_hand[i] |= needed[i] && body->held[i] && body->exprs.items[i].kind != EXPR_LOAD;
+        }
+    }
+    for (int i = 0; i < count && tiling; i++) {
+        const Expr *expr = &body->exprs.items[i];
+        /* What every row reads alike stays in the caches. */
+        bool is_this_rows = expr->variables >> VAR_ROW & 1 || tiling->rows.size == 1;
+        if (expr->kind == EXPR_LOAD)
+            body->held[i] =
+                !expr->transposed && is_this_rows && is_vector_access(body, expr->index, expr->args[0], width);
+        body->held[i] &= __builtin_popcount(body->needed_in[i]) > 1 && width * dtype_bytes(held_dtype(expr)) <= 16;
+        bytes += body->held[i] ? dtype_bytes(held_dtype(expr)) : 0;
+    }
+    return bytes;
+}
+
+void study_body(Arena *arena, const Plan *plan, Body *body, const Tiling *tiling, int width, bool holds) {
+    body->varies = body_lanes(arena, body, width);
+    body->needed_in = arena_array(arena, uint32_t, body->exprs.count);
+    body->held = arena_array(arena, bool, body->exprs.count);
+    body->passes = last_pass(body) + 1;
+    int bytes = find_needs(arena, plan, body, holds ? tiling : NULL, width);
+    /* A sum of several tensors is held in their place. */
+    for (int m = body->member_values.count - 1; m >= 0 && bytes; m--) {
+        int value = body->member_values.items[m];
+        const Expr *expr = &body->exprs.items[value];
+        bool can_hold = body->varies[value] && expr->kind != EXPR_LOAD && !dtype_is_fp8(expr->dtype) &&
+                        width * dtype_bytes(held_dtype(expr)) <= 16;
+        if (!can_hold || body->held[value] || __builtin_popcount(body->needed_in[value]) < 2) continue;
+        body->held[value] = true;
+        int with_it = find_needs(arena, plan, body, tiling, width);
+        if (with_it >= bytes) body->held[value] = false;
+        bytes = with_it >= bytes ? find_needs(arena, plan, body, tiling, width) : with_it;
+    }
+}

@@ -1,0 +1,118 @@
+/* A nest is some loops and the values that are computed in them. Fusion joins nests; a tiling maps one to threads. */
+#ifndef TCC_CODEGEN_NEST_H
+#define TCC_CODEGEN_NEST_H
+
+#include "codegen/fuse/index.h"
+#include "codegen/plan.h"
+
+typedef enum {
+    WALK_DOMAIN, /* a member: its row-major position among the elements that it computes or reduces */
+    WALK_WRITE,  /* where a member's result goes, if it is stored */
+    WALK_READ,
+} WalkKind;
+
+/* How the loops move through a tensor. */
+typedef struct {
+    WalkKind kind;
+    int node;
+    int member;     /* the node of the member that makes this access */
+    bool exact;     /* unconditional, and wholly described by offset and strides */
+    bool counts;    /* the first read of this node by this member */
+    bool in_memory; /* it goes to memory, and not only between members; of equal reads, the first alone */
+    bool leads;     /* in memory, and the first of its kind for this node */
+    uint32_t loops; /* those that it depends on */
+    int64_t offset, strides[MAX_LOOPS];
+} Walk;
+
+/* A tiling sees the loops as rows and columns, with neighbouring threads on neighbouring columns. Each member spans
+ * both, one or neither. */
+typedef enum { SPAN_ROW, SPAN_COLUMN, SPAN_SCALAR, SPAN_FULL } Span;
+enum { REDUCED_SPANS = SPAN_FULL };
+
+typedef enum {
+    FINISH_NONE,     /* nothing is reduced to this span */
+    FINISH_DIRECT,   /* one block sees all of a result */
+    FINISH_PARTIALS, /* each block stores its part, and they are combined in a fixed order */
+    FINISH_ATOMICS,  /* maxima and minima, as integer keys */
+} Finish;
+
+typedef struct {
+    LoopGroup rows, columns;
+    int tile_loop;   /* the loop along which transposed accesses run, or -1 */
+    bool whole_rows; /* a block takes all columns of its rows */
+    bool in_order;   /* an update whose rows may collide: each block takes, in order, the rows whose target it owns */
+
+    int width;                         /* columns that a thread takes at once */
+    int row_threads;                   /* threads on one row */
+    int rows_at_once;                  /* a block has row_threads * rows_at_once threads */
+    int tile_rows;                     /* a multiple of rows_at_once */
+    int64_t steps;                     /* vectors that a thread takes from one row */
+    int64_t row_groups, column_groups; /* the grid */
+
+    /* Where a row waits between passes over it. The steps that are in neither place are read again. */
+    int register_steps, shared_steps;
+
+    Finish finish[REDUCED_SPANS];
+    int words[REDUCED_SPANS]; /* 32-bit words in the accumulators of each span */
+    bool second_launch;
+    int64_t partial_bytes, key_bytes;
+    int tiles_at, cache_at, shared_bytes; /* shared memory: scratch, then transposed tiles, then waiting rows */
+    int64_t traffic;                      /* bytes, if each tensor is touched once */
+} Tiling;
+
+struct Nest {
+    int loop_count;
+    int64_t sizes[MAX_LOOPS];
+    Vec(Walk) walks; /* members stand in an order in which each follows those that it reads */
+    int operations;
+    Tiling tiling;
+    struct Body *body; /* once it is split */
+};
+
+static inline uint32_t all_loops(const Nest *nest) { return (1u << nest->loop_count) - 1; }
+static inline int tiling_threads(const Tiling *t) { return t->row_threads * t->rows_at_once; }
+static inline int64_t tiling_blocks(const Tiling *t) { return t->row_groups * t->column_groups; }
+static inline int64_t tile_columns(const Tiling *t) { return t->steps * t->row_threads * t->width; }
+
+/* Decides which values are computed once and which wherever they are needed. */
+void choose_members(Plan *plan);
+bool is_whole_reduction(const Plan *plan, int node);
+/* The node that stands for a member's second result, or NO_NODE. */
+int second_result(const Plan *plan, int node);
+
+Nest *nest_for(Plan *plan, int node);
+/* The loop keeps its inner part; a new last loop is the outer. */
+bool nest_cut(Nest *nest, int loop, int64_t inner);
+/* Both nests in one, with the two walks in step. NULL if they cannot be. */
+Nest *nest_join(Arena *arena, const Nest *a, int a_walk, const Nest *b, int b_walk);
+const Walk *nest_find(const Nest *nest, WalkKind kind, int node);
+bool walks_agree(const Nest *nest, const Walk *a, const Walk *b);
+int64_t walk_bytes(const Plan *plan, const Nest *nest, const Walk *walk);
+/* Sets `in_memory` and `leads`, once the readers of every node are counted. */
+void find_memory_walks(Plan *plan, Nest *nest);
+/* Counts what a launch of it needs pointers for, scratch aside. */
+int nest_buffers(const Nest *nest);
+/* False if a thread might overwrite an aliased input that another has yet to read: buffer `only`, or with 0 any. */
+bool nest_overwrites_safely(const Plan *plan, const Nest *nest, int only);
+
+/* NULL if nothing but their loops could keep two kernels out of one launch. */
+const char *why_not_together(const Plan *plan, const Step *a, const Step *b);
+
+/* What a tiling has to provide for. */
+typedef struct {
+    int width;                      /* 0: the widest that the dtypes allow */
+    int threads;                    /* 0: as suits the nest */
+    int cached_loads, cached_bytes; /* for each element: loads that more than one pass over a row needs */
+} TilingRequest;
+
+/* Returns NULL on success, or else why the members cannot share a kernel. A single member always can. */
+const char *tile_nest(const Plan *plan, const Nest *nest, TilingRequest request, Tiling *tiling);
+Span span_of(const Tiling *tiling, uint32_t loops);
+bool walk_is_transposed(const Nest *nest, const Tiling *tiling, const Walk *walk);
+int accumulator_words(const Plan *plan, int node);
+int64_t span_elements(const Tiling *tiling, Span span);
+int64_t span_parts(const Tiling *tiling, Span span); /* blocks that share one result */
+int tile_pitch(const Tiling *tiling);                /* elements in a row of a transposed tile */
+int tile_bytes(const Tiling *tiling, int element_bytes);
+
+#endif

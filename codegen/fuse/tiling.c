@@ -1,0 +1,270 @@
+/* Sorts a nest's loops into rows and columns, and checks that its members can share them.
+ *
+ * Columns run along memory. A member may use a row's total within that row, which then stays in one block. A total
+ * over columns or over everything is known only when all blocks are done, so only what has its shape may follow it. */
+#include "codegen/fuse/tiling.h"
+#include "codegen/tuning.h"
+
+enum { MAX_MEMBERS = 64, MAX_PASSES = 8, MAX_ROW_WORDS = 24, READ_WEIGHT = 4 };
+
+static uint32_t group_mask(const LoopGroup *group) {
+    uint32_t mask = 0;
+    for (int i = 0; i < group->count; i++) mask |= 1u << group->loops[i];
+    return mask;
+}
+
+Span span_of(const Tiling *tiling, uint32_t loops) {
+    uint32_t rows = group_mask(&tiling->rows), columns = group_mask(&tiling->columns);
+    return loops == (rows | columns) ? SPAN_FULL : loops == rows ? SPAN_ROW : loops ? SPAN_COLUMN : SPAN_SCALAR;
+}
+
+bool walk_is_transposed(const Nest *nest, const Tiling *tiling, const Walk *walk) {
+    return tiling->tile_loop >= 0 && walk->kind != WALK_DOMAIN && walk->exact && walk->loops == all_loops(nest) &&
+           walk->strides[tiling->tile_loop] == 1;
+}
+
+int accumulator_words(const Plan *plan, int index) {
+    const Node *node = plan_node(plan, index), *x = graph_arg(plan->graph, node, 0);
+    if (node->op == OP_WELFORD) return 3;
+    if (node->op == OP_MAX_SUM_EXP) return 2;
+    if (node->op == OP_ARGMAX) return x->dtype == DT_I64 || shape_elements(&x->shape) > INT32_MAX ? 4 : 2;
+    return x->dtype == DT_I64 ? 2 : 1;
+}
+
+/* The loops that a walk spans, for telling rows from columns; all of them if it has no say. */
+static uint32_t spanned(const Plan *plan, const Nest *nest, const Walk *walk) {
+    bool reduced = walk->kind == WALK_WRITE && is_whole_reduction(plan, walk->member);
+    return walk->kind == WALK_DOMAIN || reduced ? walk->loops : all_loops(nest);
+}
+
+typedef struct {
+    const Plan *plan;
+    const Nest *nest;
+    int64_t *bytes;           /* for each walk: what it moves in memory */
+    int64_t along[MAX_LOOPS]; /* for each loop: the bytes that are contiguous along it, reads counting more */
+    const Walk *heaviest;     /* gives the loops their order */
+    uint32_t side;            /* the loops that some member keeps or spans alone; 0 if none does */
+} Survey;
+
+static bool survey_nest(Survey *s) {
+    const Nest *nest = s->nest;
+    int64_t most = -1;
+    for (int w = 0; w < nest->walks.count; w++) {
+        const Walk *walk = &nest->walks.items[w];
+        uint32_t loops = spanned(s->plan, nest, walk), rest = all_loops(nest) & ~loops;
+        if (loops && rest && !s->side) s->side = loops;
+        if (loops && rest && loops != s->side && rest != s->side) return false;
+        s->bytes[w] = walk->in_memory ? walk_bytes(s->plan, nest, walk) : 0;
+        int64_t weight = s->bytes[w] * (walk->kind == WALK_READ ? READ_WEIGHT : 1);
+        for (int l = 0; l < nest->loop_count; l++) s->along[l] += walk->strides[l] == 1 ? weight : 0;
+        if (walk->loops == all_loops(nest) && weight > most) {
+            most = weight;
+            s->heaviest = walk;
+        }
+    }
+    return true;
+}
+
+/* The loop of `among` with the most contiguous bytes; failing that, the innermost. */
+static int leading_loop(const Survey *s, uint32_t among) {
+    int best = -1;
+    for (int l = 0; l < s->nest->loop_count; l++) {
+        if (!(among >> l & 1)) continue;
+        bool ties = best >= 0 && s->along[l] == s->along[best];
+        if (best < 0 || s->along[l] > s->along[best] || (ties && s->heaviest->strides[l] <= s->heaviest->strides[best]))
+            best = l;
+    }
+    return best;
+}
+
+static void fill_group(const Survey *s, LoopGroup *group, int variable, uint32_t loops, int innermost) {
+    *group = (LoopGroup){variable, .size = 1};
+    while (loops) {
+        int outer = -1;
+        for (int l = 0; l < s->nest->loop_count; l++)
+            if (loops >> l & 1 && l != innermost &&
+                (outer < 0 || s->heaviest->strides[l] > s->heaviest->strides[outer]))
+                outer = l;
+        if (outer < 0) outer = innermost;
+        loops &= ~(1u << outer);
+        group->loops[group->count] = outer;
+        group->size *= group->sizes[group->count++] = s->nest->sizes[outer];
+    }
+}
+
+/* The loop, other than `vector`, along which whole tensors are contiguous; -1 if there is none. */
+static int crossing_loop(const Survey *s, int vector) {
+    int best = -1;
+    int64_t most = 0;
+    for (int w = 0; w < s->nest->walks.count; w++) {
+        const Walk *walk = &s->nest->walks.items[w];
+        if (!walk->exact || walk->loops != all_loops(s->nest) || s->bytes[w] <= most) continue;
+        for (int l = 0; l < s->nest->loop_count; l++) {
+            if (l == vector || walk->strides[l] != 1 || walk->strides[vector] == 1) continue;
+            best = l;
+            most = s->bytes[w];
+        }
+    }
+    return best;
+}
+
+/* The loops along which an update's targets may collide. */
+static uint32_t colliding_loops(const Plan *plan, const Nest *nest) {
+    const Walk *domain = nest->walks.items;
+    const Node *node = plan_node(plan, domain->node);
+    const Shape *shape = &graph_arg(plan->graph, node, node->op == OP_INDEX_ADD ? 2 : 1)->shape;
+    int dims = node->op == OP_INDEX_ADD ? graph_arg(plan->graph, node, 1)->shape.rank : 1;
+    int64_t inner = 1, outer = 1;
+    for (int d = shape->rank - 1; d >= node->attrs->dim; d--) {
+        outer *= shape->dims[d];
+        if (d >= node->attrs->dim + dims) inner = outer;
+    }
+    uint32_t loops = 0;
+    for (int l = 0; l < nest->loop_count; l++)
+        loops |= (uint32_t)(domain->strides[l] >= inner && domain->strides[l] < outer) << l;
+    return loops;
+}
+
+static void orient(Survey *s, int vector, bool transposes, Tiling *t) {
+    const Nest *nest = s->nest;
+    uint32_t columns = all_loops(nest);
+    *t = (Tiling){.tile_loop = transposes && vector >= 0 ? crossing_loop(s, vector) : -1};
+    Op op = plan_node(s->plan, nest->walks.items->node)->op;
+    if (op == OP_INDEX_ADD || op == OP_SCATTER) {
+        t->in_order = true;
+        t->tile_loop = -1;
+        columns &= ~colliding_loops(s->plan, nest);
+        fill_group(s, &t->columns, VAR_COLUMN, columns, leading_loop(s, columns));
+        s->heaviest = nest->walks.items; /* the rows go in their logical order */
+        fill_group(s, &t->rows, VAR_ROW, all_loops(nest) & ~columns, -1);
+        return;
+    }
+    if (s->side) {
+        columns &= s->side >> vector & 1 ? s->side : ~s->side;
+        if (t->tile_loop >= 0 && columns >> t->tile_loop & 1) t->tile_loop = -1;
+    } else if (t->tile_loop >= 0) {
+        for (int l = 0; l < nest->loop_count; l++)
+            if (l != vector && s->heaviest->strides[l] >= s->heaviest->strides[t->tile_loop]) columns &= ~(1u << l);
+    }
+    fill_group(s, &t->rows, VAR_ROW, all_loops(nest) & ~columns, t->tile_loop);
+    fill_group(s, &t->columns, VAR_COLUMN, columns, vector);
+}
+
+typedef struct {
+    int node;
+    Span domain, span;
+    bool reduces, late; /* late: known only when all blocks are done */
+    int pass;
+} Member;
+
+static const char *check_read(const Survey *s, const Walk *read, Member *reader, const Member *members, Demand *d) {
+    const Walk *write = nest_find(s->nest, WALK_WRITE, read->node);
+    if (!write) return NULL;
+    if (!walks_agree(s->nest, read, write)) return "one reads other elements than the other has just computed";
+    const Member *source = members;
+    while (source->node != write->member) source++;
+    if (source->span == SPAN_SCALAR && !source->late) return NULL;
+    bool within_row = reader->domain == SPAN_FULL && source->span == SPAN_ROW;
+    if ((source->span != reader->domain && !within_row) || (source->late && reader->reduces))
+        return "one needs a total that is known only when all blocks of the other are done";
+    d->needs_whole_rows |= source->pass && (within_row || (reader->reduces && source->span == SPAN_ROW));
+    reader->late |= source->late;
+    reader->pass = (int)max64(reader->pass, source->pass + (reader->reduces && reader->span == SPAN_ROW));
+    return reader->pass > MAX_PASSES ? "a row would need too many passes" : NULL;
+}
+
+static Member member_of(const Survey *s, const Walk *domain, Tiling *t, Demand *d) {
+    Member member = {domain->node, span_of(t, domain->loops), .reduces = is_whole_reduction(s->plan, domain->node)};
+    member.span = member.reduces ? span_of(t, nest_find(s->nest, WALK_WRITE, domain->node)->loops) : member.domain;
+    if (!member.reduces) return member;
+    const Node *node = plan_node(s->plan, domain->node);
+    int words = accumulator_words(s->plan, domain->node);
+    member.late = member.span != SPAN_ROW;
+    member.pass = !member.late;
+    t->words[member.span] += words;
+    d->most_words = (int)max64(d->most_words, words);
+    d->only_extremes[member.span] &= words == 1 && (node->op == OP_MAX || node->op == OP_MIN);
+    d->needs_whole_rows |= member.domain == SPAN_ROW;
+    return member;
+}
+
+static const char *check_members(const Survey *s, Tiling *t, Demand *d) {
+    Member members[MAX_MEMBERS];
+    int count = 0;
+    FOR_EACH (walk, s->nest->walks) {
+        if (walk->kind == WALK_DOMAIN && count == MAX_MEMBERS) return "the kernel would be too long";
+        if (walk->kind == WALK_DOMAIN) members[count++] = member_of(s, walk, t, d);
+        const char *fault = walk->kind == WALK_READ ? check_read(s, walk, &members[count - 1], members, d) : NULL;
+        if (fault) return fault;
+    }
+    for (const Member *member = members; member < members + count; member++) {
+        if (s->plan->values[member->node].over_peers && member->domain != SPAN_FULL)
+            return "each thread would fetch the peers' values again";
+        bool across_rows = member->domain == SPAN_COLUMN || member->domain == SPAN_SCALAR;
+        bool early_column = member->domain == SPAN_COLUMN && !member->late;
+        if ((across_rows && member->reduces) || early_column) return "they loop over different dims";
+    }
+    int words = t->words[SPAN_ROW] + t->words[SPAN_COLUMN] + t->words[SPAN_SCALAR];
+    return words > MAX_ROW_WORDS ? "the accumulators would not fit in registers" : NULL;
+}
+
+/* Returns whether every whole tensor is walked along memory, directly or through a tile. */
+static bool measure_accesses(const Survey *s, Tiling *t, Demand *d) {
+    int vector = t->columns.count ? t->columns.loops[t->columns.count - 1] : -1;
+    bool coalesced = true;
+    for (int w = 0; w < s->nest->walks.count; w++) {
+        const Walk *walk = &s->nest->walks.items[w];
+        int bytes = dtype_bytes(plan_node(s->plan, walk->node)->dtype);
+        t->traffic += s->bytes[w];
+        if (!s->bytes[w] || vector < 0 || !(walk->loops >> vector & 1)) continue;
+        bool is_late = walk->kind == WALK_WRITE && span_of(t, walk->loops) != SPAN_FULL;
+        bool transposed = walk_is_transposed(s->nest, t, walk);
+        /* Even a row of scales is read by every thread, and would be read piecemeal if it did not fit one access. */
+        bool is_major = walk->loops == all_loops(s->nest) || walk->kind == WALK_WRITE || s->bytes[w] * 8 > t->traffic;
+        if (!is_late) d->widest_element = (int)max64(d->widest_element, is_major ? bytes : min64(bytes, 4));
+        if (transposed) {
+            d->transposed_bytes += bytes;
+            d->narrowest_transposed = (int)min64(d->transposed_count++ ? d->narrowest_transposed : bytes, bytes);
+        } else if (walk->exact && walk->loops == all_loops(s->nest) && walk->strides[vector] != 1) {
+            for (int l = 0; l < s->nest->loop_count; l++) coalesced &= walk->strides[l] != 1;
+        }
+    }
+    return coalesced;
+}
+
+static const char *try_orientation(Survey *s, int vector, bool transposes, TilingRequest request, bool must_coalesce,
+                                   Tiling *t) {
+    Demand demand = {request, .only_extremes = {true, true, true}, .widest_element = 1};
+    orient(s, vector, transposes, t);
+    const char *fault = check_members(s, t, &demand);
+    if (fault) return fault;
+    if (!measure_accesses(s, t, &demand) && must_coalesce) return "one would have to walk a tensor across its layout";
+    const Node *first = plan_node(s->plan, s->nest->walks.items->node);
+    demand.owners = first->op == OP_INDEX_ADD ? first->shape.dims[first->attrs->dim] : 1;
+    demand.usual_threads = tuned_number(s->plan->options.tuning, USUAL_THREADS, "128 256 512",
+                                        "threads in a block for %lld x %lld elements", (long long)t->rows.size,
+                                        (long long)t->columns.size);
+    return choose_geometry(s->plan->target, &demand, t);
+}
+
+const char *tile_nest(const Plan *plan, const Nest *nest, TilingRequest request, Tiling *tiling) {
+    int64_t bytes[nest->walks.count];
+    Survey s = {plan, nest, bytes, .heaviest = nest->walks.items};
+    if (!survey_nest(&s)) return "they reduce along different dims";
+    int members = 0;
+    int64_t traffic = 0;
+    for (int w = 0; w < nest->walks.count; w++) {
+        members += nest->walks.items[w].kind == WALK_DOMAIN;
+        traffic += bytes[w];
+    }
+    /* A launch costs more than any access pattern of a small tensor. */
+    bool small = traffic <= plan->target->shared_bytes_per_block / 8, fused = members > 1;
+    int vector = leading_loop(&s, all_loops(nest));
+    const char *fault = try_orientation(&s, vector, true, request, fused && !small, tiling);
+    if (!fault) return NULL;
+    if (s.side && fused) {
+        int other = leading_loop(&s, s.side >> vector & 1 ? all_loops(nest) & ~s.side : s.side);
+        if (!try_orientation(&s, other, true, request, !small, tiling)) return NULL;
+    }
+    return (small || !fused) && !try_orientation(&s, vector, false, request, false, tiling) ? NULL : fault;
+}

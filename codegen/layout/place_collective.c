@@ -1,0 +1,143 @@
+/* NCCL moves dense buffers. Within one member's slot any order will do, so long as both ends have the same. */
+#include "codegen/layout/place.h"
+
+static bool has_slots(const Node *node) {
+    return node->op == OP_ALL_GATHER || node->op == OP_REDUCE_SCATTER || node->op == OP_ALL_TO_ALL ||
+           node->op == OP_EXCHANGE;
+}
+
+static int64_t slot_count(const Node *collective, const Shape *shape) {
+    return has_slots(collective) ? shape->dims[0] : 1;
+}
+
+static int64_t slot_elements(const Node *collective) {
+    return shape_elements(&collective->shape) / slot_count(collective, &collective->shape);
+}
+
+static Layout slot_order(const Node *collective, const Shape *shape, const Layout *layout) {
+    Layout inner;
+    DimLayout dims;
+    int64_t slots = slot_count(collective, shape), elements = slot_elements(collective);
+    if (!layout_by_dim(layout, shape, &dims) || !layout_of_slot(layout, slots, elements, &inner))
+        return layout_row_major(elements);
+    return inner;
+}
+
+static Layout in_slots(const Node *collective, const Shape *shape, const Layout *inner) {
+    return layout_in_slots(inner, slot_count(collective, shape), slot_elements(collective));
+}
+
+static bool can_send(const Node *collective, const Shape *shape, const Layout *layout) {
+    Layout inner = slot_order(collective, shape, layout), dense = in_slots(collective, shape, &inner);
+    return layout_equal(layout, &dense);
+}
+
+void layout_for_collective(const Plan *plan, int collective, Layout *layout) {
+    const Node *node = plan_node(plan, collective);
+    const Value *result = &plan->values[collective];
+    const Shape *shape = &graph_arg(plan->graph, node, 0)->shape;
+    bool pinned = result->buffer && can_send(node, &node->shape, result->layout);
+    Layout inner = pinned ? slot_order(node, &node->shape, result->layout) : slot_order(node, shape, layout);
+    *layout = in_slots(node, shape, &inner);
+}
+
+static Operand place_source(Plan *plan, int collective) {
+    const Node *node = plan_node(plan, collective);
+    int use = node->args[0];
+    Layout wanted = *plan->values[use].layout;
+    layout_for_collective(plan, collective, &wanted);
+    Operand places[MAX_PLACES];
+    int count = find_places(plan, use, places);
+    for (int i = 0; i < count; i++)
+        if (layout_equal(&places[i].layout, &wanted)) return places[i];
+    /* One copy is needed either way, and a gather's source is the smaller end. */
+    for (int i = 0; i < count && node->op != OP_ALL_GATHER; i++)
+        if (can_send(node, &plan_node(plan, use)->shape, &places[i].layout)) return places[i];
+    return place_use(plan, use, &wanted, "NCCL needs it dense, with each member's part in one piece");
+}
+
+static Step *step_for(Plan *plan, int node, int source) {
+    Site *site = plan->values[node].site;
+    if (site && site->scatters && (!site->step || plan->values[source].step != site->step)) {
+        plan->values[node].note = "the matmul before it cannot write its slots directly";
+        site = NULL;
+    }
+    if (!site) return plan_add_step(plan, STEP_COLLECTIVE, node);
+    if (!site->step) site->step = plan_add_step(plan, STEP_COLLECTIVE, node);
+    if (site->scatters) site->step->kind = STEP_COLLECTIVE_MATMUL;
+    site->step->site = site;
+    return site->step;
+}
+
+static Buffer *buffer_of(const Plan *plan, int node) { return plan_buffer(plan, plan->values[node].buffer); }
+
+/* Peers can map the plan's own memory, but not the caller's. */
+static bool can_share(const Plan *plan, int node) {
+    Space space = plan->values[node].buffer ? buffer_of(plan, node)->space : SPACE_WORKSPACE;
+    return space == SPACE_WORKSPACE || space == SPACE_SYMMETRIC;
+}
+
+static void share(const Plan *plan, int node) { buffer_of(plan, node)->space = SPACE_SYMMETRIC; }
+
+static void place_peer_sum(Plan *plan, int index, const Operand *source) {
+    Value *value = &plan->values[index], *use = &plan->values[plan_node(plan, index)->args[0]];
+    use->held_by = source->node;
+    use->layout = keep_layout(plan, &source->layout);
+    value->over_peers = true;
+    value->made = MADE_IN_KERNEL;
+}
+
+static const char *obstacle_to_kernel(const Matmul *mm) {
+    if (mm->loop_count) return "the matmul takes several calls for each slot";
+    if (!mm->slots.strides[MM_D]) return "the slots add up";
+    int64_t moves = 0;
+    for (int operand = MM_A; operand <= MM_D; operand++) {
+        const Matrix *matrix = &mm->matrices[operand];
+        moves |= matrix->offset | max64(matrix->row, matrix->column) | matrix->batch | mm->slots.strides[operand];
+    }
+    return moves % 8 || mm->m == 1 || mm->n == 1 || mm->k == 1 ? "an operand's rows are not aligned to 16 bytes" : NULL;
+}
+
+static void hand_on(Plan *plan, Step *step, Strategy to, const char *fault) {
+    step->site->why =
+        arena_printf(plan->arena, "handed on, as %s cannot serve: %s", strategy_name(step->strategy), fault);
+    step->strategy = to;
+}
+
+void share_destinations(Plan *plan, Step *step) {
+    step->strategy = step->kind == STEP_COLLECTIVE_MATMUL ? step->site->strategy : step->strategy;
+    if (step->kind != STEP_COLLECTIVE_MATMUL || step->strategy <= STRATEGY_RING) return;
+    FOR_EACH (collective, step->collectives) {
+        if (can_share(plan, collective->node)) continue;
+        hand_on(plan, step, STRATEGY_RING, "peers cannot write to an output");
+        return;
+    }
+    FOR_EACH (matmul, step->matmuls)
+        if (step->strategy == STRATEGY_KERNEL && obstacle_to_kernel(*matmul))
+            hand_on(plan, step, STRATEGY_PEER, obstacle_to_kernel(*matmul));
+    FOR_EACH (collective, step->collectives) share(plan, collective->node);
+}
+
+void place_collective(Plan *plan, int index) {
+    const Node *node = plan_node(plan, index);
+    Value *value = &plan->values[index];
+    Operand source = place_source(plan, index);
+    if (value->strategy &&
+        (!can_share(plan, source.node) || (value->strategy == STRATEGY_PEER && !can_share(plan, index)))) {
+        value->strategy = STRATEGY_NONE;
+        value->note = "peers cannot map an input or an output";
+    }
+    if (value->strategy) share(plan, source.node);
+    if (value->strategy == STRATEGY_KERNEL && node->op == OP_ALL_REDUCE) {
+        place_peer_sum(plan, index, &source);
+        return;
+    }
+    Layout inner = slot_order(node, &graph_arg(plan->graph, node, 0)->shape, &source.layout);
+    Layout layout = in_slots(node, &node->shape, &inner);
+    Step *step = step_for(plan, index, source.node);
+    vec_push(plan->arena, &step->collectives, (Collective){.node = index, .source = source.node});
+    vec_push(plan->arena, &step->reads, source.node);
+    place_result(plan, index, &layout, step);
+    if (!value->site) step->strategy = value->strategy;
+    if (value->strategy == STRATEGY_PEER) share(plan, index);
+}

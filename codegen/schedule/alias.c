@@ -1,0 +1,98 @@
+/* An output that replaces an input may be written only when every read of the old value is done. Where no order of
+ * the steps allows that, the output is marked to go through the workspace, and the plan is made again. */
+#include "codegen/fuse/nest.h"
+#include "codegen/steps.h"
+
+static bool adds_in_place(const Matmul *matmul, int input) {
+    for (int operand = 0; operand < MM_OPERANDS; operand++)
+        if (operand != MM_C && matmul->holders[operand] == input) return false;
+    bool same = !memcmp(&matmul->matrices[MM_C], &matmul->matrices[MM_D], sizeof(Matrix));
+    for (int i = 0; i < matmul->loop_count; i++)
+        same &= matmul->loops[i].strides[MM_C] == matmul->loops[i].strides[MM_D];
+    return same;
+}
+
+/* For a step that both reads an input and overwrites it. */
+static bool is_safe_within(const Plan *plan, const Step *step, int input) {
+    if (step->kind == STEP_MATMUL) return adds_in_place(step->matmuls.items[0], input);
+    FOR_EACH (nest, step->nests)
+        if (!nest_overwrites_safely(plan, *nest, plan->values[input].buffer)) return false;
+    return step->kind == STEP_KERNEL;
+}
+
+typedef struct {
+    int output;
+    StepVec readers, writers;
+} Aliased;
+
+static Aliased *find_aliased(Plan *plan) {
+    const Graph *graph = plan->graph;
+    Aliased *inputs = arena_array(plan->arena, Aliased, graph->inputs.count);
+    for (int i = 0; i < graph->inputs.count; i++) inputs[i].output = -1;
+    for (int i = 0; i < graph->outputs.count; i++)
+        if (graph->outputs.items[i].alias >= 0) inputs[graph->outputs.items[i].alias].output = i;
+    FOR_EACH (step, plan->steps) {
+        for (int writes = 0; writes < 2; writes++) {
+            FOR_EACH (node, writes ? (*step)->writes : (*step)->reads) {
+                const Buffer *buffer = plan_buffer(plan, plan->values[*node].buffer);
+                if (buffer->space != SPACE_ARGUMENT || buffer->argument >= graph->inputs.count) continue;
+                Aliased *input = &inputs[buffer->argument];
+                if (input->output >= 0 && (writes || plan->values[*node].made == MADE_BEFORE))
+                    vec_push(plan->arena, writes ? &input->writers : &input->readers, *step);
+            }
+        }
+    }
+    return inputs;
+}
+
+static bool order_accesses(Plan *plan, const Aliased *aliased, int input) {
+    bool safe = true;
+    FOR_EACH (writer, aliased->writers) {
+        const Node *written = plan_node(plan, (*writer)->node);
+        safe &= !plan->graph->pipeline.enabled || written->section == SECTION_AFTER;
+        FOR_EACH (reader, aliased->readers) {
+            if (*reader == *writer)
+                safe &= is_safe_within(plan, *writer, input);
+            else if (plan_node(plan, (*reader)->node)->stage == written->stage)
+                add_dependency(plan, *reader, *writer);
+        }
+    }
+    return safe;
+}
+
+/* Steps that only wait on a cycle are not part of it. */
+static bool *find_cyclic(Plan *plan, int sorted) {
+    int count = plan->steps.count, *successors = arena_array(plan->arena, int, count);
+    bool *cyclic = arena_array(plan->arena, bool, count);
+    StepVec ends = {0};
+    for (int i = sorted; i < count; i++) {
+        cyclic[i] = true;
+        if (!(successors[i] = plan->steps.items[i]->after.count)) vec_push(plan->arena, &ends, plan->steps.items[i]);
+    }
+    for (int next = 0; next < ends.count; next++) {
+        cyclic[ends.items[next]->id] = false;
+        FOR_EACH (earlier, ends.items[next]->before)
+            if ((*earlier)->id >= sorted && !--successors[(*earlier)->id]) vec_push(plan->arena, &ends, *earlier);
+    }
+    return cyclic;
+}
+
+bool order_aliases(Plan *plan) {
+    const Graph *graph = plan->graph;
+    link_steps(plan);
+    const Aliased *inputs = find_aliased(plan);
+    bool *faulty = arena_array(plan->arena, bool, graph->inputs.count);
+    for (int i = 0; i < graph->inputs.count; i++)
+        faulty[i] = !order_accesses(plan, &inputs[i], graph->inputs.items[i].node);
+    int sorted = sort_steps(plan);
+    const bool *cyclic = find_cyclic(plan, sorted);
+    bool settled = sorted == plan->steps.count;
+    for (int i = 0; i < graph->inputs.count; i++)
+        FOR_EACH (writer, inputs[i].writers) faulty[i] |= cyclic[(*writer)->id];
+    for (int i = 0; i < graph->outputs.count; i++) {
+        int input = graph->outputs.items[i].alias;
+        if (input >= 0 && faulty[input] && !plan->copied_aliases[i]) plan->copied_aliases[i] = plan->again = true;
+    }
+    return settled || plan->again ||
+           error_at(plan->diag, (Pos){0}, "internal error: the steps depend on each other in a cycle");
+}

@@ -1,0 +1,83 @@
+/* What the parts of the reader share. A function that returns false has reported why, unless the cause is a name whose
+ * own definition was reported: that is how one run gives several errors and no cascade. */
+#ifndef TCC_IR_READER_H
+#define TCC_IR_READER_H
+
+#include "ir/format/read.h"
+#include "lib/document.h"
+#include "lib/map.h"
+#include "lib/suggest.h"
+
+enum { MAX_STAGES = 1024, MAX_TURNS = 1 << 20 }; /* the generated tables list each stage's every microbatch */
+enum { MAX_RANKS = 65536, MAX_NAME_BYTES = 255, BROKEN = -2 };
+
+typedef enum { SIZE_UNSEEN, SIZE_OPEN, SIZE_KNOWN, SIZE_BROKEN } SizeState;
+
+/* A name in `dims`, or a mesh axis. */
+typedef struct {
+    const char *name;
+    const Doc *definition;
+    bool is_axis;
+    SizeState state;
+    int64_t value;
+} NamedSize;
+
+typedef struct {
+    Arena *scratch; /* the document's: nothing in the graph may point into it */
+    Diag *diag;
+    Graph *graph;
+    const Doc *nodes;
+    Vec(NamedSize) sizes;
+    Map size_names;
+    Map values;  /* name to node, or BROKEN */
+    Map outputs; /* the names so far */
+    bool *aliased;
+    int stage; /* of the last node */
+    bool saw_internal, saw_grad;
+} Reader;
+
+#define FAIL(doc, ...) error_at(reader->diag, (doc)->pos, __VA_ARGS__)
+
+/* read_size.c */
+bool define_size(Reader *reader, const Doc *name, const Doc *definition, bool is_axis);
+void resolve_sizes(Reader *reader);
+bool read_integer(Reader *reader, const Doc *doc, int64_t *value);
+bool read_bounded(Reader *reader, const Doc *doc, const char *what, int64_t least, int64_t most, int64_t *value);
+
+/* read_value.c */
+bool expect(Reader *reader, const Doc *doc, DocKind kind, const char *what);
+const Doc *require(Reader *reader, const Doc *map, const char *key, const char *what);
+/* `keys` ends with NULL. */
+bool check_keys(Reader *reader, const Doc *map, const char *const *keys, const char *what);
+bool is_ignored_key(const char *key);
+/* The index of the word among `choices`, which end with NULL; or -1. */
+int read_choice(Reader *reader, const Doc *doc, const char *const *choices, const char *what);
+const char *read_name(Reader *reader, const Doc *doc);
+bool read_bool(Reader *reader, const Doc *doc, const char *what, bool *value);
+bool read_float(Reader *reader, const Doc *doc, double *value);
+/* A float is not yet rounded. */
+bool read_scalar(Reader *reader, const Doc *doc, Dtype dtype, Scalar *value);
+bool read_dtype(Reader *reader, const Doc *doc, Dtype *dtype);
+/* With `unknown`, one size may be -1, and its dim is stored there. */
+bool read_shape(Reader *reader, const Doc *doc, int max_rank, int *unknown, Shape *shape);
+bool check_elements(Reader *reader, Pos pos, const Shape *shape, int max_rank);
+bool read_dim(Reader *reader, const Doc *doc, int rank, int *dim);
+/* Distinct dims, in the order given. Returns how many, or -1. */
+int read_dims(Reader *reader, const Doc *doc, int rank, int8_t *dims);
+/* An axis or a list of them. `used` has a bit for each axis that is taken, and gains these. */
+bool read_axes(Reader *reader, const Doc *doc, unsigned *used, AxisList *axes);
+int find_value(Reader *reader, const Doc *name);
+/* Binds the name, to BROKEN if its definition failed. */
+void define_value(Reader *reader, const Doc *name, int node);
+
+/* read_port.c */
+void read_input(Reader *reader, const Doc *doc);
+void read_output(Reader *reader, const Doc *doc);
+bool read_sharding(Reader *reader, const Doc *map, int rank, DeclaredSharding *sharding);
+bool check_balance(Reader *reader, const DeclaredSharding *sharding, const Shape *shape);
+
+/* read_node.c, read_attributes.c */
+void read_node(Reader *reader, const Doc *doc);
+bool read_attributes(Reader *reader, const Doc *doc, int max_rank, Node *node, Attrs *attrs);
+
+#endif

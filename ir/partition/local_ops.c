@@ -1,0 +1,319 @@
+/* A node's work on one rank's blocks. Most ops are just themselves at a smaller shape. Those here must keep padding
+ * out of a result, turn indices of the whole dim into the block's, or combine a few numbers across ranks. */
+#include "ir/partition/partitioner.h"
+
+#include <math.h>
+
+typedef struct {
+    Partitioner *p;
+    Builder *b;
+    const Shardings *shardings;
+    int index;
+    const Node *node;
+    int *args;
+    Shape shape; /* of the result's block */
+    int second;
+} Local;
+
+static Sharding sharding_at(const Local *l, int operand) { return sharding_under(l->shardings, l->index, operand); }
+static const Shape *whole_shape(const Local *l, int operand) {
+    return &graph_arg(l->shardings->graph, l->node, operand)->shape;
+}
+
+static int as_it_is(Local *l) {
+    Node copy = *l->node;
+    copy.shape = l->shape;
+    copy.args = l->args;
+    if (!l->p->over_microbatches) copy.sharding = NULL;
+    return graph_add(l->b->graph, copy);
+}
+
+static int mask_of(const Local *l, int operand, uint32_t dims) {
+    Sharding sharding = sharding_at(l, operand);
+    return padding_mask(l->p, &sharding, whole_shape(l, operand), dims);
+}
+
+static void fill_padding(Local *l, int operand, uint32_t dims, double value) {
+    int mask = mask_of(l, operand, dims);
+    if (mask != NO_NODE) l->args[operand] = build_where_else(l->b, mask, l->args[operand], value);
+}
+
+/* The ranks that share a reduction. Microbatches cannot ask each other twice, so theirs are collected first. */
+typedef struct {
+    Local *l;
+    Sharding cuts;
+    const char *why;
+} Sharers;
+
+static int offered(const Sharers *sharers, int x) {
+    Builder *b = sharers->l->b;
+    if (!sharers->l->p->over_microbatches) return x;
+    Shape shape = shape_of(b, x);
+    x = build_reshape(b, x, shape_insert(shape, 0, 1));
+    return build_node(b, OP_COLLECT, dtype_of(b, x), shape_insert(shape, 0, sharers->cuts.cuts[0].size), 1, &x, NULL);
+}
+
+static int combined(const Sharers *sharers, int x, ReduceOp reduce) {
+    Partitioner *p = sharers->l->p;
+    if (!p->over_microbatches) return reduce_across(p, x, axes_of_cuts(&sharers->cuts), reduce, sharers->why);
+    return build_reduction(&p->b,
+                           reduce == REDUCE_SUM   ? OP_SUM
+                           : reduce == REDUCE_MAX ? OP_MAX
+                                                  : OP_MIN,
+                           x, NO_NODE, 1, false);
+}
+
+/* Floats are compared by their keys, in which NaN is greatest. Adding 0 makes -0 tie with it. */
+static int combine_argmax(const Sharers *sharers, int local) {
+    Local *l = sharers->l;
+    Builder *b = l->b;
+    int dim = sharers->cuts.cuts[0].dim, own = offered(sharers, build_second_result(b, local));
+    int index = offered(sharers, global_index(l->p, local, &sharers->cuts, dim, whole_shape(l, 0)->dims[dim]));
+    bool keyed = dtype_is_float(dtype_of(b, own));
+    if (keyed) own = build_unary(b, OP_ORDER_KEY, build_with_number(b, OP_ADD, own, 0));
+    int best = combined(sharers, own, REDUCE_MAX), wins = build_binary(b, OP_EQ, own, best);
+    l->second = build_soft_cast(b, keyed ? build_unary(b, OP_FROM_KEY, best) : best, dtype_of(b, l->args[0]));
+    return combined(sharers, build_where(b, wins, index, build_integer(b, DT_I64, INT64_MAX)), REDUCE_MIN);
+}
+
+static int combine_welford(const Sharers *sharers, int local, int mask) {
+    Local *l = sharers->l;
+    Builder *b = l->b;
+    Shape block = shape_of(b, l->args[0]), masked = mask == NO_NODE ? (Shape){0} : shape_of(b, mask);
+    int64_t unmasked = shape_elements(&block) / shape_elements(&l->shape) / shape_elements(&masked), total = 1;
+    for (int d = 0; d < block.rank; d++)
+        if (l->node->attrs->dims >> d & 1) total *= whole_shape(l, 0)->dims[d];
+    int count = build_number(b, DT_F32, (double)unmasked);
+    if (mask != NO_NODE) {
+        int real = build_reduction(b, OP_SUM, build_cast(b, mask, DT_F32), NO_NODE, (1u << masked.rank) - 1, false);
+        count = offered(sharers, build_expand(b, build_binary(b, OP_MUL, real, count), l->shape));
+    }
+    int own = offered(sharers, local), squares = offered(sharers, build_second_result(b, local));
+    int mean =
+        combined(sharers, build_binary(b, OP_MUL, own, build_with_number(b, OP_DIV, count, (double)total)), REDUCE_SUM);
+    int off = build_binary(b, OP_SUB, own, mean),
+        shift = build_binary(b, OP_MUL, build_binary(b, OP_MUL, count, off), off);
+    l->second = combined(sharers, build_binary(b, OP_ADD, squares, shift), REDUCE_SUM);
+    return mean;
+}
+
+static int combine_max_sum_exp(const Sharers *sharers, int local) {
+    Builder *b = sharers->l->b;
+    int own = offered(sharers, local), sum = offered(sharers, build_second_result(b, local));
+    int peak = combined(sharers, own, REDUCE_MAX);
+    int rescaled = build_binary(b, OP_MUL, sum, build_unary(b, OP_EXP, build_binary(b, OP_SUB, own, peak)));
+    int counts = build_with_number(b, OP_NE, own, -INFINITY);
+    sharers->l->second = combined(sharers, build_where_else(b, counts, rescaled, 0), REDUCE_SUM);
+    return peak;
+}
+
+static int reduction(Local *l) {
+    const Node *node = l->node;
+    const Mesh *mesh = &l->b->graph->mesh;
+    Sharding sharding = sharding_at(l, 0);
+    Sharers sharers = {l, sharding_on(&sharding, node->attrs->dims), NULL};
+    if (!sharers.cuts.count) return as_it_is(l);
+    int x = l->args[0], mask = mask_of(l, 0, node->attrs->dims);
+    if (node->arg_count > 1) mask = mask == NO_NODE ? l->args[1] : build_binary(l->b, OP_AND, mask, l->args[1]);
+    /* A rank's greatest value is compared with what comes back, so it must not be rounded on one path alone. */
+    if (node->op == OP_ARGMAX && dtype_is_half(dtype_of(l->b, x))) x = build_cast(l->b, x, DT_F32);
+    int local = build_reduction(l->b, node->op, x, mask, node->attrs->dims, node->attrs->keepdim);
+    if (node->op == OP_SUM) return local;
+    sharers.why = arena_printf(l->p->scratch, "'%s' reduces along a sharded dim of %s (from line %d)", node->name,
+                               sharding_text(l->p->scratch, mesh, &sharding, whole_shape(l, 0)),
+                               l->shardings->labels[sharers.cuts.cuts[0].axis][l->index].line);
+    if (node->op == OP_ARGMAX) return combine_argmax(&sharers, local);
+    if (node->op == OP_WELFORD) return combine_welford(&sharers, local, mask);
+    if (node->op == OP_MAX_SUM_EXP) return combine_max_sum_exp(&sharers, local);
+    return reduce_across(l->p, local, axes_of_cuts(&sharers.cuts), node->op == OP_MAX ? REDUCE_MAX : REDUCE_MIN,
+                         sharers.why);
+}
+
+static int own_index(Local *l, int global) {
+    Sharding sharding = sharding_at(l, 0);
+    int dim = l->node->attrs->dim;
+    return local_index(l->p, global, &sharding, dim, whole_shape(l, 0)->dims[dim]);
+}
+
+static bool cuts_own_dim(const Local *l) {
+    Sharding sharding = sharding_at(l, 0);
+    return sharding_on(&sharding, 1u << l->node->attrs->dim).count;
+}
+
+/* Where each index of a slice is in this rank's block. */
+static int window(Local *l, int64_t length) {
+    Builder *b = l->b;
+    const Attrs *attrs = l->node->attrs;
+    int i = build_iota(b, DT_I64, SHAPE(length), 0);
+    if (l->node->op == OP_SLICE)
+        return own_index(l, build_with_integer(b, OP_ADD, build_with_integer(b, OP_MUL, i, attrs->step), attrs->start));
+    int start = build_with_integer(b, OP_MAXIMUM, build_cast(b, l->args[l->node->arg_count - 1], DT_I64), 0);
+    start = build_with_integer(b, OP_MINIMUM, start, whole_shape(l, 0)->dims[attrs->dim] - length);
+    return own_index(l, build_binary(b, OP_ADD, i, start));
+}
+
+static int with_pad_value(Local *l, int x, const Sharding *cuts) {
+    Builder *b = l->b;
+    const Attrs *attrs = l->node->attrs;
+    int64_t size = l->node->shape.dims[attrs->dim];
+    int i = build_iota(b, index_dtype(cuts, attrs->dim, size), SHAPE(l->shape.dims[attrs->dim]), 0);
+    i = build_along(b, global_index(l->p, i, cuts, attrs->dim, size), attrs->dim, l->shape.rank);
+    int begun = build_with_integer(b, OP_GE, i, attrs->start);
+    int inside = build_binary(b, OP_AND, begun,
+                              build_with_integer(b, OP_LT, i, attrs->start + whole_shape(l, 0)->dims[attrs->dim]));
+    Attrs fill = {.value = attrs->value, .literal = dtype_is_half(l->node->dtype)};
+    return build_where(b, inside, x, build_node(b, OP_CONSTANT, l->node->dtype, (Shape){0}, 0, NULL, &fill));
+}
+
+/* A slice, pad or concat. */
+static int shifting(Local *l) {
+    const Node *node = l->node;
+    int dim = node->attrs->dim;
+    Sharding result = sharding_at(l, RESULT), cuts = sharding_on(&result, 1u << dim);
+    if (!cuts.count) return as_it_is(l);
+    Piece *pieces = arena_array(l->p->scratch, Piece, node->arg_count);
+    int64_t place = node->op == OP_PAD ? node->attrs->start : 0;
+    for (int i = 0; i < node->arg_count; place += pieces[i++].count) {
+        int64_t size = whole_shape(l, i)->dims[dim];
+        pieces[i] = node->op == OP_SLICE ? (Piece){l->args[i], node->attrs->start, node->shape.dims[dim], 0, false}
+                                         : (Piece){l->args[i], 0, size, place, size == 1};
+    }
+    const char *why = arena_printf(l->p->scratch, "the %s '%s' moves rows along a sharded dim of %s (from line %d)",
+                                   op_table[node->op].name, node->name,
+                                   sharding_text(l->p->scratch, &l->b->graph->mesh, &result, &node->shape),
+                                   l->shardings->labels[cuts.cuts[0].axis][l->index].line);
+    int x = shift_rows(l->p, pieces, node->arg_count, &cuts.cuts[0], why);
+    return node->op == OP_PAD ? with_pad_value(l, x, &cuts) : x;
+}
+
+static int slice(Local *l) {
+    int dim = l->node->attrs->dim;
+    if (l->shardings->rules[l->index].factors[dim].kind == FACTOR_SHIFTED) return shifting(l);
+    return cuts_own_dim(l) ? build_take(l->b, l->args[0], window(l, l->shape.dims[dim]), dim) : as_it_is(l);
+}
+
+static int dynamic_update(Local *l) {
+    if (!cuts_own_dim(l)) return as_it_is(l);
+    int dim = l->node->attrs->dim;
+    Shape update = shape_of(l->b, l->args[1]);
+    int places = build_expand(l->b, build_along(l->b, window(l, update.dims[dim]), dim, update.rank), update);
+    return build_node(l->b, OP_SCATTER, l->node->dtype, l->shape, 3, (int[]){l->args[0], places, l->args[1]},
+                      &(Attrs){.dim = dim});
+}
+
+static int indexed(Local *l) {
+    l->args[1] = own_index(l, l->args[1]);
+    if (l->node->op == OP_INDEX_ADD) fill_padding(l, 1, ~0u, -1);
+    return as_it_is(l);
+}
+
+/* An extent describes one run of each block. */
+static bool extent_of(const Local *l, const Sharding *cuts, int64_t size, Extent *extent) {
+    *extent = (Extent){size, cuts->cuts[cuts->count - 1].stride, axes_of_cuts(cuts)};
+    return !l->p->over_microbatches && local_size(cuts, cuts->cuts[0].dim, size) == extent->block;
+}
+
+static int contraction(Local *l) {
+    Contraction labels = *l->node->attrs->contraction;
+    Sharding left = sharding_at(l, 0);
+    const Shape *shape = whole_shape(l, 0);
+    bool is_summed = false;
+    for (int d = 0; d < shape->rank; d++) {
+        Sharding cuts = sharding_on(&left, 1u << d);
+        if (!cuts.count || memchr(labels.result, labels.a[d], (size_t)labels.result_rank)) continue;
+        is_summed = true;
+        if (padded_size(&cuts, d, shape->dims[d]) == shape->dims[d]) continue;
+        Extent extent;
+        if (!labels.extent.total && extent_of(l, &cuts, shape->dims[d], &extent)) {
+            labels.extent = extent;
+            labels.extent_label = labels.a[d];
+            continue;
+        }
+        fill_padding(l, 0, 1u << d, 0);
+        fill_padding(l, 1, 1u << ((const int8_t *)memchr(labels.b, labels.a[d], MAX_DIMS) - labels.b), 0);
+    }
+    if (!is_summed) return as_it_is(l);
+    Attrs attrs = {.contraction = arena_copy(l->b->graph->arena, &labels, sizeof labels)};
+    Dtype dtype = l->p->over_microbatches && l->node->arg_count == 2 ? DT_F32 : l->node->dtype;
+    return build_node(l->b, OP_CONTRACT, dtype, l->shape, l->node->arg_count, l->args, &attrs);
+}
+
+static void reorder_operand(Local *l, int operand, Cut cut, int dim) {
+    cut.dim = dim;
+    l->args[operand] = reorder(l->p, l->args[operand], &cut, false);
+}
+
+/* Attention does not mind the order of its queries or keys, if positions and masks follow. So where they have just been
+ * gathered and put back from a balanced order, it reads them as they arrived. Returns the cut, or one with no unit. */
+static Cut keep_balanced_order(Local *l, bool of_keys) {
+    const Reordering *done = reordering_of(l->p, l->args[of_keys]);
+    if (!done || !done->back || done->cut.dim != 2) return (Cut){0};
+    Cut cut = done->cut;
+    int tensors = l->node->op == OP_ATTEND ? 3 : 6, mask = l->node->arg_count - 1;
+    for (int i = 0; i < tensors; i++)
+        if ((i == 1 || i == 2) == of_keys) reorder_operand(l, i, cut, 2);
+    if (l->node->attrs->causal) reorder_operand(l, tensors + of_keys, cut, 0);
+    int dim = whole_shape(l, mask)->rank - 2 + of_keys;
+    if (l->node->attrs->masked && dim >= 0 && whole_shape(l, mask)->dims[dim] > 1) reorder_operand(l, mask, cut, dim);
+    return cut;
+}
+
+/* Each rank has attended to its own keys, and their results are weighed by their sums of exponentials. The logarithm of
+ * that sum is +inf where a query sees no key. */
+static int combine_attention(Local *l, int local, const Sharding *key_cuts) {
+    Builder *b = l->b;
+    Sharers sharers = {l, *key_cuts, NULL};
+    sharers.why = arena_printf(l->p->scratch, "'%s' attends to keys that stay sharded (from line %d)", l->node->name,
+                               l->shardings->labels[key_cuts->cuts[0].axis][l->index].line);
+    int lse = build_reshape(b, build_second_result(b, local), shape_with(l->shape, 3, 1));
+    int sees = build_with_number(b, OP_NE, lse, INFINITY);
+    int peak = combined(&sharers, build_where_else(b, sees, lse, -INFINITY), REDUCE_MAX);
+    int weight = build_where_else(b, sees, build_unary(b, OP_EXP, build_binary(b, OP_SUB, lse, peak)), 0);
+    int total = combined(&sharers, weight, REDUCE_SUM), any_sees = build_with_number(b, OP_NE, total, 0);
+    int sum = combined(&sharers, build_binary(b, OP_MUL, build_cast(b, local, DT_F32), weight), REDUCE_SUM);
+    lse = build_where_else(b, any_sees, build_binary(b, OP_ADD, peak, build_unary(b, OP_LOG, total)), INFINITY);
+    l->second = build_reshape(b, lse, shape_remove(l->shape, 3));
+    return build_soft_cast(b, build_where_else(b, any_sees, build_binary(b, OP_DIV, sum, total), 0), l->node->dtype);
+}
+
+static int attention(Local *l) {
+    bool of_keys = l->node->op == OP_ATTEND_DKV;
+    Cut queries = keep_balanced_order(l, false), keys = keep_balanced_order(l, true);
+    static const int by_query[] = {0, 3, 4, 5};
+    uint32_t summed = 1u << 2 | (whole_shape(l, 1)->dims[1] == 1) << 1;
+    for (int i = 0; of_keys && i < COUNT(by_query); i++)
+        fill_padding(l, by_query[i], summed, by_query[i] == 4 ? INFINITY : 0);
+    int result = as_it_is(l);
+    Sharding of_k = sharding_at(l, 1), key_cuts = sharding_on(&of_k, 1u << 2);
+    if (l->node->op == OP_ATTEND && key_cuts.count) result = combine_attention(l, result, &key_cuts);
+    const Cut *order = of_keys ? &keys : &queries;
+    if (!order->unit) return result;
+    if (l->node->op != OP_ATTEND_DQ)
+        l->second = reorder(l->p, l->second != NO_NODE ? l->second : build_second_result(l->b, result), order, true);
+    return reorder(l->p, result, order, true);
+}
+
+static int (*const by_op[OP_COUNT])(Local *) = {
+    [OP_SLICE] = slice,
+    [OP_PAD] = shifting,
+    [OP_CONCAT] = shifting,
+    [OP_DYNAMIC_SLICE] = slice,
+    [OP_DYNAMIC_UPDATE] = dynamic_update,
+    [OP_TAKE] = indexed,
+    [OP_INDEX_ADD] = indexed,
+    [OP_GATHER] = indexed,
+    [OP_SCATTER] = indexed,
+    [OP_CONTRACT] = contraction,
+    [OP_ATTEND] = attention,
+    [OP_ATTEND_DQ] = attention,
+    [OP_ATTEND_DKV] = attention,
+};
+
+LocalResults local_op(Partitioner *p, const Shardings *shardings, int index, int *args) {
+    const Node *node = graph_node(shardings->graph, index);
+    Sharding sharding = sharding_under(shardings, index, RESULT);
+    Local l = {p, &p->b, shardings, index, node, args, local_shape(&sharding, &node->shape), NO_NODE};
+    int (*work)(Local *) = op_table[node->op].class == CLASS_REDUCTION ? reduction : by_op[node->op];
+    int first = work ? work(&l) : as_it_is(&l);
+    return (LocalResults){first, l.second};
+}

@@ -1,0 +1,304 @@
+/* The factors of each op. */
+#include "ir/propagate/factors.h"
+
+#include "ir/build.h"
+
+typedef struct {
+    const Graph *graph;
+    const Node *node;
+    Rule rule;
+    Factor factors[3 * MAX_DIMS];
+} Draft;
+
+static const Shape *shape_at(const Draft *draft, int operand) {
+    return operand == RESULT ? &draft->node->shape : &graph_arg(draft->graph, draft->node, operand)->shape;
+}
+
+static int new_factor(Draft *draft, int64_t size, FactorKind kind) {
+    draft->factors[draft->rule.factor_count] = (Factor){size, 1, kind};
+    return draft->rule.factor_count++;
+}
+
+/* A dim of size 1 has nothing to cut, and may broadcast. */
+static void use(Draft *draft, int operand, int dim, int factor) {
+    if (shape_at(draft, operand)->dims[dim] > 1) draft->rule.dims[operand][dim] = (DimUse){1, factor, true};
+}
+
+/* Factor d for the result's dim d. */
+static void follow_result(Draft *draft) {
+    const Shape *shape = shape_at(draft, RESULT);
+    for (int d = 0; d < shape->rank; d++) use(draft, RESULT, d, new_factor(draft, shape->dims[d], FACTOR_PARALLEL));
+}
+
+/* The operand broadcasts to factors 0 to rank - 1. */
+static void align(Draft *draft, int operand, int rank) {
+    int own = shape_at(draft, operand)->rank;
+    for (int d = 0; d < own; d++) use(draft, operand, d, rank - own + d);
+}
+
+static void broadcasting(Draft *draft) {
+    follow_result(draft);
+    for (int i = 0; i < draft->node->arg_count; i++) align(draft, i, draft->node->shape.rank);
+}
+
+/* An input or a constraint, which may cut even a dim of size 1. */
+static void pinned(Draft *draft) {
+    follow_result(draft);
+    for (int i = RESULT; i < draft->node->arg_count; i++)
+        for (int d = 0; d < draft->node->shape.rank; d++) draft->rule.dims[i][d] = (DimUse){1, d, true};
+}
+
+static void reduction(Draft *draft) {
+    const Node *node = draft->node;
+    const Shape *shape = shape_at(draft, 0);
+    bool counts_elements = node->op == OP_ARGMAX || node->op == OP_WELFORD;
+    for (int d = 0, kept = 0; d < shape->rank; d++) {
+        bool reduced = node->attrs->dims >> d & 1;
+        new_factor(draft, shape->dims[d],
+                   !reduced             ? FACTOR_PARALLEL
+                   : node->op == OP_SUM ? FACTOR_SUMMED
+                                        : FACTOR_COMBINED);
+        if (!reduced || node->attrs->keepdim) use(draft, RESULT, kept++, d);
+    }
+    for (int i = 0; i < node->arg_count; i++) {
+        align(draft, i, shape->rank);
+        for (int d = 0; d < shape_at(draft, i)->rank && counts_elements && node->arg_count > 1; d++) {
+            DimUse *dim = &draft->rule.dims[i][d];
+            if (dim->factor != NO_FACTOR && node->attrs->dims >> dim->factor & 1) dim->factor = NO_FACTOR;
+        }
+    }
+}
+
+static void transpose(Draft *draft) {
+    follow_result(draft);
+    for (int d = 0; d < draft->node->shape.rank; d++) use(draft, 0, draft->node->attrs->perm[d], d);
+}
+
+/* Dims [begin, end) of two shapes with as many elements. */
+typedef struct {
+    int begin[2], end[2], wide[2]; /* wide: how many are longer than 1 */
+    int64_t size;
+} Run;
+
+static bool next_run(const Shape *from, const Shape *to, Run *run) {
+    const Shape *shapes[] = {from, to};
+    int64_t sizes[] = {1, 1};
+    *run = (Run){.begin = {run->end[0], run->end[1]}, .end = {run->end[0], run->end[1]}};
+    while (sizes[0] == 1 || sizes[0] != sizes[1]) {
+        int side = sizes[1] < sizes[0];
+        if (run->end[side] == shapes[side]->rank) return false;
+        int64_t size = shapes[side]->dims[run->end[side]++];
+        sizes[side] *= size;
+        run->wide[side] += size > 1;
+    }
+    run->size = sizes[0];
+    return true;
+}
+
+static void reshape(Draft *draft) {
+    for (Run run = {0}; next_run(shape_at(draft, 0), shape_at(draft, RESULT), &run);) {
+        int factor = new_factor(draft, run.size, FACTOR_PARALLEL);
+        for (int side = 0; side < 2; side++) {
+            int operand = side ? RESULT : 0;
+            int64_t inner = run.size;
+            for (int d = run.begin[side]; d < run.end[side]; d++) {
+                int64_t size = shape_at(draft, operand)->dims[d];
+                if (size == 1) continue;
+                draft->rule.dims[operand][d] = (DimUse){inner / size, factor, inner == run.size};
+                inner /= size;
+                draft->factors[factor].grain = max64(draft->factors[factor].grain, inner);
+            }
+        }
+    }
+}
+
+Graph *split_reshapes(Arena *arena, const Graph *graph) {
+    Builder b = build_begin(arena, graph);
+    int *map = arena_array(arena, int, graph->nodes.count);
+    for (int i = 0; i < graph->nodes.count; i++) {
+        const Node *node = graph_node(graph, i);
+        Shape flat = {0};
+        bool tangled = false;
+        for (Run run = {0};
+             node->op == OP_RESHAPE && next_run(&graph_arg(graph, node, 0)->shape, &node->shape, &run);) {
+            flat.dims[flat.rank++] = run.size;
+            tangled |= run.wide[0] > 1 && run.wide[1] > 1;
+        }
+        if (tangled) b.origin = *node;
+        map[i] = tangled ? build_reshape(&b, build_reshape(&b, map[node->args[0]], flat), node->shape)
+                         : build_copy(&b, node, map);
+    }
+    return build_end(&b, map);
+}
+
+/* Every dim but the op's own lines up across the operands that have the result's rank. */
+static void beside_dim(Draft *draft) {
+    const Node *node = draft->node;
+    follow_result(draft);
+    for (int i = RESULT; i < node->arg_count; i++) {
+        if (shape_at(draft, i)->rank != node->shape.rank) continue;
+        align(draft, i, node->shape.rank);
+        draft->rule.dims[i][node->attrs->dim].factor = NO_FACTOR;
+    }
+}
+
+/* Each rank reads what it has of x, and gives zeros for the rest. */
+static void reads_own_part(Draft *draft) {
+    int dim = draft->node->attrs->dim;
+    if (NUMBERS >> draft->node->dtype & 1)
+        use(draft, 0, dim, new_factor(draft, shape_at(draft, 0)->dims[dim], FACTOR_SUMMED));
+}
+
+static void dynamic_slice(Draft *draft) {
+    beside_dim(draft);
+    reads_own_part(draft);
+}
+
+static void shifting(Draft *draft) {
+    int dim = draft->node->attrs->dim;
+    beside_dim(draft);
+    draft->factors[dim].kind = FACTOR_SHIFTED;
+    for (int i = RESULT; i < draft->node->arg_count; i++) use(draft, i, dim, dim);
+}
+
+/* A few rows are summed from those who have them, since they are seldom wanted sharded. */
+static void slice(Draft *draft) {
+    int dim = draft->node->attrs->dim;
+    if (draft->node->attrs->step == 1 && draft->node->shape.dims[dim] > max64(shape_at(draft, 0)->dims[dim] / 64, 1))
+        shifting(draft);
+    else
+        dynamic_slice(draft);
+}
+
+static void gather(Draft *draft) {
+    int dim = draft->node->attrs->dim;
+    dynamic_slice(draft);
+    use(draft, 1, dim, dim);
+    use(draft, RESULT, dim, dim);
+}
+
+/* Each rank writes what falls in its part of x. */
+static void update(Draft *draft) {
+    int dim = draft->node->attrs->dim;
+    beside_dim(draft);
+    use(draft, 0, dim, dim);
+    use(draft, RESULT, dim, dim);
+}
+
+static void take(Draft *draft) {
+    int dim = draft->node->attrs->dim, index_rank = shape_at(draft, 1)->rank;
+    follow_result(draft);
+    for (int d = 0; d < shape_at(draft, 0)->rank; d++)
+        if (d != dim) use(draft, 0, d, d < dim ? d : d + index_rank - 1);
+    align(draft, 1, dim + index_rank);
+    reads_own_part(draft);
+}
+
+static void index_add(Draft *draft) {
+    int dim = draft->node->attrs->dim, rank = draft->node->shape.rank;
+    const Shape *indices = shape_at(draft, 1);
+    follow_result(draft);
+    align(draft, 0, rank);
+    for (int d = 0; d < rank; d++)
+        if (d != dim) use(draft, 2, d < dim ? d : d + indices->rank - 1, d);
+    for (int d = 0; d < indices->rank; d++) {
+        int factor = new_factor(draft, indices->dims[d], FACTOR_SUMMED);
+        use(draft, 1, d, factor);
+        use(draft, 2, dim + d, factor);
+    }
+}
+
+static void contraction(Draft *draft) {
+    const Contraction *labels = draft->node->attrs->contraction;
+    int after_factor[INT8_MAX + 1] = {0};
+    follow_result(draft);
+    for (int d = 0; d < labels->result_rank; d++) after_factor[labels->result[d]] = d + 1;
+    for (int i = 0; i < 2; i++)
+        for (int d = 0; d < shape_at(draft, i)->rank; d++) {
+            int *known = &after_factor[i ? labels->b[d] : labels->a[d]];
+            if (!*known) *known = new_factor(draft, shape_at(draft, i)->dims[d], FACTOR_SUMMED) + 1;
+            use(draft, i, d, *known - 1);
+        }
+    for (int i = 2; i < draft->node->arg_count; i++) align(draft, i, labels->result_rank);
+}
+
+/* The factors are the batch, the heads, the queries and the keys. Heads are cut in whole groups, unless all share
+ * one. */
+static void attention(Draft *draft) {
+    const Node *node = draft->node;
+    const Shape *q = shape_at(draft, 0);
+    bool of_keys = node->op == OP_ATTEND_DKV;
+    int64_t groups = shape_at(draft, 1)->dims[1], group = groups > 1 ? q->dims[1] / groups : 1;
+    for (int d = 0; d < 3; d++) {
+        bool keys_lack_it = d == FACTOR_OF_QUERIES || (d == FACTOR_OF_HEADS && groups == 1);
+        new_factor(draft, q->dims[d], of_keys && keys_lack_it ? FACTOR_SUMMED : FACTOR_PARALLEL);
+    }
+    new_factor(draft, shape_at(draft, 1)->dims[2],
+               of_keys                 ? FACTOR_PARALLEL
+               : node->op == OP_ATTEND ? FACTOR_COMBINED
+                                       : FACTOR_SUMMED);
+    draft->factors[FACTOR_OF_HEADS].grain = group;
+    int tensors = node->op == OP_ATTEND ? 3 : 6;
+    for (int i = RESULT; i < tensors; i++) {
+        bool by_key = i == 1 || i == 2 || (i == RESULT && of_keys);
+        for (int d = 0; d < 3; d++) use(draft, i, d, by_key && d == 2 ? FACTOR_OF_KEYS : d);
+        if (by_key) draft->rule.dims[i][1].inner = group;
+    }
+    if (node->attrs->causal) {
+        use(draft, tensors, 0, FACTOR_OF_QUERIES);
+        use(draft, tensors + 1, 0, FACTOR_OF_KEYS);
+    }
+    if (!node->attrs->masked) return;
+    int mask = node->arg_count - 1, rank = shape_at(draft, mask)->rank;
+    for (int d = 0; d < rank; d++) use(draft, mask, d, 4 - rank + d);
+}
+
+static void (*const by_op[OP_COUNT])(Draft *) = {
+    [OP_INPUT] = pinned,
+    [OP_RESHAPE] = reshape,
+    [OP_TRANSPOSE] = transpose,
+    [OP_EXPAND] = broadcasting,
+    [OP_SLICE] = slice,
+    [OP_CONCAT] = shifting,
+    [OP_PAD] = shifting,
+    [OP_DYNAMIC_SLICE] = dynamic_slice,
+    [OP_DYNAMIC_UPDATE] = update,
+    [OP_TAKE] = take,
+    [OP_INDEX_ADD] = index_add,
+    [OP_GATHER] = gather,
+    [OP_SCATTER] = update,
+    [OP_MICROBATCH] = beside_dim,
+    [OP_ACCUMULATE] = broadcasting,
+    [OP_COLLECT] = beside_dim,
+};
+
+static void (*const by_class[CLASS_COMPOSITE + 1])(Draft *) = {
+    [CLASS_ELEMENTWISE] = broadcasting,
+    [CLASS_REDUCTION] = reduction,
+    [CLASS_CONTRACTION] = contraction,
+    [CLASS_ATTENTION] = attention,
+};
+
+static Rule rule_of(Arena *arena, const Graph *graph, const Node *node) {
+    Draft draft;
+    draft.graph = graph;
+    draft.node = node;
+    draft.rule = (Rule){.dims = arena_array(arena, DimUse *, node->arg_count + 1) + 1};
+    for (int i = RESULT; i < node->arg_count; i++) {
+        int rank = shape_at(&draft, i)->rank;
+        draft.rule.dims[i] = arena_array(arena, DimUse, rank);
+        for (int d = 0; d < rank; d++) draft.rule.dims[i][d].factor = NO_FACTOR;
+    }
+    void (*describe)(Draft *) = node->sharding ? pinned : by_op[node->op];
+    if (!describe) describe = by_class[op_table[node->op].class];
+    if (describe) describe(&draft);
+    draft.rule.factors = arena_copy(arena, draft.factors, sizeof(Factor) * (size_t)draft.rule.factor_count);
+    return draft.rule;
+}
+
+Shardings *shardings_begin(Arena *arena, const Graph *graph) {
+    Shardings *shardings = arena_new(arena, Shardings);
+    *shardings = (Shardings){.graph = graph, .rules = arena_array(arena, Rule, graph->nodes.count)};
+    for (int i = 0; i < graph->nodes.count; i++) shardings->rules[i] = rule_of(arena, graph, graph_node(graph, i));
+    return shardings;
+}

@@ -1,0 +1,131 @@
+/* Reverse-mode differentiation of core ops. A backward pass visits the ancestors of y, last first, and asks each one's
+ * rule for its operands' gradients. It is made of core ops itself, so it can be differentiated again. */
+#include "ir/rewrite/gradient.h"
+
+#include <stdlib.h>
+
+static Adjoint *adjoint(Differentiator *state, int node) {
+    while (state->adjoints.count <= node) vec_push(state->scratch, &state->adjoints, (Adjoint){0});
+    return &state->adjoints.items[node];
+}
+
+int stop_gradient(Differentiator *state, int x) {
+    int fixed = build_identity(state->b, x);
+    adjoint(state, fixed)->is_fixed = true;
+    return fixed;
+}
+
+static int compare_ints(const void *a, const void *b) { return *(const int *)a - *(const int *)b; }
+
+static void reach(Differentiator *state, IntVec *found, int node) {
+    Adjoint *entry = adjoint(state, node);
+    if (entry->visit == state->visit || !dtype_is_float(dtype_of(state->b, node))) return;
+    *entry = (Adjoint){state->visit, NO_NODE, NO_NODE, false, entry->is_fixed};
+    vec_push(state->scratch, found, node);
+}
+
+/* The float values from `earliest` on that y is computed from, in order. */
+static IntVec ancestors(Differentiator *state, int y, int earliest) {
+    IntVec found = {0};
+    reach(state, &found, y);
+    for (int i = 0; i < found.count; i++) {
+        if (adjoint(state, found.items[i])->is_fixed) continue;
+        const Node *node = graph_node(state->b->graph, found.items[i]);
+        for (int k = 0; k < node->arg_count; k++)
+            if (node->args[k] >= earliest) reach(state, &found, node->args[k]);
+    }
+    if (found.count) qsort(found.items, (size_t)found.count, sizeof(int), compare_ints);
+    return found;
+}
+
+static bool is_active(Differentiator *state, int node) {
+    const Adjoint *entry = adjoint(state, node);
+    return entry->visit == state->visit && entry->active;
+}
+
+static bool has_active_operand(Differentiator *state, int index) {
+    const Node *node = graph_node(state->b->graph, index);
+    for (int k = 0; k < node->arg_count && !adjoint(state, index)->is_fixed; k++)
+        if (is_active(state, node->args[k])) return true;
+    return false;
+}
+
+static void work_behind(Builder *b, const Node *forward) {
+    b->origin = *forward;
+    b->origin.backward = true;
+    b->origin.recompute = false;
+    b->origin.instance = BACKWARD_INSTANCE;
+}
+
+/* Addends from one stage are added there, so that only their sum is sent down the pipeline. */
+static int plus(Builder *b, int total, int addend) {
+    if (total == NO_NODE) return addend;
+    b->origin.stage = (int)min64(b->origin.stage, graph_node(b->graph, total)->stage);
+    return build_binary(b, OP_ADD, total, addend);
+}
+
+static bool refuse(Differentiator *state, const Node *asking, const Node *node) {
+    error_at(state->diag, asking->pos, "this gradient would pass through '%s', but %s", node->name,
+             node->op == OP_CONTRACT ? "the fp8 operands and the scales of scaled_matmul have no gradient"
+                                     : "fp8 values have no gradient");
+    note_at(state->diag, node->pos, "'%s' is here; put a stop_gradient after it, or write its backward pass by hand",
+            node->name);
+    return false;
+}
+
+static bool step_back(Differentiator *state, const Node *asking, int index) {
+    Builder *b = state->b;
+    Adjoint own = *adjoint(state, index);
+    if (own.gradient == NO_NODE && own.second == NO_NODE) return true;
+    if (!has_active_operand(state, index)) return true;
+    Derivation step = {b, index, *graph_node(b->graph, index), own.gradient, own.second, NO_NODE, 0, 0};
+    if (!has_gradient_rule(&step.node)) {
+        state->needs_plain_attention = op_table[step.node.op].class == CLASS_ATTENTION;
+        return state->needs_plain_attention ? false : refuse(state, asking, &step.node);
+    }
+    for (int k = 0; k < step.node.arg_count; k++) {
+        int operand = step.node.args[k];
+        if (!is_active(state, operand)) continue;
+        if (dtype_is_fp8(dtype_of(b, operand))) return refuse(state, asking, graph_node(b->graph, operand));
+        work_behind(b, &step.node);
+        bool is_second = step.node.op == OP_RESULT;
+        int addend = is_second ? step.d : operand_gradient(&step, k);
+        if (addend == NO_NODE) continue;
+
+        int *total = is_second ? &adjoint(state, operand)->second : &adjoint(state, operand)->gradient;
+        *total = plus(b, *total, addend);
+    }
+    return true;
+}
+
+bool differentiate(Differentiator *state, int y, int dy, int *xs, int count) {
+    Builder *b = state->b;
+    Node asking = b->origin, result = *graph_node(b->graph, y);
+    int earliest = y;
+    for (int i = 0; i < count; i++) earliest = (int)min64(earliest, xs[i]);
+    state->visit++;
+    IntVec nodes = ancestors(state, y, earliest);
+    for (int i = 0; i < count; i++) adjoint(state, xs[i])->active = true;
+    FOR_EACH (node, nodes)
+        if (has_active_operand(state, *node)) adjoint(state, *node)->active = true;
+
+    work_behind(b, &result);
+    /* dy is constant in this pass, which adds nothing to its gradient. A later pass may go through it. */
+    int seed = dy == NO_NODE ? build_fill(b, result.dtype, result.shape, (Scalar){.f = 1})
+                             : build_expand(b, build_identity(b, dy), result.shape);
+    adjoint(state, y)->gradient = seed;
+    for (int i = nodes.count - 1; i >= 0; i--)
+        if (!step_back(state, &asking, nodes.items[i])) return false;
+    /* Gradients of gradients grow exponentially. */
+    if (b->graph->nodes.count > state->most_nodes)
+        return error_at(state->diag, asking.pos,
+                        "the gradients up to '%s' need more than %d nodes, which is the limit for this graph",
+                        asking.name, state->most_nodes);
+
+    b->origin = asking;
+    for (int i = 0; i < count; i++) {
+        int found = is_active(state, xs[i]) ? adjoint(state, xs[i])->gradient : NO_NODE;
+        xs[i] = found != NO_NODE ? found : build_zeros(b, dtype_of(b, xs[i]), shape_of(b, xs[i]));
+    }
+    return true;
+}

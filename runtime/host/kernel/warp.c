@@ -1,0 +1,121 @@
+/* What the lanes of a warp do together, and asynchronous copies. */
+#include "runtime/host/kernel/kernel.h"
+
+enum { COPY_BYTES = 16 };
+
+typedef struct {
+    uint32_t mine, got;
+    int lane;
+} shuffle;
+
+static void run_shuffle(void *const *lanes) {
+    for (int i = 0; i < TWIN_WARP; i++) {
+        shuffle *to = lanes[i];
+        to->got = ((const shuffle *)lanes[to->lane & (TWIN_WARP - 1)])->mine;
+    }
+}
+
+uint32_t tcc_twin_shuffle(uint32_t x, int lane) {
+    shuffle mine = {x, 0, lane};
+    twin_join_warp(run_shuffle, &mine);
+    return mine.got;
+}
+
+static void meet(void *const *lanes) { (void)lanes; }
+
+void tcc_twin_sync_warp(void) {
+    twin_join_warp(meet, NULL);
+    twin_at.lane->warp_syncs++;
+}
+
+typedef struct {
+    uint16_t row[8];
+    uint32_t *out;
+    bool transposed;
+} matrix_load;
+
+static void run_matrix_load(void *const *lanes) {
+    for (int i = 0; i < TWIN_WARP; i++) {
+        const matrix_load *load = lanes[i];
+        int row = i / 4, column = i % 4 * 2;
+        for (int matrix = 0; matrix < 4; matrix++) {
+            uint32_t pair[2];
+            for (int j = 0; j < 2; j++) {
+                const matrix_load *holder = lanes[8 * matrix + (load->transposed ? column + j : row)];
+                pair[j] = holder->row[load->transposed ? row : column + j];
+            }
+            load->out[matrix] = pair[0] | pair[1] << 16;
+        }
+    }
+}
+
+void tcc_twin_load_matrices(uint32_t *out, const void *shared_row, int transposed) {
+    matrix_load mine = {.transposed = transposed};
+    mine.out = out;
+    if (tcc_twin_now.watched) tcc_twin_touch(shared_row, sizeof mine.row, TCC_TWIN_SHARED_READ);
+    memcpy(mine.row, shared_row, sizeof mine.row);
+    twin_join_warp(run_matrix_load, &mine);
+}
+
+typedef struct {
+    float *d;
+    uint32_t words[6]; /* four of a, two of b */
+    bool is_bf16;
+} fragments;
+
+static float element(const fragments *lane, int word, int half) {
+    uint32_t bits = lane->words[word] >> 16 * half & 0xffffu;
+    return lane->is_bf16 ? __uint_as_float(bits << 16) : tcc_soft_from_f16(bits);
+}
+
+static void run_mma(void *const *lanes) {
+    float a[16][16], b[16][8], d[16][8] = {{0}};
+    twin_counters(twin_at.launch->op)->mma_instructions++;
+    for (int i = 0; i < TWIN_WARP; i++) {
+        int group = i / 4, pair = i % 4 * 2;
+        for (int half = 0; half < 2; half++) {
+            for (int word = 0; word < 4; word++)
+                a[group + word % 2 * 8][pair + half + word / 2 * 8] = element(lanes[i], word, half);
+            for (int word = 0; word < 2; word++) b[pair + half + word * 8][group] = element(lanes[i], 4 + word, half);
+        }
+    }
+    for (int m = 0; m < 16; m++)
+        for (int k = 0; k < 16; k++)
+            for (int n = 0; n < 8; n++) d[m][n] += a[m][k] * b[k][n];
+    for (int i = 0; i < TWIN_WARP; i++)
+        for (int j = 0; j < 4; j++) ((fragments *)lanes[i])->d[j] += d[i / 4 + j / 2 * 8][i % 4 * 2 + j % 2];
+}
+
+void tcc_twin_mma(float *d, const uint32_t *a, uint32_t b0, uint32_t b1, int is_bf16) {
+    fragments mine = {NULL, {a[0], a[1], a[2], a[3], b0, b1}, is_bf16};
+    mine.d = d;
+    twin_join_warp(run_mma, &mine);
+}
+
+/* The data lands as late as it may, and until then the destination holds NaN. */
+void tcc_twin_copy_async(void *shared, const void *from, int bytes) {
+    if (tcc_twin_now.watched) {
+        if (bytes) twin_touch_global((uintptr_t)from, bytes, COPY_BYTES, TCC_TWIN_COHERENT_READ);
+        tcc_twin_touch(shared, COPY_BYTES, TCC_TWIN_SHARED_WRITE);
+    }
+    memset(shared, 0xff, COPY_BYTES);
+    *TWIN_PUSH(twin_at.lane->copies) = (twin_async_copy){shared, from, bytes, twin_at.lane->copy_groups};
+}
+
+void tcc_twin_commit_copies(void) { twin_at.lane->copy_groups++; }
+
+void tcc_twin_await_copies(int pending) {
+    twin_lane *lane = twin_at.lane;
+    int kept = 0;
+    for (int i = 0; i < lane->copies.count; i++) {
+        twin_async_copy copy = lane->copies.items[i];
+        if (copy.group >= lane->copy_groups - pending) {
+            lane->copies.items[kept++] = copy;
+            continue;
+        }
+        if (tcc_twin_now.watched) twin_check_shared((uintptr_t)copy.to, COPY_BYTES, true);
+        memset(copy.to, 0, COPY_BYTES);
+        if (copy.bytes) memcpy(copy.to, copy.from, (size_t)copy.bytes);
+    }
+    lane->copies.count = kept;
+}
