@@ -7,6 +7,7 @@
 #include <nccl.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <tcc_tensor_map.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -45,6 +46,9 @@ struct tcc_window;
 bool tcc_platform_open_window(struct tcc_window **window, ncclComm_t comm, void *memory, size_t bytes,
                               cudaStream_t stream, int timeout_ms, char **addresses);
 void tcc_platform_close_window(struct tcc_window *window);
+
+/* False if the copy engine cannot describe such a tensor. */
+bool tcc_platform_encode_map(tcc_tensor_map *map, const void *address, const tcc_tensor_shape *shape);
 
 /* False in a dry run, where a step's kernel neither signals nor waits. */
 bool tcc_platform_runs_kernels(void);

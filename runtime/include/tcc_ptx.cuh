@@ -98,7 +98,7 @@ TCC_INLINE void tcc_from_e4m3x2(uint32_t bits, float &low, float &high) {
 #endif
 }
 
-/* Every thread of the block, or of the warp, must reach the same one. tcc_sync_warp orders only shared memory. */
+/* Every thread of the block, or of the warp, must reach the same one. */
 TCC_INLINE void tcc_sync_block() { __syncthreads(); }
 TCC_INLINE void tcc_sync_warp() { __syncwarp(); }
 
@@ -113,6 +113,18 @@ TCC_INLINE uint32_t tcc_atomic_max(uint32_t *word, uint32_t x) { return atomicMa
 /* Sets a flag, perhaps another GPU's, after all that is ordered before this thread. */
 TCC_INLINE void tcc_signal(uint32_t *flag, uint32_t epoch) {
     asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(flag), "r"(epoch) : "memory");
+}
+
+/* The same for a flag that counts. */
+TCC_INLINE void tcc_signal_add(uint32_t *flag, uint32_t x) {
+    asm volatile("red.release.sys.global.add.u32 [%0], %1;" ::"l"(flag), "r"(x) : "memory");
+}
+
+/* Whether tcc_await would return at once. It orders nothing. */
+TCC_INLINE bool tcc_peek(const uint32_t *flag, uint32_t epoch) {
+    uint32_t seen;
+    asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+    return (int32_t)(seen - epoch) >= 0;
 }
 
 TCC_INLINE void tcc_fence_system() { __threadfence_system(); }
