@@ -13,6 +13,7 @@ typedef struct {
     bool verify;      /* check the IR between passes */
     bool explain;     /* keep the passes' notes, for print_explanation */
     bool multimem;    /* allow reduction inside the switch */
+    bool no_hopper;   /* leave out the kernels that only Hopper runs */
     ContextParallel context_parallel;
     int64_t memory_limit;  /* bytes of workspace; 0 for no limit */
     struct Tuning *tuning; /* measured choices, or NULL; the passes record there what they ask */

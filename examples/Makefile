@@ -12,7 +12,7 @@ llama_mlp.o: llama_mlp.cu
 ifeq ($(DEVICE),host)
 	$(CXX) -O2 $(FLAGS) -x c++ -c $< -o $@
 else
-	$(NVCC) -O2 -arch=sm_90 $(FLAGS) -c $< -o $@
+	$(NVCC) -O2 $(shell $(TCC) --nvcc-flags) $(FLAGS) -c $< -o $@
 endif
 
 llama_mlp.cu: $(GRAPH)

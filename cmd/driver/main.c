@@ -112,13 +112,22 @@ static void run_job(Job *job) {
         device_finish(job);
 }
 
+static bool list_gpus(void) {
+    int count = 0, major = 0, minor = 0;
+    if (cudaGetDeviceCount(&count)) return false;
+    for (int device = 0; device < count; device++) {
+        if (cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device) ||
+            cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device))
+            return false;
+        printf(GPU_PREFIX "%d\n", 10 * major + minor);
+    }
+    return true;
+}
+
 int main(int argc, char **argv) {
     static Job job;
     prctl(PR_SET_PDEATHSIG, SIGKILL); /* ends with the tcc that started it */
-    if (argc < 3) {                   /* asked only for the number of devices */
-        printf("%d\n", cudaGetDeviceCount(&job.devices) == cudaSuccess ? job.devices : 0);
-        return 0;
-    }
+    if (argc < 3) return !list_gpus();
     if (load_program(&job, argv[1], argv[2]) && read_arguments(&job, argv + 3)) run_job(&job);
     FOR_EACH (run, job.runs) {
         if (!job.failed && job.process_rank <= 0) write_outputs(&job, run);

@@ -27,10 +27,11 @@ static Words compiler_command(const Execution *execution) {
     if (!words.count) ADD_WORDS(arena, &words, host ? "c++" : arena_printf(arena, "%s/bin/nvcc", cuda_home(arena)));
     add_compile_flags(arena, &words, execution->device);
     if (host) ADD_WORDS(arena, &words, host_optimisation(command));
+    add_arch_flags(arena, &words, &execution->gpus);
     add_split(arena, &words,
               host ? "-std=c++17 -w -pipe -fno-exceptions -fno-rtti -fno-math-errno -fPIC -ftls-model=initial-exec "
                      "-fno-semantic-interposition -shared -nodefaultlibs -x c++"
-                   : "-std=c++17 -O2 -lineinfo -arch=native -cudart shared -Xcompiler -fPIC -shared");
+                   : "-std=c++17 -O2 -lineinfo -cudart shared -Xcompiler -fPIC -shared");
     return words;
 }
 

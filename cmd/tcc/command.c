@@ -16,8 +16,13 @@ bool complain(Command *command, const char *format, ...) {
     return false;
 }
 
+bool load_target(Command *command) {
+    const char *name = command->target_name ? command->target_name : "h100";
+    return target_load(command->arena, name, &command->target, command->diag);
+}
+
 bool load_plan(Command *command) {
-    if (!target_load(command->arena, command->target_name, &command->target, command->diag)) return false;
+    if (!load_target(command)) return false;
     command->compile.target = &command->target;
     command->compile.explain = command->subcommand == EXPLAIN;
     command->compile.pass_times = command->time_passes ? &command->diag->messages : NULL;

@@ -14,14 +14,15 @@ typedef struct {
     Arena *arena;
     Diag *diag;
     Subcommand subcommand;
-    const char *file, *output, *report, *target_name, *tuning_file;
+    const char *file, *output, *report, *tuning_file;
+    const char *target_name; /* NULL for the default */
     Words inputs;
     ReadOptions read;
     CompileOptions compile;
     Emit emit;
     Device device;
     int64_t seed, seeds, runs, timed_runs, held_back, timeout_ms;
-    bool diff, dry, time_passes, share_gpu, json, cflags, libs, help, version;
+    bool diff, dry, time_passes, share_gpu, json, cflags, nvcc_flags, libs, help, version;
 
     /* Under mpirun or torchrun, `tcc run` is one rank of `processes`. Else that is 0. */
     int processes, rank, local_rank;
@@ -38,6 +39,7 @@ void print_help(Text *out);
 
 /* An error that belongs to no file. Returns false. */
 bool complain(Command *command, const char *format, ...) __attribute__((format(printf, 2, 3)));
+bool load_target(Command *command);
 bool load_plan(Command *command);
 bool write_output(Command *command, const char *path, const Text *text);
 /* If one was asked for. */
@@ -50,6 +52,10 @@ bool command_check(Command *command);
 bool command_bench(Command *command);
 bool command_tune(Command *command);
 bool command_inspect(Command *command);
+
+/* gpus.c. The architecture of each of this machine's GPUs, such as 90. */
+IntVec find_gpus(Arena *arena);
+void add_arch_flags(Arena *arena, Words *flags, const IntVec *archs);
 
 /* installation.c: the files that come with the program, in a build tree or under a prefix. */
 const char *installed(Arena *arena, const char *relative);

@@ -15,18 +15,12 @@ static const char *driver_path(Arena *arena, Device device) {
     return installed(arena, device == DEVICE_HOST ? "libexec/tcc/run-host" : "libexec/tcc/run-cuda");
 }
 
-static long count_gpus(Arena *arena) {
-    if (access("/dev/nvidiactl", F_OK) && access("/dev/dxg", F_OK)) return 0; /* spares loading the CUDA libraries */
-    Words probe = {0};
-    Text count = {.arena = arena};
-    ADD_WORDS(arena, &probe, driver_path(arena, DEVICE_CUDA));
-    return run_program(&probe, &count, true) ? 0 : strtol(text_string(&count), NULL, 10);
-}
-
 Device choose_device(const Command *command) {
     if (command->device != DEVICE_AUTO) return command->device;
     int needed = command->share_gpu || command->processes ? 1 : mesh_ranks(&command->graph->mesh);
-    return !command->dry && count_gpus(command->arena) >= needed ? DEVICE_CUDA : DEVICE_HOST;
+    bool has_driver =
+        !access("/dev/nvidiactl", F_OK) || !access("/dev/dxg", F_OK); /* spares loading CUDA's libraries */
+    return !command->dry && has_driver && find_gpus(command->arena).count >= needed ? DEVICE_CUDA : DEVICE_HOST;
 }
 
 static double memory_limit(Arena *arena) {
@@ -74,7 +68,7 @@ bool open_execution(Command *command, double extra_bytes, Execution *execution) 
                    ? complain(command, "this tcc was built without the CUDA toolkit; use --device host")
                    : complain(command, "%s is missing; run make, or install tcc again",
                               driver_path(command->arena, DEVICE_HOST));
-    if (command->device == DEVICE_CUDA && !count_gpus(command->arena))
+    if (execution->device == DEVICE_CUDA && !(execution->gpus = find_gpus(command->arena)).count)
         return complain(command, "there is no GPU here; use --device host");
     if (!command->dry && !fits_in_memory(execution, extra_bytes)) return false;
     if (!cache_open(command->arena, &execution->cache))

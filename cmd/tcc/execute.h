@@ -9,6 +9,7 @@
 typedef struct {
     Command *command;
     Device device; /* never auto */
+    IntVec gpus;   /* their architectures */
     Cache cache;
     const char *library;
     Measured measured; /* of the last run on the twin, on the rank that the plan describes */

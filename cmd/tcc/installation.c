@@ -38,10 +38,19 @@ void add_compile_flags(Arena *arena, Words *flags, Device device) {
     ADD_WORDS(arena, flags, arena_printf(arena, "-I%s", installed(arena, "include/tcc")));
 }
 
+static bool add_nvcc_flags(Command *command, Words *flags) {
+    IntVec archs = command->target_name ? (IntVec){0} : find_gpus(command->arena);
+    if (!load_target(command)) return false;
+    if (!archs.count) vec_push(command->arena, &archs, (int)command->target.arch);
+    add_arch_flags(command->arena, flags, &archs);
+    return true;
+}
+
 bool command_flags(Command *command) {
     Arena *arena = command->arena;
     bool host = command->device == DEVICE_HOST;
     Words flags = {0};
+    if (command->nvcc_flags && !add_nvcc_flags(command, &flags)) return false;
     if (command->cflags) add_compile_flags(arena, &flags, command->device);
     if (command->cflags && !host) ADD_WORDS(arena, &flags, arena_printf(arena, "-I%s/include", cuda_home(arena)));
     if (command->libs) {

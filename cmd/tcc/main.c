@@ -14,7 +14,7 @@ static bool dispatch(Command *command) {
         text_add(&text, "tcc " TCC_VERSION "\n");
     else if (command->emit == EMIT_SCHEMA)
         print_schema(&text);
-    else if (command->cflags || command->libs)
+    else if (command->cflags || command->nvcc_flags || command->libs)
         return command_flags(command);
     else if (command->emit == EMIT_RUNTIME)
         return command_emit_runtime(command);

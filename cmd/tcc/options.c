@@ -42,6 +42,7 @@ static const Option options[] = {
     {"--context-parallel", CHOICE, "auto|gather|all-to-all", FIELD(compile.context_parallel), GRAPHS,
      "how attention spans a sharded sequence"},
     {"--multimem", FLAG, NULL, FIELD(compile.multimem), GRAPHS, "allow reduction inside the switch"},
+    {"--no-hopper", FLAG, NULL, FIELD(compile.no_hopper), GRAPHS, "leave out the kernels that only Hopper runs"},
     {"--memory-limit", POSITIVE, "BYTES", FIELD(compile.memory_limit), GRAPHS,
      "the most workspace on a rank; K, M and G count by 1024"},
     {"-O0", FLAG, NULL, FIELD(compile.unoptimised), GRAPHS, "no fusion and no overlap"},
@@ -64,6 +65,8 @@ static const Option options[] = {
     {"--dry", FLAG, NULL, FIELD(dry), CHECKING, "check: only the schedule, without values, so at any size"},
     {"--json", FLAG, NULL, FIELD(json), 1 << BENCH, "bench: print JSON"},
     {"--cflags", FLAG, NULL, FIELD(cflags), COMPILING, "print what nvcc, or with --device host c++, needs to compile"},
+    {"--nvcc-flags", FLAG, NULL, FIELD(nvcc_flags), COMPILING,
+     "print nvcc's architecture flags: for --target, else for the GPU here"},
     {"--libs", FLAG, NULL, FIELD(libs), COMPILING, "print what it needs to link"},
     {"--help", FLAG, NULL, FIELD(help), ALL, "print this"},
     {"--version", FLAG, NULL, FIELD(version), ALL, "print the version"},
@@ -173,7 +176,8 @@ static bool read_words(Command *command, const Words *words) {
 
 static bool check_usage(Command *command) {
     bool compiles = command->subcommand == COMPILE, to_stream = !command->output || !strcmp(command->output, "-");
-    if (command->help || command->version || command->cflags || command->libs || command->emit == EMIT_SCHEMA)
+    if (command->help || command->version || command->cflags || command->nvcc_flags || command->libs ||
+        command->emit == EMIT_SCHEMA)
         return true;
     if (command->emit == EMIT_RUNTIME)
         return (!to_stream && !command->diff) ||
@@ -192,7 +196,6 @@ static bool check_usage(Command *command) {
 bool parse_options(Command *command, char **argv) {
     Words words = {0};
     bool given[COUNT(options)] = {0};
-    command->target_name = "h100";
     command->seeds = 1, command->held_back = -1, command->timeout_ms = 600000;
     for (bool ended = false; *argv; argv++) {
         if (ended || **argv != '-' || !(*argv)[1]) {

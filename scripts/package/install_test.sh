@@ -30,7 +30,7 @@ for origin in tarball clone; do
     ok grep -q 'memory\\-limit' "$prefix/share/man/man1/tcc.1"
     [ -n "$toolkit" ] || continue
     ok cmake -S "$user" -B "$user/gpu" -DCMAKE_PREFIX_PATH="$prefix" -DGRAPH="$graph" -DCMAKE_CUDA_COMPILER="$toolkit" -DCMAKE_CUDA_ARCHITECTURES=90
-    ok cmake --build "$user/gpu"
+    ok cmake --build "$user/gpu" --verbose && said 'arch=compute_90a,code=[sm_90a]'
     ok make -C "$user" -B TCC="$prefix/bin/tcc" NVCC="$toolkit" GRAPH="$graph"
 done
 
