@@ -1,5 +1,6 @@
 /* The pipeline. */
 #include "codegen/attention/attention.h"
+#include "ir/rewrite/checks.h"
 #include "ir/verify.h"
 
 #include <time.h>
@@ -8,6 +9,7 @@ static const struct {
     const char *name;
     Graph *(*run)(PassContext *, const Graph *);
 } graph_passes[] = {
+    {"reduce checks", reduce_checks},
     {"decompose", decompose},
     {"simplify", simplify},
     {"propagate", propagate},
@@ -17,6 +19,7 @@ static const struct {
     {"simplify", simplify},
     {"even slots", even_slots},
     {"repeat aliased outputs", repeat_aliased_outputs},
+    {"record checks", record_checks},
 };
 
 static const struct {
@@ -36,7 +39,8 @@ static void note_time(const Plan *plan, const char *pass, clock_t start) {
 }
 
 /* From the user's graph to one rank's program. */
-static bool run_graph_passes(Plan *plan, const Graph *graph) {
+static bool run_graph_passes(Plan *plan, const Graph *given) {
+    const Graph *graph = given;
     const CompileOptions *options = &plan->options;
     PassContext context = {plan->arena,
                            plan->diag,
@@ -54,9 +58,10 @@ static bool run_graph_passes(Plan *plan, const Graph *graph) {
         note_time(plan, graph_passes[i].name, start);
         if (!graph || (options->verify && !graph_verify(graph, graph_passes[i].name, plan->diag))) return false;
         if (graph_passes[i].run == partition) plan->spmd = graph;
-        if (i && graph != before && before != plan->spmd) graph_release(before);
+        if (before != given && graph != before && before != plan->spmd) graph_release(before);
     }
     plan->lowered = graph;
+    plan->spmd = restore_checks(plan->arena, plan->spmd);
     return true;
 }
 
@@ -69,7 +74,8 @@ static bool run_plan_passes(Plan *plan) {
         if (!plan_passes[i].run(plan)) return false;
         note_time(plan, plan_passes[i].name, start);
     }
-    plan->graph->outputs.count = plan->spmd->outputs.count; /* without the repeated ones */
+    plan->graph->outputs.count = plan->spmd->outputs.count; /* without the repeated ones and the verdict */
+    hide_verdict(plan);
     return true;
 }
 

@@ -250,5 +250,6 @@ bool emit_kernels(Plan *plan);
 bool allocate(Plan *plan);
 void keep_across_turns(Plan *plan, int stage); /* the part of allocate that knows of microbatches */
 bool estimate(Plan *plan);
+void hide_verdict(Plan *plan); /* after all of them */
 
 #endif

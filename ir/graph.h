@@ -137,6 +137,7 @@ typedef struct {
     int alias;                      /* outputs: index into Graph.inputs, or -1 */
     int microbatch_dim;             /* inputs: or -1 */
     InputHints hints;
+    const char *message; /* of a check; NULL for any other port */
     Pos pos;
 } Port;
 
@@ -154,6 +155,7 @@ typedef struct Graph {
     Vec(Node) nodes;
     Vec(Port) inputs;
     Vec(Port) outputs;
+    Vec(Port) checks; /* only a node and a message. Passes carry them as outputs: checks.h */
 } Graph;
 
 /* Appends a node whose type is already set, copying its `args`. NULL attrs become all zeros. Pointers to nodes do not

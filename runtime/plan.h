@@ -214,6 +214,11 @@ tcc_status tcc_enqueue(tcc_plan *plan, int first, int end, cudaStream_t stream);
 tcc_status tcc_bind_arguments(tcc_plan *plan, const void *const *args);
 tcc_status tcc_order_streams(const tcc_plan *plan, cudaStream_t first, cudaStream_t then);
 void tcc_break_plan(tcc_plan *plan);
+/* tcc_plan_wait, but it leaves a failed check for the next one. */
+tcc_status tcc_finish_runs(tcc_plan *plan, cudaStream_t stream, int timeout_ms);
+
+/* checks.c. For a stream that is idle. */
+tcc_status tcc_take_verdict(tcc_plan *plan, cudaStream_t stream);
 
 /* replay.c */
 tcc_status tcc_replay(tcc_plan *plan, cudaStream_t stream);

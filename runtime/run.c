@@ -156,6 +156,12 @@ tcc_status tcc_plan_run(tcc_plan *plan, const void *const *args, cudaStream_t st
     return status;
 }
 
+tcc_status tcc_plan_run_as(tcc_plan *plan, const tcc_program *program, const void *const *args, cudaStream_t stream) {
+    if (!plan || plan->program->stages == program->stages) return tcc_plan_run(plan, args, stream);
+    return tcc_fail(TCC_ERROR_ARGUMENT, "%s_run was given the plan of another graph, '%s'", program->signature->name,
+                    plan->program->signature->name);
+}
+
 static tcc_status check_peers(const tcc_plan *plan, cudaStream_t stream) {
     uint32_t gave_up = 0;
     if (!plan->flag_bytes) return TCC_OK;
@@ -165,13 +171,18 @@ static tcc_status check_peers(const tcc_plan *plan, cudaStream_t stream) {
     return gave_up ? tcc_fail(TCC_ERROR_TIMEOUT, "a peer of rank %d failed, or gave up waiting", plan->rank) : TCC_OK;
 }
 
-tcc_status tcc_plan_wait(tcc_plan *plan, cudaStream_t stream, int timeout_ms) {
+tcc_status tcc_finish_runs(tcc_plan *plan, cudaStream_t stream, int timeout_ms) {
     if (!plan || plan->broken) return check_health(plan);
     tcc_status status = tcc_await_stream(plan, stream, timeout_ms > 0 ? timeout_ms : 0);
     if (!status) status = check_health(plan);
     if (!status) status = check_peers(plan, stream);
     if (status) tcc_break_plan(plan);
     return status;
+}
+
+tcc_status tcc_plan_wait(tcc_plan *plan, cudaStream_t stream, int timeout_ms) {
+    TRY(tcc_finish_runs(plan, stream, timeout_ms));
+    return tcc_take_verdict(plan, stream);
 }
 
 int tcc_plan_step_count(const tcc_plan *plan) { return plan->steps.count; }

@@ -25,7 +25,7 @@ static tcc_status time_steps(tcc_plan *plan, timeline *marks, cudaStream_t strea
         TRY(tcc_enqueue(plan, first, end, stream));
         TRY(mark(plan, marks, step, stream));
     }
-    TRY(tcc_plan_wait(plan, stream, plan->options.timeout_ms));
+    TRY(tcc_finish_runs(plan, stream, plan->options.timeout_ms));
     for (int step = 0; step < plan->steps.count; step++) milliseconds[step] = 0;
     for (int i = 1; i < marks->count; i++) {
         float elapsed = 0;

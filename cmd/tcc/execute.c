@@ -136,6 +136,7 @@ bool execute(Execution *execution, int64_t seed, const Words *arguments, Text *o
 #define SETTING(key, value) ADD_WORDS(arena, &words, arena_printf(arena, key "=%lld", (long long)(value)))
     SETTING("seed", seed);
     SETTING("watch", command->subcommand == CHECK || (command->subcommand == RUN && command->report));
+    SETTING("random_inputs", command->subcommand != RUN);
     SETTING("share", command->share_gpu);
     SETTING("held_back", command->held_back);
     SETTING("timeout", command->timeout_ms);

@@ -98,7 +98,7 @@ uint64_t interface_fingerprint(const Plan *plan) {
 void emit_signature(Text *out, const Plan *plan) {
     const Graph *graph = plan->graph;
     add_interface_tables(out, plan);
-    text_printf(out, "\n} // namespace\n\nextern \"C\" const tcc_signature %s_signature = {\n", graph->name);
+    text_add(out, "\nconstexpr tcc_signature signature = {\n");
     int64_t workspace_bytes = 0;
     for (int s = 0; s < plan->stage_count; s++)
         workspace_bytes = max64(workspace_bytes, plan->stages[s].bytes[SPACE_WORKSPACE]);
@@ -125,12 +125,17 @@ static void add_field(Text *out, Map *names, const Graph *graph, int i) {
     text_add(out, " */\n");
 }
 
+/* A caller that was compiled with the header of another interface then fails to link. */
+static void add_symbol(Text *out, const char *name, const char *function, unsigned long long fingerprint) {
+    text_printf(out, "\n    __asm__(\"%s_%s_of_header_%016llx\");\n", name, function, fingerprint);
+}
+
 void emit_declarations(Text *out, const Plan *plan) {
     const Graph *graph = plan->graph;
     const char *name = graph->name;
     Map names = {.arena = out->arena};
-    text_printf(out, "#include <tcc_runtime.h>\n\n#define %s_FINGERPRINT 0x%016llxull\n\n", name,
-                (unsigned long long)interface_fingerprint(plan));
+    unsigned long long fingerprint = interface_fingerprint(plan);
+    text_printf(out, "#include <tcc_runtime.h>\n\n#define %s_FINGERPRINT 0x%016llxull\n\n", name, fingerprint);
     text_add(out, "#ifdef __cplusplus\nextern \"C\" {\n#endif\n\n");
     text_add(out, "/* This rank's blocks, in device memory and 16-byte aligned: an array of pointers in the "
                   "signature's order. */\n");
@@ -145,9 +150,10 @@ void emit_declarations(Text *out, const Plan *plan) {
             ranks);
     else
         text_add(out, "/* For one device, so `world` may be NULL. */\n");
-    text_printf(out, "tcc_status %s_create(%s_plan **plan, ncclComm_t world, const tcc_options *options);\n", name,
-                name);
-    text_printf(out, "tcc_status %s_run(%s_plan *plan, const %s_args *args, cudaStream_t stream);\n", name, name, name);
+    text_printf(out, "tcc_status %s_create(%s_plan **plan, ncclComm_t world, const tcc_options *options)", name, name);
+    add_symbol(out, name, "create", fingerprint);
+    text_printf(out, "tcc_status %s_run(%s_plan *plan, const %s_args *args, cudaStream_t stream)", name, name, name);
+    add_symbol(out, name, "run", fingerprint);
     text_printf(out, "tcc_status %s_wait(%s_plan *plan, cudaStream_t stream, int timeout_ms);\n", name, name);
     text_printf(out, "void %s_destroy(%s_plan *plan);\nextern const tcc_signature %s_signature;\n\n", name, name, name);
     text_add(out, "#ifdef __cplusplus\n}\n#endif\n");

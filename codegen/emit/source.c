@@ -25,16 +25,38 @@ static int least_arch(const Plan *plan) {
     return arch;
 }
 
-static void add_functions(Text *out, const char *name) {
-    text_printf(out, "\ntcc_status %s_create(%s_plan **plan, ncclComm_t world, const tcc_options *options) {\n", name,
-                name);
-    text_printf(out, "    return tcc_plan_create(plan, &%s_program, world, options);\n}\n\n", name);
-    text_printf(out, "tcc_status %s_run(%s_plan *plan, const %s_args *args, cudaStream_t stream) {\n", name, name,
-                name);
-    text_add(out, "    return tcc_plan_run(plan, (const void *const *)args, stream);\n}\n\n");
-    text_printf(out, "tcc_status %s_wait(%s_plan *plan, cudaStream_t stream, int timeout_ms) {\n", name, name);
-    text_add(out, "    return tcc_plan_wait(plan, stream, timeout_ms);\n}\n\n");
-    text_printf(out, "void %s_destroy(%s_plan *plan) { tcc_plan_destroy(plan); }\n", name, name);
+static void add_program(Text *out, const Plan *plan, uint64_t fingerprint) {
+    bool has_checks = plan->spmd->checks.count;
+    if (has_checks) text_add(out, "\nconst char *const checks[] = {\n");
+    FOR_EACH (check, plan->spmd->checks) text_printf(out, "    %s,\n", escape_c_string(out->arena, check->message));
+    if (has_checks) text_add(out, "};\n");
+    text_printf(out, "\nconstexpr tcc_program program = {1, 0x%016llxull, &signature, %d, %d, stages, %d, %s};\n",
+                (unsigned long long)fingerprint, least_arch(plan), plan->stage_count,
+                plan->options.multimem && plan->target->multimem, has_checks ? "checks" : "nullptr");
+}
+
+/* `@` stands for the graph's name. The functions use nothing that is exported, since a graph of the same name that the
+ * process has loaded could take its place. The header gives create and run symbols of its own. */
+static const char exports[] =
+    "extern \"C\" const tcc_signature @_signature = signature;\n"
+    "extern \"C\" const tcc_program @_program = program;\n\n"
+    "tcc_status @_create(@_plan **plan, ncclComm_t world, const tcc_options *options) {\n"
+    "    return tcc_plan_create(plan, &program, world, options);\n}\n\n"
+    "tcc_status @_run(@_plan *plan, const @_args *args, cudaStream_t stream) {\n"
+    "    return tcc_plan_run_as(plan, &program, (const void *const *)args, stream);\n}\n\n"
+    "tcc_status @_wait(@_plan *plan, cudaStream_t stream, int timeout_ms) {\n"
+    "    return tcc_plan_wait(plan, stream, timeout_ms);\n}\n\n"
+    "void @_destroy(@_plan *plan) { tcc_plan_destroy(plan); }\n\n"
+    "/* For callers that have no header, and look the functions up by name. */\n"
+    "tcc_status @_create_by_name(@_plan **, ncclComm_t, const tcc_options *) __asm__(\"@_create\");\n"
+    "tcc_status @_create_by_name(@_plan **plan, ncclComm_t world, const tcc_options *options) {\n"
+    "    return tcc_plan_create(plan, &program, world, options);\n}\n\n"
+    "tcc_status @_run_by_name(@_plan *, const void *const *, cudaStream_t) __asm__(\"@_run\");\n"
+    "tcc_status @_run_by_name(@_plan *plan, const void *const *args, cudaStream_t stream) {\n"
+    "    return tcc_plan_run_as(plan, &program, args, stream);\n}\n";
+
+static void add_exports(Text *out, const char *name) {
+    for (const char *at = exports; *at; at++) text_append(out, *at == '@' ? name : at, *at == '@' ? strlen(name) : 1);
 }
 
 void print_cuda(Text *out, const Plan *plan, const char *header_name) {
@@ -53,10 +75,7 @@ void print_cuda(Text *out, const Plan *plan, const char *header_name) {
     text_add(out, "namespace {\n\n");
     uint64_t fingerprint = emit_stages(out, plan);
     emit_signature(out, plan);
-    text_printf(
-        out,
-        "\nextern \"C\" const tcc_program %s_program = {\n    1, 0x%016llxull, &%s_signature, %d, %d, stages, %d};\n",
-        name, (unsigned long long)fingerprint, name, least_arch(plan), plan->stage_count,
-        plan->options.multimem && plan->target->multimem);
-    add_functions(out, name);
+    add_program(out, plan, fingerprint);
+    text_add(out, "\n} // namespace\n\n");
+    add_exports(out, name);
 }

@@ -326,6 +326,7 @@ void print_graph(Text *out, const Graph *graph) {
         for (int i = 0; i < node->arg_count; i++) named[node->args[i]] |= !is_inline(graph, node, i);
     }
     FOR_EACH (port, graph->outputs) named[port->node] = true;
+    FOR_EACH (check, graph->checks) named[check->node] = true;
     choose_names(p);
     print_header(p);
     PUT("inputs:\n");
@@ -336,5 +337,8 @@ void print_graph(Text *out, const Graph *graph) {
             print_node(p, i);
     PUT("outputs:\n");
     FOR_EACH (port, graph->outputs) print_port(p, port, false);
+    if (graph->checks.count) PUT("checks:\n");
+    FOR_EACH (check, graph->checks)
+        PUT("  - {name: %s, message: %s}\n", p->names[check->node], escape_json(&scratch, check->message));
     arena_free(&scratch);
 }

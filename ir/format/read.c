@@ -1,4 +1,4 @@
-/* The top level of a graph file: its name, sizes, mesh and pipeline, and then its three lists. */
+/* The top level of a graph file: its name, sizes, mesh and pipeline, and then its lists. */
 #include "ir/format/reader.h"
 #include "lib/escape.h"
 #include "lib/file.h"
@@ -148,8 +148,8 @@ static void read_each(Reader *reader, const Doc *list, void (*read)(Reader *, co
 }
 
 static bool read_header(Reader *reader, const Doc *root, const ReadOptions *options) {
-    static const char *const keys[] = {"version",  "name",   "dims",  "mesh",    "mode",
-                                       "pipeline", "inputs", "nodes", "outputs", NULL};
+    static const char *const keys[] = {"version", "name",  "dims",    "mesh",   "mode", "pipeline",
+                                       "inputs",  "nodes", "outputs", "checks", NULL};
     static const char *const modes[] = {"global", "manual", NULL};
     if (root->kind != DOC_MAP) return FAIL(root, "a graph is an object with 'inputs', 'nodes' and 'outputs'");
     const Doc *version = doc_get(root, "version"), *mode = doc_get(root, "mode"), *pipeline = doc_get(root, "pipeline");
@@ -169,10 +169,11 @@ static bool read_header(Reader *reader, const Doc *root, const ReadOptions *opti
 static void read_body(Reader *reader, const Doc *root) {
     Graph *graph = reader->graph;
     const Doc *inputs = doc_get(root, "inputs"), *nodes = doc_get(root, "nodes"), *mesh = doc_get(root, "mesh");
-    const Doc *outputs = require(reader, root, "outputs", "a graph");
+    const Doc *outputs = require(reader, root, "outputs", "a graph"), *checks = doc_get(root, "checks");
     if ((inputs && !expect(reader, inputs, DOC_LIST, "'inputs'")) ||
         (nodes && !expect(reader, nodes, DOC_LIST, "'nodes'")) ||
-        (outputs && !expect(reader, outputs, DOC_LIST, "'outputs'")))
+        (outputs && !expect(reader, outputs, DOC_LIST, "'outputs'")) ||
+        (checks && !expect(reader, checks, DOC_LIST, "'checks'")))
         return;
     if (outputs && !outputs->count) FAIL(outputs, "a graph needs at least one output");
     graph->nodes.capacity = 1 + (inputs ? inputs->count : 0) + (nodes ? nodes->count : 0);
@@ -187,6 +188,7 @@ static void read_body(Reader *reader, const Doc *root) {
     reader->nodes = nodes;
     read_each(reader, nodes, read_node);
     read_each(reader, outputs, read_output);
+    read_each(reader, checks, read_check);
 }
 
 /* Frees `scratch`, where the document lives. */

@@ -1,4 +1,4 @@
-/* Inputs and outputs, and the shardings that nodes may carry too. */
+/* Inputs, outputs and checks, and the shardings that nodes may carry too. */
 #include "ir/format/reader.h"
 
 #include <math.h>
@@ -232,4 +232,21 @@ void read_output(Reader *reader, const Doc *doc) {
         read_global_shape(reader, doc_get(doc, "shape"), &port) && (!alias || check_alias_type(reader, alias, &port)) &&
         check_balance(reader, &port.sharding, &port.shape))
         vec_push(graph->arena, &graph->outputs, port);
+}
+
+void read_check(Reader *reader, const Doc *doc) {
+    static const char *const keys[] = {"name", "message", NULL};
+    Graph *graph = reader->graph;
+    if (!expect(reader, doc, DOC_MAP, "a check") || !check_keys(reader, doc, keys, "a check")) return;
+    const Doc *name = require(reader, doc, "name", "a check"), *message = require(reader, doc, "message", "a check");
+    int node = name ? find_value(reader, name) : BROKEN;
+    if (!message || !expect(reader, message, DOC_STRING, "a message") || node == BROKEN) return;
+    Dtype dtype = graph_node(graph, node)->dtype;
+    if (dtype != DT_BOOL)
+        FAIL(name, "a check needs a bool, but '%s' is %s", name->text, dtype_name(dtype));
+    else if (!*message->text || strlen(message->text) > MAX_MESSAGE_BYTES)
+        FAIL(message, "a message has 1 to 1,024 bytes");
+    else
+        vec_push(graph->arena, &graph->checks,
+                 (Port){.node = node, .message = arena_strdup(graph->arena, message->text), .pos = doc->pos});
 }

@@ -9,7 +9,7 @@
 #include "lib/suggest.h"
 
 enum { MAX_STAGES = 1024, MAX_TURNS = 1 << 20 }; /* the generated tables list each stage's every microbatch */
-enum { MAX_RANKS = 65536, MAX_NAME_BYTES = 255, BROKEN = -2 };
+enum { MAX_RANKS = 65536, MAX_NAME_BYTES = 255, MAX_MESSAGE_BYTES = 1024, BROKEN = -2 };
 
 typedef enum { SIZE_UNSEEN, SIZE_OPEN, SIZE_KNOWN, SIZE_BROKEN } SizeState;
 
@@ -73,6 +73,7 @@ void define_value(Reader *reader, const Doc *name, int node);
 /* read_port.c */
 void read_input(Reader *reader, const Doc *doc);
 void read_output(Reader *reader, const Doc *doc);
+void read_check(Reader *reader, const Doc *doc);
 bool read_sharding(Reader *reader, const Doc *map, int rank, DeclaredSharding *sharding);
 bool check_balance(Reader *reader, const DeclaredSharding *sharding, const Shape *shape);
 

@@ -22,6 +22,8 @@ static const char opening[] =
     "['name'], @,\n"
     "   'properties': {'name': <name>, 'value': <name>, 'alias': <name>, 'shape': <sizes>, 'sharding': <sharding>,\n"
     "    'partial': <axes>, 'layout': <sizes>}}]}},\n"
+    "  'checks': {'type': 'array', 'items': {'type': 'object', 'required': ['name', 'message'], @,\n"
+    "   'properties': {'name': <name>, 'message': {'type': 'string', 'minLength': 1, 'maxLength': 1024}}}},\n"
     "  'nodes': {'type': 'array', 'items': <node>}},\n"
     " '$defs': {\n"
     "  'name': {'type': 'string', 'minLength': 1, 'maxLength': 255}, 'size': {'type': ['integer', 'string']},\n"

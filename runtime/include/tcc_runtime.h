@@ -21,6 +21,7 @@ typedef enum {
     TCC_ERROR_TIMEOUT,
     TCC_ERROR_UNSUPPORTED, /* this GPU or this runtime cannot run the program */
     TCC_ERROR_MISMATCH,    /* the ranks do not agree */
+    TCC_ERROR_CHECK,       /* one of the graph's checks failed; the plan stays usable */
 } tcc_status;
 
 typedef enum { TCC_STRATEGY_NONE, TCC_STRATEGY_RING, TCC_STRATEGY_PEER, TCC_STRATEGY_KERNEL } tcc_strategy;

@@ -222,11 +222,16 @@ typedef struct {
     int stage_count;
     const tcc_stage *stages; /* a rank runs the one at its position along the pipeline's axis */
     int multimem; /* sums over peers may be taken inside the switch, in an order that can change from run to run */
+    /* The messages of the graph's checks, or NULL. The last int32_t of a stage's counters is then 0, or the number of
+     * the check that failed first, from 1. Only wait sets it to 0 again. */
+    const char *const *checks;
 } tcc_program;
 
 /* What NAME_create, NAME_run, NAME_wait and NAME_destroy call. A NAME_plan is a tcc_plan. */
 tcc_status tcc_plan_create(tcc_plan **plan, const tcc_program *program, ncclComm_t world, const tcc_options *options);
 tcc_status tcc_plan_run(tcc_plan *plan, const void *const *args, cudaStream_t stream);
+/* The same, but it refuses a plan that was made from another program. */
+tcc_status tcc_plan_run_as(tcc_plan *plan, const tcc_program *program, const void *const *args, cudaStream_t stream);
 tcc_status tcc_plan_wait(tcc_plan *plan, cudaStream_t stream, int timeout_ms);
 void tcc_plan_destroy(tcc_plan *plan);
 

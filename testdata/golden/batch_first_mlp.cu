@@ -131,20 +131,22 @@ const tcc_tensor tensors[] = {
     {"y", TCC_BF16, 3, {4, 2048, 12288}, {4, 256, 12288}, {3145728, 12288, 1}, 25165824, {{}, {1, {0}}, {}}, {}, -1},
 };
 
-} // namespace
-
-extern "C" const tcc_signature batch_first_mlp_signature = {
+constexpr tcc_signature signature = {
     sizeof(tcc_signature), "batch_first_mlp", batch_first_mlp_FINGERPRINT, 8, 1, axes, -1, 3, 1, tensors, 301989888};
 
-extern "C" const tcc_program batch_first_mlp_program = {
-    1, 0x420f1257972bd5eeull, &batch_first_mlp_signature, 80, 1, stages, 0};
+constexpr tcc_program program = {1, 0x420f1257972bd5eeull, &signature, 80, 1, stages, 0, nullptr};
+
+} // namespace
+
+extern "C" const tcc_signature batch_first_mlp_signature = signature;
+extern "C" const tcc_program batch_first_mlp_program = program;
 
 tcc_status batch_first_mlp_create(batch_first_mlp_plan **plan, ncclComm_t world, const tcc_options *options) {
-    return tcc_plan_create(plan, &batch_first_mlp_program, world, options);
+    return tcc_plan_create(plan, &program, world, options);
 }
 
 tcc_status batch_first_mlp_run(batch_first_mlp_plan *plan, const batch_first_mlp_args *args, cudaStream_t stream) {
-    return tcc_plan_run(plan, (const void *const *)args, stream);
+    return tcc_plan_run_as(plan, &program, (const void *const *)args, stream);
 }
 
 tcc_status batch_first_mlp_wait(batch_first_mlp_plan *plan, cudaStream_t stream, int timeout_ms) {
@@ -152,3 +154,14 @@ tcc_status batch_first_mlp_wait(batch_first_mlp_plan *plan, cudaStream_t stream,
 }
 
 void batch_first_mlp_destroy(batch_first_mlp_plan *plan) { tcc_plan_destroy(plan); }
+
+/* For callers that have no header, and look the functions up by name. */
+tcc_status batch_first_mlp_create_by_name(batch_first_mlp_plan **, ncclComm_t, const tcc_options *) __asm__("batch_first_mlp_create");
+tcc_status batch_first_mlp_create_by_name(batch_first_mlp_plan **plan, ncclComm_t world, const tcc_options *options) {
+    return tcc_plan_create(plan, &program, world, options);
+}
+
+tcc_status batch_first_mlp_run_by_name(batch_first_mlp_plan *, const void *const *, cudaStream_t) __asm__("batch_first_mlp_run");
+tcc_status batch_first_mlp_run_by_name(batch_first_mlp_plan *plan, const void *const *args, cudaStream_t stream) {
+    return tcc_plan_run_as(plan, &program, args, stream);
+}

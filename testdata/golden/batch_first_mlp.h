@@ -21,8 +21,10 @@ typedef struct {
 typedef struct tcc_plan batch_first_mlp_plan;
 
 /* `world` has 8 ranks, and all of them call create and destroy, each from a thread of its own. */
-tcc_status batch_first_mlp_create(batch_first_mlp_plan **plan, ncclComm_t world, const tcc_options *options);
-tcc_status batch_first_mlp_run(batch_first_mlp_plan *plan, const batch_first_mlp_args *args, cudaStream_t stream);
+tcc_status batch_first_mlp_create(batch_first_mlp_plan **plan, ncclComm_t world, const tcc_options *options)
+    __asm__("batch_first_mlp_create_of_header_0c1fdffc2863d40a");
+tcc_status batch_first_mlp_run(batch_first_mlp_plan *plan, const batch_first_mlp_args *args, cudaStream_t stream)
+    __asm__("batch_first_mlp_run_of_header_0c1fdffc2863d40a");
 tcc_status batch_first_mlp_wait(batch_first_mlp_plan *plan, cudaStream_t stream, int timeout_ms);
 void batch_first_mlp_destroy(batch_first_mlp_plan *plan);
 extern const tcc_signature batch_first_mlp_signature;

@@ -202,20 +202,22 @@ const tcc_tensor tensors[] = {
     {"out", TCC_BF16, 4, {1, 32, 65536, 128}, {1, 32, 8192, 128}, {33554432, 1048576, 128, 1}, 67108864, {{}, {}, {1, {0}}, {}}, {}, -1},
 };
 
-} // namespace
-
-extern "C" const tcc_signature context_parallel_signature = {
+constexpr tcc_signature signature = {
     sizeof(tcc_signature), "context_parallel", context_parallel_FINGERPRINT, 8, 1, axes, -1, 4, 1, tensors, 167772160};
 
-extern "C" const tcc_program context_parallel_program = {
-    1, 0xb58e3d8bd618155eull, &context_parallel_signature, 80, 1, stages, 0};
+constexpr tcc_program program = {1, 0xb58e3d8bd618155eull, &signature, 80, 1, stages, 0, nullptr};
+
+} // namespace
+
+extern "C" const tcc_signature context_parallel_signature = signature;
+extern "C" const tcc_program context_parallel_program = program;
 
 tcc_status context_parallel_create(context_parallel_plan **plan, ncclComm_t world, const tcc_options *options) {
-    return tcc_plan_create(plan, &context_parallel_program, world, options);
+    return tcc_plan_create(plan, &program, world, options);
 }
 
 tcc_status context_parallel_run(context_parallel_plan *plan, const context_parallel_args *args, cudaStream_t stream) {
-    return tcc_plan_run(plan, (const void *const *)args, stream);
+    return tcc_plan_run_as(plan, &program, (const void *const *)args, stream);
 }
 
 tcc_status context_parallel_wait(context_parallel_plan *plan, cudaStream_t stream, int timeout_ms) {
@@ -223,3 +225,14 @@ tcc_status context_parallel_wait(context_parallel_plan *plan, cudaStream_t strea
 }
 
 void context_parallel_destroy(context_parallel_plan *plan) { tcc_plan_destroy(plan); }
+
+/* For callers that have no header, and look the functions up by name. */
+tcc_status context_parallel_create_by_name(context_parallel_plan **, ncclComm_t, const tcc_options *) __asm__("context_parallel_create");
+tcc_status context_parallel_create_by_name(context_parallel_plan **plan, ncclComm_t world, const tcc_options *options) {
+    return tcc_plan_create(plan, &program, world, options);
+}
+
+tcc_status context_parallel_run_by_name(context_parallel_plan *, const void *const *, cudaStream_t) __asm__("context_parallel_run");
+tcc_status context_parallel_run_by_name(context_parallel_plan *plan, const void *const *args, cudaStream_t stream) {
+    return tcc_plan_run_as(plan, &program, args, stream);
+}

@@ -22,8 +22,10 @@ typedef struct {
 typedef struct tcc_plan context_parallel_plan;
 
 /* `world` has 8 ranks, and all of them call create and destroy, each from a thread of its own. */
-tcc_status context_parallel_create(context_parallel_plan **plan, ncclComm_t world, const tcc_options *options);
-tcc_status context_parallel_run(context_parallel_plan *plan, const context_parallel_args *args, cudaStream_t stream);
+tcc_status context_parallel_create(context_parallel_plan **plan, ncclComm_t world, const tcc_options *options)
+    __asm__("context_parallel_create_of_header_b6337fd4fc4a798d");
+tcc_status context_parallel_run(context_parallel_plan *plan, const context_parallel_args *args, cudaStream_t stream)
+    __asm__("context_parallel_run_of_header_b6337fd4fc4a798d");
 tcc_status context_parallel_wait(context_parallel_plan *plan, cudaStream_t stream, int timeout_ms);
 void context_parallel_destroy(context_parallel_plan *plan);
 extern const tcc_signature context_parallel_signature;

@@ -195,20 +195,22 @@ const tcc_tensor tensors[] = {
     {"dlogits", TCC_BF16, 2, {8192, 128256}, {8192, 128256}, {128256, 1}, 2101346304, {{}, {}}, {}, -1},
 };
 
-} // namespace
-
-extern "C" const tcc_signature cross_entropy_step_signature = {
+constexpr tcc_signature signature = {
     sizeof(tcc_signature), "cross_entropy_step", cross_entropy_step_FINGERPRINT, 1, 0, nullptr, -1, 2, 2, tensors, 4352};
 
-extern "C" const tcc_program cross_entropy_step_program = {
-    1, 0x2edf9bb6fdb08c47ull, &cross_entropy_step_signature, 80, 1, stages, 0};
+constexpr tcc_program program = {1, 0x2edf9bb6fdb08c47ull, &signature, 80, 1, stages, 0, nullptr};
+
+} // namespace
+
+extern "C" const tcc_signature cross_entropy_step_signature = signature;
+extern "C" const tcc_program cross_entropy_step_program = program;
 
 tcc_status cross_entropy_step_create(cross_entropy_step_plan **plan, ncclComm_t world, const tcc_options *options) {
-    return tcc_plan_create(plan, &cross_entropy_step_program, world, options);
+    return tcc_plan_create(plan, &program, world, options);
 }
 
 tcc_status cross_entropy_step_run(cross_entropy_step_plan *plan, const cross_entropy_step_args *args, cudaStream_t stream) {
-    return tcc_plan_run(plan, (const void *const *)args, stream);
+    return tcc_plan_run_as(plan, &program, (const void *const *)args, stream);
 }
 
 tcc_status cross_entropy_step_wait(cross_entropy_step_plan *plan, cudaStream_t stream, int timeout_ms) {
@@ -216,3 +218,14 @@ tcc_status cross_entropy_step_wait(cross_entropy_step_plan *plan, cudaStream_t s
 }
 
 void cross_entropy_step_destroy(cross_entropy_step_plan *plan) { tcc_plan_destroy(plan); }
+
+/* For callers that have no header, and look the functions up by name. */
+tcc_status cross_entropy_step_create_by_name(cross_entropy_step_plan **, ncclComm_t, const tcc_options *) __asm__("cross_entropy_step_create");
+tcc_status cross_entropy_step_create_by_name(cross_entropy_step_plan **plan, ncclComm_t world, const tcc_options *options) {
+    return tcc_plan_create(plan, &program, world, options);
+}
+
+tcc_status cross_entropy_step_run_by_name(cross_entropy_step_plan *, const void *const *, cudaStream_t) __asm__("cross_entropy_step_run");
+tcc_status cross_entropy_step_run_by_name(cross_entropy_step_plan *plan, const void *const *args, cudaStream_t stream) {
+    return tcc_plan_run_as(plan, &program, args, stream);
+}

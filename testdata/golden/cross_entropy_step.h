@@ -21,8 +21,10 @@ typedef struct {
 typedef struct tcc_plan cross_entropy_step_plan;
 
 /* For one device, so `world` may be NULL. */
-tcc_status cross_entropy_step_create(cross_entropy_step_plan **plan, ncclComm_t world, const tcc_options *options);
-tcc_status cross_entropy_step_run(cross_entropy_step_plan *plan, const cross_entropy_step_args *args, cudaStream_t stream);
+tcc_status cross_entropy_step_create(cross_entropy_step_plan **plan, ncclComm_t world, const tcc_options *options)
+    __asm__("cross_entropy_step_create_of_header_f1554d85e7c68426");
+tcc_status cross_entropy_step_run(cross_entropy_step_plan *plan, const cross_entropy_step_args *args, cudaStream_t stream)
+    __asm__("cross_entropy_step_run_of_header_f1554d85e7c68426");
 tcc_status cross_entropy_step_wait(cross_entropy_step_plan *plan, cudaStream_t stream, int timeout_ms);
 void cross_entropy_step_destroy(cross_entropy_step_plan *plan);
 extern const tcc_signature cross_entropy_step_signature;

@@ -186,20 +186,22 @@ const tcc_tensor tensors[] = {
     {"next_h", TCC_BF16, 2, {16, 8192}, {16, 8192}, {8192, 1}, 262144, {{}, {}}, {}, -1},
 };
 
-} // namespace
-
-extern "C" const tcc_signature decode_mlp_signature = {
+constexpr tcc_signature signature = {
     sizeof(tcc_signature), "decode_mlp", decode_mlp_FINGERPRINT, 8, 1, axes, -1, 6, 2, tensors, 344064};
 
-extern "C" const tcc_program decode_mlp_program = {
-    1, 0xdbd4641ef7fed4abull, &decode_mlp_signature, 80, 1, stages, 0};
+constexpr tcc_program program = {1, 0xdbd4641ef7fed4abull, &signature, 80, 1, stages, 0, nullptr};
+
+} // namespace
+
+extern "C" const tcc_signature decode_mlp_signature = signature;
+extern "C" const tcc_program decode_mlp_program = program;
 
 tcc_status decode_mlp_create(decode_mlp_plan **plan, ncclComm_t world, const tcc_options *options) {
-    return tcc_plan_create(plan, &decode_mlp_program, world, options);
+    return tcc_plan_create(plan, &program, world, options);
 }
 
 tcc_status decode_mlp_run(decode_mlp_plan *plan, const decode_mlp_args *args, cudaStream_t stream) {
-    return tcc_plan_run(plan, (const void *const *)args, stream);
+    return tcc_plan_run_as(plan, &program, (const void *const *)args, stream);
 }
 
 tcc_status decode_mlp_wait(decode_mlp_plan *plan, cudaStream_t stream, int timeout_ms) {
@@ -207,3 +209,14 @@ tcc_status decode_mlp_wait(decode_mlp_plan *plan, cudaStream_t stream, int timeo
 }
 
 void decode_mlp_destroy(decode_mlp_plan *plan) { tcc_plan_destroy(plan); }
+
+/* For callers that have no header, and look the functions up by name. */
+tcc_status decode_mlp_create_by_name(decode_mlp_plan **, ncclComm_t, const tcc_options *) __asm__("decode_mlp_create");
+tcc_status decode_mlp_create_by_name(decode_mlp_plan **plan, ncclComm_t world, const tcc_options *options) {
+    return tcc_plan_create(plan, &program, world, options);
+}
+
+tcc_status decode_mlp_run_by_name(decode_mlp_plan *, const void *const *, cudaStream_t) __asm__("decode_mlp_run");
+tcc_status decode_mlp_run_by_name(decode_mlp_plan *plan, const void *const *args, cudaStream_t stream) {
+    return tcc_plan_run_as(plan, &program, args, stream);
+}

@@ -25,8 +25,10 @@ typedef struct {
 typedef struct tcc_plan decode_mlp_plan;
 
 /* `world` has 8 ranks, and all of them call create and destroy, each from a thread of its own. */
-tcc_status decode_mlp_create(decode_mlp_plan **plan, ncclComm_t world, const tcc_options *options);
-tcc_status decode_mlp_run(decode_mlp_plan *plan, const decode_mlp_args *args, cudaStream_t stream);
+tcc_status decode_mlp_create(decode_mlp_plan **plan, ncclComm_t world, const tcc_options *options)
+    __asm__("decode_mlp_create_of_header_49ceb6d9c1462f93");
+tcc_status decode_mlp_run(decode_mlp_plan *plan, const decode_mlp_args *args, cudaStream_t stream)
+    __asm__("decode_mlp_run_of_header_49ceb6d9c1462f93");
 tcc_status decode_mlp_wait(decode_mlp_plan *plan, cudaStream_t stream, int timeout_ms);
 void decode_mlp_destroy(decode_mlp_plan *plan);
 extern const tcc_signature decode_mlp_signature;

@@ -415,20 +415,22 @@ const tcc_tensor tensors[] = {
     {"dy_amax", TCC_F32, 0, {}, {}, {}, 4, {}, {}, -1},
 };
 
-} // namespace
-
-extern "C" const tcc_signature fp8_checkpoint_step_signature = {
+constexpr tcc_signature signature = {
     sizeof(tcc_signature), "fp8_checkpoint_step", fp8_checkpoint_step_FINGERPRINT, 1, 0, nullptr, -1, 6, 6, tensors, 595591680};
 
-extern "C" const tcc_program fp8_checkpoint_step_program = {
-    1, 0x63339809ffd2aaccull, &fp8_checkpoint_step_signature, 89, 1, stages, 0};
+constexpr tcc_program program = {1, 0x63339809ffd2aaccull, &signature, 89, 1, stages, 0, nullptr};
+
+} // namespace
+
+extern "C" const tcc_signature fp8_checkpoint_step_signature = signature;
+extern "C" const tcc_program fp8_checkpoint_step_program = program;
 
 tcc_status fp8_checkpoint_step_create(fp8_checkpoint_step_plan **plan, ncclComm_t world, const tcc_options *options) {
-    return tcc_plan_create(plan, &fp8_checkpoint_step_program, world, options);
+    return tcc_plan_create(plan, &program, world, options);
 }
 
 tcc_status fp8_checkpoint_step_run(fp8_checkpoint_step_plan *plan, const fp8_checkpoint_step_args *args, cudaStream_t stream) {
-    return tcc_plan_run(plan, (const void *const *)args, stream);
+    return tcc_plan_run_as(plan, &program, (const void *const *)args, stream);
 }
 
 tcc_status fp8_checkpoint_step_wait(fp8_checkpoint_step_plan *plan, cudaStream_t stream, int timeout_ms) {
@@ -436,3 +438,14 @@ tcc_status fp8_checkpoint_step_wait(fp8_checkpoint_step_plan *plan, cudaStream_t
 }
 
 void fp8_checkpoint_step_destroy(fp8_checkpoint_step_plan *plan) { tcc_plan_destroy(plan); }
+
+/* For callers that have no header, and look the functions up by name. */
+tcc_status fp8_checkpoint_step_create_by_name(fp8_checkpoint_step_plan **, ncclComm_t, const tcc_options *) __asm__("fp8_checkpoint_step_create");
+tcc_status fp8_checkpoint_step_create_by_name(fp8_checkpoint_step_plan **plan, ncclComm_t world, const tcc_options *options) {
+    return tcc_plan_create(plan, &program, world, options);
+}
+
+tcc_status fp8_checkpoint_step_run_by_name(fp8_checkpoint_step_plan *, const void *const *, cudaStream_t) __asm__("fp8_checkpoint_step_run");
+tcc_status fp8_checkpoint_step_run_by_name(fp8_checkpoint_step_plan *plan, const void *const *args, cudaStream_t stream) {
+    return tcc_plan_run_as(plan, &program, args, stream);
+}

@@ -22,8 +22,10 @@ typedef struct {
 typedef struct tcc_plan fp8_delayed_cast_plan;
 
 /* For one device, so `world` may be NULL. */
-tcc_status fp8_delayed_cast_create(fp8_delayed_cast_plan **plan, ncclComm_t world, const tcc_options *options);
-tcc_status fp8_delayed_cast_run(fp8_delayed_cast_plan *plan, const fp8_delayed_cast_args *args, cudaStream_t stream);
+tcc_status fp8_delayed_cast_create(fp8_delayed_cast_plan **plan, ncclComm_t world, const tcc_options *options)
+    __asm__("fp8_delayed_cast_create_of_header_4ded4fcf9527378c");
+tcc_status fp8_delayed_cast_run(fp8_delayed_cast_plan *plan, const fp8_delayed_cast_args *args, cudaStream_t stream)
+    __asm__("fp8_delayed_cast_run_of_header_4ded4fcf9527378c");
 tcc_status fp8_delayed_cast_wait(fp8_delayed_cast_plan *plan, cudaStream_t stream, int timeout_ms);
 void fp8_delayed_cast_destroy(fp8_delayed_cast_plan *plan);
 extern const tcc_signature fp8_delayed_cast_signature;

@@ -147,20 +147,22 @@ const tcc_tensor tensors[] = {
     {"q_columns", TCC_F8E4M3, 2, {16384, 8192}, {16384, 8192}, {1, 16384}, 134217728, {{}, {}}, {}, -1},
 };
 
-} // namespace
-
-extern "C" const tcc_signature fp8_dynamic_cast_signature = {
+constexpr tcc_signature signature = {
     sizeof(tcc_signature), "fp8_dynamic_cast", fp8_dynamic_cast_FINGERPRINT, 1, 0, nullptr, -1, 1, 3, tensors, 4608};
 
-extern "C" const tcc_program fp8_dynamic_cast_program = {
-    1, 0x7fd6a2c8dc9bd046ull, &fp8_dynamic_cast_signature, 80, 1, stages, 0};
+constexpr tcc_program program = {1, 0x7fd6a2c8dc9bd046ull, &signature, 80, 1, stages, 0, nullptr};
+
+} // namespace
+
+extern "C" const tcc_signature fp8_dynamic_cast_signature = signature;
+extern "C" const tcc_program fp8_dynamic_cast_program = program;
 
 tcc_status fp8_dynamic_cast_create(fp8_dynamic_cast_plan **plan, ncclComm_t world, const tcc_options *options) {
-    return tcc_plan_create(plan, &fp8_dynamic_cast_program, world, options);
+    return tcc_plan_create(plan, &program, world, options);
 }
 
 tcc_status fp8_dynamic_cast_run(fp8_dynamic_cast_plan *plan, const fp8_dynamic_cast_args *args, cudaStream_t stream) {
-    return tcc_plan_run(plan, (const void *const *)args, stream);
+    return tcc_plan_run_as(plan, &program, (const void *const *)args, stream);
 }
 
 tcc_status fp8_dynamic_cast_wait(fp8_dynamic_cast_plan *plan, cudaStream_t stream, int timeout_ms) {
@@ -168,3 +170,14 @@ tcc_status fp8_dynamic_cast_wait(fp8_dynamic_cast_plan *plan, cudaStream_t strea
 }
 
 void fp8_dynamic_cast_destroy(fp8_dynamic_cast_plan *plan) { tcc_plan_destroy(plan); }
+
+/* For callers that have no header, and look the functions up by name. */
+tcc_status fp8_dynamic_cast_create_by_name(fp8_dynamic_cast_plan **, ncclComm_t, const tcc_options *) __asm__("fp8_dynamic_cast_create");
+tcc_status fp8_dynamic_cast_create_by_name(fp8_dynamic_cast_plan **plan, ncclComm_t world, const tcc_options *options) {
+    return tcc_plan_create(plan, &program, world, options);
+}
+
+tcc_status fp8_dynamic_cast_run_by_name(fp8_dynamic_cast_plan *, const void *const *, cudaStream_t) __asm__("fp8_dynamic_cast_run");
+tcc_status fp8_dynamic_cast_run_by_name(fp8_dynamic_cast_plan *plan, const void *const *args, cudaStream_t stream) {
+    return tcc_plan_run_as(plan, &program, args, stream);
+}

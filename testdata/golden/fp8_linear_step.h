@@ -29,8 +29,10 @@ typedef struct {
 typedef struct tcc_plan fp8_linear_step_plan;
 
 /* For one device, so `world` may be NULL. */
-tcc_status fp8_linear_step_create(fp8_linear_step_plan **plan, ncclComm_t world, const tcc_options *options);
-tcc_status fp8_linear_step_run(fp8_linear_step_plan *plan, const fp8_linear_step_args *args, cudaStream_t stream);
+tcc_status fp8_linear_step_create(fp8_linear_step_plan **plan, ncclComm_t world, const tcc_options *options)
+    __asm__("fp8_linear_step_create_of_header_fcf3642da376b440");
+tcc_status fp8_linear_step_run(fp8_linear_step_plan *plan, const fp8_linear_step_args *args, cudaStream_t stream)
+    __asm__("fp8_linear_step_run_of_header_fcf3642da376b440");
 tcc_status fp8_linear_step_wait(fp8_linear_step_plan *plan, cudaStream_t stream, int timeout_ms);
 void fp8_linear_step_destroy(fp8_linear_step_plan *plan);
 extern const tcc_signature fp8_linear_step_signature;

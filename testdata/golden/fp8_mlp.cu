@@ -230,20 +230,22 @@ const tcc_tensor tensors[] = {
     {"y", TCC_BF16, 3, {2, 4096, 8192}, {2, 512, 8192}, {4194304, 8192, 1}, 16777216, {{}, {1, {0}}, {}}, {}, -1},
 };
 
-} // namespace
-
-extern "C" const tcc_signature fp8_mlp_signature = {
+constexpr tcc_signature signature = {
     sizeof(tcc_signature), "fp8_mlp", fp8_mlp_FINGERPRINT, 8, 1, axes, -1, 6, 1, tensors, 230690816};
 
-extern "C" const tcc_program fp8_mlp_program = {
-    1, 0x178a7f1d93a20175ull, &fp8_mlp_signature, 90, 1, stages, 0};
+constexpr tcc_program program = {1, 0x178a7f1d93a20175ull, &signature, 90, 1, stages, 0, nullptr};
+
+} // namespace
+
+extern "C" const tcc_signature fp8_mlp_signature = signature;
+extern "C" const tcc_program fp8_mlp_program = program;
 
 tcc_status fp8_mlp_create(fp8_mlp_plan **plan, ncclComm_t world, const tcc_options *options) {
-    return tcc_plan_create(plan, &fp8_mlp_program, world, options);
+    return tcc_plan_create(plan, &program, world, options);
 }
 
 tcc_status fp8_mlp_run(fp8_mlp_plan *plan, const fp8_mlp_args *args, cudaStream_t stream) {
-    return tcc_plan_run(plan, (const void *const *)args, stream);
+    return tcc_plan_run_as(plan, &program, (const void *const *)args, stream);
 }
 
 tcc_status fp8_mlp_wait(fp8_mlp_plan *plan, cudaStream_t stream, int timeout_ms) {
@@ -251,3 +253,14 @@ tcc_status fp8_mlp_wait(fp8_mlp_plan *plan, cudaStream_t stream, int timeout_ms)
 }
 
 void fp8_mlp_destroy(fp8_mlp_plan *plan) { tcc_plan_destroy(plan); }
+
+/* For callers that have no header, and look the functions up by name. */
+tcc_status fp8_mlp_create_by_name(fp8_mlp_plan **, ncclComm_t, const tcc_options *) __asm__("fp8_mlp_create");
+tcc_status fp8_mlp_create_by_name(fp8_mlp_plan **plan, ncclComm_t world, const tcc_options *options) {
+    return tcc_plan_create(plan, &program, world, options);
+}
+
+tcc_status fp8_mlp_run_by_name(fp8_mlp_plan *, const void *const *, cudaStream_t) __asm__("fp8_mlp_run");
+tcc_status fp8_mlp_run_by_name(fp8_mlp_plan *plan, const void *const *args, cudaStream_t stream) {
+    return tcc_plan_run_as(plan, &program, args, stream);
+}

@@ -24,8 +24,10 @@ typedef struct {
 typedef struct tcc_plan fp8_mlp_plan;
 
 /* `world` has 8 ranks, and all of them call create and destroy, each from a thread of its own. */
-tcc_status fp8_mlp_create(fp8_mlp_plan **plan, ncclComm_t world, const tcc_options *options);
-tcc_status fp8_mlp_run(fp8_mlp_plan *plan, const fp8_mlp_args *args, cudaStream_t stream);
+tcc_status fp8_mlp_create(fp8_mlp_plan **plan, ncclComm_t world, const tcc_options *options)
+    __asm__("fp8_mlp_create_of_header_93670e5d611a708b");
+tcc_status fp8_mlp_run(fp8_mlp_plan *plan, const fp8_mlp_args *args, cudaStream_t stream)
+    __asm__("fp8_mlp_run_of_header_93670e5d611a708b");
 tcc_status fp8_mlp_wait(fp8_mlp_plan *plan, cudaStream_t stream, int timeout_ms);
 void fp8_mlp_destroy(fp8_mlp_plan *plan);
 extern const tcc_signature fp8_mlp_signature;

@@ -172,20 +172,22 @@ const tcc_tensor tensors[] = {
     {"h2", TCC_BF16, 2, {8192, 49152}, {8192, 6144}, {6144, 1}, 100663296, {{}, {1, {0}}}, {}, -1},
 };
 
-} // namespace
-
-extern "C" const tcc_signature gpt3_mlp_signature = {
+constexpr tcc_signature signature = {
     sizeof(tcc_signature), "gpt3_mlp", gpt3_mlp_FINGERPRINT, 8, 1, axes, -1, 5, 2, tensors, 301989888};
 
-extern "C" const tcc_program gpt3_mlp_program = {
-    1, 0x9701dac2f07adcdbull, &gpt3_mlp_signature, 80, 1, stages, 0};
+constexpr tcc_program program = {1, 0x9701dac2f07adcdbull, &signature, 80, 1, stages, 0, nullptr};
+
+} // namespace
+
+extern "C" const tcc_signature gpt3_mlp_signature = signature;
+extern "C" const tcc_program gpt3_mlp_program = program;
 
 tcc_status gpt3_mlp_create(gpt3_mlp_plan **plan, ncclComm_t world, const tcc_options *options) {
-    return tcc_plan_create(plan, &gpt3_mlp_program, world, options);
+    return tcc_plan_create(plan, &program, world, options);
 }
 
 tcc_status gpt3_mlp_run(gpt3_mlp_plan *plan, const gpt3_mlp_args *args, cudaStream_t stream) {
-    return tcc_plan_run(plan, (const void *const *)args, stream);
+    return tcc_plan_run_as(plan, &program, (const void *const *)args, stream);
 }
 
 tcc_status gpt3_mlp_wait(gpt3_mlp_plan *plan, cudaStream_t stream, int timeout_ms) {
@@ -193,3 +195,14 @@ tcc_status gpt3_mlp_wait(gpt3_mlp_plan *plan, cudaStream_t stream, int timeout_m
 }
 
 void gpt3_mlp_destroy(gpt3_mlp_plan *plan) { tcc_plan_destroy(plan); }
+
+/* For callers that have no header, and look the functions up by name. */
+tcc_status gpt3_mlp_create_by_name(gpt3_mlp_plan **, ncclComm_t, const tcc_options *) __asm__("gpt3_mlp_create");
+tcc_status gpt3_mlp_create_by_name(gpt3_mlp_plan **plan, ncclComm_t world, const tcc_options *options) {
+    return tcc_plan_create(plan, &program, world, options);
+}
+
+tcc_status gpt3_mlp_run_by_name(gpt3_mlp_plan *, const void *const *, cudaStream_t) __asm__("gpt3_mlp_run");
+tcc_status gpt3_mlp_run_by_name(gpt3_mlp_plan *plan, const void *const *args, cudaStream_t stream) {
+    return tcc_plan_run_as(plan, &program, args, stream);
+}

@@ -24,8 +24,10 @@ typedef struct {
 typedef struct tcc_plan gpt3_mlp_plan;
 
 /* `world` has 8 ranks, and all of them call create and destroy, each from a thread of its own. */
-tcc_status gpt3_mlp_create(gpt3_mlp_plan **plan, ncclComm_t world, const tcc_options *options);
-tcc_status gpt3_mlp_run(gpt3_mlp_plan *plan, const gpt3_mlp_args *args, cudaStream_t stream);
+tcc_status gpt3_mlp_create(gpt3_mlp_plan **plan, ncclComm_t world, const tcc_options *options)
+    __asm__("gpt3_mlp_create_of_header_e3f42a905ba94bf1");
+tcc_status gpt3_mlp_run(gpt3_mlp_plan *plan, const gpt3_mlp_args *args, cudaStream_t stream)
+    __asm__("gpt3_mlp_run_of_header_e3f42a905ba94bf1");
 tcc_status gpt3_mlp_wait(gpt3_mlp_plan *plan, cudaStream_t stream, int timeout_ms);
 void gpt3_mlp_destroy(gpt3_mlp_plan *plan);
 extern const tcc_signature gpt3_mlp_signature;

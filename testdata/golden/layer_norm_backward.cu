@@ -204,20 +204,22 @@ const tcc_tensor tensors[] = {
     {"db", TCC_BF16, 1, {4096}, {4096}, {1}, 8192, {{}}, {}, -1},
 };
 
-} // namespace
-
-extern "C" const tcc_signature layer_norm_backward_signature = {
+constexpr tcc_signature signature = {
     sizeof(tcc_signature), "layer_norm_backward", layer_norm_backward_FINGERPRINT, 1, 0, nullptr, -1, 4, 3, tensors, 8650752};
 
-extern "C" const tcc_program layer_norm_backward_program = {
-    1, 0x3a5bdfa7a3481d36ull, &layer_norm_backward_signature, 80, 1, stages, 0};
+constexpr tcc_program program = {1, 0x3a5bdfa7a3481d36ull, &signature, 80, 1, stages, 0, nullptr};
+
+} // namespace
+
+extern "C" const tcc_signature layer_norm_backward_signature = signature;
+extern "C" const tcc_program layer_norm_backward_program = program;
 
 tcc_status layer_norm_backward_create(layer_norm_backward_plan **plan, ncclComm_t world, const tcc_options *options) {
-    return tcc_plan_create(plan, &layer_norm_backward_program, world, options);
+    return tcc_plan_create(plan, &program, world, options);
 }
 
 tcc_status layer_norm_backward_run(layer_norm_backward_plan *plan, const layer_norm_backward_args *args, cudaStream_t stream) {
-    return tcc_plan_run(plan, (const void *const *)args, stream);
+    return tcc_plan_run_as(plan, &program, (const void *const *)args, stream);
 }
 
 tcc_status layer_norm_backward_wait(layer_norm_backward_plan *plan, cudaStream_t stream, int timeout_ms) {
@@ -225,3 +227,14 @@ tcc_status layer_norm_backward_wait(layer_norm_backward_plan *plan, cudaStream_t
 }
 
 void layer_norm_backward_destroy(layer_norm_backward_plan *plan) { tcc_plan_destroy(plan); }
+
+/* For callers that have no header, and look the functions up by name. */
+tcc_status layer_norm_backward_create_by_name(layer_norm_backward_plan **, ncclComm_t, const tcc_options *) __asm__("layer_norm_backward_create");
+tcc_status layer_norm_backward_create_by_name(layer_norm_backward_plan **plan, ncclComm_t world, const tcc_options *options) {
+    return tcc_plan_create(plan, &program, world, options);
+}
+
+tcc_status layer_norm_backward_run_by_name(layer_norm_backward_plan *, const void *const *, cudaStream_t) __asm__("layer_norm_backward_run");
+tcc_status layer_norm_backward_run_by_name(layer_norm_backward_plan *plan, const void *const *args, cudaStream_t stream) {
+    return tcc_plan_run_as(plan, &program, args, stream);
+}

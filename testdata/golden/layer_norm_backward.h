@@ -24,8 +24,10 @@ typedef struct {
 typedef struct tcc_plan layer_norm_backward_plan;
 
 /* For one device, so `world` may be NULL. */
-tcc_status layer_norm_backward_create(layer_norm_backward_plan **plan, ncclComm_t world, const tcc_options *options);
-tcc_status layer_norm_backward_run(layer_norm_backward_plan *plan, const layer_norm_backward_args *args, cudaStream_t stream);
+tcc_status layer_norm_backward_create(layer_norm_backward_plan **plan, ncclComm_t world, const tcc_options *options)
+    __asm__("layer_norm_backward_create_of_header_202b4b602ac53e97");
+tcc_status layer_norm_backward_run(layer_norm_backward_plan *plan, const layer_norm_backward_args *args, cudaStream_t stream)
+    __asm__("layer_norm_backward_run_of_header_202b4b602ac53e97");
 tcc_status layer_norm_backward_wait(layer_norm_backward_plan *plan, cudaStream_t stream, int timeout_ms);
 void layer_norm_backward_destroy(layer_norm_backward_plan *plan);
 extern const tcc_signature layer_norm_backward_signature;

@@ -507,20 +507,22 @@ const tcc_tensor tensors[] = {
     {"y", TCC_BF16, 3, {2, 4096, 8192}, {2, 512, 8192}, {4194304, 8192, 1}, 16777216, {{}, {1, {0}}, {}}, {}, -1},
 };
 
-} // namespace
-
-extern "C" const tcc_signature llama_block_signature = {
+constexpr tcc_signature signature = {
     sizeof(tcc_signature), "llama_block", llama_block_FINGERPRINT, 8, 1, axes, -1, 12, 1, tensors, 209715200};
 
-extern "C" const tcc_program llama_block_program = {
-    1, 0xb3a666c2bd1c8f75ull, &llama_block_signature, 80, 1, stages, 0};
+constexpr tcc_program program = {1, 0xb3a666c2bd1c8f75ull, &signature, 80, 1, stages, 0, nullptr};
+
+} // namespace
+
+extern "C" const tcc_signature llama_block_signature = signature;
+extern "C" const tcc_program llama_block_program = program;
 
 tcc_status llama_block_create(llama_block_plan **plan, ncclComm_t world, const tcc_options *options) {
-    return tcc_plan_create(plan, &llama_block_program, world, options);
+    return tcc_plan_create(plan, &program, world, options);
 }
 
 tcc_status llama_block_run(llama_block_plan *plan, const llama_block_args *args, cudaStream_t stream) {
-    return tcc_plan_run(plan, (const void *const *)args, stream);
+    return tcc_plan_run_as(plan, &program, (const void *const *)args, stream);
 }
 
 tcc_status llama_block_wait(llama_block_plan *plan, cudaStream_t stream, int timeout_ms) {
@@ -528,3 +530,14 @@ tcc_status llama_block_wait(llama_block_plan *plan, cudaStream_t stream, int tim
 }
 
 void llama_block_destroy(llama_block_plan *plan) { tcc_plan_destroy(plan); }
+
+/* For callers that have no header, and look the functions up by name. */
+tcc_status llama_block_create_by_name(llama_block_plan **, ncclComm_t, const tcc_options *) __asm__("llama_block_create");
+tcc_status llama_block_create_by_name(llama_block_plan **plan, ncclComm_t world, const tcc_options *options) {
+    return tcc_plan_create(plan, &program, world, options);
+}
+
+tcc_status llama_block_run_by_name(llama_block_plan *, const void *const *, cudaStream_t) __asm__("llama_block_run");
+tcc_status llama_block_run_by_name(llama_block_plan *plan, const void *const *args, cudaStream_t stream) {
+    return tcc_plan_run_as(plan, &program, args, stream);
+}

@@ -30,8 +30,10 @@ typedef struct {
 typedef struct tcc_plan llama_block_plan;
 
 /* `world` has 8 ranks, and all of them call create and destroy, each from a thread of its own. */
-tcc_status llama_block_create(llama_block_plan **plan, ncclComm_t world, const tcc_options *options);
-tcc_status llama_block_run(llama_block_plan *plan, const llama_block_args *args, cudaStream_t stream);
+tcc_status llama_block_create(llama_block_plan **plan, ncclComm_t world, const tcc_options *options)
+    __asm__("llama_block_create_of_header_42b534a6f50add34");
+tcc_status llama_block_run(llama_block_plan *plan, const llama_block_args *args, cudaStream_t stream)
+    __asm__("llama_block_run_of_header_42b534a6f50add34");
 tcc_status llama_block_wait(llama_block_plan *plan, cudaStream_t stream, int timeout_ms);
 void llama_block_destroy(llama_block_plan *plan);
 extern const tcc_signature llama_block_signature;

@@ -1360,20 +1360,22 @@ const tcc_tensor tensors[] = {
     {"dw_down", TCC_BF16, 2, {4096, 14336}, {2048, 3584}, {3584, 1}, 14680064, {{1, {0}}, {1, {1}}}, {}, -1},
 };
 
-} // namespace
-
-extern "C" const tcc_signature llama_block_train_signature = {
+constexpr tcc_signature signature = {
     sizeof(tcc_signature), "llama_block_train", llama_block_train_FINGERPRINT, 8, 2, axes, -1, 13, 11, tensors, 968900608};
 
-extern "C" const tcc_program llama_block_train_program = {
-    1, 0x6f2629373d7316b5ull, &llama_block_train_signature, 80, 1, stages, 0};
+constexpr tcc_program program = {1, 0x6f2629373d7316b5ull, &signature, 80, 1, stages, 0, nullptr};
+
+} // namespace
+
+extern "C" const tcc_signature llama_block_train_signature = signature;
+extern "C" const tcc_program llama_block_train_program = program;
 
 tcc_status llama_block_train_create(llama_block_train_plan **plan, ncclComm_t world, const tcc_options *options) {
-    return tcc_plan_create(plan, &llama_block_train_program, world, options);
+    return tcc_plan_create(plan, &program, world, options);
 }
 
 tcc_status llama_block_train_run(llama_block_train_plan *plan, const llama_block_train_args *args, cudaStream_t stream) {
-    return tcc_plan_run(plan, (const void *const *)args, stream);
+    return tcc_plan_run_as(plan, &program, (const void *const *)args, stream);
 }
 
 tcc_status llama_block_train_wait(llama_block_train_plan *plan, cudaStream_t stream, int timeout_ms) {
@@ -1381,3 +1383,14 @@ tcc_status llama_block_train_wait(llama_block_train_plan *plan, cudaStream_t str
 }
 
 void llama_block_train_destroy(llama_block_train_plan *plan) { tcc_plan_destroy(plan); }
+
+/* For callers that have no header, and look the functions up by name. */
+tcc_status llama_block_train_create_by_name(llama_block_train_plan **, ncclComm_t, const tcc_options *) __asm__("llama_block_train_create");
+tcc_status llama_block_train_create_by_name(llama_block_train_plan **plan, ncclComm_t world, const tcc_options *options) {
+    return tcc_plan_create(plan, &program, world, options);
+}
+
+tcc_status llama_block_train_run_by_name(llama_block_train_plan *, const void *const *, cudaStream_t) __asm__("llama_block_train_run");
+tcc_status llama_block_train_run_by_name(llama_block_train_plan *plan, const void *const *args, cudaStream_t stream) {
+    return tcc_plan_run_as(plan, &program, args, stream);
+}

@@ -41,8 +41,10 @@ typedef struct {
 typedef struct tcc_plan llama_block_train_plan;
 
 /* `world` has 8 ranks, and all of them call create and destroy, each from a thread of its own. */
-tcc_status llama_block_train_create(llama_block_train_plan **plan, ncclComm_t world, const tcc_options *options);
-tcc_status llama_block_train_run(llama_block_train_plan *plan, const llama_block_train_args *args, cudaStream_t stream);
+tcc_status llama_block_train_create(llama_block_train_plan **plan, ncclComm_t world, const tcc_options *options)
+    __asm__("llama_block_train_create_of_header_31fd3985d1b52b4a");
+tcc_status llama_block_train_run(llama_block_train_plan *plan, const llama_block_train_args *args, cudaStream_t stream)
+    __asm__("llama_block_train_run_of_header_31fd3985d1b52b4a");
 tcc_status llama_block_train_wait(llama_block_train_plan *plan, cudaStream_t stream, int timeout_ms);
 void llama_block_train_destroy(llama_block_train_plan *plan);
 extern const tcc_signature llama_block_train_signature;

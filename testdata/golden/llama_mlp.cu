@@ -228,20 +228,22 @@ const tcc_tensor tensors[] = {
     {"y", TCC_BF16, 3, {2, 4096, 8192}, {2, 512, 8192}, {4194304, 8192, 1}, 16777216, {{}, {1, {0}}, {}}, {}, -1},
 };
 
-} // namespace
-
-extern "C" const tcc_signature llama_mlp_signature = {
+constexpr tcc_signature signature = {
     sizeof(tcc_signature), "llama_mlp", llama_mlp_FINGERPRINT, 8, 1, axes, -1, 5, 1, tensors, 192937984};
 
-extern "C" const tcc_program llama_mlp_program = {
-    1, 0xe67a32ecd0a24adbull, &llama_mlp_signature, 80, 1, stages, 0};
+constexpr tcc_program program = {1, 0xe67a32ecd0a24adbull, &signature, 80, 1, stages, 0, nullptr};
+
+} // namespace
+
+extern "C" const tcc_signature llama_mlp_signature = signature;
+extern "C" const tcc_program llama_mlp_program = program;
 
 tcc_status llama_mlp_create(llama_mlp_plan **plan, ncclComm_t world, const tcc_options *options) {
-    return tcc_plan_create(plan, &llama_mlp_program, world, options);
+    return tcc_plan_create(plan, &program, world, options);
 }
 
 tcc_status llama_mlp_run(llama_mlp_plan *plan, const llama_mlp_args *args, cudaStream_t stream) {
-    return tcc_plan_run(plan, (const void *const *)args, stream);
+    return tcc_plan_run_as(plan, &program, (const void *const *)args, stream);
 }
 
 tcc_status llama_mlp_wait(llama_mlp_plan *plan, cudaStream_t stream, int timeout_ms) {
@@ -249,3 +251,14 @@ tcc_status llama_mlp_wait(llama_mlp_plan *plan, cudaStream_t stream, int timeout
 }
 
 void llama_mlp_destroy(llama_mlp_plan *plan) { tcc_plan_destroy(plan); }
+
+/* For callers that have no header, and look the functions up by name. */
+tcc_status llama_mlp_create_by_name(llama_mlp_plan **, ncclComm_t, const tcc_options *) __asm__("llama_mlp_create");
+tcc_status llama_mlp_create_by_name(llama_mlp_plan **plan, ncclComm_t world, const tcc_options *options) {
+    return tcc_plan_create(plan, &program, world, options);
+}
+
+tcc_status llama_mlp_run_by_name(llama_mlp_plan *, const void *const *, cudaStream_t) __asm__("llama_mlp_run");
+tcc_status llama_mlp_run_by_name(llama_mlp_plan *plan, const void *const *args, cudaStream_t stream) {
+    return tcc_plan_run_as(plan, &program, args, stream);
+}

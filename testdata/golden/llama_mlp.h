@@ -23,8 +23,10 @@ typedef struct {
 typedef struct tcc_plan llama_mlp_plan;
 
 /* `world` has 8 ranks, and all of them call create and destroy, each from a thread of its own. */
-tcc_status llama_mlp_create(llama_mlp_plan **plan, ncclComm_t world, const tcc_options *options);
-tcc_status llama_mlp_run(llama_mlp_plan *plan, const llama_mlp_args *args, cudaStream_t stream);
+tcc_status llama_mlp_create(llama_mlp_plan **plan, ncclComm_t world, const tcc_options *options)
+    __asm__("llama_mlp_create_of_header_f0ea5515f0960a9d");
+tcc_status llama_mlp_run(llama_mlp_plan *plan, const llama_mlp_args *args, cudaStream_t stream)
+    __asm__("llama_mlp_run_of_header_f0ea5515f0960a9d");
 tcc_status llama_mlp_wait(llama_mlp_plan *plan, cudaStream_t stream, int timeout_ms);
 void llama_mlp_destroy(llama_mlp_plan *plan);
 extern const tcc_signature llama_mlp_signature;

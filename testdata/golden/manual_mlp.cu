@@ -251,20 +251,22 @@ const tcc_tensor tensors[] = {
     {"dw2", TCC_BF16, 2, {4096, 14336}, {4096, 3584}, {3584, 1}, 29360128, {{}, {1, {1}}}, {}, -1},
 };
 
-} // namespace
-
-extern "C" const tcc_signature manual_mlp_signature = {
+constexpr tcc_signature signature = {
     sizeof(tcc_signature), "manual_mlp", manual_mlp_FINGERPRINT, 8, 2, axes, -1, 4, 4, tensors, 234881024};
 
-extern "C" const tcc_program manual_mlp_program = {
-    1, 0x4fa582db18e04c4dull, &manual_mlp_signature, 80, 1, stages, 0};
+constexpr tcc_program program = {1, 0x4fa582db18e04c4dull, &signature, 80, 1, stages, 0, nullptr};
+
+} // namespace
+
+extern "C" const tcc_signature manual_mlp_signature = signature;
+extern "C" const tcc_program manual_mlp_program = program;
 
 tcc_status manual_mlp_create(manual_mlp_plan **plan, ncclComm_t world, const tcc_options *options) {
-    return tcc_plan_create(plan, &manual_mlp_program, world, options);
+    return tcc_plan_create(plan, &program, world, options);
 }
 
 tcc_status manual_mlp_run(manual_mlp_plan *plan, const manual_mlp_args *args, cudaStream_t stream) {
-    return tcc_plan_run(plan, (const void *const *)args, stream);
+    return tcc_plan_run_as(plan, &program, (const void *const *)args, stream);
 }
 
 tcc_status manual_mlp_wait(manual_mlp_plan *plan, cudaStream_t stream, int timeout_ms) {
@@ -272,3 +274,14 @@ tcc_status manual_mlp_wait(manual_mlp_plan *plan, cudaStream_t stream, int timeo
 }
 
 void manual_mlp_destroy(manual_mlp_plan *plan) { tcc_plan_destroy(plan); }
+
+/* For callers that have no header, and look the functions up by name. */
+tcc_status manual_mlp_create_by_name(manual_mlp_plan **, ncclComm_t, const tcc_options *) __asm__("manual_mlp_create");
+tcc_status manual_mlp_create_by_name(manual_mlp_plan **plan, ncclComm_t world, const tcc_options *options) {
+    return tcc_plan_create(plan, &program, world, options);
+}
+
+tcc_status manual_mlp_run_by_name(manual_mlp_plan *, const void *const *, cudaStream_t) __asm__("manual_mlp_run");
+tcc_status manual_mlp_run_by_name(manual_mlp_plan *plan, const void *const *args, cudaStream_t stream) {
+    return tcc_plan_run_as(plan, &program, args, stream);
+}

@@ -25,8 +25,10 @@ typedef struct {
 typedef struct tcc_plan manual_mlp_plan;
 
 /* `world` has 8 ranks, and all of them call create and destroy, each from a thread of its own. */
-tcc_status manual_mlp_create(manual_mlp_plan **plan, ncclComm_t world, const tcc_options *options);
-tcc_status manual_mlp_run(manual_mlp_plan *plan, const manual_mlp_args *args, cudaStream_t stream);
+tcc_status manual_mlp_create(manual_mlp_plan **plan, ncclComm_t world, const tcc_options *options)
+    __asm__("manual_mlp_create_of_header_2612430a10aff041");
+tcc_status manual_mlp_run(manual_mlp_plan *plan, const manual_mlp_args *args, cudaStream_t stream)
+    __asm__("manual_mlp_run_of_header_2612430a10aff041");
 tcc_status manual_mlp_wait(manual_mlp_plan *plan, cudaStream_t stream, int timeout_ms);
 void manual_mlp_destroy(manual_mlp_plan *plan);
 extern const tcc_signature manual_mlp_signature;

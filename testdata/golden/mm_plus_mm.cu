@@ -68,20 +68,22 @@ const tcc_tensor tensors[] = {
     {"y", TCC_BF16, 2, {4096, 4096}, {4096, 4096}, {4096, 1}, 33554432, {{}, {}}, {}, -1},
 };
 
-} // namespace
-
-extern "C" const tcc_signature mm_plus_mm_signature = {
+constexpr tcc_signature signature = {
     sizeof(tcc_signature), "mm_plus_mm", mm_plus_mm_FINGERPRINT, 1, 0, nullptr, -1, 5, 1, tensors, 33554432};
 
-extern "C" const tcc_program mm_plus_mm_program = {
-    1, 0xa90495f0f2ae1796ull, &mm_plus_mm_signature, 80, 1, stages, 0};
+constexpr tcc_program program = {1, 0xa90495f0f2ae1796ull, &signature, 80, 1, stages, 0, nullptr};
+
+} // namespace
+
+extern "C" const tcc_signature mm_plus_mm_signature = signature;
+extern "C" const tcc_program mm_plus_mm_program = program;
 
 tcc_status mm_plus_mm_create(mm_plus_mm_plan **plan, ncclComm_t world, const tcc_options *options) {
-    return tcc_plan_create(plan, &mm_plus_mm_program, world, options);
+    return tcc_plan_create(plan, &program, world, options);
 }
 
 tcc_status mm_plus_mm_run(mm_plus_mm_plan *plan, const mm_plus_mm_args *args, cudaStream_t stream) {
-    return tcc_plan_run(plan, (const void *const *)args, stream);
+    return tcc_plan_run_as(plan, &program, (const void *const *)args, stream);
 }
 
 tcc_status mm_plus_mm_wait(mm_plus_mm_plan *plan, cudaStream_t stream, int timeout_ms) {
@@ -89,3 +91,14 @@ tcc_status mm_plus_mm_wait(mm_plus_mm_plan *plan, cudaStream_t stream, int timeo
 }
 
 void mm_plus_mm_destroy(mm_plus_mm_plan *plan) { tcc_plan_destroy(plan); }
+
+/* For callers that have no header, and look the functions up by name. */
+tcc_status mm_plus_mm_create_by_name(mm_plus_mm_plan **, ncclComm_t, const tcc_options *) __asm__("mm_plus_mm_create");
+tcc_status mm_plus_mm_create_by_name(mm_plus_mm_plan **plan, ncclComm_t world, const tcc_options *options) {
+    return tcc_plan_create(plan, &program, world, options);
+}
+
+tcc_status mm_plus_mm_run_by_name(mm_plus_mm_plan *, const void *const *, cudaStream_t) __asm__("mm_plus_mm_run");
+tcc_status mm_plus_mm_run_by_name(mm_plus_mm_plan *plan, const void *const *args, cudaStream_t stream) {
+    return tcc_plan_run_as(plan, &program, args, stream);
+}

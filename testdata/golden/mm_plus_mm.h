@@ -23,8 +23,10 @@ typedef struct {
 typedef struct tcc_plan mm_plus_mm_plan;
 
 /* For one device, so `world` may be NULL. */
-tcc_status mm_plus_mm_create(mm_plus_mm_plan **plan, ncclComm_t world, const tcc_options *options);
-tcc_status mm_plus_mm_run(mm_plus_mm_plan *plan, const mm_plus_mm_args *args, cudaStream_t stream);
+tcc_status mm_plus_mm_create(mm_plus_mm_plan **plan, ncclComm_t world, const tcc_options *options)
+    __asm__("mm_plus_mm_create_of_header_c485fe85152d20b6");
+tcc_status mm_plus_mm_run(mm_plus_mm_plan *plan, const mm_plus_mm_args *args, cudaStream_t stream)
+    __asm__("mm_plus_mm_run_of_header_c485fe85152d20b6");
 tcc_status mm_plus_mm_wait(mm_plus_mm_plan *plan, cudaStream_t stream, int timeout_ms);
 void mm_plus_mm_destroy(mm_plus_mm_plan *plan);
 extern const tcc_signature mm_plus_mm_signature;

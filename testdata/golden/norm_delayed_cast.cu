@@ -160,20 +160,22 @@ const tcc_tensor tensors[] = {
     {"q_columns", TCC_F8E4M3, 2, {16384, 4096}, {16384, 4096}, {1, 16384}, 67108864, {{}, {}}, {}, -1},
 };
 
-} // namespace
-
-extern "C" const tcc_signature norm_delayed_cast_signature = {
+constexpr tcc_signature signature = {
     sizeof(tcc_signature), "norm_delayed_cast", norm_delayed_cast_FINGERPRINT, 1, 0, nullptr, -1, 4, 4, tensors, 2048};
 
-extern "C" const tcc_program norm_delayed_cast_program = {
-    1, 0xa046f85ad4e46e5aull, &norm_delayed_cast_signature, 80, 1, stages, 0};
+constexpr tcc_program program = {1, 0xa046f85ad4e46e5aull, &signature, 80, 1, stages, 0, nullptr};
+
+} // namespace
+
+extern "C" const tcc_signature norm_delayed_cast_signature = signature;
+extern "C" const tcc_program norm_delayed_cast_program = program;
 
 tcc_status norm_delayed_cast_create(norm_delayed_cast_plan **plan, ncclComm_t world, const tcc_options *options) {
-    return tcc_plan_create(plan, &norm_delayed_cast_program, world, options);
+    return tcc_plan_create(plan, &program, world, options);
 }
 
 tcc_status norm_delayed_cast_run(norm_delayed_cast_plan *plan, const norm_delayed_cast_args *args, cudaStream_t stream) {
-    return tcc_plan_run(plan, (const void *const *)args, stream);
+    return tcc_plan_run_as(plan, &program, (const void *const *)args, stream);
 }
 
 tcc_status norm_delayed_cast_wait(norm_delayed_cast_plan *plan, cudaStream_t stream, int timeout_ms) {
@@ -181,3 +183,14 @@ tcc_status norm_delayed_cast_wait(norm_delayed_cast_plan *plan, cudaStream_t str
 }
 
 void norm_delayed_cast_destroy(norm_delayed_cast_plan *plan) { tcc_plan_destroy(plan); }
+
+/* For callers that have no header, and look the functions up by name. */
+tcc_status norm_delayed_cast_create_by_name(norm_delayed_cast_plan **, ncclComm_t, const tcc_options *) __asm__("norm_delayed_cast_create");
+tcc_status norm_delayed_cast_create_by_name(norm_delayed_cast_plan **plan, ncclComm_t world, const tcc_options *options) {
+    return tcc_plan_create(plan, &program, world, options);
+}
+
+tcc_status norm_delayed_cast_run_by_name(norm_delayed_cast_plan *, const void *const *, cudaStream_t) __asm__("norm_delayed_cast_run");
+tcc_status norm_delayed_cast_run_by_name(norm_delayed_cast_plan *plan, const void *const *args, cudaStream_t stream) {
+    return tcc_plan_run_as(plan, &program, args, stream);
+}

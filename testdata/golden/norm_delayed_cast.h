@@ -25,8 +25,10 @@ typedef struct {
 typedef struct tcc_plan norm_delayed_cast_plan;
 
 /* For one device, so `world` may be NULL. */
-tcc_status norm_delayed_cast_create(norm_delayed_cast_plan **plan, ncclComm_t world, const tcc_options *options);
-tcc_status norm_delayed_cast_run(norm_delayed_cast_plan *plan, const norm_delayed_cast_args *args, cudaStream_t stream);
+tcc_status norm_delayed_cast_create(norm_delayed_cast_plan **plan, ncclComm_t world, const tcc_options *options)
+    __asm__("norm_delayed_cast_create_of_header_dbf0ebef3fec39de");
+tcc_status norm_delayed_cast_run(norm_delayed_cast_plan *plan, const norm_delayed_cast_args *args, cudaStream_t stream)
+    __asm__("norm_delayed_cast_run_of_header_dbf0ebef3fec39de");
 tcc_status norm_delayed_cast_wait(norm_delayed_cast_plan *plan, cudaStream_t stream, int timeout_ms);
 void norm_delayed_cast_destroy(norm_delayed_cast_plan *plan);
 extern const tcc_signature norm_delayed_cast_signature;

@@ -529,20 +529,22 @@ const tcc_tensor tensors[] = {
     {"dw4", TCC_BF16, 2, {4096, 14336}, {1024, 14336}, {14336, 1}, 29360128, {{1, {1}}, {}}, {}, -1, "01"},
 };
 
-} // namespace
-
-extern "C" const tcc_signature pipeline_train_signature = {
+constexpr tcc_signature signature = {
     sizeof(tcc_signature), "pipeline_train", pipeline_train_FINGERPRINT, 8, 2, axes, 0, 6, 5, tensors, 1241513984};
 
-extern "C" const tcc_program pipeline_train_program = {
-    1, 0x5430b0b9d37762a6ull, &pipeline_train_signature, 80, 2, stages, 0};
+constexpr tcc_program program = {1, 0x5430b0b9d37762a6ull, &signature, 80, 2, stages, 0, nullptr};
+
+} // namespace
+
+extern "C" const tcc_signature pipeline_train_signature = signature;
+extern "C" const tcc_program pipeline_train_program = program;
 
 tcc_status pipeline_train_create(pipeline_train_plan **plan, ncclComm_t world, const tcc_options *options) {
-    return tcc_plan_create(plan, &pipeline_train_program, world, options);
+    return tcc_plan_create(plan, &program, world, options);
 }
 
 tcc_status pipeline_train_run(pipeline_train_plan *plan, const pipeline_train_args *args, cudaStream_t stream) {
-    return tcc_plan_run(plan, (const void *const *)args, stream);
+    return tcc_plan_run_as(plan, &program, (const void *const *)args, stream);
 }
 
 tcc_status pipeline_train_wait(pipeline_train_plan *plan, cudaStream_t stream, int timeout_ms) {
@@ -550,3 +552,14 @@ tcc_status pipeline_train_wait(pipeline_train_plan *plan, cudaStream_t stream, i
 }
 
 void pipeline_train_destroy(pipeline_train_plan *plan) { tcc_plan_destroy(plan); }
+
+/* For callers that have no header, and look the functions up by name. */
+tcc_status pipeline_train_create_by_name(pipeline_train_plan **, ncclComm_t, const tcc_options *) __asm__("pipeline_train_create");
+tcc_status pipeline_train_create_by_name(pipeline_train_plan **plan, ncclComm_t world, const tcc_options *options) {
+    return tcc_plan_create(plan, &program, world, options);
+}
+
+tcc_status pipeline_train_run_by_name(pipeline_train_plan *, const void *const *, cudaStream_t) __asm__("pipeline_train_run");
+tcc_status pipeline_train_run_by_name(pipeline_train_plan *plan, const void *const *args, cudaStream_t stream) {
+    return tcc_plan_run_as(plan, &program, args, stream);
+}

@@ -28,8 +28,10 @@ typedef struct {
 typedef struct tcc_plan pipeline_train_plan;
 
 /* `world` has 8 ranks, and all of them call create and destroy, each from a thread of its own. */
-tcc_status pipeline_train_create(pipeline_train_plan **plan, ncclComm_t world, const tcc_options *options);
-tcc_status pipeline_train_run(pipeline_train_plan *plan, const pipeline_train_args *args, cudaStream_t stream);
+tcc_status pipeline_train_create(pipeline_train_plan **plan, ncclComm_t world, const tcc_options *options)
+    __asm__("pipeline_train_create_of_header_4895e24383cf86ad");
+tcc_status pipeline_train_run(pipeline_train_plan *plan, const pipeline_train_args *args, cudaStream_t stream)
+    __asm__("pipeline_train_run_of_header_4895e24383cf86ad");
 tcc_status pipeline_train_wait(pipeline_train_plan *plan, cudaStream_t stream, int timeout_ms);
 void pipeline_train_destroy(pipeline_train_plan *plan);
 extern const tcc_signature pipeline_train_signature;

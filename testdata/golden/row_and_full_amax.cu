@@ -146,20 +146,22 @@ const tcc_tensor tensors[] = {
     {"amax", TCC_BF16, 0, {}, {}, {}, 2, {}, {}, -1},
 };
 
-} // namespace
-
-extern "C" const tcc_signature row_and_full_amax_signature = {
+constexpr tcc_signature signature = {
     sizeof(tcc_signature), "row_and_full_amax", row_and_full_amax_FINGERPRINT, 1, 0, nullptr, -1, 3, 3, tensors, 16896};
 
-extern "C" const tcc_program row_and_full_amax_program = {
-    1, 0x59f2d8af5cd9718full, &row_and_full_amax_signature, 80, 1, stages, 0};
+constexpr tcc_program program = {1, 0x59f2d8af5cd9718full, &signature, 80, 1, stages, 0, nullptr};
+
+} // namespace
+
+extern "C" const tcc_signature row_and_full_amax_signature = signature;
+extern "C" const tcc_program row_and_full_amax_program = program;
 
 tcc_status row_and_full_amax_create(row_and_full_amax_plan **plan, ncclComm_t world, const tcc_options *options) {
-    return tcc_plan_create(plan, &row_and_full_amax_program, world, options);
+    return tcc_plan_create(plan, &program, world, options);
 }
 
 tcc_status row_and_full_amax_run(row_and_full_amax_plan *plan, const row_and_full_amax_args *args, cudaStream_t stream) {
-    return tcc_plan_run(plan, (const void *const *)args, stream);
+    return tcc_plan_run_as(plan, &program, (const void *const *)args, stream);
 }
 
 tcc_status row_and_full_amax_wait(row_and_full_amax_plan *plan, cudaStream_t stream, int timeout_ms) {
@@ -167,3 +169,14 @@ tcc_status row_and_full_amax_wait(row_and_full_amax_plan *plan, cudaStream_t str
 }
 
 void row_and_full_amax_destroy(row_and_full_amax_plan *plan) { tcc_plan_destroy(plan); }
+
+/* For callers that have no header, and look the functions up by name. */
+tcc_status row_and_full_amax_create_by_name(row_and_full_amax_plan **, ncclComm_t, const tcc_options *) __asm__("row_and_full_amax_create");
+tcc_status row_and_full_amax_create_by_name(row_and_full_amax_plan **plan, ncclComm_t world, const tcc_options *options) {
+    return tcc_plan_create(plan, &program, world, options);
+}
+
+tcc_status row_and_full_amax_run_by_name(row_and_full_amax_plan *, const void *const *, cudaStream_t) __asm__("row_and_full_amax_run");
+tcc_status row_and_full_amax_run_by_name(row_and_full_amax_plan *plan, const void *const *args, cudaStream_t stream) {
+    return tcc_plan_run_as(plan, &program, args, stream);
+}

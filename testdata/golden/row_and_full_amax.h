@@ -23,8 +23,10 @@ typedef struct {
 typedef struct tcc_plan row_and_full_amax_plan;
 
 /* For one device, so `world` may be NULL. */
-tcc_status row_and_full_amax_create(row_and_full_amax_plan **plan, ncclComm_t world, const tcc_options *options);
-tcc_status row_and_full_amax_run(row_and_full_amax_plan *plan, const row_and_full_amax_args *args, cudaStream_t stream);
+tcc_status row_and_full_amax_create(row_and_full_amax_plan **plan, ncclComm_t world, const tcc_options *options)
+    __asm__("row_and_full_amax_create_of_header_259832660c936bb3");
+tcc_status row_and_full_amax_run(row_and_full_amax_plan *plan, const row_and_full_amax_args *args, cudaStream_t stream)
+    __asm__("row_and_full_amax_run_of_header_259832660c936bb3");
 tcc_status row_and_full_amax_wait(row_and_full_amax_plan *plan, cudaStream_t stream, int timeout_ms);
 void row_and_full_amax_destroy(row_and_full_amax_plan *plan);
 extern const tcc_signature row_and_full_amax_signature;

@@ -202,20 +202,22 @@ const tcc_tensor tensors[] = {
     {"scaled", TCC_F32, 2, {4096, 32768}, {512, 32768}, {32768, 1}, 67108864, {{1, {0}}, {}}, {}, -1},
 };
 
-} // namespace
-
-extern "C" const tcc_signature staged_reduction_signature = {
+constexpr tcc_signature signature = {
     sizeof(tcc_signature), "staged_reduction", staged_reduction_FINGERPRINT, 8, 1, axes, -1, 1, 2, tensors, 134217728};
 
-extern "C" const tcc_program staged_reduction_program = {
-    1, 0xddc104e629ed94f8ull, &staged_reduction_signature, 80, 1, stages, 0};
+constexpr tcc_program program = {1, 0xddc104e629ed94f8ull, &signature, 80, 1, stages, 0, nullptr};
+
+} // namespace
+
+extern "C" const tcc_signature staged_reduction_signature = signature;
+extern "C" const tcc_program staged_reduction_program = program;
 
 tcc_status staged_reduction_create(staged_reduction_plan **plan, ncclComm_t world, const tcc_options *options) {
-    return tcc_plan_create(plan, &staged_reduction_program, world, options);
+    return tcc_plan_create(plan, &program, world, options);
 }
 
 tcc_status staged_reduction_run(staged_reduction_plan *plan, const staged_reduction_args *args, cudaStream_t stream) {
-    return tcc_plan_run(plan, (const void *const *)args, stream);
+    return tcc_plan_run_as(plan, &program, (const void *const *)args, stream);
 }
 
 tcc_status staged_reduction_wait(staged_reduction_plan *plan, cudaStream_t stream, int timeout_ms) {
@@ -223,3 +225,14 @@ tcc_status staged_reduction_wait(staged_reduction_plan *plan, cudaStream_t strea
 }
 
 void staged_reduction_destroy(staged_reduction_plan *plan) { tcc_plan_destroy(plan); }
+
+/* For callers that have no header, and look the functions up by name. */
+tcc_status staged_reduction_create_by_name(staged_reduction_plan **, ncclComm_t, const tcc_options *) __asm__("staged_reduction_create");
+tcc_status staged_reduction_create_by_name(staged_reduction_plan **plan, ncclComm_t world, const tcc_options *options) {
+    return tcc_plan_create(plan, &program, world, options);
+}
+
+tcc_status staged_reduction_run_by_name(staged_reduction_plan *, const void *const *, cudaStream_t) __asm__("staged_reduction_run");
+tcc_status staged_reduction_run_by_name(staged_reduction_plan *plan, const void *const *args, cudaStream_t stream) {
+    return tcc_plan_run_as(plan, &program, args, stream);
+}

@@ -20,8 +20,10 @@ typedef struct {
 typedef struct tcc_plan staged_reduction_plan;
 
 /* `world` has 8 ranks, and all of them call create and destroy, each from a thread of its own. */
-tcc_status staged_reduction_create(staged_reduction_plan **plan, ncclComm_t world, const tcc_options *options);
-tcc_status staged_reduction_run(staged_reduction_plan *plan, const staged_reduction_args *args, cudaStream_t stream);
+tcc_status staged_reduction_create(staged_reduction_plan **plan, ncclComm_t world, const tcc_options *options)
+    __asm__("staged_reduction_create_of_header_fb92a48ad0df50fd");
+tcc_status staged_reduction_run(staged_reduction_plan *plan, const staged_reduction_args *args, cudaStream_t stream)
+    __asm__("staged_reduction_run_of_header_fb92a48ad0df50fd");
 tcc_status staged_reduction_wait(staged_reduction_plan *plan, cudaStream_t stream, int timeout_ms);
 void staged_reduction_destroy(staged_reduction_plan *plan);
 extern const tcc_signature staged_reduction_signature;

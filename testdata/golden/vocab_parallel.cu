@@ -604,20 +604,22 @@ const tcc_tensor tensors[] = {
     {"dtable", TCC_BF16, 2, {50257, 4096}, {6283, 4096}, {4096, 1}, 51470336, {{1, {0}}, {}}, {}, -1},
 };
 
-} // namespace
-
-extern "C" const tcc_signature vocab_parallel_signature = {
+constexpr tcc_signature signature = {
     sizeof(tcc_signature), "vocab_parallel", vocab_parallel_FINGERPRINT, 8, 1, axes, -1, 4, 2, tensors, 577421312};
 
-extern "C" const tcc_program vocab_parallel_program = {
-    1, 0xff70df9d983f8755ull, &vocab_parallel_signature, 80, 1, stages, 0};
+constexpr tcc_program program = {1, 0xff70df9d983f8755ull, &signature, 80, 1, stages, 0, nullptr};
+
+} // namespace
+
+extern "C" const tcc_signature vocab_parallel_signature = signature;
+extern "C" const tcc_program vocab_parallel_program = program;
 
 tcc_status vocab_parallel_create(vocab_parallel_plan **plan, ncclComm_t world, const tcc_options *options) {
-    return tcc_plan_create(plan, &vocab_parallel_program, world, options);
+    return tcc_plan_create(plan, &program, world, options);
 }
 
 tcc_status vocab_parallel_run(vocab_parallel_plan *plan, const vocab_parallel_args *args, cudaStream_t stream) {
-    return tcc_plan_run(plan, (const void *const *)args, stream);
+    return tcc_plan_run_as(plan, &program, (const void *const *)args, stream);
 }
 
 tcc_status vocab_parallel_wait(vocab_parallel_plan *plan, cudaStream_t stream, int timeout_ms) {
@@ -625,3 +627,14 @@ tcc_status vocab_parallel_wait(vocab_parallel_plan *plan, cudaStream_t stream, i
 }
 
 void vocab_parallel_destroy(vocab_parallel_plan *plan) { tcc_plan_destroy(plan); }
+
+/* For callers that have no header, and look the functions up by name. */
+tcc_status vocab_parallel_create_by_name(vocab_parallel_plan **, ncclComm_t, const tcc_options *) __asm__("vocab_parallel_create");
+tcc_status vocab_parallel_create_by_name(vocab_parallel_plan **plan, ncclComm_t world, const tcc_options *options) {
+    return tcc_plan_create(plan, &program, world, options);
+}
+
+tcc_status vocab_parallel_run_by_name(vocab_parallel_plan *, const void *const *, cudaStream_t) __asm__("vocab_parallel_run");
+tcc_status vocab_parallel_run_by_name(vocab_parallel_plan *plan, const void *const *args, cudaStream_t stream) {
+    return tcc_plan_run_as(plan, &program, args, stream);
+}

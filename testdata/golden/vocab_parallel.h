@@ -23,8 +23,10 @@ typedef struct {
 typedef struct tcc_plan vocab_parallel_plan;
 
 /* `world` has 8 ranks, and all of them call create and destroy, each from a thread of its own. */
-tcc_status vocab_parallel_create(vocab_parallel_plan **plan, ncclComm_t world, const tcc_options *options);
-tcc_status vocab_parallel_run(vocab_parallel_plan *plan, const vocab_parallel_args *args, cudaStream_t stream);
+tcc_status vocab_parallel_create(vocab_parallel_plan **plan, ncclComm_t world, const tcc_options *options)
+    __asm__("vocab_parallel_create_of_header_4a7284d6e80aeeb5");
+tcc_status vocab_parallel_run(vocab_parallel_plan *plan, const vocab_parallel_args *args, cudaStream_t stream)
+    __asm__("vocab_parallel_run_of_header_4a7284d6e80aeeb5");
 tcc_status vocab_parallel_wait(vocab_parallel_plan *plan, cudaStream_t stream, int timeout_ms);
 void vocab_parallel_destroy(vocab_parallel_plan *plan);
 extern const tcc_signature vocab_parallel_signature;
