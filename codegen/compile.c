@@ -25,11 +25,20 @@ static const struct {
 static const struct {
     const char *name;
     bool (*run)(Plan *);
+    Progress leaves;
 } plan_passes[] = {
-    {"legalize", legalize}, {"overlap", overlap},   {"layout", choose_layouts},
-    {"fuse", fuse},         {"split", split},       {"order aliases", order_aliases},
-    {"schedule", schedule}, {"emit", emit_kernels}, {"allocate", allocate},
-    {"estimate", estimate},
+    {"legalize", legalize, HAS_GRAPH},
+    {"overlap", overlap, HAS_VALUES},
+    {"layout", choose_layouts, HAS_LAYOUTS},
+    {"settle overlap", settle_overlap, HAS_STRATEGIES},
+    {"fuse", fuse, HAS_NESTS},
+    {"split", split, HAS_BODIES},
+    {"add riders", add_riders, HAS_BODIES},
+    {"order aliases", order_aliases, HAS_BODIES},
+    {"schedule", schedule, HAS_ORDER},
+    {"emit", emit_kernels, HAS_LAUNCHES},
+    {"allocate", allocate, HAS_OFFSETS},
+    {"estimate", estimate, HAS_OFFSETS},
 };
 
 static void note_time(const Plan *plan, const char *pass, clock_t start) {
@@ -65,7 +74,8 @@ static bool run_graph_passes(Plan *plan, const Graph *given) {
     return true;
 }
 
-/* From that program to steps. A pass that finds an earlier choice untenable has them all run again. */
+/* From that program to steps. Two passes may have them all run again, with more known: order_aliases, with an
+ * output that must be copied, and allocate, with more thrift. */
 static bool run_plan_passes(Plan *plan) {
     plan->copied_aliases = arena_array(plan->arena, bool, plan->lowered->outputs.count);
     for (int i = 0; i < COUNT(plan_passes); i = plan->again ? 0 : i + 1) {
@@ -73,6 +83,8 @@ static bool run_plan_passes(Plan *plan) {
         plan->again = false;
         if (!plan_passes[i].run(plan)) return false;
         note_time(plan, plan_passes[i].name, start);
+        if (plan->options.verify && !plan->again && !verify_plan(plan, plan_passes[i].leaves, plan_passes[i].name))
+            return false;
     }
     plan->graph->outputs.count = plan->spmd->outputs.count; /* without the repeated ones and the verdict */
     hide_verdict(plan);

@@ -1,4 +1,4 @@
-#include "codegen/plan.h"
+#include "codegen/kinds.h"
 
 void plan_count_users(Plan *plan) {
     const Graph *graph = plan->graph;
@@ -35,10 +35,7 @@ Step *plan_add_step(Plan *plan, StepKind kind, int node) {
 
 int view_root(const Graph *graph, int node) { return graph_node(graph, node)->root; }
 
-bool is_library_op(const Node *node) {
-    OpClass class = node_class(node);
-    return class == CLASS_CONTRACTION || class == CLASS_COLLECTIVE || class == CLASS_ATTENTION || node->op == OP_SEND;
-}
+bool is_library_op(const Node *node) { return kind_for(node); }
 
 bool step_communicates(const Step *step) { return step->collectives.count > 0; }
 

@@ -122,10 +122,12 @@ typedef struct {
 
 typedef struct {
     const char *name, *text;
-    Launch launch; /* the first of its launches; all have its geometry */
+    const char *header; /* that it needs beyond tcc_kernels.cuh, or NULL */
+    Launch launch;      /* the first of its launches; all have its geometry */
 } Kernel;
 
-typedef enum { STEP_KERNEL, STEP_MATMUL, STEP_COLLECTIVE, STEP_COLLECTIVE_MATMUL, STEP_ATTENTION } StepKind;
+/* kinds.h has a row for each. */
+typedef enum { STEP_KERNEL, STEP_MATMUL, STEP_COLLECTIVE, STEP_COLLECTIVE_MATMUL, STEP_ATTENTION, STEP_KINDS } StepKind;
 
 typedef Vec(Step *) StepVec;
 
@@ -241,8 +243,10 @@ const Graph *regather(Plan *plan, const Graph *graph);
 bool legalize(Plan *plan);
 bool overlap(Plan *plan);
 bool choose_layouts(Plan *plan);
+bool settle_overlap(Plan *plan);
 bool fuse(Plan *plan);
 bool split(Plan *plan);
+bool add_riders(Plan *plan);
 bool order_aliases(Plan *plan);
 bool schedule(Plan *plan);
 bool schedule_pipeline(Plan *plan); /* the last part of schedule, for a pipelined graph */
@@ -251,5 +255,20 @@ bool allocate(Plan *plan);
 void keep_across_turns(Plan *plan, int stage); /* the part of allocate that knows of microbatches */
 bool estimate(Plan *plan);
 void hide_verdict(Plan *plan); /* after all of them */
+
+/* What holds of a plan, from the pass that settles it onwards. */
+typedef enum {
+    HAS_GRAPH,
+    HAS_VALUES,
+    HAS_LAYOUTS,
+    HAS_STRATEGIES,
+    HAS_NESTS,
+    HAS_BODIES,
+    HAS_ORDER,
+    HAS_LAUNCHES,
+    HAS_OFFSETS
+} Progress;
+/* Reports the first breach as an internal error of `pass`. */
+bool verify_plan(const Plan *plan, Progress progress, const char *pass);
 
 #endif

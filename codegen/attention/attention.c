@@ -9,7 +9,7 @@ enum {
     LARGEST_HEAD = 256,
     SURVEY_BYTES = 128,
     LEAST_SHARED_KEYS = 256,
-    MOST_SHARES = 64
+    MOST_SPLITS = 64
 };
 
 static int row_bytes(const Node *rows) {
@@ -54,14 +54,14 @@ bool attention_fits(const Target *target, const Graph *graph) {
     return true;
 }
 
-int key_shares(const Target *target, const Graph *graph, const Node *node) {
+int key_splits(const Target *target, const Graph *graph, const Node *node) {
     AttentionTiling tiling;
     tile_attention(target, graph, node, &tiling);
     int64_t keys = graph_arg(graph, node, 1)->shape.dims[2],
             least = min64(LEAST_SHARED_KEYS, 4 * (int64_t)tiling.tile_rows);
     int64_t on_an_sm = max64(1, min64(MOST_WARPS / tiling.warps, target->shared_bytes_per_sm / tiling.shared_bytes));
     if (tiling.blocks >= target->sms) return 1;
-    return (int)max64(1, min64(min64(target->sms * on_an_sm / tiling.blocks, keys / least), MOST_SHARES));
+    return (int)max64(1, min64(min64(target->sms * on_an_sm / tiling.blocks, keys / least), MOST_SPLITS));
 }
 
 static bool has_whole_rows(const Layout *layout, const Shape *shape) {
@@ -106,13 +106,14 @@ static void place_attention_result(Plan *plan, Step *step, int result, int like)
     place_result(plan, result, value->buffer && has_whole_rows(value->layout, shape) ? value->layout : &layout, step);
 }
 
-void place_attention(Plan *plan, int index) {
+bool place_attention(Plan *plan, int index) {
     const Node *node = plan_node(plan, index);
     Step *step = plan_add_step(plan, STEP_ATTENTION, index);
     for (int a = 0; a < attention_tensors(node); a++) place_operand(plan, step, node->args[a]);
     place_attention_result(plan, step, index, node->args[node->op == OP_ATTEND_DKV]);
     if (second_result(plan, index) != NO_NODE)
         place_attention_result(plan, step, second_result(plan, index), node->args[2]);
+    return true;
 }
 
 void read_mask_sources(Plan *plan, Step *step) {

@@ -80,7 +80,7 @@ static void every_dtype_and_head_size(void) {
 static void one_query_shares_a_long_cache_among_blocks(void) {
     static const Case cases[] = {{"bf16", 8, 2, 1, 3001, 32, 32, true, NULL, false},
                                  {"f32", 2, 2, 1, 9000, 8, 8, false, "[9000]", false}};
-    CHECK_EQ(count_steps(check_cases(cases, COUNT(cases), 1, ""), "forms", "key shares"), 2);
+    CHECK_EQ(count_steps(check_cases(cases, COUNT(cases), 1, ""), "forms", "key splits"), 2);
     check_cases(cases + 1, 1, 2, "--target tiny"); /* more tiles than one survey holds */
 }
 

@@ -1,5 +1,6 @@
 /* The generated header, and the signature that describes it at run time. */
 #include "codegen/emit/emit.h"
+#include "codegen/report/describe.h"
 #include "lib/escape.h"
 
 static int port_count(const Graph *graph) { return graph->inputs.count + graph->outputs.count; }

@@ -3,16 +3,14 @@
 #include "lib/escape.h"
 
 static void add_includes(Text *out, const Plan *plan) {
-    bool attends = false, multiplies = false, reads_peers = false;
-    FOR_EACH (step, plan->steps) {
-        attends |= (*step)->kind == STEP_ATTENTION;
-        multiplies |= (*step)->matmuls.count && (*step)->strategy == STRATEGY_KERNEL;
-        reads_peers |= (*step)->peer_sum;
-    }
+    static const char *const optional[] = {"tcc_attention.cuh", "tcc_matmul.cuh", "tcc_peers.cuh"};
     text_add(out, "\n#include <tcc_kernels.cuh>\n#include <tcc_tables.h>\n");
-    if (attends) text_add(out, "#include <tcc_attention.cuh>\n");
-    if (multiplies) text_add(out, "#include <tcc_matmul.cuh>\n");
-    if (reads_peers) text_add(out, "#include <tcc_peers.cuh>\n");
+    for (int i = 0; i < COUNT(optional); i++) {
+        bool needed = false;
+        FOR_EACH (kernel, plan->kernels) needed |= kernel->header && !strcmp(kernel->header, optional[i]);
+        FOR_EACH (step, plan->steps) needed |= i == 1 && (*step)->matmuls.count && (*step)->strategy == STRATEGY_KERNEL;
+        if (needed) text_printf(out, "#include <%s>\n", optional[i]);
+    }
     text_add(out, "\n");
 }
 

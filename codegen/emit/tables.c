@@ -2,6 +2,7 @@
  * that a change to one node changes few lines. */
 #include "codegen/emit/emit.h"
 #include "codegen/matmul/cost.h"
+#include "codegen/report/describe.h"
 #include "codegen/tuning.h"
 #include "lib/escape.h"
 

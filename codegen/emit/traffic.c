@@ -58,9 +58,6 @@ static void count_nest(const Plan *plan, const Nest *nest, Launch *launch) {
 }
 
 void count_traffic(const Plan *plan, const Step *step, Launch *launch) {
-    for (int i = 0; step->kind == STEP_ATTENTION && i < launch->buffer_count; i++)
-        *(i < launch->read_count ? &launch->bytes_read : &launch->bytes_written) +=
-            plan_buffer(plan, launch->buffers[i])->bytes;
     FOR_EACH (nest, step->nests)
         if (!launch->finishes || nest == step->nests.items) count_nest(plan, *nest, launch);
 }

@@ -93,7 +93,27 @@ void emit_stores(Writer *w, Span span, bool after_totals, const char *condition)
 int64_t second_stage_blocks(const Tiling *tiling);
 void emit_second_stage(Writer *w, const Scratch *scratch, bool own_launch);
 
-/* emit_attention.c: the members of the problem's struct, but for its pointers. Returns the launch's geometry. */
-Launch emit_attention_problem(Writer *w, const Step *step);
+/* kernels.c */
+typedef struct Emitter {
+    Plan *plan;
+    Map by_text, names;
+    int counters; /* one buffer serves all kernels: they run in turn, and each leaves it zero */
+} Emitter;
+
+typedef struct {
+    const char *name; /* to be made unique */
+    IntVec nodes;     /* for its comment, between the two texts */
+    const char *before_nodes, *after_nodes;
+    /* With a solver, what was written is not a body but a struct, for that function of `header` to take. */
+    const char *solver, *header;
+} KernelForm;
+
+Writer new_writer(Plan *plan);
+/* Makes a kernel of what was written, unless there is one like it, and gives the launch its buffers. */
+Launch finish_kernel(Emitter *e, Writer *w, Launch launch, const KernelForm *form);
+
+/* launch.c: the kernels of a step of nests. */
+void emit_nest_step(Emitter *e, Step *step);
+const char *short_op_name(Op op);
 
 #endif

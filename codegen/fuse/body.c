@@ -1,4 +1,4 @@
-/* The members of a nest, each evaluated at the point that the loops give it: what they store and reduce. */
+/* The statements of a nest, each evaluated at the point that the loops give it: what they store and reduce. */
 #include "codegen/fuse/body_builder.h"
 
 static Op op_of_reduce(ReduceOp reduce) {
@@ -12,24 +12,25 @@ static Span span_of_walk(const BodyBuilder *b, WalkKind kind, int node) {
 static void store(BodyBuilder *b, int node, const Point *at, int value, int guard) {
     if (b->tiling && !b->plan->values[node].buffer) return;
     const Index *offset = offset_of(b, node, at);
-    Span span = span_of_walk(b, is_whole_reduction(b->plan, b->member) ? WALK_WRITE : WALK_DOMAIN, node);
+    Span span = span_of_walk(b, is_whole_reduction(b->plan, b->statement) ? WALK_WRITE : WALK_DOMAIN, node);
     bool transposed = span == SPAN_FULL && guard == NO_EXPR && goes_through_tile(b, WALK_WRITE, node, offset);
     vec_push(b->arena, &b->body->stores,
-             (Store){node, b->member, value, guard, in_tiling(b, offset), span, transposed});
+             (Store){node, b->statement, value, guard, in_tiling(b, offset), span, transposed});
 }
 
 static void define(BodyBuilder *b, int node, const Point *at, int value) {
     b->origin = node;
     value = settled_value(b, node, value);
     store(b, node, at, value, NO_EXPR);
-    if (b->tiling && span_of_walk(b, WALK_WRITE, node) == SPAN_FULL) vec_push(b->arena, &b->body->member_values, value);
+    if (b->tiling && span_of_walk(b, WALK_WRITE, node) == SPAN_FULL)
+        vec_push(b->arena, &b->body->statement_values, value);
     vec_push(b->arena, &b->defined, (Defined){node, value});
 }
 
 static void add_reduction(BodyBuilder *b, int index, const Point *at) {
     const Node *node = plan_node(b->plan, index);
     Point kept;
-    for (int d = 0, rank = 0; d < member_domain(b->plan, index)->rank; d++) {
+    for (int d = 0, rank = 0; d < statement_domain(b->plan, index)->rank; d++) {
         bool reduced = node->attrs->dims >> d & 1;
         if (!reduced || node->attrs->keepdim) kept.dims[rank++] = reduced ? index_constant(b->pool, 0) : at->dims[d];
     }
@@ -50,7 +51,7 @@ static void add_reduction(BodyBuilder *b, int index, const Point *at) {
 
 static void add_update(BodyBuilder *b, int index, const Point *at) {
     const Node *node = plan_node(b->plan, index);
-    const Shape *domain = member_domain(b->plan, index);
+    const Shape *domain = statement_domain(b->plan, index);
     int dim = node->attrs->dim, guard = NO_EXPR, value, picked;
     Point target = *at;
     if (node->op == OP_COLLECT) {
@@ -80,16 +81,16 @@ static int accumulate_at(BodyBuilder *b, int index, const Point *at) {
                        make_op(b, op, node->dtype, make_load(b, index, at, later), addend, NO_EXPR), addend);
 }
 
-const Shape *member_domain(const Plan *plan, int index) {
+const Shape *statement_domain(const Plan *plan, int index) {
     const Node *node = plan_node(plan, index);
     if (is_whole_reduction(plan, index) || node->op == OP_COLLECT) return &graph_arg(plan->graph, node, 0)->shape;
     if (!plan->values[index].updates) return &node->shape;
     return &graph_arg(plan->graph, node, node->op == OP_INDEX_ADD ? 2 : 1)->shape;
 }
 
-static void add_member(BodyBuilder *b, const Walk *walk) {
-    int node = b->member = b->origin = walk->node;
-    const Shape *domain = member_domain(b->plan, node);
+static void add_statement(BodyBuilder *b, const Walk *walk) {
+    int node = b->statement = b->origin = walk->node;
+    const Shape *domain = statement_domain(b->plan, node);
     const Index *flat = index_constant(b->pool, 0);
     for (int l = 0; l < b->nest->loop_count; l++)
         flat = index_add(b->pool, flat, index_variable(b->pool, l, b->nest->sizes[l]), walk->strides[l]);
@@ -125,12 +126,12 @@ static BodyBuilder begin(Arena *arena, Arena *scratch, const Plan *plan, const N
 Body *build_body(Arena *arena, Plan *plan, const Nest *nest, const Tiling *tiling) {
     BodyBuilder b = begin(arena, &plan->scratch, plan, nest, tiling);
     FOR_EACH (walk, nest->walks)
-        if (walk->kind == WALK_DOMAIN) add_member(&b, walk);
+        if (walk->kind == WALK_DOMAIN) add_statement(&b, walk);
     if (arena == &plan->scratch) return b.body;
     KEEP(arena, b.body->exprs);
     KEEP(arena, b.body->stores);
     KEEP(arena, b.body->reductions);
-    KEEP(arena, b.body->member_values);
+    KEEP(arena, b.body->statement_values);
     arena_reset(&plan->scratch);
     return b.body;
 }

@@ -31,7 +31,7 @@ typedef struct {
 
     /* What follows is no part of its identity. */
     int origin;         /* the node that it was first made for */
-    int member;         /* likewise */
+    int statement;      /* likewise */
     uint32_t variables; /* of index.h */
     int pass;           /* how many passes over a row must be over before it is known */
     bool overwritten;   /* a load of a buffer that the kernel also writes */
@@ -39,7 +39,7 @@ typedef struct {
 } Expr;
 
 typedef struct {
-    int node, member;
+    int node, statement;
     int value, guard;
     const Index *offset;
     Span span;
@@ -59,7 +59,7 @@ typedef struct Body {
     Vec(Reduction) reductions;
     int owner; /* an update in order: the target's index, if a whole row has one; else NO_EXPR */
 
-    IntVec member_values; /* of those that span both rows and columns */
+    IntVec statement_values; /* of those that span both rows and columns */
 
     bool *held;          /* for each expression: it waits on chip from one pass over a row to the next */
     int passes;          /* over each row */
@@ -67,14 +67,14 @@ typedef struct Body {
     bool *varies;        /* for each expression: it differs between the columns that a thread takes at once */
 } Body;
 
-/* With a tiling, indices are in its rows and columns and only members that have buffers are stored. */
+/* With a tiling, indices are in its rows and columns and only statements that have buffers are stored. */
 Body *build_body(Arena *arena, Plan *plan, const Nest *nest, const Tiling *tiling);
 /* For attention, with loop d as the index along dim d: a value's element, in `owner`; and the offset of its row, in the
  * only store. */
 Body *build_element_body(Arena *arena, const Plan *plan, int node);
 Body *build_address_body(Arena *arena, const Plan *plan, int node);
-/* The shape over which a member loops. */
-const Shape *member_domain(const Plan *plan, int node);
+/* The shape over which a statement loops. */
+const Shape *statement_domain(const Plan *plan, int node);
 
 /* Fills in the body's last four fields, for threads that take `width` columns at once and may or may not hold rows. */
 void study_body(Arena *arena, const Plan *plan, Body *body, const Tiling *tiling, int width, bool holds);

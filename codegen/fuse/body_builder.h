@@ -21,7 +21,7 @@ typedef struct {
     IndexPool *pool;
     Map expr_ids, evaluated;
     Vec(Defined) defined;
-    int member, origin;
+    int statement, origin;
 } BodyBuilder;
 
 /* body_expr.c */

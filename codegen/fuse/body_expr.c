@@ -31,7 +31,7 @@ int make_expr(BodyBuilder *b, Expr expr) {
     int *id = map_slot(&b->expr_ids, &expr, offsetof(Expr, origin));
     if (*id != MAP_ABSENT) return *id;
     expr.origin = b->origin;
-    expr.member = b->member;
+    expr.statement = b->statement;
     if (expr.index) {
         expr.variables |= expr.index->variables;
         expr.pass = index_pass(b->body, expr.index);

@@ -135,8 +135,8 @@ void study_body(Arena *arena, const Plan *plan, Body *body, const Tiling *tiling
     body->passes = last_pass(body) + 1;
     int bytes = find_needs(arena, plan, body, holds ? tiling : NULL, width);
     /* A sum of several tensors is held in their place. */
-    for (int m = body->member_values.count - 1; m >= 0 && bytes; m--) {
-        int value = body->member_values.items[m];
+    for (int m = body->statement_values.count - 1; m >= 0 && bytes; m--) {
+        int value = body->statement_values.items[m];
         const Expr *expr = &body->exprs.items[value];
         bool can_hold = body->varies[value] && expr->kind != EXPR_LOAD && !dtype_is_fp8(expr->dtype) &&
                         width * dtype_bytes(held_dtype(expr)) <= 16;

@@ -1,14 +1,14 @@
 /* Joins nests into kernels.
  *
- * Each member starts as a nest of its own. In order of depth, a nest then joins those that compute what it reads or
+ * Each statement starts as a nest of its own. In order of depth, a nest then joins those that compute what it reads or
  * that read the same tensor, the largest shared tensor first: that tensor's strides say which loop is which, whatever
- * views lie between. A join stands if some tiling suits all the members and is estimated to be quicker than two.
+ * views lie between. A join stands if some tiling suits all the statements and is estimated to be quicker than two.
  * Reductions are still whole here, so they have the loops of their neighbours. */
-#include "codegen/attention/attention.h"
 #include "codegen/fuse/nest.h"
+#include "codegen/kinds.h"
 #include "codegen/steps.h"
 
-enum { RECENT_READERS = 4, MAX_LINKS = 6, MAX_KERNEL_OPERATIONS = 1200, SCRATCH_BUFFERS = 2, LINK_SHARE = 16 };
+enum { RECENT_READERS = 4, MAX_LINKS = 6, MAX_KERNEL_OPERATIONS = 1200, SCRATCH_BUFFERS = 2, LINK_RATIO = 16 };
 
 typedef struct {
     Step *steps[RECENT_READERS];
@@ -79,7 +79,7 @@ static const char *judge(Plan *plan, const Nest *a, const Nest *b, Nest *joined)
     if (joined->operations > MAX_KERNEL_OPERATIONS || nest_buffers(joined) > MAX_STEP_BUFFERS - SCRATCH_BUFFERS)
         return "the kernel would be too long";
     FOR_EACH (walk, joined->walks)
-        if (walk->kind == WALK_READ && plan->values[walk->member].over_peers &&
+        if (walk->kind == WALK_READ && plan->values[walk->statement].over_peers &&
             nest_find(joined, WALK_WRITE, walk->node))
             return "the peers read what one of them computes";
     if (!nest_overwrites_safely(plan, joined, 0)) return "one overwrites an input that the other reads elsewhere";
@@ -127,19 +127,19 @@ static void offer(Link *links, int *count, Link link) {
     links[at] = link;
 }
 
-/* Only the newest member's reads are followed: the others have had their turn. */
-static int find_links(const Fusion *f, Step *step, int member, Link *links) {
+/* Only the newest statement's reads are followed: the others have had their turn. */
+static int find_links(const Fusion *f, Step *step, int statement, Link *links) {
     const Nest *nest = nest_of(step);
     int count = 0;
     for (int w = 0; w < nest->walks.count; w++) {
         const Walk *walk = &nest->walks.items[w];
-        if (walk->kind != WALK_READ || walk->member != member) continue;
+        if (walk->kind != WALK_READ || walk->statement != statement) continue;
         int64_t bytes = walk_bytes(f->plan, nest, walk);
         Step *maker = f->plan->values[walk->node].step;
         if (maker && maker->kind == STEP_KERNEL && merged_step(maker) != step)
             offer(links, &count, (Link){merged_step(maker), w, 2 * bytes});
         /* A shared scale or bias saves too little to be a reason. */
-        for (int r = 0; r < RECENT_READERS && walk->loops && bytes * LINK_SHARE >= nest->tiling.traffic; r++) {
+        for (int r = 0; r < RECENT_READERS && walk->loops && bytes * LINK_RATIO >= nest->tiling.traffic; r++) {
             Step *reader = f->readers[walk->node].steps[r];
             if (reader && merged_step(reader) != step) offer(links, &count, (Link){merged_step(reader), w, bytes});
         }
@@ -147,9 +147,9 @@ static int find_links(const Fusion *f, Step *step, int member, Link *links) {
     return count;
 }
 
-static void remember_reads(Fusion *f, Step *step, int member) {
+static void remember_reads(Fusion *f, Step *step, int statement) {
     FOR_EACH (walk, nest_of(step)->walks) {
-        if (walk->kind != WALK_READ || walk->member != member) continue;
+        if (walk->kind != WALK_READ || walk->statement != statement) continue;
         Step **recent = f->readers[walk->node].steps;
         int at = 0;
         while (at < RECENT_READERS - 1 && recent[at] && merged_step(recent[at]) != step) at++;
@@ -160,10 +160,10 @@ static void remember_reads(Fusion *f, Step *step, int member) {
 
 static void fuse_step(Fusion *f, Step *step) {
     Plan *plan = f->plan;
-    int member = step->node;
+    int statement = step->node;
     for (bool joined = true; joined;) {
         Link links[MAX_LINKS];
-        int count = find_links(f, step, member, links);
+        int count = find_links(f, step, statement, links);
         joined = false;
         for (int i = 0; i < count && !joined; i++) {
             const char *fault = try_join(plan, step, &links[i]);
@@ -172,7 +172,7 @@ static void fuse_step(Fusion *f, Step *step) {
             if (fault && !i) step->apart = (Apart){links[i].other, fault};
         }
     }
-    remember_reads(f, step, member);
+    remember_reads(f, step, statement);
 }
 
 static bool is_wanted(const Plan *plan, int node) {
@@ -183,8 +183,8 @@ static bool is_wanted(const Plan *plan, int node) {
 static bool make_nests(Plan *plan) {
     int library_steps = plan->steps.count;
     FOR_EACH (step, plan->steps)
-        if ((*step)->kind == STEP_ATTENTION) read_mask_sources(plan, *step);
-    /* Backwards, so that a member which turns out to have no reader is known before its nest is made. */
+        if (kind_of(*step)->add_inline_reads) kind_of(*step)->add_inline_reads(plan, *step);
+    /* Backwards, so that a statement which turns out to have no reader is known before its nest is made. */
     for (int i = plan->graph->nodes.count - 1; i >= 0; i--) {
         const Node *node = plan_node(plan, i);
         bool is_second = node->op == OP_RESULT && is_whole_reduction(plan, node->args[0]);
@@ -212,7 +212,7 @@ static bool make_nests(Plan *plan) {
 }
 
 bool fuse(Plan *plan) {
-    choose_members(plan);
+    choose_statements(plan);
     if (!make_nests(plan)) return false;
     settle_steps(plan);
     link_steps(plan);

@@ -7,10 +7,10 @@ enum {
     VECTOR_BYTES = 16,
     SECTOR_BYTES = 32,
 
-    EASY_REGISTERS = 32, /* that a thread's share of a row takes, by preference */
+    EASY_REGISTERS = 32, /* that a thread's part of a row takes, by preference */
     MOST_REGISTERS = 64, /* and at most, in a block of up to 512 threads */
     LAST_BLOCK_BYTES = 64 << 10,
-    PARTIAL_SHARE = 50, /* the partials are at most this fraction of the traffic, if there is a choice */
+    PARTIAL_RATIO = 50, /* the partials are at most this fraction of the traffic, if there is a choice */
     FLAG_BYTES = 16,
 };
 
@@ -108,9 +108,9 @@ static const char *fit_whole_rows(Fit *f) {
     Tiling *t = f->t;
     const Demand *d = f->demand;
     int64_t columns = t->columns.size, column_words = t->words[SPAN_COLUMN];
-    int64_t share =
+    int64_t part =
         max64(t->width, EASY_REGISTERS / max64(1 + !!d->transposed_count, d->request.cached_loads + column_words));
-    int64_t row_threads = power_of_two(ceil_div(columns, share)), widest = power_of_two(f->vectors);
+    int64_t row_threads = power_of_two(ceil_div(columns, part)), widest = power_of_two(f->vectors);
     row_threads = max64(row_threads, t->width > 2 ? WARP / 2 : WARP);
     while (t->rows.size * row_threads < f->target->sms * USUAL_THREADS && row_threads < widest) row_threads *= 2;
     bool fills_an_sm = columns * d->request.cached_bytes > f->target->shared_bytes_per_sm / 4 && !column_words;
@@ -194,11 +194,11 @@ static void choose_row_groups(Fit *f) {
     if (t->in_order) {
         most = min64(f->demand->owners, ceil_div(resident_blocks(f), t->column_groups));
     } else if (t->words[SPAN_COLUMN]) {
-        int64_t affordable = t->traffic / PARTIAL_SHARE / (4 * t->words[SPAN_COLUMN] * t->columns.size);
+        int64_t affordable = t->traffic / PARTIAL_RATIO / (4 * t->words[SPAN_COLUMN] * t->columns.size);
         most = clamp64(resident_blocks(f) / t->column_groups, 1, max64(1, affordable));
         /* Idle SMs cost more than partials do. */
         if (t->traffic / (most * t->column_groups) > f->target->shared_bytes_per_block)
-            most = max64(most, min64(f->target->sms / t->column_groups, affordable * PARTIAL_SHARE / 8));
+            most = max64(most, min64(f->target->sms / t->column_groups, affordable * PARTIAL_RATIO / 8));
     } else if (t->words[SPAN_SCALAR]) {
         most = ceil_div(4 * resident_blocks(f), t->column_groups);
     }

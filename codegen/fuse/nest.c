@@ -1,4 +1,4 @@
-/* Makes the nest of one member, and joins two nests by lining up the loops with which they walk one tensor. */
+/* Makes the nest of one statement, and joins two nests by lining up the loops with which they walk one tensor. */
 #include "codegen/fuse/body.h"
 
 bool nest_cut(Nest *nest, int loop, int64_t inner) {
@@ -13,8 +13,8 @@ bool nest_cut(Nest *nest, int loop, int64_t inner) {
     return true;
 }
 
-static Walk walk_of(WalkKind kind, int node, int member, const Index *offset, uint32_t guard_loops, bool guarded) {
-    Walk walk = {kind, node, member, !guarded, .loops = (offset->variables | guard_loops) & ((1u << MAX_LOOPS) - 1)};
+static Walk walk_of(WalkKind kind, int node, int statement, const Index *offset, uint32_t guard_loops, bool guarded) {
+    Walk walk = {kind, node, statement, !guarded, .loops = (offset->variables | guard_loops) & ((1u << MAX_LOOPS) - 1)};
     walk.offset = offset->constant;
     for (const Term *term = offset->terms; term < offset->terms + offset->count; term++) {
         if (term->atom->kind == ATOM_VARIABLE && term->atom->which < MAX_LOOPS)
@@ -25,14 +25,14 @@ static Walk walk_of(WalkKind kind, int node, int member, const Index *offset, ui
     return walk;
 }
 
-static void add_walks(Plan *plan, Nest *nest, const Body *body, int member) {
+static void add_walks(Plan *plan, Nest *nest, const Body *body, int statement) {
     FOR_EACH (store, body->stores)
         vec_push(plan->arena, &nest->walks,
-                 walk_of(WALK_WRITE, store->node, member, store->offset, 0, store->guard != NO_EXPR));
+                 walk_of(WALK_WRITE, store->node, statement, store->offset, 0, store->guard != NO_EXPR));
     const bool *live = live_exprs(body->pool.arena, body);
     FOR_EACH (expr, body->exprs) {
-        if (expr->kind != EXPR_LOAD || expr->node == member || !live[expr - body->exprs.items]) continue;
-        Walk walk = walk_of(WALK_READ, expr->node, member, expr->index, expr->variables, expr->args[0] != NO_EXPR);
+        if (expr->kind != EXPR_LOAD || expr->node == statement || !live[expr - body->exprs.items]) continue;
+        Walk walk = walk_of(WALK_READ, expr->node, statement, expr->index, expr->variables, expr->args[0] != NO_EXPR);
         walk.counts = !nest_find(nest, WALK_READ, expr->node);
         plan->values[expr->node].readers += walk.counts;
         vec_push(plan->arena, &nest->walks, walk);
@@ -42,7 +42,7 @@ static void add_walks(Plan *plan, Nest *nest, const Body *body, int member) {
 
 Nest *nest_for(Plan *plan, int node) {
     Nest *nest = arena_new(plan->arena, Nest);
-    const Shape *shape = member_domain(plan, node);
+    const Shape *shape = statement_domain(plan, node);
     Walk domain = {WALK_DOMAIN, node, node, .exact = true};
     int64_t stride = shape_elements(shape);
     for (int d = 0; d < shape->rank; d++) {
@@ -79,7 +79,7 @@ int64_t walk_bytes(const Plan *plan, const Nest *nest, const Walk *walk) {
     return min64(elements, shape_elements(&node->shape)) * dtype_bytes(node->dtype);
 }
 
-/* Members come in order, so a write comes before the reads of what it wrote. */
+/* Statements come in order, so a write comes before the reads of what it wrote. */
 void find_memory_walks(Plan *plan, Nest *nest) {
     FOR_EACH (walk, nest->walks) plan->values[walk->node].seen = (Seen){0};
     FOR_EACH (walk, nest->walks) {
@@ -129,7 +129,7 @@ typedef struct {
 static int next_loop(const Pairing *p, int side, int walk, bool moving) {
     const Nest *nest = &p->nests[side];
     const Walk *linked = &nest->walks.items[walk], *order = linked;
-    if (!moving) /* by the first member that spans them all */
+    if (!moving) /* by the first statement that spans them all */
         for (order = nest->walks.items; order->kind != WALK_DOMAIN || order->loops != all_loops(nest);) order++;
     int best = -1;
     for (int l = 0; l < nest->loop_count; l++)
@@ -159,19 +159,19 @@ static bool pair_loops(Pairing *p, const int walks[2], bool moving) {
     }
 }
 
-/* A member's walks stand together, so merging the two lists by member keeps each after what it reads. */
+/* A statement's walks stand together, so merging the two lists by statement keeps each after what it reads. */
 static void merge_walks(Arena *arena, const Pairing *p, int wide, Nest *joined) {
     const Nest *a = &p->nests[wide], *b = &p->nests[!wide];
     joined->walks.count = joined->walks.capacity = a->walks.count + b->walks.count;
     joined->walks.items = arena_array(arena, Walk, joined->walks.count);
     int i = 0, j = 0;
     FOR_EACH (walk, joined->walks) {
-        if (j == b->walks.count || (i < a->walks.count && a->walks.items[i].member < b->walks.items[j].member)) {
+        if (j == b->walks.count || (i < a->walks.count && a->walks.items[i].statement < b->walks.items[j].statement)) {
             *walk = a->walks.items[i++];
             continue;
         }
         const Walk *from = &b->walks.items[j++];
-        *walk = (Walk){from->kind, from->node, from->member, from->exact, from->counts, .offset = from->offset};
+        *walk = (Walk){from->kind, from->node, from->statement, from->exact, from->counts, .offset = from->offset};
         for (int l = 0; l < b->loop_count; l++) {
             walk->strides[p->partner[!wide][l]] = from->strides[l];
             walk->loops |= (from->loops >> l & 1) << p->partner[!wide][l];

@@ -6,8 +6,8 @@
 #include "codegen/plan.h"
 
 typedef enum {
-    WALK_DOMAIN, /* a member: its row-major position among the elements that it computes or reduces */
-    WALK_WRITE,  /* where a member's result goes, if it is stored */
+    WALK_DOMAIN, /* a statement: its row-major position among the elements that it computes or reduces */
+    WALK_WRITE,  /* where a statement's result goes, if it is stored */
     WALK_READ,
 } WalkKind;
 
@@ -15,16 +15,16 @@ typedef enum {
 typedef struct {
     WalkKind kind;
     int node;
-    int member;     /* the node of the member that makes this access */
+    int statement;  /* the node of the statement that makes this access */
     bool exact;     /* unconditional, and wholly described by offset and strides */
-    bool counts;    /* the first read of this node by this member */
-    bool in_memory; /* it goes to memory, and not only between members; of equal reads, the first alone */
+    bool counts;    /* the first read of this node by this statement */
+    bool in_memory; /* it goes to memory, and not only between statements; of equal reads, the first alone */
     bool leads;     /* in memory, and the first of its kind for this node */
     uint32_t loops; /* those that it depends on */
     int64_t offset, strides[MAX_LOOPS];
 } Walk;
 
-/* A tiling sees the loops as rows and columns, with neighbouring threads on neighbouring columns. Each member spans
+/* A tiling sees the loops as rows and columns, with neighbouring threads on neighbouring columns. Each statement spans
  * both, one or neither. */
 typedef enum { SPAN_ROW, SPAN_COLUMN, SPAN_SCALAR, SPAN_FULL } Span;
 enum { REDUCED_SPANS = SPAN_FULL };
@@ -63,7 +63,7 @@ typedef struct {
 struct Nest {
     int loop_count;
     int64_t sizes[MAX_LOOPS];
-    Vec(Walk) walks; /* members stand in an order in which each follows those that it reads */
+    Vec(Walk) walks; /* statements stand in an order in which each follows those that it reads */
     int operations;
     Tiling tiling;
     struct Body *body; /* once it is split */
@@ -75,9 +75,9 @@ static inline int64_t tiling_blocks(const Tiling *t) { return t->row_groups * t-
 static inline int64_t tile_columns(const Tiling *t) { return t->steps * t->row_threads * t->width; }
 
 /* Decides which values are computed once and which wherever they are needed. */
-void choose_members(Plan *plan);
+void choose_statements(Plan *plan);
 bool is_whole_reduction(const Plan *plan, int node);
-/* The node that stands for a member's second result, or NO_NODE. */
+/* The node that stands for a statement's second result, or NO_NODE. */
 int second_result(const Plan *plan, int node);
 
 Nest *nest_for(Plan *plan, int node);
@@ -105,8 +105,10 @@ typedef struct {
     int cached_loads, cached_bytes; /* for each element: loads that more than one pass over a row needs */
 } TilingRequest;
 
-/* Returns NULL on success, or else why the members cannot share a kernel. A single member always can. */
+/* Returns NULL on success, or else why the statements cannot share a kernel. A single statement always can. */
 const char *tile_nest(const Plan *plan, const Nest *nest, TilingRequest request, Tiling *tiling);
+/* Returns false, and leaves the nest alone, if it has no tiling with this many threads; 0 is any. */
+bool split_nest(Plan *plan, Nest *nest, int threads);
 Span span_of(const Tiling *tiling, uint32_t loops);
 bool walk_is_transposed(const Nest *nest, const Tiling *tiling, const Walk *walk);
 int accumulator_words(const Plan *plan, int node);

@@ -1,6 +1,6 @@
-/* Sorts a nest's loops into rows and columns, and checks that its members can share them.
+/* Sorts a nest's loops into rows and columns, and checks that its statements can share them.
  *
- * Columns run along memory. A member may use a row's total within that row, which then stays in one block. A total
+ * Columns run along memory. A statement may use a row's total within that row, which then stays in one block. A total
  * over columns or over everything is known only when all blocks are done, so only what has its shape may follow it. */
 #include "codegen/fuse/tiling.h"
 #include "codegen/tuning.h"
@@ -33,7 +33,7 @@ int accumulator_words(const Plan *plan, int index) {
 
 /* The loops that a walk spans, for telling rows from columns; all of them if it has no say. */
 static uint32_t spanned(const Plan *plan, const Nest *nest, const Walk *walk) {
-    bool reduced = walk->kind == WALK_WRITE && is_whole_reduction(plan, walk->member);
+    bool reduced = walk->kind == WALK_WRITE && is_whole_reduction(plan, walk->statement);
     return walk->kind == WALK_DOMAIN || reduced ? walk->loops : all_loops(nest);
 }
 
@@ -43,7 +43,7 @@ typedef struct {
     int64_t *bytes;           /* for each walk: what it moves in memory */
     int64_t along[MAX_LOOPS]; /* for each loop: the bytes that are contiguous along it, reads counting more */
     const Walk *heaviest;     /* gives the loops their order */
-    uint32_t side;            /* the loops that some member keeps or spans alone; 0 if none does */
+    uint32_t side;            /* the loops that some statement keeps or spans alone; 0 if none does */
 } Survey;
 
 static bool survey_nest(Survey *s) {
@@ -155,14 +155,15 @@ typedef struct {
     Span domain, span;
     bool reduces, late; /* late: known only when all blocks are done */
     int pass;
-} Member;
+} Statement;
 
-static const char *check_read(const Survey *s, const Walk *read, Member *reader, const Member *members, Demand *d) {
+static const char *check_read(const Survey *s, const Walk *read, Statement *reader, const Statement *statements,
+                              Demand *d) {
     const Walk *write = nest_find(s->nest, WALK_WRITE, read->node);
     if (!write) return NULL;
     if (!walks_agree(s->nest, read, write)) return "one reads other elements than the other has just computed";
-    const Member *source = members;
-    while (source->node != write->member) source++;
+    const Statement *source = statements;
+    while (source->node != write->statement) source++;
     if (source->span == SPAN_SCALAR && !source->late) return NULL;
     bool within_row = reader->domain == SPAN_FULL && source->span == SPAN_ROW;
     if ((source->span != reader->domain && !within_row) || (source->late && reader->reduces))
@@ -173,36 +174,38 @@ static const char *check_read(const Survey *s, const Walk *read, Member *reader,
     return reader->pass > MAX_PASSES ? "a row would need too many passes" : NULL;
 }
 
-static Member member_of(const Survey *s, const Walk *domain, Tiling *t, Demand *d) {
-    Member member = {domain->node, span_of(t, domain->loops), .reduces = is_whole_reduction(s->plan, domain->node)};
-    member.span = member.reduces ? span_of(t, nest_find(s->nest, WALK_WRITE, domain->node)->loops) : member.domain;
-    if (!member.reduces) return member;
+static Statement statement_of(const Survey *s, const Walk *domain, Tiling *t, Demand *d) {
+    Statement statement = {domain->node, span_of(t, domain->loops),
+                           .reduces = is_whole_reduction(s->plan, domain->node)};
+    statement.span =
+        statement.reduces ? span_of(t, nest_find(s->nest, WALK_WRITE, domain->node)->loops) : statement.domain;
+    if (!statement.reduces) return statement;
     const Node *node = plan_node(s->plan, domain->node);
     int words = accumulator_words(s->plan, domain->node);
-    member.late = member.span != SPAN_ROW;
-    member.pass = !member.late;
-    t->words[member.span] += words;
+    statement.late = statement.span != SPAN_ROW;
+    statement.pass = !statement.late;
+    t->words[statement.span] += words;
     d->most_words = (int)max64(d->most_words, words);
-    d->only_extremes[member.span] &= words == 1 && (node->op == OP_MAX || node->op == OP_MIN);
-    d->needs_whole_rows |= member.domain == SPAN_ROW;
-    return member;
+    d->only_extremes[statement.span] &= words == 1 && (node->op == OP_MAX || node->op == OP_MIN);
+    d->needs_whole_rows |= statement.domain == SPAN_ROW;
+    return statement;
 }
 
-static const char *check_members(const Survey *s, Tiling *t, Demand *d) {
-    Member members[MAX_MEMBERS];
+static const char *check_statements(const Survey *s, Tiling *t, Demand *d) {
+    Statement statements[MAX_MEMBERS];
     int count = 0;
     FOR_EACH (walk, s->nest->walks) {
         if (walk->kind == WALK_DOMAIN && count == MAX_MEMBERS) return "the kernel would be too long";
-        if (walk->kind == WALK_DOMAIN) members[count++] = member_of(s, walk, t, d);
-        const char *fault = walk->kind == WALK_READ ? check_read(s, walk, &members[count - 1], members, d) : NULL;
+        if (walk->kind == WALK_DOMAIN) statements[count++] = statement_of(s, walk, t, d);
+        const char *fault = walk->kind == WALK_READ ? check_read(s, walk, &statements[count - 1], statements, d) : NULL;
         if (fault) return fault;
     }
-    for (const Member *member = members; member < members + count; member++) {
-        if (s->plan->values[member->node].over_peers && member->domain != SPAN_FULL)
+    for (const Statement *statement = statements; statement < statements + count; statement++) {
+        if (s->plan->values[statement->node].over_peers && statement->domain != SPAN_FULL)
             return "each thread would fetch the peers' values again";
-        bool across_rows = member->domain == SPAN_COLUMN || member->domain == SPAN_SCALAR;
-        bool early_column = member->domain == SPAN_COLUMN && !member->late;
-        if ((across_rows && member->reduces) || early_column) return "they loop over different dims";
+        bool across_rows = statement->domain == SPAN_COLUMN || statement->domain == SPAN_SCALAR;
+        bool early_column = statement->domain == SPAN_COLUMN && !statement->late;
+        if ((across_rows && statement->reduces) || early_column) return "they loop over different dims";
     }
     int words = t->words[SPAN_ROW] + t->words[SPAN_COLUMN] + t->words[SPAN_SCALAR];
     return words > MAX_ROW_WORDS ? "the accumulators would not fit in registers" : NULL;
@@ -236,7 +239,7 @@ static const char *try_orientation(Survey *s, int vector, bool transposes, Tilin
                                    Tiling *t) {
     Demand demand = {request, .only_extremes = {true, true, true}, .widest_element = 1};
     orient(s, vector, transposes, t);
-    const char *fault = check_members(s, t, &demand);
+    const char *fault = check_statements(s, t, &demand);
     if (fault) return fault;
     if (!measure_accesses(s, t, &demand) && must_coalesce) return "one would have to walk a tensor across its layout";
     const Node *first = plan_node(s->plan, s->nest->walks.items->node);
@@ -251,14 +254,14 @@ const char *tile_nest(const Plan *plan, const Nest *nest, TilingRequest request,
     int64_t bytes[nest->walks.count];
     Survey s = {plan, nest, bytes, .heaviest = nest->walks.items};
     if (!survey_nest(&s)) return "they reduce along different dims";
-    int members = 0;
+    int statements = 0;
     int64_t traffic = 0;
     for (int w = 0; w < nest->walks.count; w++) {
-        members += nest->walks.items[w].kind == WALK_DOMAIN;
+        statements += nest->walks.items[w].kind == WALK_DOMAIN;
         traffic += bytes[w];
     }
     /* A launch costs more than any access pattern of a small tensor. */
-    bool small = traffic <= plan->target->shared_bytes_per_block / 8, fused = members > 1;
+    bool small = traffic <= plan->target->shared_bytes_per_block / 8, fused = statements > 1;
     int vector = leading_loop(&s, all_loops(nest));
     const char *fault = try_orientation(&s, vector, true, request, fused && !small, tiling);
     if (!fault) return NULL;

@@ -1,4 +1,4 @@
-/* Between the two halves of tile_nest: what the members ask of a tiling, once the loops are rows and columns. */
+/* Between the two halves of tile_nest: what the statements ask of a tiling, once the loops are rows and columns. */
 #ifndef TCC_CODEGEN_TILING_H
 #define TCC_CODEGEN_TILING_H
 

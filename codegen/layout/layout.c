@@ -4,6 +4,7 @@
  * Then, in order, each library op takes its operands as they lie or tells the kernel before it what to write, and each
  * other value follows the order of its operands. So rows gathered as (rank, batch, row) stay in that order through a
  * matmul, an activation and a second matmul, and are ready for the reduce-scatter with no copy. */
+#include "codegen/kinds.h"
 #include "codegen/layout/place.h"
 
 static void pin(Plan *plan, const Port *port, int buffer) {
@@ -160,25 +161,14 @@ bool choose_layouts(Plan *plan) {
     pin_ports(plan);
     for (int i = 0; i < plan->graph->nodes.count; i++) {
         const Node *node = plan_node(plan, i);
-        if (node->op == OP_CONTRACT) {
-            if (!place_contraction(plan, i)) return false;
-        } else if (node_class(node) == CLASS_ATTENTION) {
-            place_attention(plan, i);
-        } else if (node->op == OP_MICROBATCH) {
-            place_microbatch(plan, i);
-        } else if (is_library_op(node)) {
-            place_collective(plan, i);
-        }
+        if (kind_for(node) && !kind_for(node)->place(plan, i)) return false;
+        if (node->op == OP_MICROBATCH) place_microbatch(plan, i);
         if (plan->values[i].made == MADE_ABSORBED || plan->values[i].buffer) continue;
         plan->values[i].layout = follow_operands(plan, node);
     }
     for (int i = 0; i < plan->graph->nodes.count; i++) {
         Op op = plan_node(plan, i)->op;
         if (op == OP_INDEX_ADD || op == OP_SCATTER || op == OP_DYNAMIC_UPDATE) place_update(plan, i);
-    }
-    FOR_EACH (step, plan->steps) {
-        share_destinations(plan, *step);
-        choose_pieces(plan, *step);
     }
     return true;
 }

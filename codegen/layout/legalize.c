@@ -183,17 +183,17 @@ static int legal_index_add(Builder *b, const Node *node, int *args) {
     return build_soft_cast(b, with_own_base(b, &wide, args), node->dtype);
 }
 
-/* Each share of the keys gives a result of its own; these are then weighed by their sums of exponentials. Returns the
+/* Each split of the keys gives a result of its own; these are then weighed by their sums of exponentials. Returns the
  * output, and sets `lse`. */
-static int attend_in_shares(Builder *b, const Node *node, const int *args, int shares, int *lse) {
+static int attend_in_splits(Builder *b, const Node *node, const int *args, int splits, int *lse) {
     Node parts = *node;
     Attrs attrs = *node->attrs;
-    attrs.index = shares;
+    attrs.index = splits;
     parts.attrs = arena_copy(b->graph->arena, &attrs, sizeof attrs);
     parts.dtype = DT_F32;
-    parts.shape.dims[0] *= shares;
+    parts.shape.dims[0] *= splits;
     int outputs = with_uses(b, &parts, args, attention_tensors(node));
-    Shape stacked = shape_insert(node->shape, 0, shares);
+    Shape stacked = shape_insert(node->shape, 0, splits);
     int logs = build_reshape(b, build_second_result(b, outputs), shape_with(stacked, 4, 1));
     logs = build_where_else(b, build_with_number(b, OP_NE, logs, INFINITY), logs, -INFINITY);
     int best = build_reduction(b, OP_MAX, logs, NO_NODE, 1, false), sees = build_with_number(b, OP_NE, best, -INFINITY);
@@ -231,9 +231,9 @@ bool legalize(Plan *plan) {
         if (node->op == OP_SEND) b.origin.stage = graph_arg(graph, node, 0)->stage;
         args.count = 0;
         for (int a = 0; a < node->arg_count; a++) vec_push(plan->arena, &args, map[node->args[a]]);
-        int shares = node->op == OP_ATTEND ? key_shares(plan->target, graph, node) : 1;
-        if (shares > 1)
-            map[i] = attend_in_shares(&b, node, args.items, shares, &seconds[i]);
+        int splits = node->op == OP_ATTEND ? key_splits(plan->target, graph, node) : 1;
+        if (splits > 1)
+            map[i] = attend_in_splits(&b, node, args.items, splits, &seconds[i]);
         else if (node->op == OP_RESULT && seconds[node->args[0]])
             map[i] = seconds[node->args[0]];
         else

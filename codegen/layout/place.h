@@ -23,11 +23,11 @@ int sole_consumer(const Plan *plan, int node);
 /* Adjusts the layout of the operand of a collective to one that it can send as it is. */
 void layout_for_collective(const Plan *plan, int collective, Layout *layout);
 
-void place_collective(Plan *plan, int node);
-/* Once a step has all its matmuls: settles its strategy, and puts what peers write in symmetric memory. */
-void share_destinations(Plan *plan, Step *step);
-void choose_pieces(Plan *plan, Step *step);
+/* Peers can map the plan's own memory, but not the caller's. */
+bool can_be_symmetric(const Plan *plan, int node);
+void make_symmetric(const Plan *plan, int node);
+
+bool place_collective(Plan *plan, int node);
 bool place_contraction(Plan *plan, int node);
-void place_attention(Plan *plan, int node);
 
 #endif

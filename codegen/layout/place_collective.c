@@ -71,13 +71,12 @@ static Step *step_for(Plan *plan, int node, int source) {
 
 static Buffer *buffer_of(const Plan *plan, int node) { return plan_buffer(plan, plan->values[node].buffer); }
 
-/* Peers can map the plan's own memory, but not the caller's. */
-static bool can_share(const Plan *plan, int node) {
+bool can_be_symmetric(const Plan *plan, int node) {
     Space space = plan->values[node].buffer ? buffer_of(plan, node)->space : SPACE_WORKSPACE;
     return space == SPACE_WORKSPACE || space == SPACE_SYMMETRIC;
 }
 
-static void share(const Plan *plan, int node) { buffer_of(plan, node)->space = SPACE_SYMMETRIC; }
+void make_symmetric(const Plan *plan, int node) { buffer_of(plan, node)->space = SPACE_SYMMETRIC; }
 
 static void place_peer_sum(Plan *plan, int index, const Operand *source) {
     Value *value = &plan->values[index], *use = &plan->values[plan_node(plan, index)->args[0]];
@@ -87,50 +86,19 @@ static void place_peer_sum(Plan *plan, int index, const Operand *source) {
     value->made = MADE_IN_KERNEL;
 }
 
-static const char *obstacle_to_kernel(const Matmul *mm) {
-    if (mm->loop_count) return "the matmul takes several calls for each slot";
-    if (!mm->slots.strides[MM_D]) return "the slots add up";
-    int64_t moves = 0;
-    for (int operand = MM_A; operand <= MM_D; operand++) {
-        const Matrix *matrix = &mm->matrices[operand];
-        moves |= matrix->offset | max64(matrix->row, matrix->column) | matrix->batch | mm->slots.strides[operand];
-    }
-    return moves % 8 || mm->m == 1 || mm->n == 1 || mm->k == 1 ? "an operand's rows are not aligned to 16 bytes" : NULL;
-}
-
-static void hand_on(Plan *plan, Step *step, Strategy to, const char *fault) {
-    step->site->why =
-        arena_printf(plan->arena, "handed on, as %s cannot serve: %s", strategy_name(step->strategy), fault);
-    step->strategy = to;
-}
-
-void share_destinations(Plan *plan, Step *step) {
-    step->strategy = step->kind == STEP_COLLECTIVE_MATMUL ? step->site->strategy : step->strategy;
-    if (step->kind != STEP_COLLECTIVE_MATMUL || step->strategy <= STRATEGY_RING) return;
-    FOR_EACH (collective, step->collectives) {
-        if (can_share(plan, collective->node)) continue;
-        hand_on(plan, step, STRATEGY_RING, "peers cannot write to an output");
-        return;
-    }
-    FOR_EACH (matmul, step->matmuls)
-        if (step->strategy == STRATEGY_KERNEL && obstacle_to_kernel(*matmul))
-            hand_on(plan, step, STRATEGY_PEER, obstacle_to_kernel(*matmul));
-    FOR_EACH (collective, step->collectives) share(plan, collective->node);
-}
-
-void place_collective(Plan *plan, int index) {
+bool place_collective(Plan *plan, int index) {
     const Node *node = plan_node(plan, index);
     Value *value = &plan->values[index];
     Operand source = place_source(plan, index);
-    if (value->strategy &&
-        (!can_share(plan, source.node) || (value->strategy == STRATEGY_PEER && !can_share(plan, index)))) {
+    if (value->strategy && (!can_be_symmetric(plan, source.node) ||
+                            (value->strategy == STRATEGY_PEER && !can_be_symmetric(plan, index)))) {
         value->strategy = STRATEGY_NONE;
         value->note = "peers cannot map an input or an output";
     }
-    if (value->strategy) share(plan, source.node);
+    if (value->strategy) make_symmetric(plan, source.node);
     if (value->strategy == STRATEGY_KERNEL && node->op == OP_ALL_REDUCE) {
         place_peer_sum(plan, index, &source);
-        return;
+        return true;
     }
     Layout inner = slot_order(node, &graph_arg(plan->graph, node, 0)->shape, &source.layout);
     Layout layout = in_slots(node, &node->shape, &inner);
@@ -139,5 +107,6 @@ void place_collective(Plan *plan, int index) {
     vec_push(plan->arena, &step->reads, source.node);
     place_result(plan, index, &layout, step);
     if (!value->site) step->strategy = value->strategy;
-    if (value->strategy == STRATEGY_PEER) share(plan, index);
+    if (value->strategy == STRATEGY_PEER) make_symmetric(plan, index);
+    return true;
 }

@@ -13,7 +13,7 @@
 typedef struct {
     Site site;
     int collective;
-    IntVec members; /* the gathers of scales, and the contractions */
+    IntVec nodes; /* the gathers of scales, and the contractions */
 } Found;
 
 typedef struct {
@@ -141,7 +141,7 @@ static void settle(Search *s, Found found, const SiteShape *shape) {
         return;
     }
     s->claimed[found.collective] = true;
-    FOR_EACH (member, found.members) s->claimed[*member] = true;
+    FOR_EACH (part, found.nodes) s->claimed[*part] = true;
     vec_push(s->plan->arena, &s->found, found);
 }
 
@@ -175,19 +175,19 @@ static void add_scale_gathers(Search *s, Found *found, SiteShape *shape) {
     const Graph *graph = s->plan->graph;
     const Node *gather = graph_node(graph, found->collective);
     for (int m = 0; m < shape->count; m++) {
-        const Node *contraction = graph_node(graph, found->members.items[m]);
+        const Node *contraction = graph_node(graph, found->nodes.items[m]);
         for (int a = 2; a < contraction->arg_count; a++) {
             int root = view_root(graph, contraction->args[a]);
             const Node *scales = graph_node(graph, root);
-            if (scales->op != OP_ALL_GATHER || s->claimed[root] || contains(&found->members, root) ||
+            if (scales->op != OP_ALL_GATHER || s->claimed[root] || contains(&found->nodes, root) ||
                 !same_place(scales, gather) || !same_group(&scales->attrs->group, &gather->attrs->group) ||
                 s->levels[root] > s->levels[found->collective])
                 continue;
             IntVec readers = readers_of(s, root);
             bool is_private = true;
-            FOR_EACH (reader, readers) is_private &= contains(&found->members, *reader);
+            FOR_EACH (reader, readers) is_private &= contains(&found->nodes, *reader);
             if (!is_private) continue;
-            vec_push(s->plan->arena, &found->members, root);
+            vec_push(s->plan->arena, &found->nodes, root);
             shape->slot_bytes += node_bytes(scales) / shape->members;
         }
     }
@@ -198,16 +198,16 @@ static void add_scale_gathers(Search *s, Found *found, SiteShape *shape) {
 static bool stays_acyclic(const Search *s, const Found *found, const IntVec *readers, int level) {
     const Graph *graph = s->plan->graph;
     bool operands_ready = true, readers_later = true;
-    FOR_EACH (member, found->members) {
-        const Node *node = graph_node(graph, *member);
+    FOR_EACH (part, found->nodes) {
+        const Node *node = graph_node(graph, *part);
         for (int a = 0; node->op == OP_CONTRACT && a < node->arg_count; a++) {
             int root = view_root(graph, node->args[a]);
-            if (root != found->collective && !contains(&found->members, root))
+            if (root != found->collective && !contains(&found->nodes, root))
                 operands_ready &= s->levels[root] < s->levels[found->collective];
         }
     }
     FOR_EACH (reader, *readers)
-        if (*reader != NO_NODE && !contains(&found->members, *reader))
+        if (*reader != NO_NODE && !contains(&found->nodes, *reader))
             readers_later &= s->levels[*reader] >= level + is_library_op(graph_node(graph, *reader));
     return operands_ready || readers_later;
 }
@@ -245,7 +245,7 @@ static const char *find_gather_site(Search *s, int gather) {
         }
         if (label < 0 || shape.count == MAX_SITE_MATMULS) continue;
         add_gemm(graph, *reader, label, &shape);
-        vec_push(s->plan->arena, &found.members, *reader);
+        vec_push(s->plan->arena, &found.nodes, *reader);
     }
     if (!shape.count) return fault;
     add_scale_gathers(s, &found, &shape);
@@ -352,7 +352,7 @@ bool overlap(Plan *plan) {
     FOR_EACH (found, s.found) {
         Site *site = plan->values[renumbered[found->collective]].site =
             arena_copy(plan->arena, &found->site, sizeof *site);
-        FOR_EACH (member, found->members) plan->values[renumbered[*member]].site = site;
+        FOR_EACH (part, found->nodes) plan->values[renumbered[*part]].site = site;
     }
     for (int i = 0; i < plan->graph->nodes.count; i++)
         if (plan_node(plan, i)->op == OP_ALL_REDUCE || plan_node(plan, i)->op == OP_REDUCE)

@@ -1,7 +1,7 @@
 /* Chooses how a collective runs: as asked, or by estimated time, or as tuned. */
 #include "codegen/overlap/strategy.h"
 
-#include "codegen/emit/emit.h"
+#include "codegen/overlap/collective.h"
 #include "codegen/tuning.h"
 
 SiteShape shape_for(const Plan *plan, const Node *collective, bool scatters) {

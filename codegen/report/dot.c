@@ -1,5 +1,5 @@
 /* The plan as a picture, for Graphviz. */
-#include "codegen/emit/emit.h"
+#include "codegen/report/describe.h"
 #include "lib/escape.h"
 
 enum { LISTED_NODES = 6 };

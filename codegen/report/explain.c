@@ -1,5 +1,5 @@
 /* The plan in words, for `tcc explain`, and as a listing, for `--emit ir`. */
-#include "codegen/emit/emit.h"
+#include "codegen/report/describe.h"
 #include "lib/escape.h"
 
 static void add_lines(Text *out, const char *indent, const char *lines) {
@@ -57,7 +57,7 @@ static void add_step(Text *out, const Plan *plan, const Step *step, int number, 
             text_printf(&nodes, "%s%s", nodes.length ? ", " : "computes ", plan_node(plan, *node)->name);
         add_lines(out, "       ", text_string(&nodes));
     }
-    add_lines(out, "       ", with_file(&arena, file, facts.why));
+    add_lines(out, "       ", with_file(&arena, file, text_string(&facts.why)));
     arena_free(&arena);
 }
 

@@ -1,5 +1,5 @@
 /* The report: the busiest rank's plan as JSON. docs/report.md has the keys. */
-#include "codegen/emit/emit.h"
+#include "codegen/report/describe.h"
 #include "ir/cost.h"
 #include "lib/escape.h"
 
@@ -59,11 +59,11 @@ static void add_step(Text *out, const Plan *plan, const Step *step) {
         add_axes(out, &plan->graph->mesh, collective->op == OP_SEND ? &stages : &collective->attrs->group.axes);
         text_printf(out, ", \"strategy\": \"%s\",\n", strategy_name(facts.strategy));
     }
-    Forms forms = step_forms(&arena, plan, step);
-    FOR_EACH (form, forms) text_printf(out, "%s\"%s\"", form == forms.items ? "     \"forms\": [" : ", ", *form);
-    if (forms.count) text_add(out, "],\n");
+    FOR_EACH (form, facts.forms)
+        text_printf(out, "%s\"%s\"", form == facts.forms.items ? "     \"forms\": [" : ", ", *form);
+    if (facts.forms.count) text_add(out, "],\n");
     Text why = {.arena = &arena};
-    for (const char *c = facts.why; *c; c++) *c == '\n' ? text_add(&why, "; ") : text_append(&why, c, 1);
+    for (const char *c = text_string(&facts.why); *c; c++) *c == '\n' ? text_add(&why, "; ") : text_append(&why, c, 1);
     text_printf(out, "     \"why\": %s}", escape_json(&arena, text_string(&why)));
     arena_free(&arena);
 }

@@ -1,7 +1,7 @@
 /* The estimated timeline, as a trace for Perfetto or as a picture. Each stage has a track for its kernels and matmuls
  * and one for its communication. */
-#include "codegen/emit/emit.h"
-#include "codegen/matmul/cost.h"
+#include "codegen/overlap/collective.h"
+#include "codegen/report/describe.h"
 #include "lib/escape.h"
 
 enum { TRACK_COMPUTE, TRACK_LINK, TRACKS };
@@ -41,11 +41,11 @@ static void add_step(Arena *arena, const Plan *plan, int stage, const Step *step
     const char *collective =
         facts.collective ? arena_printf(arena, "%s %s", facts.collective, plan_node(plan, facts.collective_node)->name)
                          : NULL;
-    Event event = {step->kind == STEP_COLLECTIVE ? collective : facts.name,
+    Event event = {is_transfer(step) ? collective : facts.name,
                    facts.kind,
-                   facts.why,
+                   text_string(&facts.why),
                    stage,
-                   step->kind == STEP_COLLECTIVE,
+                   is_transfer(step),
                    start_ns,
                    step->duration_ns,
                    step->matmuls.count > 0};
@@ -66,7 +66,7 @@ static Events list_events(Arena *arena, const Plan *plan) {
             int64_t clocks[TRACKS] = {turn->start_ns, turn->start_ns};
             for (Step **step = &stage->steps.items[turn->first]; step < &stage->steps.items[turn->first + turn->count];
                  step++) {
-                int64_t *clock = &clocks[(*step)->kind == STEP_COLLECTIVE];
+                int64_t *clock = &clocks[is_transfer(*step)];
                 add_step(arena, plan, s, *step, *clock, &events);
                 *clock += (*step)->duration_ns;
             }

@@ -1,24 +1,7 @@
 /* An output that replaces an input may be written only when every read of the old value is done. Where no order of
  * the steps allows that, the output is marked to go through the workspace, and the plan is made again. */
-#include "codegen/fuse/nest.h"
+#include "codegen/kinds.h"
 #include "codegen/steps.h"
-
-static bool adds_in_place(const Matmul *matmul, int input) {
-    for (int operand = 0; operand < MM_OPERANDS; operand++)
-        if (operand != MM_C && matmul->holders[operand] == input) return false;
-    bool same = !memcmp(&matmul->matrices[MM_C], &matmul->matrices[MM_D], sizeof(Matrix));
-    for (int i = 0; i < matmul->loop_count; i++)
-        same &= matmul->loops[i].strides[MM_C] == matmul->loops[i].strides[MM_D];
-    return same;
-}
-
-/* For a step that both reads an input and overwrites it. */
-static bool is_safe_within(const Plan *plan, const Step *step, int input) {
-    if (step->kind == STEP_MATMUL) return adds_in_place(step->matmuls.items[0], input);
-    FOR_EACH (nest, step->nests)
-        if (!nest_overwrites_safely(plan, *nest, plan->values[input].buffer)) return false;
-    return step->kind == STEP_KERNEL;
-}
 
 typedef struct {
     int output;
@@ -52,7 +35,8 @@ static bool order_accesses(Plan *plan, const Aliased *aliased, int input) {
         safe &= !plan->graph->pipeline.enabled || written->section == SECTION_AFTER;
         FOR_EACH (reader, aliased->readers) {
             if (*reader == *writer)
-                safe &= is_safe_within(plan, *writer, input);
+                safe &=
+                    kind_of(*writer)->overwrites_safely && kind_of(*writer)->overwrites_safely(plan, *writer, input);
             else if (plan_node(plan, (*reader)->node)->stage == written->stage)
                 add_dependency(plan, *reader, *writer);
         }

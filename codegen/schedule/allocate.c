@@ -2,7 +2,7 @@
  *
  * The runtime orders any two steps that touch the same bytes, so reuse is always safe, but too early a reuse would
  * make a kernel wait for a collective. A collective therefore keeps its buffers until it is estimated to be over. */
-#include "codegen/plan.h"
+#include "codegen/kinds.h"
 
 #include <string.h>
 
@@ -63,7 +63,7 @@ static int64_t placement_bytes(const Plan *plan, const Placement *placement) {
 static int position_when_over(const Stage *stage, int position) {
     const Step *step = stage->steps.items[position];
     int last = position;
-    while (step->kind == STEP_COLLECTIVE && last + 1 < stage->steps.count && last < position + MOST_STEPS_IN_FLIGHT &&
+    while (is_transfer(step) && last + 1 < stage->steps.count && last < position + MOST_STEPS_IN_FLIGHT &&
            stage->steps.items[last + 1]->start_ns < step->start_ns + step->duration_ns)
         last++;
     return last;

@@ -1,5 +1,5 @@
 /* Adds up each stage's steps, and picks the stage that the report is about. */
-#include "codegen/matmul/cost.h"
+#include "codegen/overlap/collective.h"
 
 int step_repeats(const Plan *plan, const Step *step) {
     Section section = plan_node(plan, step->node)->section;
@@ -7,21 +7,21 @@ int step_repeats(const Plan *plan, const Step *step) {
 }
 
 /* The bytes that each member sends, by position in the group; NULL if all send the same. */
-static int64_t *member_shares(Arena *arena, const Node *node, Strategy strategy) {
+static int64_t *bytes_by_member(Arena *arena, const Node *node, Strategy strategy) {
     int members = node->attrs->group.size;
     bool two_shot = node->op == OP_ALL_REDUCE && strategy == STRATEGY_PEER;
     if (node->op != OP_EXCHANGE && node->op != OP_REDUCE && node->op != OP_BROADCAST && !two_shot) return NULL;
-    int64_t *shares = arena_array(arena, int64_t, members);
+    int64_t *sent = arena_array(arena, int64_t, members);
     int64_t bytes = node_bytes(node), part = two_shot_part(node);
     for (int m = 0; m < members && node->op != OP_EXCHANGE; m++) {
         if (two_shot)
-            shares[m] = bytes + (members - 2) * max64(0, min64(part, bytes - m * part));
+            sent[m] = bytes + (members - 2) * max64(0, min64(part, bytes - m * part));
         else if ((m == node->attrs->root) == (node->op == OP_BROADCAST))
-            shares[m] = bytes;
+            sent[m] = bytes;
     }
     for (const Transfer *t = node->attrs->transfers; t && t < node->attrs->transfers + node->attrs->transfer_count; t++)
-        if (t->from != t->to) shares[t->from] += t->rows * (bytes / node->shape.dims[0]);
-    return shares;
+        if (t->from != t->to) sent[t->from] += t->rows * (bytes / node->shape.dims[0]);
+    return sent;
 }
 
 typedef struct {
@@ -45,15 +45,15 @@ static void add_collective(Tally *t, const Step *step, const Collective *collect
         t->totals->kernel_bytes += repeats * 2 * node_bytes(node);
     }
     Arena scratch = {0};
-    const int64_t *shares = member_shares(&scratch, node, step->strategy);
-    if (shares && !t->ranks) t->ranks = arena_array(plan->arena, int64_t, mesh_ranks(mesh));
-    for (int i = 0; shares && i < mesh_ranks(mesh); i++) {
+    const int64_t *sent = bytes_by_member(&scratch, node, step->strategy);
+    if (sent && !t->ranks) t->ranks = arena_array(plan->arena, int64_t, mesh_ranks(mesh));
+    for (int i = 0; sent && i < mesh_ranks(mesh); i++) {
         const Group *group = &node->attrs->group;
         t->ranks[group->ranks ? group->ranks[i] : i] +=
-            repeats * shares[group->ranks ? i % group->size : group_position(mesh, group, i)];
+            repeats * sent[group->ranks ? i % group->size : group_position(mesh, group, i)];
     }
     bool receives = node->op == OP_SEND && !step_sends_from(plan, step, t->stage);
-    if (!shares && !receives) t->totals->bytes_sent += repeats * node_bytes_sent(plan->graph, node);
+    if (!sent && !receives) t->totals->bytes_sent += repeats * node_bytes_sent(plan->graph, node);
     arena_free(&scratch);
 }
 

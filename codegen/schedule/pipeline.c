@@ -3,7 +3,7 @@
  * One microbatch is a chain of jobs: forward through the stages, then back. Ticks are simulated, in each of which a
  * stage runs at most one job, and what a job receives is sent at the start of its tick. Every stage issues its part of
  * that one order, so sends and receives cannot deadlock, whichever stages they skip. */
-#include "codegen/matmul/cost.h"
+#include "codegen/kinds.h"
 
 typedef struct {
     int first, count;
@@ -96,7 +96,7 @@ static void add_turn(Chain *c, int index, Range range, int microbatch) {
     /* Collectives that the schedule hid stay hidden; waits for other stages do not count here. */
     int64_t computing = 0, communicating = 0;
     for (int i = 0; i < range.count; i++)
-        *(steps[i]->kind == STEP_COLLECTIVE ? &communicating : &computing) += steps[i]->duration_ns;
+        *(is_transfer(steps[i]) ? &communicating : &computing) += steps[i]->duration_ns;
     int64_t span = steps[range.count - 1]->start_ns + steps[range.count - 1]->duration_ns - steps[0]->start_ns;
     c->clocks[index] += max64(max64(computing, communicating), min64(span, computing + communicating));
 }

@@ -5,7 +5,7 @@
  * is an input, just early enough to hide behind the work before its user. And a step that would wait for a collective
  * lets the next few go ahead of it. */
 #include "codegen/fuse/nest.h"
-#include "codegen/matmul/cost.h"
+#include "codegen/overlap/collective.h"
 #include "codegen/steps.h"
 
 enum { LOOKAHEAD = 8, MOST_PREFETCH_STEPS = 24, MAX_GROUP = 16 };
@@ -71,9 +71,9 @@ static int place_in_graph(const Plan *plan, const Step *step) {
 static bool is_lazy(const Schedule *s, const Step *step) {
     if (!step->after.count) return false;
     if (is_recomputed(node_of(s->plan, step))) return true;
-    bool only_inputs = step->kind == STEP_KERNEL || step->kind == STEP_COLLECTIVE;
+    bool only_inputs = step->kind == STEP_KERNEL || is_transfer(step);
     FOR_EACH (earlier, step->before)
-        only_inputs &= s->lazy[(*earlier)->id] && step->kind == STEP_COLLECTIVE && (*earlier)->kind == STEP_KERNEL;
+        only_inputs &= s->lazy[(*earlier)->id] && is_transfer(step) && (*earlier)->kind == STEP_KERNEL;
     return only_inputs;
 }
 
@@ -81,7 +81,7 @@ static bool is_lazy(const Schedule *s, const Step *step) {
 static void defer_lazy_steps(Schedule *s, bool collectives_too) {
     for (int i = s->count - 1; i >= 0; i--) {
         const Step *step = s->plan->steps.items[i];
-        if (!s->lazy[i] || (step->kind == STEP_COLLECTIVE && !collectives_too)) continue;
+        if (!s->lazy[i] || (is_transfer(step) && !collectives_too)) continue;
         s->priority[i] = INT64_MAX;
         FOR_EACH (later, step->after) s->priority[i] = min64(s->priority[i], s->priority[(*later)->id]);
     }
@@ -98,9 +98,8 @@ static void first_priorities(Schedule *s) {
     for (int i = s->count - 1; i >= 0 && !s->plan->options.unoptimised; i--) {
         const Step *step = s->plan->steps.items[i];
         bool only_feeds_collectives = step->kind == STEP_KERNEL && step->after.count;
-        FOR_EACH (later, step->after)
-            only_feeds_collectives &= (*later)->kind == STEP_COLLECTIVE && !(*later)->after.count;
-        if (!s->lazy[i] && (step->kind == STEP_COLLECTIVE || only_feeds_collectives)) s->priority[i] = -1;
+        FOR_EACH (later, step->after) only_feeds_collectives &= is_transfer(*later) && !(*later)->after.count;
+        if (!s->lazy[i] && (is_transfer(step) || only_feeds_collectives)) s->priority[i] = -1;
     }
 }
 
@@ -108,13 +107,13 @@ static void prefetch(Schedule *s) {
     for (int i = 0; i < s->count; i++) s->priority[s->order[i]->id] = 2 * (int64_t)i;
     for (int i = 0; i < s->count; i++) {
         const Step *step = s->order[i];
-        if (step->kind != STEP_COLLECTIVE || !s->lazy[step->id]) continue;
+        if (!is_transfer(step) || !s->lazy[step->id]) continue;
         int64_t needed = step->duration_ns * 3 / 2;
         int at = i;
         while (at > max64(0, i - MOST_PREFETCH_STEPS) && needed > 0) {
             const Step *passed = s->order[--at];
             if (node_of(s->plan, passed)->stage != node_of(s->plan, step)->stage) continue;
-            needed -= passed->kind == STEP_COLLECTIVE ? -passed->duration_ns : step_compute_ns(s->plan, passed);
+            needed -= is_transfer(passed) ? -passed->duration_ns : step_compute_ns(s->plan, passed);
         }
         s->priority[step->id] = 2 * (int64_t)at - 1;
     }
@@ -137,7 +136,7 @@ static int64_t ready_ns(const Step *step, const bool *issued) {
 }
 
 static void issue(Step *step, Clocks *clocks, bool *issued) {
-    bool computes = step->kind != STEP_COLLECTIVE;
+    bool computes = !is_transfer(step);
     step->start_ns = ready_ns(step, issued);
     if (computes) step->start_ns = max64(step->start_ns, clocks->compute_ns);
     if (step_communicates(step)) step->start_ns = max64(step->start_ns, clocks->link_ns);
@@ -148,14 +147,14 @@ static void issue(Step *step, Clocks *clocks, bool *issued) {
 
 static int step_to_fill_wait(const Schedule *s, int next, const Clocks *clocks, const bool *issued) {
     const Node *waiting = node_of(s->plan, s->order[next]);
-    if (s->order[next]->kind == STEP_COLLECTIVE || ready_ns(s->order[next], issued) <= clocks->compute_ns) return next;
+    if (is_transfer(s->order[next]) || ready_ns(s->order[next], issued) <= clocks->compute_ns) return next;
     for (int at = next + 1; at < s->count && at <= next + LOOKAHEAD; at++) {
         const Step *step = s->order[at];
         const Node *node = node_of(s->plan, step);
         if (node->stage != waiting->stage || node->section != waiting->section || is_recomputed(node)) continue;
         if (!step_communicates(step) && ready_ns(step, issued) <= clocks->compute_ns) return at;
         /* What a step that went ahead has made ready still starts at once. */
-        if (step->kind == STEP_COLLECTIVE && !s->lazy[step->id] && ready_ns(step, issued) != INT64_MAX) return at;
+        if (is_transfer(step) && !s->lazy[step->id] && ready_ns(step, issued) != INT64_MAX) return at;
     }
     return next;
 }
@@ -173,7 +172,7 @@ static void wait_late(Schedule *s, bool reorders) {
 }
 
 static bool is_small_collective(const Plan *plan, const Step *step) {
-    if (step->kind != STEP_COLLECTIVE || step->strategy || node_of(plan, step)->op == OP_SEND) return false;
+    if (!is_transfer(step) || step->strategy || node_of(plan, step)->op == OP_SEND) return false;
     Link link = group_link(plan->target, &plan->graph->mesh, &node_of(plan, step)->attrs->group);
     int64_t largest = 0;
     FOR_EACH (collective, step->collectives)
@@ -229,8 +228,6 @@ static void find_kept_slots(Plan *plan) {
             bool overlapped = (*step)->kind == STEP_COLLECTIVE_MATMUL && !(*step)->site->scatters;
             Value *value = &plan->values[collective->node];
             collective->keeps_own_slot |= overlapped && plan_buffer(plan, value->buffer)->space == SPACE_ARGUMENT;
-            if ((*step)->kind == STEP_COLLECTIVE && (*step)->site)
-                value->note = "its matmul cannot be cut into the members' slots";
         }
     }
 }

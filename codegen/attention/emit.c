@@ -64,7 +64,7 @@ static void emit_sizes(Writer *w, const Step *step, const AttentionTiling *t) {
          t->tile_rows, t->stages, t->parts, t->shared_bytes);
 }
 
-Launch emit_attention_problem(Writer *w, const Step *step) {
+static Launch emit_problem(Writer *w, const Step *step) {
     static const char *const tensors[] = {"q", "k", "v", "dout", "lse", "delta"};
     const Plan *plan = w->plan;
     const Node *node = plan_node(plan, step->node);
@@ -86,4 +86,20 @@ Launch emit_attention_problem(Writer *w, const Step *step) {
     }
     if (node->attrs->masked) emit_element(w, "mask", node->args[a], 4);
     return (Launch){t.blocks, 32 * t.warps, .shared_bytes = t.shared_bytes};
+}
+
+void emit_attention(Emitter *e, Step *step) {
+    Plan *plan = e->plan;
+    const Node *node = plan_node(plan, step->node);
+    Writer w = new_writer(plan);
+    Launch launch = emit_problem(&w, step);
+    KernelForm form = {phrase(&w, "%s_%s", short_op_name(node->op), node->name),
+                       {&step->node, 1, 1},
+                       .solver = phrase(&w, "tcc_%s", short_op_name(node->op)),
+                       .header = "tcc_attention.cuh"};
+    launch = finish_kernel(e, &w, launch, &form);
+    for (int i = 0; i < launch.buffer_count; i++)
+        *(i < launch.read_count ? &launch.bytes_read : &launch.bytes_written) +=
+            plan_buffer(plan, launch.buffers[i])->bytes;
+    vec_push(plan->arena, &step->launches, launch);
 }

@@ -1,13 +1,13 @@
-/* Which values are computed once, as members of a nest, and which again wherever they are needed.
+/* Which values are computed once, as statements of a nest, and which again wherever they are needed.
  *
- * Reductions and stored values are members. So is a value with several users, unless reading its sources again moves
- * fewer bytes than writing it and reading it back. A member that ends up beside all its users is never stored, so a
+ * Reductions and stored values are statements. So is a value with several users, unless reading its sources again moves
+ * fewer bytes than writing it and reading it back. A statement that ends up beside all its users is never stored, so a
  * needless one costs nothing. */
 #include "codegen/fuse/nest.h"
 
 enum {
     MAX_SOURCES = 7,     /* of a value that stays inline; an op has at most as many operands */
-    MAX_READS = 16,      /* of one member */
+    MAX_READS = 16,      /* of one statement */
     MAX_OPERATIONS = 96, /* also bounds the recursion that builds a body */
     MAX_INDEX_COPIES = 64,
     MAX_UNROLLED = 16,
@@ -107,11 +107,11 @@ static bool *find_shared(Plan *plan) {
     return shared;
 }
 
-static void make_member(Plan *plan, int node) {
+static void make_statement(Plan *plan, int node) {
     if (plan->values[node].made == MADE_INLINE) plan->values[node].made = MADE_IN_KERNEL;
 }
 
-static bool must_be_member(Plan *plan, int index) {
+static bool must_be_statement(Plan *plan, int index) {
     const Node *node = plan_node(plan, index);
     Value *value = &plan->values[index];
     if (node->op == OP_RESULT && is_whole_reduction(plan, node->args[0])) return true;
@@ -123,7 +123,7 @@ static bool must_be_member(Plan *plan, int index) {
     return is_whole_reduction(plan, index) || (plan->options.unoptimised && computes);
 }
 
-void choose_members(Plan *plan) {
+void choose_statements(Plan *plan) {
     const Graph *graph = plan->graph;
     const bool *shared = find_shared(plan);
     Arena scratch = {0};
@@ -133,7 +133,7 @@ void choose_members(Plan *plan) {
         Value *value = &plan->values[i];
         if ((value->made != MADE_INLINE && value->made != MADE_IN_KERNEL) || value->over_peers) continue;
         value->unrolled = node_class(node) == CLASS_REDUCTION && should_unroll(plan, node);
-        if (must_be_member(plan, i)) make_member(plan, i);
+        if (must_be_statement(plan, i)) make_statement(plan, i);
 
         /* The second result of an unrolled reduction is computed from the same operands. */
         const Node *computed = node->op == OP_RESULT ? graph_arg(graph, node, 0) : node;
@@ -141,13 +141,13 @@ void choose_members(Plan *plan) {
         int64_t repeats = unrolled ? reduced_elements(plan, computed) : 1;
         int sources = gather_work(plan, works, computed, &works[i]);
         if (sources > MAX_READS || (repeats > 1 && works[i].operations * repeats > 4 * (int64_t)MAX_OPERATIONS)) {
-            for (int a = 0; a < computed->arg_count; a++) make_member(plan, computed->args[a]);
+            for (int a = 0; a < computed->arg_count; a++) make_statement(plan, computed->args[a]);
             sources = gather_work(plan, works, computed, &works[i]);
         }
         works[i].operations *= (int)repeats;
         bool worth_storing = shared[i] && node_class(node) != CLASS_VIEW && is_cheaper_stored(plan, node, &works[i]);
         bool too_long = works[i].operations > MAX_OPERATIONS || works[i].index_copies > MAX_INDEX_COPIES;
-        if (worth_storing || sources > MAX_SOURCES || too_long) make_member(plan, i);
+        if (worth_storing || sources > MAX_SOURCES || too_long) make_statement(plan, i);
     }
     arena_free(&scratch);
 }

@@ -3,8 +3,8 @@
  * When the link is the bottleneck, the last slot's matmul (or the first, in a scatter) is exposed. In a small group
  * that is a large part of the whole, and pieces shrink it, at the price of more steps. A piece must be one run of
  * memory in everything that travels, so the cut is along whichever of the batch, m and n is outermost there. */
-#include "codegen/layout/place.h"
-#include "codegen/matmul/cost.h"
+#include "codegen/kinds.h"
+#include "codegen/overlap/strategy.h"
 #include "codegen/tuning.h"
 
 enum { MOST_PIECES = 4, PIECE_MULTIPLE = 16 };
@@ -51,7 +51,7 @@ static bool cut_step(Step *step, const Matmul *uncut, int pieces) {
 }
 
 void choose_pieces(Plan *plan, Step *step) {
-    if (step->kind != STEP_COLLECTIVE_MATMUL || step->strategy == STRATEGY_KERNEL) return;
+    if (step->strategy == STRATEGY_KERNEL) return;
     Matmul uncut[MAX_SITE_MATMULS];
     for (int i = 0; i < step->matmuls.count; i++) uncut[i] = *step->matmuls.items[i];
     int best = 1;
