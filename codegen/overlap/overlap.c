@@ -5,7 +5,7 @@
  * becomes an all-to-all and a plain sum over the slots, which then fuses with what follows it. */
 #include "codegen/overlap/strategy.h"
 #include "ir/build.h"
-#include "ir/propagate/sharding.h"
+#include "ir/partition/replicas.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -26,28 +26,11 @@ typedef struct {
     int *first_edges; /* the users of each node, as chains */
     Vec(Edge) edges;
     bool *claimed;
-    AxisSet *differs; /* for each node, the mesh axes along which it may differ between ranks */
+    AxisSet *replicas; /* for each node */
     int first_contraction;
     Vec(Found) found;
     const char **notes;
 } Search;
-
-static AxisSet *find_differences(Arena *arena, const Graph *graph) {
-    AxisSet *differs = arena_array(arena, AxisSet, graph->nodes.count);
-    FOR_EACH (input, graph->inputs) {
-        differs[input->node] = set_of_axes(input->sharding.partial);
-        for (int d = 0; d < input->shape.rank; d++) differs[input->node] |= set_of_axes(input->sharding.dims[d]);
-    }
-    for (int i = 0; i < graph->nodes.count; i++) {
-        const Node *node = graph_node(graph, i);
-        for (int a = 0; a < node->arg_count; a++) differs[i] |= differs[node->args[a]];
-        if (node->op == OP_ALL_GATHER || node->op == OP_ALL_REDUCE || node->op == OP_BROADCAST)
-            differs[i] &= ~set_of_axes(node->attrs->group.axes);
-        else if (node->op == OP_AXIS_INDEX || node_class(node) == CLASS_COLLECTIVE)
-            differs[i] |= node->attrs->group.ranks ? ~0u : set_of_axes(node->attrs->group.axes);
-    }
-    return differs;
-}
 
 /* Each member adds up the slots from its own on, so two that should hold the same result would round it differently. */
 static bool breaks_replicas(const Search *s, const Node *gather, int contraction, int label) {
@@ -56,7 +39,7 @@ static bool breaks_replicas(const Search *s, const Node *gather, int contraction
     const Mesh *mesh = &s->plan->graph->mesh;
     AxisSet spanned = gather->attrs->group.ranks ? ~0u : set_of_axes(gather->attrs->group.axes);
     for (int axis = 0; axis < mesh->count; axis++)
-        if ((spanned & ~s->differs[contraction]) >> axis & 1 && mesh->axes[axis].size > 1) return true;
+        if ((spanned & s->replicas[contraction]) >> axis & 1 && mesh->axes[axis].size > 1) return true;
     return false;
 }
 
@@ -67,7 +50,7 @@ static void survey(Search *s) {
     s->first_edges = arena_array(arena, int, graph->nodes.count);
     s->claimed = arena_array(arena, bool, graph->nodes.count);
     s->notes = arena_array(arena, const char *, graph->nodes.count);
-    s->differs = find_differences(arena, graph);
+    s->replicas = find_replicas(arena, graph);
     s->first_contraction = INT32_MAX;
     vec_push(arena, &s->edges, {NO_NODE, 0}); /* edge 0 ends a chain */
     for (int i = 0; i < graph->nodes.count; i++) {

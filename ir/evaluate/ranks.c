@@ -95,11 +95,10 @@ bool join_blocks(const Evaluator *e, const Graph *graph, const Tensor *inputs, c
             Element *kept = &parts[part].elements[offsets[i]], next = blocks[rank].elements[i];
             bool again = written[part * size + offsets[i]];
             double a = real_value(port->dtype, kept->value), b = real_value(port->dtype, next.value);
-            if (again && a != b && !(isnan(a) && isnan(b)) && !(fabs(a - b) <= kept->error + next.error) &&
-                !isinf(kept->error + next.error))
+            if (again && kept->value.i != next.value.i && !(isnan(a) && isnan(b)))
                 return error_at(
                     diag, port->pos,
-                    "the ranks disagree on '%s': rank %d has %g where another has %g; shard it, or make it partial",
+                    "the ranks disagree on '%s': rank %d has %.9g where another has %.9g; shard it, or make it partial",
                     port->name, rank, b, a);
             if (!again || next.error > kept->error) *kept = next;
             written[part * size + offsets[i]] = true;
