@@ -35,7 +35,7 @@ def generate(model: Any, prompts: list[list[int]], count: int, ranks: int) -> It
     library = tcc_torch.build(*graphs.values())
     with contextlib.ExitStack() as stack:
         programs = {size: stack.enter_context(library.load(graph.name)) for size, graph in graphs.items()}
-        state = programs[1].cut(graphs[1].tensors)
+        state = programs[1].cut(graphs[1].tensors, copy=True)
         ids = torch.tensor([prompt + [0] * (bucket - len(prompt)) for prompt in prompts])
         positions = torch.arange(bucket).repeat(batch, 1)
         last = torch.tensor([len(prompt) - 1 for prompt in prompts])

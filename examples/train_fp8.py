@@ -35,7 +35,7 @@ def batches(count: int) -> Iterator[tuple[Tensor, Tensor]]:
 def train_with_tcc(steps: int) -> Iterator[tuple[float, Tensor]]:
     """Yields each step's loss, and the gradient that an earlier layer would get."""
     with tcc_torch.build(GRAPH, device="host").load("fp8_step") as program:
-        state = program.cut({**new_state(), "rate": torch.tensor(RATE)})
+        state = program.cut({**new_state(), "rate": torch.tensor(RATE)}, copy=True)
         for x, target in batches(steps):
             outputs = program(state, x=x, target=target)
             yield outputs["loss"].item(), outputs["dx"]

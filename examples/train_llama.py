@@ -175,7 +175,7 @@ def train_with_tcc(steps: int) -> Iterator[float]:
         path.write_text(graph_text())
         library = tcc_torch.build(path, device="host")
     with library.load("llama_step") as program:
-        blocks = program.cut({**state, "cos": angles.cos(), "sin": angles.sin()})
+        blocks = program.cut({**state, "cos": angles.cos(), "sin": angles.sin()}, copy=True)
         for step, (tokens, labels) in enumerate(batches(steps), 1):
             first, second = (torch.tensor(1 - beta**step) for beta in BETAS)
             outputs = program(

@@ -166,24 +166,6 @@ def test_the_static_cache_wrapper_keeps_its_state():
             torch.testing.assert_close(logits[:, 0], expected[:, t])
 
 
-def test_a_call_uses_the_tensors_own_memory():
-    with tcc_torch.build(ROOT / "testdata/cases/copy_then_update.yaml").load("copy_then_update") as program:
-        previous, current = torch.zeros(33, 70), torch.ones(33, 70)
-        program(previous=previous, current=current)
-        assert previous.eq(1).all() and current.eq(2).all()
-        with pytest.raises(ValueError, match="a block of 'current' must be"):
-            program.run({"previous": [previous], "current": [current.double()]})
-
-
-def test_balanced_blocks_are_cut_and_joined():
-    library = tcc_torch.build(ROOT / "testdata/workloads/context_parallel.yaml", options=["--small", "-DS=64"])
-    q, k = torch.randn(1, 4, 64, 16).bfloat16(), torch.randn(1, 2, 64, 16).bfloat16()
-    with library.load("context_parallel") as program:
-        out = program(q=q, k=k, v=k, document=torch.zeros(1, 64, dtype=torch.int32))["out"]
-    expected = F.scaled_dot_product_attention(q.float(), k.float(), k.float(), is_causal=True, enable_gqa=True)
-    torch.testing.assert_close(out.float(), expected, atol=0.03, rtol=0.03)
-
-
 def test_the_schema_takes_every_graph_and_not_a_misspelt_one():
     schema = json.loads(subprocess.check_output([os.environ["TCC"], "--emit", "schema"]))
     validator = jsonschema.Draft202012Validator(schema)

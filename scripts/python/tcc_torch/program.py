@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import ctypes
+import difflib
+import operator
 import os
 import pathlib
 import shlex
+import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from ctypes import byref, c_int, c_void_p
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .blocks import Blocks, Cut, memory_of, note_write
 from .graph import Graph
-from .signature import CSignature, Port
+from .memory import find_overlap, identity
+from .signature import FUNCTIONS, CSignature, Orders, Port, declare_functions
 
-Blocks = list[Tensor | None]
-"""A block for each rank of this process; None where a pipeline stage has no use for one."""
 RankMain = ctypes.CFUNCTYPE(None, c_int, c_void_p)
 
 
@@ -50,7 +53,11 @@ def build(
     """
     device = device or ("cuda" if torch.cuda.is_available() else "host")
     tcc = os.environ.get("TCC", "tcc")
-    with tempfile.TemporaryDirectory() as directory:
+    kept = pathlib.Path(path).resolve() if path else None
+    files = [pathlib.Path(file).resolve() for file in (*graphs, *options) if not isinstance(file, Graph)]
+    if kept and kept.exists() and (kept in files or not kept.is_file()):
+        raise ValueError(f"cannot keep the library at {path}, which is an input or not a plain file")
+    with tempfile.TemporaryDirectory(dir=kept and kept.parent) as directory:
         sources = []
         for i, graph in enumerate(graphs):
             file = pathlib.Path(directory, f"{i}.json")
@@ -63,17 +70,22 @@ def build(
             command = [*shlex.split(os.environ.get("CXX", "c++")), "-std=c++17", "-fPIC", "-Wl,-Bsymbolic", "-x", "c++"]
             libs = ["-Wl,--whole-archive", *libs[:2], "-Wl,--no-whole-archive", *libs[2:]]
         else:
-            command = [os.environ.get("NVCC", "nvcc"), "-arch=native", "-cudart", "shared", "-Xcompiler", "-fPIC"]
-        library = pathlib.Path(path or pathlib.Path(directory, "graphs.so")).absolute()
+            command = [*shlex.split(os.environ.get("NVCC", "nvcc")), *output_of(tcc, "--nvcc-flags").split()]
+            command += ["-cudart", "shared", "-Xcompiler", "-fPIC"]
+            libs = [f"-Xlinker=--undefined={name}" for name in FUNCTIONS] + libs
+        library = pathlib.Path(directory, "graphs.so")
         output_of(*command, "-O2", "-shared", *cflags, *sources, *libs, "-o", library)
-        return Library(library)
+        return Library(library.replace(kept) if kept else library)
 
 
 class Library:
     """A shared library of compiled graphs and the runtime."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.c = ctypes.CDLL(os.path.abspath(path))
+        # For a name that it has seen, dlopen returns what it loaded then, though the file is now another.
+        with tempfile.TemporaryDirectory() as directory:
+            self.c = ctypes.CDLL(shutil.copy(path, directory))
+        declare_functions(self.c)
         self.c.tcc_last_error.restype = ctypes.c_char_p
         self.on_twin = hasattr(self.c, "tcc_twin_configure")
         if self.on_twin:  # in its fast mode the twin takes any host pointer for device memory
@@ -95,8 +107,11 @@ class Program:
     def __init__(self, library: Library, name: str) -> None:
         self.library, self.name = library, name
         signature = CSignature.in_dll(library.c, f"{name}_signature")
-        ports = [Port(signature, i) for i in range(signature.input_count + signature.output_count)]
+        ports = [Port(library.c, signature, i) for i in range(signature.input_count + signature.output_count)]
         self.inputs, self.outputs = ports[: signature.input_count], ports[signature.input_count :]
+        self.written = {ports[port.alias].name for port in self.outputs if port.alias is not None}
+        order_names = {name for port in ports for name in port.order_names.values()}
+        self.order_ports = [port for port in self.inputs if port.name in order_names]
         self.size: int = signature.ranks
         self.distributed = self.size > 1 and torch.distributed.is_available() and torch.distributed.is_initialized()
         self.ranks = [torch.distributed.get_rank()] if self.distributed else list(range(self.size))
@@ -143,43 +158,93 @@ class Program:
         if errors:
             raise errors[0]
 
-    def cut(self, tensors: Mapping[str, Tensor]) -> dict[str, Blocks]:
-        """This process's blocks of those whole tensors that are inputs. Do it once for weights and caches."""
-        cut: dict[str, Blocks] = {}
-        written = {port.alias for port in self.outputs} if len(self.ranks) > 1 else set()
-        for i, port in enumerate(self.inputs):
-            if port.name in tensors:
-                whole = tensors[port.name]
-                cut[port.name] = [
-                    port.cut(whole.clone() if i in written else whole, rank, self.device, tensors)
-                    if port.is_used(rank)
-                    else None
-                    for rank in self.ranks
-                ]
-        return cut
+    def refuse_unknown(self, names: Iterable[str], ports: Sequence[Port], kind: str) -> None:
+        known = [port.name for port in ports]
+        if unknown := sorted(set(names).difference(known)):
+            near = difflib.get_close_matches(unknown[0], known, n=1)
+            hint = f"; did you mean '{near[0]}'?" if near else ""
+            raise ValueError(f"{self.name} has no {kind} {', '.join(map(repr, unknown[:5]))}{hint}")
 
-    def checked(self, port: Port, given: Mapping[str, Blocks]) -> Blocks:
+    def orders(self, inputs: Mapping[str, Blocks]) -> Orders:
+        orders = {}
+        for port in self.order_ports:
+            blocks = inputs.get(port.name, [])
+            if isinstance(blocks, Cut):
+                blocks.load({})
+            for block in (block for block in blocks if block is not None):
+                order = orders[port.name] = block.to("cpu", torch.int32, copy=True).contiguous()
+                if not torch.equal(order.sort().values, torch.arange(port.shape[0], dtype=torch.int32, device="cpu")):
+                    raise ValueError(f"the order '{port.name}' is not a permutation of {port.shape[0]} indices")
+        return orders
+
+    def unloaded(self, tensors: Mapping[str, Tensor]) -> dict[str, Cut]:
+        ports = (port for port in self.inputs if port.name in tensors)
+        return {port.name: Cut(port, tensors[port.name], self.ranks, self.device) for port in ports}
+
+    def cut(self, tensors: Mapping[str, Tensor], *, copy: bool = False) -> dict[str, Blocks]:
+        """This process's blocks of whole inputs. They stand for the tensors: each run sees what those then hold, and
+        writes state back to them. With `copy`, the blocks stand alone, and no run needs to copy anything."""
+        cuts = self.unloaded(tensors)
+        taken = {identity(tensors[name]) for name in cuts}  # a state dict has a tied weight under several names
+        tied = {name for name, x in tensors.items() if isinstance(x, Tensor) and identity(x) in taken}
+        self.refuse_unknown(tensors.keys() - tied, self.inputs, "input")
+        orders = self.orders(cuts)
+        for name, cut in cuts.items():
+            cut.load(orders, written=name in self.written and not copy, views=not copy)
+            if copy:
+                cut.whole = None
+        return dict(cuts)
+
+    def checked(self, port: Port, given: Mapping[str, Blocks], orders: Orders, written: bool) -> Blocks:
         if port.name not in given:
             raise ValueError(f"the input '{port.name}' is missing")
-        for rank, block in zip(self.ranks, given[port.name], strict=True):
+        blocks = given[port.name]
+        if isinstance(blocks, Tensor) or len(blocks) != len(self.ranks):
+            raise ValueError(f"'{port.name}' must be a list of {len(self.ranks)} blocks; cut a whole tensor first")
+        if isinstance(blocks, Cut):
+            if blocks.port is not port and blocks.port.distribution != port.distribution:
+                raise ValueError(f"'{port.name}' was cut for another shape or sharding than it has in {self.name}")
+            blocks.load(orders, written)
+        for rank, block in zip(self.ranks, blocks):
             if port.is_used(rank) and (block is None or not port.is_block(block, self.device)):
                 raise ValueError(
                     f"a block of '{port.name}' must be {port.dtype} {list(port.local_shape)} on {self.device}, "
                     f"with strides {list(port.strides)}, aligned to 16 bytes"
                 )
-        return given[port.name]
+        return blocks
 
     def run(self, inputs: Mapping[str, Blocks], outputs: Mapping[str, Blocks] | None = None) -> dict[str, Blocks]:
         """Runs on the blocks' own memory: on PyTorch's current stream, or on the twin. Returns the outputs' blocks,
         which are new unless `outputs` has them."""
-        slots = [self.checked(port, inputs) for port in self.inputs]
+        outputs = outputs or {}
+        # Graphs that share their state need not each read all of it.
+        shared = {name for name, x in inputs.items() if isinstance(x, Cut) and x.port.name == name}
+        self.refuse_unknown(inputs.keys() - shared, self.inputs, "input")
+        self.refuse_unknown(outputs, self.outputs, "output")
+        orders = self.orders(inputs)
+        slots = [self.checked(port, inputs, orders, port.name in self.written) for port in self.inputs]
+        given = [(port.name, blocks, port.name in self.written) for port, blocks in zip(self.inputs, slots)]
         for port in self.outputs:
             if port.alias is not None:
                 slots.append(slots[port.alias])
-            elif outputs and port.name in outputs:
-                slots.append(self.checked(port, outputs))
+                if not all(map(operator.is_, outputs.get(port.name, []), slots[-1])):
+                    raise ValueError(f"'{port.name}' is written in place, to '{self.inputs[port.alias].name}'")
+            elif port.name in outputs:
+                slots.append(self.checked(port, outputs, orders, True))
+                given.append((port.name, slots[-1], True))
             else:
                 slots.append([port.new_block(self.device) if port.is_used(rank) else None for rank in self.ranks])
+        written = [blocks for _, blocks, is_written in given if is_written]
+        if written and (pair := find_overlap((name, x, w) for name, blocks, w in given for x in memory_of(blocks))):
+            raise ValueError("'{}' is written, but shares memory with '{}'".format(*pair))
+        try:
+            self.launch(slots)
+        finally:
+            for blocks in written:
+                note_write(blocks)
+        return {port.name: blocks for port, blocks in zip(self.outputs, slots[len(self.inputs) :])}
+
+    def launch(self, slots: Sequence[Blocks]) -> None:
         stream = c_void_p(None if self.library.on_twin else torch.cuda.current_stream(self.device).cuda_stream)
 
         def run_rank(i: int) -> None:
@@ -189,14 +254,13 @@ class Program:
                 self.library.check(f"{self.name}_wait", self.plans[i], stream, 0)
 
         self.on_each_rank(run_rank)
-        return {port.name: blocks for port, blocks in zip(self.outputs, slots[len(self.inputs) :])}
 
     def __call__(self, blocks: Mapping[str, Blocks] | None = None, /, **tensors: Tensor) -> dict[str, Tensor]:
         """Runs on `blocks`, from `cut`, and on whole `tensors`. Returns the outputs that are not written in place:
         whole, or under torch.distributed this rank's block."""
-        inputs = {**(blocks or {}), **self.cut(tensors)}
-        results = self.run(inputs)
-        orders = {name: next((block for block in each if block is not None), None) for name, each in inputs.items()}
+        self.refuse_unknown(tensors, self.inputs, "input")
+        inputs = {**(blocks or {}), **self.unloaded(tensors)}
+        orders, results = self.orders(inputs), self.run(inputs)
         returned = {port.name: port for port in self.outputs if port.alias is None}
         if self.distributed:
             return {name: block for name in returned if (block := results[name][0]) is not None}
