@@ -34,35 +34,37 @@ static const char *flags_of(Arena *arena, uint64_t number, const char *target) {
     return arena_printf(arena, "--target %s %s --context-parallel %s", target, mode, parallel);
 }
 
-static const char *fault_in(Arena *arena, const Sketch *sketch, const char *command, bool *refused) {
+static const char *fault_in(Arena *arena, const Sketch *sketch, const char *command, Verdict *verdict) {
     const char *graph = sketch_text(arena, sketch);
     Answer answer = ask_tcc(arena, graph, "%s", command);
-    *refused = answer.status == 1 && !strstr(answer.said, "internal") &&
-               (strstr(answer.said, "microbatches") || run_passes(arena, graph, NULL).core == NULL);
-    return answer.status && !*refused
+    if (answer.status == 1 && !strstr(answer.said, "internal")) {
+        if (strstr(answer.said, "microbatches") || !run_passes(arena, graph, NULL).core) *verdict = REFUSED;
+        if (strstr(answer.said, "the check proves nothing")) *verdict = UNPROVEN; /* said only when all else agrees */
+    }
+    return answer.status && *verdict == PROVEN
                ? arena_printf(arena, "tcc %s: status %d\n%s", command, answer.status, answer.said)
                : NULL;
 }
 
-static const char *judge_twin(Arena *arena, const Sketch *sketch, uint64_t number, bool *refused) {
+static const char *judge_twin(Arena *arena, const Sketch *sketch, uint64_t number, Verdict *verdict) {
     const char *command = arena_printf(arena, "check --seed %d --runs %d %s", (int)number, 1 + (number % 5 == 0),
                                        flags_of(arena, number, NULL));
-    return fault_in(arena, sketch, command, refused);
+    return fault_in(arena, sketch, command, verdict);
 }
 
-static const char *judge_nvcc(Arena *arena, const Sketch *sketch, uint64_t number, bool *refused) {
+static const char *judge_nvcc(Arena *arena, const Sketch *sketch, uint64_t number, Verdict *verdict) {
     const char *fault =
-        fault_in(arena, sketch, arena_printf(arena, "compile %s", flags_of(arena, number, "h100")), refused);
-    return fault || *refused ? fault : nvcc_faults(arena, 90);
+        fault_in(arena, sketch, arena_printf(arena, "compile %s", flags_of(arena, number, "h100")), verdict);
+    return fault || *verdict == REFUSED ? fault : nvcc_faults(arena, 90);
 }
 
 /* Compiling is far quicker than running, and on one device fusion must never lose on both counts. */
-static const char *judge_plan(Arena *arena, const Sketch *sketch, uint64_t number, bool *refused) {
+static const char *judge_plan(Arena *arena, const Sketch *sketch, uint64_t number, Verdict *verdict) {
     static const char *const targets[] = {"h100", "a100", "l40s", "b200", "tiny"};
     const char *target = targets[number % COUNT(targets)], *graph = sketch_text(arena, sketch);
     const char *fault =
-        fault_in(arena, sketch, arena_printf(arena, "compile --verify %s", flags_of(arena, number, target)), refused);
-    if (fault || *refused || sketch->mesh.count || sketch->microbatches) return fault;
+        fault_in(arena, sketch, arena_printf(arena, "compile --verify %s", flags_of(arena, number, target)), verdict);
+    if (fault || *verdict == REFUSED || sketch->mesh.count || sketch->microbatches) return fault;
     const Doc *fused = report_of(arena, graph, "compile --target %s", target);
     const Doc *plain = report_of(arena, graph, "compile --target %s -O0", target);
     bool loses = figure(fused, "totals.kernels") > figure(plain, "totals.kernels") &&
@@ -71,19 +73,7 @@ static const char *judge_plan(Arena *arena, const Sketch *sketch, uint64_t numbe
                                                               : NULL;
 }
 
-static void judge_all(Judge *judge, uint64_t graphs) {
-    uint64_t refusals = 0;
-    for (uint64_t number = first; number < first + graphs; number++) {
-        Arena arena = {0};
-        bool refused;
-        const char *fault = check_random_graph(&arena, number, family_of(number), judge, &refused);
-        if (!CHECK(!fault)) fprintf(stderr, "%s\n", fault);
-        refusals += refused;
-        arena_free(&arena);
-    }
-    printf("%llu graphs, %llu of them refused; ", (unsigned long long)graphs, (unsigned long long)refusals);
-    CHECK(refusals <= 3 + graphs / 15);
-}
+static void judge_all(Judge *judge, uint64_t graphs) { CHECK(check_random_graphs(first, graphs, family_of, judge)); }
 
 static void random_graphs_agree_with_the_evaluator(void) { judge_all(judge_twin, count); }
 static void more_of_them_compile(void) { judge_all(judge_plan, 5 * count); }

@@ -23,7 +23,7 @@ const OpInfo op_table[OP_COUNT] = {
     [OP_IOTA] = {OP("iota", SOURCE, "", 0, iota), .needs = ATTR(SHAPE) | ATTR(DIM), .takes = ATTR(DTYPE)},
     [OP_AXIS_INDEX] = {OP("axis_index", SOURCE, "", 0, index_scalar), .takes = IN_GROUP},
 
-    [OP_NEG] = {ELEMENTWISE("neg", "v", NUMBERS, "tcc_neg($0)", 1), .linear = LINEAR_JOINTLY, .gradient = {"neg d"}},
+    [OP_NEG] = {ELEMENTWISE("neg", "v", NUMBERS, "tcc_neg($0)", 1), .linear = LINEAR_AS_A_FACTOR, .gradient = {"neg d"}},
     [OP_ABS] = {ELEMENTWISE("abs", "v", NUMBERS, "fabsf($0)", 1), .c_integer = "tcc_abs($0)",
         .gradient = {"mul d sign a"}},
     [OP_SIGN] = {ELEMENTWISE("sign", "v", NUMBERS, "tcc_sign($0)", 3)},
@@ -48,9 +48,9 @@ const OpInfo op_table[OP_COUNT] = {
         .linear = LINEAR_JOINTLY, .gradient = {"d", "neg d"}},
     /* A product that is never fused into an addition has the same bits in every kernel that recomputes it. */
     [OP_MUL] = {ELEMENTWISE("mul", "vv", NUMBERS, "__fmul_rn($0, $1)", 1), .c_integer = "tcc_mul($0, $1)",
-        .linear = LINEAR_IN_EACH, .gradient = {"mul d b", "mul d a"}},
+        .linear = LINEAR_AS_A_FACTOR, .gradient = {"mul d b", "mul d a"}},
     [OP_DIV] = {ELEMENTWISE("div", "vv", NUMBERS, "tcc_div($0, $1)", 8), .c_integer = "tcc_floor_div($0, $1)",
-        .linear = LINEAR_IN_FIRST, .gradient = {"div d b", "neg mul d div y b"}},
+        .linear = LINEAR_AS_A_FACTOR, .gradient = {"div d b", "neg mul d div y b"}},
     [OP_MOD] = {ELEMENTWISE("mod", "vv", NUMBERS, "tcc_mod($0, $1)", 30), .c_integer = "tcc_floor_mod($0, $1)",
         .gradient = {"d", "neg mul d round div sub a y b"}},
     [OP_POW] = {ELEMENTWISE("pow", "vv", FLOATS, "powf($0, $1)", 60),
@@ -107,7 +107,7 @@ const OpInfo op_table[OP_COUNT] = {
     [OP_SCATTER] = {OP("scatter", INDEX, "viv", ANY_DTYPE, scatter), .needs = ATTR(DIM), .linear = LINEAR_JOINTLY},
 
     [OP_CONTRACT] = {OP("internal.contract", CONTRACTION, "xxFF", 0, contract), .needs = ATTR(SPEC) | ATTR(DTYPE),
-        .takes = ATTR(EXTENT), .linear = LINEAR_IN_EACH},
+        .takes = ATTR(EXTENT)},
     [OP_ATTEND] = {OP("internal.attend", ATTENTION, "vvvXXX", FLOATS, attention), .takes = ATTENDING,
         .extra_results = 1},
     [OP_ATTEND_DQ] = {OP("internal.attend_dq", ATTENTION, "vvvvffXXX", FLOATS, attention), .takes = ATTENDING},

@@ -97,8 +97,9 @@ typedef enum {
     ANY_DTYPE = ORDERED | FP8,
 } DtypeSet;
 
-/* In which of its value operands an op is linear, so that a pending sum may pass through it. */
-typedef enum { LINEAR_IN_NONE, LINEAR_JOINTLY, LINEAR_IN_EACH, LINEAR_IN_FIRST } Linearity;
+/* In which of its value operands an op is linear, so that a pending sum may pass through it. Whether it passes a
+ * factor depends on the other one: see ir/propagate/labels.c. */
+typedef enum { LINEAR_IN_NONE, LINEAR_JOINTLY, LINEAR_AS_A_FACTOR } Linearity;
 
 struct Graph;
 struct Node;

@@ -9,19 +9,7 @@
 
 static uint64_t first = 0, count = 2000;
 
-static void random_graphs_keep_their_values(void) {
-    uint64_t refusals = 0;
-    for (uint64_t number = first; number < first + count && test_failed_checks < 5; number++) {
-        Arena arena = {0};
-        bool refused;
-        const char *fault = check_random_graph(&arena, number, SMALL_GRAPHS, judge_passes, &refused);
-        if (!CHECK(!fault)) fprintf(stderr, "%s\n", fault);
-        refusals += refused;
-        arena_free(&arena);
-    }
-    printf("%llu graphs, %llu of them refused; ", (unsigned long long)count, (unsigned long long)refusals);
-    CHECK(refusals <= 5 + count / 20);
-}
+static void random_graphs_keep_their_values(void) { CHECK(check_random_graphs(first, count, NULL, judge_passes)); }
 
 int main(int argc, char **argv) {
     if (argc == 3 && !strcmp(argv[1], "--print")) {

@@ -30,7 +30,7 @@ static bool join_run(void *context, int64_t whole, int64_t block, int64_t stride
 static void add_parts(tcc_dtype dtype, const char *parts, int count, int64_t elements, char *sum) {
     int64_t bytes = tcc_dtype_bytes(dtype);
     for (int64_t i = 0; i < elements; i++) {
-        double real = 0;
+        double real = -0.0;
         uint64_t integer = 0;
         for (int part = 0; part < count; part++) {
             uint64_t bits = 0;

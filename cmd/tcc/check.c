@@ -2,7 +2,7 @@
 #include "cmd/driver/protocol.h"
 #include "cmd/tcc/execute.h"
 #include "ir/evaluate/evaluate.h"
-#include "lib/escape.h"
+#include "lib/map.h"
 #include "lib/safetensors.h"
 #include "runtime/include/tcc_checkpoint.h"
 
@@ -118,6 +118,22 @@ static bool compare_outputs(Command *command, const Trial *trial, const char *oc
     return right;
 }
 
+/* One run that proves something of an output is enough. */
+static bool is_conclusive(Command *command, const Trial *trials) {
+    bool conclusive = true;
+    for (int i = 0; i < command->graph->outputs.count; i++) {
+        const Port *port = &command->graph->outputs.items[i];
+        const char *why = NULL;
+        for (int run = 0; run < command->runs && (why = why_unproven(trials[run].reference, i));) run++;
+        if (why)
+            conclusive =
+                error_at(command->diag, port->pos,
+                         "the check proves nothing of '%s', since %s; choose other inputs with x-range or x-values",
+                         port->name, why);
+    }
+    return conclusive;
+}
+
 static bool check_counters(const Execution *execution) {
     Totals planned = plan_totals(execution->command->plan);
     return !execution->counted || execution->matches_plan ||
@@ -127,7 +143,7 @@ static bool check_counters(const Execution *execution) {
                     (long long)execution->measured.kernel_launches, (long long)execution->measured.bytes_sent);
 }
 
-static bool announce(const Execution *execution, const Trial *trial) {
+static bool announce(const Execution *execution) {
     Command *command = execution->command;
     const Graph *graph = command->graph;
     int ranks = mesh_ranks(&graph->mesh);
@@ -142,10 +158,6 @@ static bool announce(const Execution *execution, const Trial *trial) {
                     (long long)execution->measured.kernel_launches, (long long)execution->measured.matmul_calls,
                     (long long)execution->measured.bytes_sent);
     text_add(&text, "\n");
-    for (int i = 0; i < graph->outputs.count && trial->reference; i++)
-        if (is_unchecked(trial->reference, i))
-            text_printf(&text, "  but rounding could explain almost any value of '%s'; see x-range and x-values\n",
-                        escape_terminal(command->arena, graph->outputs.items[i].name));
     return (command->report && !strcmp(command->report, "-")) || write_output(command, "-", &text);
 }
 
@@ -162,12 +174,14 @@ static bool check(Execution *execution) {
         if (right && check_counters(execution)) continue;
         return command->seeds > 1 && complain(command, "that was with the schedule of seed %lld", (long long)seed);
     }
-    return write_report(command, execution->counted ? &execution->measured : NULL) && announce(execution, trials);
+    if (!command->dry && !is_conclusive(command, trials)) return false;
+    return write_report(command, execution->counted ? &execution->measured : NULL) && announce(execution);
 }
 
 bool command_check(Command *command) {
     Execution execution;
     command->compile.verify = true;
+    command->read.needs_hints = !command->dry;
     command->runs = max64(command->runs, 1);
     if (!load_plan(command)) return false;
     int last = (int)min64(mesh_ranks(&command->graph->mesh), 64) - 1; /* the twin's mask has 64 bits */

@@ -120,18 +120,3 @@ const char *compare_tensors(Arena *arena, const Tensor *got, const Tensor *expec
                         "the elements use %.0f%% of their bounds on average, which is more than rounding explains",
                         100 * sqrt(squares / (double)bounded));
 }
-
-int64_t count_unchecked(const Tensor *expected) {
-    int64_t size = tensor_size(expected), unchecked = 0;
-    double squares = 0;
-    for (int64_t i = 0; i < size; i++) {
-        double value = real_value(expected->dtype, expected->elements[i].value);
-        if (isfinite(value)) squares += value * value;
-    }
-    for (int64_t i = 0; i < size; i++) {
-        const Element *element = &expected->elements[i];
-        unchecked +=
-            element->error > fmax(sqrt(squares / (double)size), fabs(real_value(expected->dtype, element->value)));
-    }
-    return unchecked;
-}

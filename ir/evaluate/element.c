@@ -25,7 +25,6 @@ static bool is_small_dyadic(double x) { return fabs(x) < 0x1p16 && x * 16 == flo
 void allow_rounding(Element *element, Dtype dtype, double partial_roundings) {
     double value = element->value.f, addends = element->addends;
     if (!isfinite(value)) {
-        if (!isnan(value) && addends) element->error = INFINITY; /* its parts may be infinities of both signs */
         if (element->error) element->error = INFINITY;
         element->addends = 0;
         return;

@@ -37,8 +37,10 @@ static int rank_on_stage(const Run *run, int rank, int stage) {
 
 static Tensor whole_input(const Evaluator *e, const Tensor *input) {
     if (input->parts <= 1) return *input;
-    Tensor stacked = reshaped(*input, (Shape){2, {input->parts, tensor_size(input)}});
-    return reshaped(reduced(e, OP_SUM, stacked, NULL, 1), input->shape);
+    Tensor *parts = arena_array(e->arena, Tensor, input->parts);
+    for (int i = 0; i < input->parts; i++)
+        parts[i] = (Tensor){input->dtype, input->shape, 1, input->elements + i * tensor_size(input)};
+    return combined(e, REDUCE_SUM, parts, input->parts);
 }
 
 static Tensor evaluate_source(const Evaluator *e, const Run *run, int index, int copy, int rank) {

@@ -32,8 +32,6 @@ Tensor *evaluate_rounded(Arena *arena, const Graph *graph, const Tensor *inputs,
 
 /* NULL if the bounds of `expected` allow the values of `got`, else what is wrong. */
 const char *compare_tensors(Arena *arena, const Tensor *got, const Tensor *expected);
-/* How many elements have a bound so wide that it would let a result of zeros pass for the tensor's usual values. */
-int64_t count_unchecked(const Tensor *expected);
 
 /* As shares of a tensor's root mean square: that of its errors, and the part of them that one factor explains. */
 typedef struct {
@@ -53,7 +51,7 @@ Reference *make_reference(Arena *arena, const Graph *graph, const Tensor *inputs
 /* NULL if `got` is within the output's bounds, and as a whole about as near as random roundings leave it; else what is
  * wrong. */
 const char *compare_output(Arena *arena, Reference *reference, int output, const Tensor *got);
-/* Whether neither test could tell much of the output from a wrong one. */
-bool is_unchecked(Reference *reference, int output);
+/* NULL if those tests could tell the output from a wrong one, else why not. */
+const char *why_unproven(Reference *reference, int output);
 
 #endif

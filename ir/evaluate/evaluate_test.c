@@ -76,7 +76,6 @@ static const char *verdict_with_rank_dropped(int dropped) {
                      "- {name: y, op: all_reduce, args: [part], axes: [tp]}\nmode: manual",
                      inputs, dropped));
     const Tensor *drawn = draw_inputs(&arena, global, 1), *expected = outputs_of(global, drawn);
-    CHECK_EQ(count_unchecked(expected), 0);
     return compare_tensors(&arena, outputs_of(manual, drawn), expected);
 }
 

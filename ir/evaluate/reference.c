@@ -8,7 +8,7 @@ enum { MOST_DRAWS = 32, MARGIN = 2 };
 static double usual_size(const Tensor *x) {
     double squares = 0, count = 0;
     for (int64_t i = 0, n = tensor_size(x); i < n; i++) {
-        double value = x->elements[i].value.f;
+        double value = real_value(x->dtype, x->elements[i].value);
         if (isfinite(value)) squares += value * value, count++;
     }
     return squares ? sqrt(squares / count) : 0;
@@ -72,9 +72,33 @@ const char *compare_output(Arena *arena, Reference *reference, int output, const
     }
 }
 
-bool is_unchecked(Reference *reference, int output) {
+/* An output that cancels exactly, such as the gradient of a key's bias, has no size of its own. It is then shown to be
+ * zero if its bounds are small beside every input. */
+static double size_to_resolve(const Reference *reference, const Tensor *expected) {
+    double usual = usual_size(expected), least = INFINITY;
+    for (int64_t i = 0, n = tensor_size(expected); i < n; i++) {
+        const Element *element = &expected->elements[i];
+        if (fabs(real_value(expected->dtype, element->value)) > 0x1p-20 * element->error) return usual;
+    }
+    for (const Tensor *input = reference->inputs; input < reference->inputs + reference->graph->inputs.count; input++)
+        if (dtype_is_float(input->dtype) && usual_size(input)) least = fmin(least, usual_size(input));
+    return isinf(least) || !dtype_is_float(expected->dtype) ? usual : least / 2;
+}
+
+const char *why_unproven(Reference *reference, int output) {
     const Tensor *expected = &reference->expected[output];
-    if (2 * count_unchecked(expected) <= tensor_size(expected)) return false;
+    double size = size_to_resolve(reference, expected);
+    int64_t numbers = 0, wide = 0, open = 0; /* a bound is wide if it would let a zero pass for a usual value */
+    for (int64_t i = 0, n = tensor_size(expected); i < n; i++) {
+        double value = real_value(expected->dtype, expected->elements[i].value), error = expected->elements[i].error;
+        if (isnan(value)) continue;
+        numbers++;
+        open += isinf(value) && error;
+        wide += error && error >= fmax(size, fabs(value));
+    }
+    if (!numbers) return "it is all NaN";
+    if (2 * wide <= numbers) return NULL;
     if (!reference->draws) draw_once(reference);
-    return MARGIN * reference->farthest[output].whole > 0.5;
+    double moved = reference->farthest[output].whole * sqrt((double)tensor_size(expected) / (double)numbers);
+    return 2 * open > numbers || MARGIN * moved > 0.5 ? "rounding could explain almost any value" : NULL;
 }

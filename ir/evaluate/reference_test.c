@@ -30,24 +30,16 @@ static const char *first_fault(Arena *arena, const Graph *program, Reference *re
     return wrong;
 }
 
-static const char *judge_rounded(Arena *arena, const Sketch *sketch, uint64_t number, bool *refused) {
+static const char *judge_rounded(Arena *arena, const Sketch *sketch, uint64_t number, Verdict *verdict) {
     Outcome outcome = run_passes(arena, sketch_text(arena, sketch), &(Setting){.target = "tiny"});
-    *refused = outcome.error;
-    return *refused ? NULL : first_fault(arena, outcome.lowered, reference_for(arena, outcome.core, number));
+    if (outcome.error) return *verdict = REFUSED, NULL;
+    Reference *reference = reference_for(arena, outcome.core, number);
+    for (int i = 0; i < outcome.core->outputs.count; i++)
+        if (why_unproven(reference, i)) *verdict = UNPROVEN;
+    return first_fault(arena, outcome.lowered, reference);
 }
 
-static void right_programs_pass(void) {
-    uint64_t refusals = 0;
-    for (uint64_t number = first; number < first + count && test_failed_checks < 20; number++) {
-        Arena arena = {0};
-        bool refused;
-        const char *fault = check_random_graph(&arena, number, false, judge_rounded, &refused);
-        if (!CHECK(!fault)) fprintf(stderr, "%s\n", fault);
-        refusals += refused;
-        arena_free(&arena);
-    }
-    CHECK(refusals <= 5 + count / 20);
-}
+static void right_programs_pass(void) { CHECK(check_random_graphs(first, count, NULL, judge_rounded)); }
 
 static bool is_sum_over_ranks(const Node *node) {
     return (node->op == OP_ALL_REDUCE || node->op == OP_REDUCE_SCATTER) && node->attrs->reduce == REDUCE_SUM;
@@ -76,7 +68,7 @@ static void faults_fail(const char *workload, uint64_t seed) {
 
     Tensor *outputs = rounded_outputs(&arena, outcome.spmd, reference);
     for (int i = 0; i < outcome.core->outputs.count; i++) {
-        CHECK(!is_unchecked(reference, i));
+        CHECK(!why_unproven(reference, i));
         for (int64_t k = 0; k < shape_elements(&outputs[i].shape); k++) outputs[i].elements[k].value.f *= 1.1;
         if (!CHECK(compare_output(&arena, reference, i, &outputs[i])))
             fprintf(stderr, "  '%s' may be 10%% off\n", outcome.core->outputs.items[i].name);
@@ -104,12 +96,29 @@ static void faults_in_a_pipeline_fail(void) {
 }
 static void faults_in_a_llama_block_fail(void) { faults_fail("testdata/workloads/llama_block_train.yaml", 0); }
 
-static void pure_cancellation_is_unchecked(void) {
+static bool is_proven(const char *dtype, const char *range, const char *nodes) {
     Arena arena = {0};
-    const char *text = "inputs: [{name: x, dtype: bf16, shape: [64]}]\noutputs: [y]\n"
-                       "nodes: [{name: up, op: add, args: [x, 1000]}, {name: y, op: sub, args: [up, 1000]}]";
-    CHECK(is_unchecked(reference_for(&arena, run_passes(&arena, text, NULL).core, 1), 0));
+    const char *text =
+        arena_printf(&arena, "{inputs: [{name: x, dtype: %s, shape: [64], x-range: %s}], outputs: [y], nodes: [%s]}",
+                     dtype, range, nodes);
+    bool proven = !why_unproven(reference_for(&arena, run_passes(&arena, text, NULL).core, 1), 0);
     arena_free(&arena);
+    return proven;
+}
+
+static void what_any_value_would_pass_is_unproven(void) {
+#define CANCELLED(big, name) "{name: up, op: add, args: [x, " big "]}, {name: " name ", op: sub, args: [up, " big "]}"
+    CHECK(!is_proven("bf16", "[-1, 1]", CANCELLED("1000", "y")));
+    CHECK(is_proven("f32", "[-1, 1]", CANCELLED("1000", "y")));
+    CHECK(!is_proven("f32", "[-1, 1]", CANCELLED("1e12", "y")));
+    CHECK(!is_proven("bf16", "[-1, 1]", CANCELLED("1000", "z") ", {name: y, op: gt, args: [z, 0]}"));
+    CHECK(!is_proven("bf16", "[0.1, 1]", CANCELLED("1000", "z") ", {name: y, op: gt, args: [z, 0]}"));
+    CHECK(!is_proven("bf16", "[-1, 1]", CANCELLED("1000", "z") ", {name: y, op: div, args: [z, 0]}"));
+    CHECK(!is_proven("bf16", "[-1, 1]", CANCELLED("1000", "z") ", {name: y, op: sub, args: [z, x]}"));
+    CHECK(is_proven("f32", "[-1, 1]", CANCELLED("1000", "z") ", {name: y, op: sub, args: [z, x]}"));
+    CHECK(!is_proven("f32", "[-2, -1]", "{name: y, op: sqrt, args: [x]}"));
+    CHECK(is_proven("f32", "[-2, 1]", "{name: y, op: sqrt, args: [x]}"));
+    CHECK(is_proven("f32", "[-2, 1]", "{name: y, op: div, args: [x, 0]}"));
 }
 
 int main(int argc, char **argv) {
@@ -122,6 +131,6 @@ int main(int argc, char **argv) {
     if (argc == 3 && count) return test_summary();
     RUN(faults_in_a_pipeline_fail);
     RUN(faults_in_a_llama_block_fail);
-    RUN(pure_cancellation_is_unchecked);
+    RUN(what_any_value_would_pass_is_unproven);
     return test_summary();
 }

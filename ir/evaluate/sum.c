@@ -120,6 +120,11 @@ Tensor combined(const Evaluator *e, ReduceOp how, const Tensor *parts, int count
     for (int i = 0; i < count; i++) rows[i] = reshaped(parts[i], (Shape){2, {1, tensor_size(&parts[i])}});
     Op op = how == REDUCE_MAX ? OP_MAX : how == REDUCE_MIN ? OP_MIN : OP_SUM;
     Tensor total = reshaped(reduced(e, op, concatenated(e, rows, count, 0), NULL, 1), parts[0].shape);
+    for (int64_t i = 0; op == OP_SUM && dtype_is_float(total.dtype) && i < tensor_size(&total); i++) {
+        bool negative = true; /* ranks add to the first one's part, and not to 0, so that a -0 stays */
+        for (int part = 0; part < count; part++) negative &= !!signbit(parts[part].elements[i].value.f);
+        if (negative) total.elements[i].value.f = -fabs(total.elements[i].value.f);
+    }
     return how == REDUCE_MEAN ? binary(e, OP_DIV, total, real_scalar(e, count)) : total;
 }
 

@@ -196,6 +196,7 @@ static Graph *read_document(Arena *arena, Arena *scratch, const Doc *root, const
     Reader reader = {.scratch = scratch, .diag = diag, .graph = arena_new(arena, Graph)};
     reader.size_names = reader.values = reader.outputs = (Map){.arena = scratch};
     reader.graph->arena = arena;
+    reader.needs_hints = options && options->needs_hints;
     int errors = diag->errors;
     if (root && read_header(&reader, root, options ? options : &(ReadOptions){0})) read_body(&reader, root);
     arena_free(scratch);

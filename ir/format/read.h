@@ -13,6 +13,7 @@ typedef struct {
 typedef struct {
     const char *name; /* replaces the graph's own, if not NULL */
     bool small;       /* take the sizes in x-small, under the overrides */
+    bool needs_hints; /* a malformed x-range, x-values or x-sorted is an error */
     Vec(SizeOverride) overrides;
 } ReadOptions;
 

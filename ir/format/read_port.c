@@ -89,16 +89,23 @@ static bool read_microbatch_dim(Reader *reader, const Doc *doc, Port *port) {
                 graph->pipeline.microbatches);
 }
 
+static bool read_range(Reader *reader, const Doc *range, Dtype dtype, InputHints *hints) {
+    if (range->kind != DOC_LIST || range->count != 2) return FAIL(range, "'x-range' is a list of two: [low, high]");
+    if (!read_float(reader, &range->items[0], &hints->low) || !read_float(reader, &range->items[1], &hints->high))
+        return false;
+    if (!isfinite(hints->high - hints->low)) return FAIL(range, "'x-range' must be finite");
+    if (hints->low > hints->high) return FAIL(range, "'x-range' has its low end first");
+    if (!dtype_is_float(dtype) && (hints->low != floor(hints->low) || hints->high != floor(hints->high)))
+        return FAIL(range, "the 'x-range' of %s needs whole numbers", dtype_name(dtype));
+    return hints->has_range = true;
+}
+
 static bool read_hints(Reader *reader, const Doc *doc, Dtype dtype, InputHints *hints) {
     const Doc *range = doc_get(doc, "x-range"), *values = doc_get(doc, "x-values");
-    if (!read_bool(reader, doc_get(doc, "x-sorted"), "x-sorted", &hints->sorted)) return false;
-    hints->has_range = range;
-    if (range && (range->kind != DOC_LIST || range->count != 2 || !read_float(reader, &range->items[0], &hints->low) ||
-                  !read_float(reader, &range->items[1], &hints->high) || !(hints->low <= hints->high) ||
-                  !isfinite(hints->high - hints->low)))
-        return false;
+    if (!read_bool(reader, doc_get(doc, "x-sorted"), "'x-sorted'", &hints->sorted)) return false;
+    if (range && !read_range(reader, range, dtype, hints)) return false;
     if (!values) return true;
-    if (values->kind != DOC_LIST) return false;
+    if (values->kind != DOC_LIST || !values->count) return FAIL(values, "'x-values' is a list of one or more values");
     Scalar *choices = arena_array(reader->graph->arena, Scalar, values->count);
     hints->values = choices;
     hints->value_count = values->count;
@@ -107,11 +114,11 @@ static bool read_hints(Reader *reader, const Doc *doc, Dtype dtype, InputHints *
     return true;
 }
 
-/* Keys that begin with x- are free for any use, so one that is no hint is not an error. */
+/* Keys that begin with x- are free for any use, so one that is no hint is an error only where hints are needed. */
 static InputHints hints_of(Reader *reader, const Doc *doc, Dtype dtype) {
     Diag *diag = reader->diag, unheard = {.errors = MAX_ERRORS + 1};
     InputHints hints = {0};
-    reader->diag = &unheard;
+    if (!reader->needs_hints) reader->diag = &unheard;
     bool valid = read_hints(reader, doc, dtype, &hints);
     reader->diag = diag;
     return valid ? hints : (InputHints){0};

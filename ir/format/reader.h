@@ -33,7 +33,7 @@ typedef struct {
     Map outputs; /* the names so far */
     bool *aliased;
     int stage; /* of the last node */
-    bool saw_internal, saw_grad;
+    bool needs_hints, saw_internal, saw_grad;
 } Reader;
 
 #define FAIL(doc, ...) error_at(reader->diag, (doc)->pos, __VA_ARGS__)

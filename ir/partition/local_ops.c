@@ -140,6 +140,23 @@ static bool cuts_own_dim(const Local *l) {
     return sharding_on(&sharding, 1u << l->node->attrs->dim).count;
 }
 
+/* `taken` has zeros for what other ranks hold. Those become -0, the one addend that changes no value. An index
+ * outside the whole dim keeps its +0; `global` is NO_NODE if there can be none. */
+static int as_addend(Local *l, int taken, int global, int local) {
+    Builder *b = l->b;
+    if (!dtype_is_float(l->node->dtype) || !cuts_own_dim(l)) return taken;
+    int dim = l->node->attrs->dim, elsewhere = build_with_integer(b, OP_LT, local, 0);
+    if (global != NO_NODE) {
+        global = build_cast(b, global, DT_I64);
+        elsewhere = build_binary(b, OP_AND, elsewhere, build_with_integer(b, OP_GE, global, 0));
+        elsewhere =
+            build_binary(b, OP_AND, elsewhere, build_with_integer(b, OP_LT, global, whole_shape(l, 0)->dims[dim]));
+    }
+    Shape shape = shape_of(b, elsewhere);
+    for (int d = dim + 1; d < whole_shape(l, 0)->rank && l->node->op != OP_GATHER; d++) shape.dims[shape.rank++] = 1;
+    return build_where(b, build_reshape(b, elsewhere, shape), build_number(b, l->node->dtype, -0.0), taken);
+}
+
 /* Where each index of a slice is in this rank's block. */
 static int window(Local *l, int64_t length) {
     Builder *b = l->b;
@@ -189,7 +206,9 @@ static int shifting(Local *l) {
 static int slice(Local *l) {
     int dim = l->node->attrs->dim;
     if (l->shardings->rules[l->index].factors[dim].kind == FACTOR_SHIFTED) return shifting(l);
-    return cuts_own_dim(l) ? build_take(l->b, l->args[0], window(l, l->shape.dims[dim]), dim) : as_it_is(l);
+    if (!cuts_own_dim(l)) return as_it_is(l);
+    int places = window(l, l->shape.dims[dim]);
+    return as_addend(l, build_take(l->b, l->args[0], places, dim), NO_NODE, places);
 }
 
 static int dynamic_update(Local *l) {
@@ -202,9 +221,11 @@ static int dynamic_update(Local *l) {
 }
 
 static int indexed(Local *l) {
-    l->args[1] = own_index(l, l->args[1]);
+    int global = l->args[1];
+    l->args[1] = own_index(l, global);
     if (l->node->op == OP_INDEX_ADD) fill_padding(l, 1, ~0u, -1);
-    return as_it_is(l);
+    bool reads = l->node->op == OP_TAKE || l->node->op == OP_GATHER;
+    return reads ? as_addend(l, as_it_is(l), global, l->args[1]) : as_it_is(l);
 }
 
 /* An extent describes one run of each block. */

@@ -11,14 +11,25 @@ static const Shape *shape_at(const Graph *graph, const Node *node, int operand) 
     return operand == RESULT ? &node->shape : &graph_arg(graph, node, operand)->shape;
 }
 
+/* Floats are linear only in a factor in (0, 1]. A larger one may overflow in an addend where it would not in the sum,
+ * so that infinities of both signs meet; and any other gives the wrong sign to a sum of zero. */
+static bool shrinks_by_a_constant(const Graph *graph, const Node *node, int operand) {
+    if (node->op != OP_MUL && (node->op != OP_DIV || operand)) return false;
+    const Node *other = graph_arg(graph, node, !operand);
+    if (other->op != OP_CONSTANT || other->attrs->values) return false;
+    double factor = node->op == OP_MUL ? other->attrs->value.f : 1 / other->attrs->value.f;
+    return factor > 0 && factor <= 1;
+}
+
+/* Whether the sum of the node's results for each addend is its result for their sum, but for rounding. */
 static bool is_linear_in(const Graph *graph, const Node *node, int operand) {
     Linearity linear = op_table[node->op].linear;
     if (!linear || !(NUMBERS >> node->dtype & 1) || node->sharding) return false;
     Dtype from = graph_arg(graph, node, operand)->dtype;
     if (node->op == OP_CAST) return node->attrs->soft || (node->dtype == DT_F32 && dtype_is_half(from));
-    if (node->op == OP_CONTRACT) return node->arg_count == 2;
+    if (linear == LINEAR_AS_A_FACTOR)
+        return dtype_is_float(from) ? shrinks_by_a_constant(graph, node, operand) : node->op != OP_DIV;
     if (node->attrs->value.i || node->attrs->reduce != REDUCE_SUM) return false; /* a pad's value; an accumulated max */
-    if (linear == LINEAR_IN_FIRST) return operand == 0 && dtype_is_float(from);
     return operand_role(node->op, operand) == 'v';
 }
 

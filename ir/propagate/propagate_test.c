@@ -106,7 +106,9 @@ static void a_sum_over_two_axes_is_reduced_before_it_is_widened(void) {
 static void a_pending_sum_stops_at_a_bias_and_at_a_narrowing_cast(void) {
     const char *form = "inputs: [{name: x, dtype: f32, shape: [N, N], partial: [d]}]\n"
                        "nodes: [{name: y, %s}]\noutputs: [{name: y, partial: [d]}]";
-    check_plan(arena_printf(&arena, form, "op: mul, args: [x, 3]"), "", 0);
+    check_plan(arena_printf(&arena, form, "op: mul, args: [x, 0.25]"), "", 0);
+    check_plan(arena_printf(&arena, form, "op: div, args: [x, 3]"), "", 0);
+    check_plan(arena_printf(&arena, form, "op: mul, args: [x, 3]"), "all_reduce(d)", 6 * MIB);
     check_plan(arena_printf(&arena, form, "op: add, args: [x, 3]"), "all_reduce(d)", 6 * MIB);
     check_plan(arena_printf(&arena, form, "op: div, args: [3, x]"), "all_reduce(d)", 6 * MIB);
     check_plan(arena_printf(&arena, form, "op: cast, args: [x], dtype: bf16"), "all_reduce(d)", 6 * MIB);

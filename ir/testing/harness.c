@@ -49,11 +49,12 @@ static const Graph *read_back(Arena *arena, const Graph *program, Diag *diag) {
     return read_graph(arena, text.data, text.length, NULL, diag);
 }
 
-const char *find_mismatch(Arena *arena, const Outcome *outcome, const Setting *setting, uint64_t seed) {
+const char *find_mismatch(Arena *arena, Outcome *outcome, const Setting *setting, uint64_t seed) {
     if (outcome->error) return outcome->error;
     Diag diag = {.file = "graph", .messages = {.arena = arena}};
     const Tensor *inputs = draw_inputs(arena, outcome->core, seed);
-    Tensor *expected = evaluate(arena, outcome->core, inputs, &diag);
+    Reference *reference = make_reference(arena, outcome->core, inputs, &diag);
+    const Tensor *expected = reference ? reference->expected : NULL;
     const Graph *programs[] = {read_back(arena, outcome->spmd, &diag), outcome->lowered};
     for (int p = 0; p < COUNT(programs); p++) {
         const Tensor *got = expected && programs[p] ? evaluate(arena, programs[p], inputs, &diag) : NULL;
@@ -61,7 +62,8 @@ const char *find_mismatch(Arena *arena, const Outcome *outcome, const Setting *s
         for (int i = 0; i < outcome->core->outputs.count; i++) {
             for (int64_t k = 0; setting && setting->exact && k < shape_elements(&expected[i].shape); k++)
                 expected[i].elements[k].error = 0;
-            const char *wrong = compare_tensors(arena, &got[i], &expected[i]);
+            const char *wrong = compare_output(arena, reference, i, &got[i]);
+            outcome->proves_nothing |= why_unproven(reference, i) != NULL;
             if (wrong)
                 return arena_printf(arena, "%s, '%s': %s", p ? "lowered" : "partitioned",
                                     outcome->core->outputs.items[i].name, wrong);
@@ -74,6 +76,7 @@ bool passes_keep_values(const char *source, const Setting *setting) {
     Arena arena = {0};
     Outcome outcome = run_passes(&arena, source, setting);
     const char *wrong = find_mismatch(&arena, &outcome, setting, 1);
+    if (!wrong && outcome.proves_nothing) wrong = "this proves nothing";
     if (wrong) fprintf(stderr, "%s\n%s\n", source, wrong);
     arena_free(&arena);
     return !wrong;

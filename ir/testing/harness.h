@@ -18,14 +18,15 @@ typedef struct {
     const Graph *spmd;    /* partitioned */
     const Graph *lowered; /* with its collectives and attention lowered */
     const char *notes;
-    const char *error; /* what was reported if a step failed, else NULL */
+    const char *error;   /* what was reported if a step failed, else NULL */
+    bool proves_nothing; /* set by find_mismatch: almost any value of some output would have passed */
 } Outcome;
 
 /* `source` is a graph's text, or a path if it ends in ".yaml". `setting` may be NULL. */
 Outcome run_passes(Arena *arena, const char *source, const Setting *setting);
 /* NULL if every rank's program gives the whole graph's values, else what is wrong. */
-const char *find_mismatch(Arena *arena, const Outcome *outcome, const Setting *setting, uint64_t seed);
-/* Both of those. Prints the graph and the fault, if there is one. */
+const char *find_mismatch(Arena *arena, Outcome *outcome, const Setting *setting, uint64_t seed);
+/* Both of those. Prints the graph and the fault, if there is one; to prove nothing is one too. */
 bool passes_keep_values(const char *source, const Setting *setting);
 
 int count_ops(const Graph *graph, Op op);

@@ -5,6 +5,7 @@
 #include "ir/testing/harness.h"
 #include "lib/random.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -272,13 +273,14 @@ Sketch *draw_sketch(Arena *arena, uint64_t number, Family family) {
     return sketch;
 }
 
-const char *judge_passes(Arena *arena, const Sketch *sketch, uint64_t number, bool *refused) {
+const char *judge_passes(Arena *arena, const Sketch *sketch, uint64_t number, Verdict *verdict) {
     Arena scratch = {0};
     Setting setting = {number % 2 ? "tiny" : "h100", (ContextParallel)(number % 3), sketch->exact, {0}};
     Outcome outcome = run_passes(&scratch, sketch_text(&scratch, sketch), &setting);
     bool is_bad_input = outcome.error && !strstr(outcome.error, "internal");
-    *refused = is_bad_input && (!outcome.core || strstr(outcome.error, "microbatches"));
-    const char *fault = *refused ? NULL : find_mismatch(&scratch, &outcome, &setting, number);
+    if (is_bad_input && (!outcome.core || strstr(outcome.error, "microbatches"))) *verdict = REFUSED;
+    const char *fault = *verdict == REFUSED ? NULL : find_mismatch(&scratch, &outcome, &setting, number);
+    if (outcome.proves_nothing) *verdict = UNPROVEN;
     if (fault) fault = arena_strdup(arena, fault);
     arena_free(&scratch);
     return fault;
@@ -292,21 +294,38 @@ static SketchValue simpler(SketchValue value, int way, bool manual) {
     return value;
 }
 
-const char *check_random_graph(Arena *arena, uint64_t number, Family family, Judge *judge, bool *refused) {
+static const char *check_random_graph(Arena *arena, uint64_t number, Family family, Judge *judge, Verdict *verdict) {
     Sketch *sketch = draw_sketch(arena, number, family);
-    const char *fault = judge(arena, sketch, number, refused);
+    const char *fault = judge(arena, sketch, number, verdict);
     if (!fault) return NULL;
     for (int way = 0; way < 8; way++)
         for (int i = sketch->count - 1; i >= 0; i--) {
             SketchValue before = sketch->values[i];
             const char *text = sketch_text(arena, sketch);
             sketch->values[i] = simpler(before, way % 4, sketch->manual);
-            bool ignored, changed = strcmp(text, sketch_text(arena, sketch)) != 0;
-            const char *still = changed ? judge(arena, sketch, number, &ignored) : NULL;
+            bool changed = strcmp(text, sketch_text(arena, sketch)) != 0;
+            const char *still = changed ? judge(arena, sketch, number, &(Verdict){PROVEN}) : NULL;
             if (still)
                 fault = still;
             else
                 sketch->values[i] = before;
         }
     return arena_printf(arena, "graph %llu: %s\n%s", (unsigned long long)number, fault, sketch_text(arena, sketch));
+}
+
+bool check_random_graphs(uint64_t first, uint64_t count, Family (*family_of)(uint64_t number), Judge *judge) {
+    enum { MOST_FAULTS = 5 };
+    unsigned long long verdicts[VERDICT_COUNT] = {0}, faults = 0;
+    for (uint64_t number = first; number < first + count && faults < MOST_FAULTS; number++) {
+        Arena arena = {0};
+        Verdict verdict = PROVEN;
+        const char *fault =
+            check_random_graph(&arena, number, family_of ? family_of(number) : SMALL_GRAPHS, judge, &verdict);
+        if (fault) fprintf(stderr, "%s\n", fault);
+        ++*(fault ? &faults : &verdicts[verdict]);
+        arena_free(&arena);
+    }
+    printf("%llu graphs passed, %llu proved nothing, %llu were refused; ", verdicts[PROVEN], verdicts[UNPROVEN],
+           verdicts[REFUSED]);
+    return !faults && verdicts[REFUSED] <= 3 + count / 20 && verdicts[UNPROVEN] <= 3 + count / 10;
 }

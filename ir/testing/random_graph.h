@@ -40,12 +40,16 @@ Sketch *draw_sketch(Arena *arena, uint64_t number, Family family);
 /* As YAML. Values that nothing reads are outputs too. */
 const char *sketch_text(Arena *arena, const Sketch *sketch);
 
-/* Returns NULL, or what is wrong with a graph. A pipeline may be refused, which sets `refused`. */
-typedef const char *Judge(Arena *arena, const Sketch *sketch, uint64_t number, bool *refused);
+/* Of a graph without a fault. A pipeline may be refused, and an output may be such that any value would pass. */
+typedef enum { PROVEN, REFUSED, UNPROVEN, VERDICT_COUNT } Verdict;
+
+/* Returns NULL, or what is wrong with a graph. `verdict` starts as PROVEN. */
+typedef const char *Judge(Arena *arena, const Sketch *sketch, uint64_t number, Verdict *verdict);
 /* The passes, held against the evaluator. */
 Judge judge_passes;
-/* Returns NULL, or the judge's fault and the smallest graph found that still has one. */
-const char *check_random_graph(Arena *arena, uint64_t number, Family family, Judge *judge, bool *refused);
+/* Judges `count` graphs, from number `first` on, and prints the verdicts' counts. False after printing each fault, with
+ * the smallest graph found that still has one, or if too few graphs were proven. `family_of` is NULL for small ones. */
+bool check_random_graphs(uint64_t first, uint64_t count, Family (*family_of)(uint64_t number), Judge *judge);
 
 /* For the generator's own files. */
 int sketch_below(Sketch *sketch, int limit);

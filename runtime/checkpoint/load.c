@@ -140,11 +140,20 @@ bool tcc_checkpoint_orders(const tcc_checkpoint *checkpoint, const tcc_signature
     return true;
 }
 
+/* For floats -0, the one addend that changes no value. */
+static bool fill_with_zeros(const tcc_tensor *tensor, unsigned char *block) {
+    int bytes = dtypes[tensor->dtype].bytes;
+    memset(block, 0, (size_t)tensor->bytes);
+    for (int64_t top = bytes - 1; dtypes[tensor->dtype].kind == 'f' && top < tensor->bytes; top += bytes)
+        block[top] = 0x80;
+    return true;
+}
+
 bool tcc_checkpoint_read(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int input, int rank,
                          void *block) {
     const tcc_tensor *tensor = &signature->tensors[input];
     if (!tcc_checkpoint_has(checkpoint, signature, input)) return false;
-    if (tcc_axes_position(signature, &tensor->partial, rank)) return memset(block, 0, (size_t)tensor->bytes);
+    if (tcc_axes_position(signature, &tensor->partial, rank)) return fill_with_zeros(tensor, block);
     int32_t *orders[TCC_MAX_AXES] = {0};
     bool balanced = false;
     for (int d = 0; d < tensor->dims; d++)

@@ -33,44 +33,49 @@ const tcc_matmul matmul_logits_3 = {TCC_BF16, TCC_BF16, TCC_BF16, 6283, 4096, 81
 
 namespace kernels {
 
-/* x, losses: 1 x 33554432 elements */
+/* x, losses: 8192 x 4096 elements */
 __global__ void __launch_bounds__(256) ge_div_mod_x(
     const int64_t *__restrict__ tokens,
     const tcc_bf16 *__restrict__ table,
     tcc_bf16 *__restrict__ x,
     const tcc_place place) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = blockIdx.x * 4096;
     const int32_t losses = (int32_t)((unsigned)place.rank);
     const int64_t x_2 = tcc_convert<int64_t>(losses);
+    const unsigned first_row = blockIdx.x;
+    [[maybe_unused]] const unsigned row = first_row;
+    const int64_t tokens_2 = tcc_fetch_one(&tokens[row]);
+    const bool x_3 = tokens_2 >= int64_t(0);
+    const bool x_4 = tokens_2 < int64_t(50257);
+    const bool x_5 = x_3 && x_4;
+    const int64_t x_6 = tcc_floor_div(tokens_2, int64_t(6283));
+    const bool x_7 = x_6 == x_2;
+    const bool x_8 = x_5 && x_7;
+    const int64_t x_9 = tcc_floor_mod(tokens_2, int64_t(6283));
+    const int64_t x_10 = x_8 ? x_9 : int64_t(-1);
+    const bool x_11 = x_10 < int64_t(0);
+    const bool x_12 = x_11 && x_3;
+    const bool x_13 = x_12 && x_4;
+    const unsigned x_14 = (unsigned)tcc_min(tcc_max((int64_t)x_10, 0), 6282);
+    const bool x_15 = x_10 >= int64_t(0);
+    const bool x_16 = x_10 < int64_t(6283);
+    const bool x_17 = x_15 && x_16;
 #pragma unroll
     for (unsigned step = 0; step < 2; step++) {
-        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
-        const int64_t tokens_2 = tcc_fetch_one(&tokens[column / 4096]);
-        const bool x_3 = tokens_2 >= int64_t(0);
-        const bool x_4 = tokens_2 < int64_t(50257);
-        const bool x_5 = x_3 && x_4;
-        const int64_t x_6 = tcc_floor_div(tokens_2, int64_t(6283));
-        const bool x_7 = x_6 == x_2;
-        const bool x_8 = x_5 && x_7;
-        const int64_t x_9 = tcc_floor_mod(tokens_2, int64_t(6283));
-        const int64_t x_10 = x_8 ? x_9 : int64_t(-1);
-        const unsigned x_11 = (unsigned)tcc_min(tcc_max((int64_t)x_10, 0), 6282);
-        const bool x_12 = x_10 >= int64_t(0);
-        const bool x_13 = x_10 < int64_t(6283);
-        const bool x_14 = x_12 && x_13;
+        [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
         float table_2[8];
-        tcc_unpack(x_14 ? tcc_fetch<8>(&table[x_11 * 4096 + column % 4096]) : tcc_pack<tcc_bf16, 8>(), table_2);
+        tcc_unpack(x_17 ? tcc_fetch<8>(&table[x_14 * 4096 + column]) : tcc_pack<tcc_bf16, 8>(), table_2);
         float x_out[8];
 #pragma unroll
         for (unsigned lane = 0; lane < 8; lane++) {
-            x_out[lane] = table_2[lane];
+            const float x_18 = x_13 ? (-0.0f) : table_2[lane];
+            x_out[lane] = x_18;
         }
-        tcc_store(&x[column], tcc_repack<tcc_bf16>(x_out));
+        tcc_store(&x[row * 4096 + column], tcc_repack<tcc_bf16>(x_out));
     }
 }
 const tcc_kernel ge_div_mod_x_launch = {
-    TCC_KERNEL(ge_div_mod_x), 8192, 256, 0, 2, 1, 1, nullptr, 0, 0xaefb1b1b};
+    TCC_KERNEL(ge_div_mod_x), 8192, 256, 0, 2, 1, 1, nullptr, 0, 0xadd6100c};
 
 /* h: 8192 x 4096 elements */
 __global__ void __launch_bounds__(256) sum_div_rsqrt_h(
