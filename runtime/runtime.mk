@@ -6,7 +6,8 @@ NVCC ?= $(wildcard $(CUDA_HOME)/bin/nvcc)
 
 # The twin's headers stand in for the vendors' by coming first.
 TWIN_INCLUDES := -Iruntime/host/include -Iruntime/include
-TWIN_CXX := -x c++ -std=c++17 -fno-exceptions -fno-rtti -fno-strict-aliasing -ffp-contract=off -Wno-unknown-pragmas
+TWIN_CXX := -x c++ -std=c++17 -fno-exceptions -fno-rtti -fno-strict-aliasing -ffp-contract=off -Wno-unknown-pragmas \
+	-Wno-psabi
 TWIN_LIBS := -lpthread -ldl -lm
 CUDA_INCLUDES := -Iruntime/include -isystem $(CUDA_HOME)/include
 CUDA_LIBS := -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 -lcublasLt -lnccl -lcudart -lstdc++ -lpthread -ldl -lm

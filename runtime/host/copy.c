@@ -33,8 +33,9 @@ static twin_progress run_copy(twin_op *op) {
     if (!twin_is_backed(copy->to, copy->bytes) || !twin_is_backed(copy->from, copy->bytes)) return TWIN_DONE;
     if (!copy->from) {
         memset(copy->to, copy->value, (size_t)copy->bytes);
-    } else if (copy->bytes == sizeof(uint32_t) && copy->from_device && copy->to_device) {
-        twin_set_flag(copy->to, copy->from, &op->stream->clock);
+    } else if (copy->bytes == sizeof(uint32_t) && copy->from_device && copy->to_device &&
+               ((uintptr_t)copy->to | (uintptr_t)copy->from) % sizeof(uint32_t) == 0) {
+        twin_set_flag(copy->to, *(const uint32_t *)copy->from, false, &op->stream->clock);
     } else {
         memcpy(copy->to, copy->staged ? copy->data : copy->from, (size_t)copy->bytes);
     }

@@ -27,6 +27,7 @@ fields() {
     grep -oE '\b(cuda|nccl|CU)[A-Za-z0-9_]+ = ' "$work/all" | sed 's/\(.*\) = /SHOW(\1);/'
     sed -nE 's/^#define ((cuda|NCCL_)[A-Za-z_]+) [-(0-9].*/SHOW(\1);/p' "$work/all"
     fields cudaLaunchConfig_t gridDim.z blockDim.x dynamicSmemBytes stream attrs numAttrs
+    fields 'struct cudaFuncAttributes' maxThreadsPerBlock ptxVersion binaryVersion maxDynamicSharedSizeBytes
     fields cublasLtMatmulHeuristicResult_t algo workspaceSize state wavesCount reserved
     fields ncclConfig_t size magic version blocking
     fields ncclUniqueId internal

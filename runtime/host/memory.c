@@ -50,11 +50,16 @@ twin_clock *twin_flag_clock(const void *word) {
     return &flag->clock;
 }
 
-void twin_set_flag(void *word, const void *value, const twin_clock *clock) {
+void twin_set_flag(uint32_t *word, uint32_t value, bool adds, const twin_clock *clock) {
     twin_clock *told = twin_flag_clock(word);
     if (told) twin_clock_join(told, clock);
-    __atomic_thread_fence(__ATOMIC_RELEASE); /* for other processes */
-    memcpy(word, value, sizeof(uint32_t));
+    twin.flag_writes++;
+    /* Atomic for other processes. */
+    if (adds) {
+        __atomic_fetch_add(word, value, __ATOMIC_RELEASE);
+    } else {
+        __atomic_store_n(word, value, __ATOMIC_RELEASE);
+    }
 }
 
 static size_t mapped_bytes(int64_t bytes) { return (size_t)bytes + ALIGNMENT; }

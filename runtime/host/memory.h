@@ -67,7 +67,7 @@ bool twin_list_use(const twin_op *op, twin_allocation *allocation, twin_range ra
 bool twin_report_race(const twin_op *op, uintptr_t address, bool written, const twin_use *earlier);
 
 /* Any copy of one word may be a signal: a kernel that waits for the new value learns `clock`. */
-void twin_set_flag(void *word, const void *value, const twin_clock *clock);
+void twin_set_flag(uint32_t *word, uint32_t value, bool adds, const twin_clock *clock);
 /* NULL where nothing is watched. */
 twin_clock *twin_flag_clock(const void *word);
 

@@ -51,7 +51,7 @@ typedef struct {
 typedef struct {
     tcc_twin_config config;
     twin_device *devices;
-    uint64_t random;
+    uint64_t random, flag_writes;
     twin_thread *self; /* on whose behalf the lock is held */
     bool failed, spans_processes;
     bool ignores_races; /* between streams: clocks do not cross processes, and a wait that is given up orders nothing */
@@ -81,6 +81,7 @@ void *twin_resize(void *memory, size_t bytes);
                                                                (size_t)((list).capacity = 2 * (list).capacity + 4)))   \
          : (void)0,                                                                                                    \
      &(list).items[(list).count++])
+#define TWIN_CLEAR(list) (free((list).items), (list).items = NULL, (list).count = (list).capacity = 0)
 
 uint32_t twin_random(uint32_t below);
 static inline int64_t twin_min(int64_t a, int64_t b) { return a < b ? a : b; }

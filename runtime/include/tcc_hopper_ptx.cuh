@@ -84,7 +84,8 @@ TCC_INLINE void tcc_barrier_await(uint32_t barrier, int parity, uint32_t patienc
 }
 
 /* The copy engine. Outside the tensor a load gives zeros and still counts the whole box's bytes, and a store writes
- * nothing. The map must be part of a __grid_constant__ parameter. */
+ * nothing, except that it fills out a row's last 16 bytes. A box starts at a multiple of 16 bytes in its row, and of
+ * 1,024 in shared memory. The map must be part of a __grid_constant__ parameter. */
 struct tcc_box {
     int column, row, batch, slot;
 };
@@ -119,7 +120,9 @@ template <int PENDING> TCC_INLINE void tcc_await_stores_read() {
 TCC_INLINE void tcc_await_stores_done() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 /* The copy engine and wgmma see memory through a proxy of their own. One of these must lie between an ordinary access
- * and theirs to the same bytes: in the thread that made the access, or in one that is ordered after it. */
+ * and theirs to the same bytes. For shared memory, each thread that made the access fences, before the barrier that
+ * hands the bytes over. For global memory, the thread that copies fences: after the flag or barrier that hands it the
+ * bytes, and between tcc_await_stores_done and the flag that announces them. */
 TCC_INLINE void tcc_fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 TCC_INLINE void tcc_fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
@@ -150,7 +153,8 @@ template <int PENDING> TCC_INLINE void tcc_await_products() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-/* Keeps the compiler from moving a use of the registers across this point, which is next to a fence or a wait. */
+/* Keeps the compiler from moving a use of the registers across this point, which is next to a fence or a wait. Sums
+ * need one between the wait and their next use. */
 template <int COLUMNS> TCC_INLINE void tcc_pin(tcc_sums<COLUMNS> &sums) {
 #pragma unroll
     for (int i = 0; i < COLUMNS / 2; i++) asm volatile("" : "+f"(sums.values[i])::"memory");

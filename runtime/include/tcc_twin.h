@@ -31,6 +31,7 @@ typedef struct {
     /* The time that an event records. The twin has no clock of its own, so without this all events are at 0. */
     double (*clock_ms)(int device);
     uint64_t without_multicast; /* bit d: device d has no multicast address to share */
+    uint64_t without_sm90a;     /* bit d: device d runs a build that lacks the kernels for sm_90a */
 } tcc_twin_config;
 
 /* Starts afresh: forgets the error and the counters. Call it while no rank runs. */

@@ -14,7 +14,7 @@
 #define __device__
 #define __host__
 #define __forceinline__ inline __attribute__((always_inline))
-#define __launch_bounds__(...)
+#define __launch_bounds__(...) TCC_TWIN_BOUNDS(__VA_ARGS__, )
 #define __grid_constant__
 #define __expf expf
 #define __logf logf
@@ -37,7 +37,8 @@ template <class Next, class... Left> struct tcc_twin_caller<Next, Left...> {
 template <auto F> struct tcc_twin_entry;
 template <class... P, void (*F)(P...)> struct tcc_twin_entry<F> {
     static void call(void *const *parameters) { tcc_twin_caller<P...>::template call<F>(parameters); }
-    static constexpr tcc_twin_kernel kernel = {call, sizeof...(P), {sizeof(P)...}};
+    static const void *entry() { return (const void *)F; }
+    static constexpr tcc_twin_kernel kernel = {call, entry, sizeof...(P), {sizeof(P)...}, {alignof(P)...}};
 };
 #define TCC_KERNEL(...) ((const void *)&tcc_twin_entry<&__VA_ARGS__>::kernel)
 
@@ -51,6 +52,9 @@ template <class T> TCC_INLINE T min(T a, T b) { return b < a ? b : a; }
 template <class T> TCC_INLINE T max(T a, T b) { return a < b ? b : a; }
 
 TCC_INLINE char *tcc_shared() { return tcc_twin_now.shared; }
+TCC_INLINE uint32_t tcc_shared_address(const void *p) {
+    return TCC_TWIN_SHARED_START + (uint32_t)((const char *)p - tcc_shared());
+}
 
 template <tcc_memory M, int BYTES> TCC_INLINE void tcc_read_words(const void *from, uint32_t *words) {
     constexpr tcc_twin_access reads[] = {TCC_TWIN_READ, TCC_TWIN_COHERENT_READ, TCC_TWIN_SHARED_READ,
@@ -96,7 +100,9 @@ TCC_INLINE uint32_t tcc_atomic_max(uint32_t *word, uint32_t x) {
     return old;
 }
 
-TCC_INLINE void tcc_signal(uint32_t *flag, uint32_t epoch) { tcc_twin_signal(flag, epoch); }
+TCC_INLINE void tcc_signal(uint32_t *flag, uint32_t epoch) { tcc_twin_signal(flag, epoch, false); }
+TCC_INLINE void tcc_signal_add(uint32_t *flag, uint32_t x) { tcc_twin_signal(flag, x, true); }
+TCC_INLINE bool tcc_peek(const uint32_t *flag, uint32_t epoch) { return tcc_twin_peek(flag, epoch); }
 TCC_INLINE bool tcc_await(const uint32_t *flag, uint32_t epoch, uint32_t *alarm, int) {
     return tcc_twin_await(flag, epoch, alarm);
 }
@@ -112,12 +118,14 @@ TCC_INLINE void tcc_copy_async(void *shared, const void *from, int bytes = 16) {
 TCC_INLINE void tcc_commit_copies() { tcc_twin_commit_copies(); }
 template <int PENDING> TCC_INLINE void tcc_await_copies() { tcc_twin_await_copies(PENDING); }
 
-template <bool TRANSPOSED> TCC_INLINE void tcc_load_matrices(uint32_t (&out)[4], const void *shared_row) {
-    tcc_twin_load_matrices(out, shared_row, TRANSPOSED);
+template <bool TRANSPOSED>
+TCC_INLINE void tcc_load_matrices(uint32_t (&out)[4], const void *shared_row, int line = __builtin_LINE()) {
+    tcc_twin_load_matrices(out, shared_row, TRANSPOSED, line);
 }
 
-template <class T> TCC_INLINE void tcc_mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-    tcc_twin_mma(d, a, b0, b1, tcc_same<T, tcc_bf16>);
+template <class T>
+TCC_INLINE void tcc_mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, int line = __builtin_LINE()) {
+    tcc_twin_mma(d, a, b0, b1, tcc_same<T, tcc_bf16>, line);
 }
 
 #endif

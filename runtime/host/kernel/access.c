@@ -36,6 +36,17 @@ void twin_check_shared(uintptr_t address, int bytes, bool written) {
     }
 }
 
+char *twin_shared_at(uint32_t at, int bytes, int alignment) {
+    int64_t offset = (int64_t)at - TCC_TWIN_SHARED_START;
+    if (offset < 0 || offset + bytes > twin_at.launch->shared_bytes)
+        twin_kernel_fault("out of bounds", "uses %d bytes at byte %lld of shared memory (%d bytes)", bytes,
+                          (long long)offset, twin_at.launch->shared_bytes);
+    if (at & (uint32_t)(alignment - 1))
+        twin_kernel_fault("misaligned access", "uses address %u of shared memory, which is no multiple of %d", at,
+                          alignment);
+    return twin_at.block->shared + offset;
+}
+
 static bool holds(const twin_window *window, uintptr_t address, int bytes) {
     return address - window->begin < window->bytes && address - window->begin + (uintptr_t)bytes <= window->bytes;
 }
@@ -107,6 +118,28 @@ void twin_touch_global(uintptr_t address, int bytes, int alignment, tcc_twin_acc
         twin_counters(launch->op)->bytes_sent += bytes;
     } else {
         twin.devices[allocation->device].counters.bytes_sent += bytes;
+    }
+}
+
+void twin_touch_bulk(uintptr_t address, int bytes, bool written) {
+    twin_launch *launch = twin_at.launch;
+    twin_window *window = find_window(launch, address, bytes, written);
+    if (!window->knows_unordered) learn_unordered_uses(launch, window);
+    check_other_streams(window, address, bytes, written);
+    const twin_allocation *allocation = window->allocation;
+    if (allocation->device == launch->op->stream->device && !allocation->imported) {
+        for (int done = 0; done < bytes; done += TWIN_CHUNK) {
+            uintptr_t at = address + (uintptr_t)done;
+            int part = (int)twin_min(TWIN_CHUNK, bytes - done);
+            uint64_t sector = twin_shadow_access(at, part, written ? TCC_TWIN_WRITE : TCC_TWIN_COHERENT_READ);
+            twin_log_bulk(sector * TWIN_SECTOR + at % TWIN_SECTOR, part, written);
+        }
+    } else {
+        for (int done = 0; done < bytes; done += TWIN_CHUNK)
+            twin_shadow_access(address + (uintptr_t)done, (int)twin_min(TWIN_CHUNK, bytes - done),
+                               written ? TCC_TWIN_WRITE : TCC_TWIN_COHERENT_READ);
+        (written || allocation->imported ? twin_counters(launch->op) : &twin.devices[allocation->device].counters)
+            ->bytes_sent += bytes;
     }
 }
 

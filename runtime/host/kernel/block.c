@@ -1,28 +1,37 @@
 /* The threads of a block, each on a fiber. A warp runs as far as it can before the next one starts, which is the order
- * that a missing barrier suffers most from. */
+ * that a missing barrier suffers most from. The copy engine's loads land one at a time, mostly when no warp can run. */
 #include "runtime/host/kernel/kernel.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 
+enum { EARLY_LANDING_ODDS = 16 };
+
 tcc_twin_position tcc_twin_now;
 twin_running twin_at;
 
-static void fault_in_block(const char *what, const char *detail) {
+#define FORMAT_DETAIL(detail, format)                                                                                  \
+    char detail[TWIN_MESSAGE_BYTES];                                                                                   \
+    va_list arguments;                                                                                                 \
+    va_start(arguments, format);                                                                                       \
+    vsnprintf(detail, sizeof(detail), format, arguments);                                                              \
+    va_end(arguments)
+
+bool twin_fault_in_block(const char *what, const char *format, ...) {
+    FORMAT_DETAIL(detail, format);
     const twin_op *op = twin_at.launch->op;
-    twin_fault("%s in '%s' on device %d, block %lld: %s", what, twin_op_name(op), op->stream->device,
-               (long long)twin_at.block->index, detail);
+    return twin_fault("%s in '%s' on device %d, block %lld: %s", what, twin_op_name(op), op->stream->device,
+                      (long long)twin_at.block->index, detail);
 }
 
 void twin_kernel_fault(const char *what, const char *format, ...) {
-    char detail[TWIN_MESSAGE_BYTES];
-    int used = snprintf(detail, sizeof detail, "thread %d ", twin_at.lane->index);
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(detail + used, sizeof detail - (size_t)used, format, arguments);
-    va_end(arguments);
-    fault_in_block(what, detail);
+    FORMAT_DETAIL(detail, format);
+    twin_fault_in_block(what, "thread %d %s", twin_at.lane->index, detail);
     for (;;) twin_pause();
+}
+
+void twin_need_arch(int arch, const char *what) {
+    if (twin.config.arch < arch) twin_kernel_fault("illegal instruction", "uses %s, which needs sm_%d", what, arch);
 }
 
 static twin_block *new_block(const twin_launch *launch) {
@@ -44,12 +53,19 @@ twin_block *twin_start_block(twin_launch *launch, int64_t index) {
     block->epoch++;
     block->has_fenced = false, block->observation_count = 0;
     twin_clock_clear(&block->acquired);
+    twin_clear_mbarriers(block);
+    twin_free_warpgroups(block);
+    memset(block->named, 0, sizeof block->named);
     memset(block->shared, 0xff, (size_t)launch->shared_bytes);
+    for (int i = 0, first = 0; i < launch->warps; i++, first += TWIN_WARP) {
+        uint32_t all = UINT32_MAX >> twin_max(0, first + TWIN_WARP - launch->threads);
+        block->warps[i] = (twin_warp){.lanes = block->lanes + first, .index = i, .all = all, .ready = all};
+    }
     for (int i = 0; i < launch->threads; i++) {
         twin_lane *lane = &block->lanes[i];
-        lane->state = LANE_READY, lane->index = i;
+        lane->index = i;
         lane->warp_syncs = lane->fences = lane->fences_at_barrier = 0;
-        lane->fence_epoch = lane->fence_order = 0;
+        lane->fence_epoch = lane->fence_order = lane->product_fences = lane->product_groups = 0;
         lane->copies.count = 0;
         if (lane->acquired.count) twin_clock_clear(&lane->acquired);
     }
@@ -64,6 +80,8 @@ void twin_free_block(const twin_launch *launch, twin_block *block) {
         free(lane->copies.items);
     }
     twin_clock_clear(&block->acquired);
+    twin_clear_mbarriers(block);
+    twin_free_warpgroups(block);
     free(block->lanes);
     free(block->shared);
     free(block->shared_writes);
@@ -72,80 +90,90 @@ void twin_free_block(const twin_launch *launch, twin_block *block) {
 }
 
 static void thread_main(void) {
-    twin_at.launch->kernel->call(twin_at.launch->parameters);
-    twin_at.lane->state = LANE_EXITED;
+    twin_at.launch->work->kernel->call(twin_at.launch->parameters);
+    twin_at.block->warps[twin_at.lane->index / TWIN_WARP].exited |= 1u << twin_at.lane->index % TWIN_WARP;
 }
 
-static bool has_come(const twin_lane *lane) {
-    return (int32_t)(__atomic_load_n(lane->flag, __ATOMIC_ACQUIRE) - lane->awaited) >= 0;
-}
-
-static bool wait_is_over(const twin_lane *lane) { return has_come(lane) || *lane->alarm; }
-
-static bool run_lane(twin_block *block, twin_lane *lane) {
-    if (lane->state != LANE_READY && !(lane->state == LANE_AWAITS_FLAG && wait_is_over(lane))) return false;
-    twin_at.lane = lane;
+static void run_lane(twin_block *block, twin_warp *warp, int i) {
+    twin_lane *lane = twin_at.lane = &warp->lanes[i];
     tcc_twin_now.thread.x = (unsigned)lane->index;
+    tcc_twin_now.product_fences = lane->product_fences;
     if (!lane->fiber) lane->fiber = twin_take_fiber(thread_main);
     twin_resume(lane->fiber);
-    if (lane->state == LANE_EXITED) {
-        twin_give_back_fiber(lane->fiber, true);
-        lane->fiber = NULL;
-        block->running--;
-    }
-    return true;
+    if (!(warp->exited >> i & 1)) return;
+    twin_give_back_fiber(lane->fiber, true);
+    lane->fiber = NULL;
+    block->running--;
 }
 
-static bool run_warp_op(twin_lane *lanes, int count) {
-    void *brought[TWIN_WARP];
-    int arrived = 0;
-    for (int i = 0; i < count; i++) {
-        if (lanes[i].state == LANE_AWAITS_FLAG) return false;
-        arrived += lanes[i].state == LANE_IN_WARP_OP;
+void twin_wake(twin_block *block, int thread) { block->warps[thread / TWIN_WARP].ready |= 1u << thread % TWIN_WARP; }
+
+static void report_divergence(const twin_warp *warp) {
+    twin_fault_in_block("divergent warp", "not all 32 lanes of warp %d reach the same instruction", warp->index);
+}
+
+void twin_join_warp(twin_warp_op *op, void *brought, int line) {
+    twin_lane *lane = twin_at.lane;
+    twin_warp *warp = &twin_at.block->warps[lane->index / TWIN_WARP];
+    lane->warp_op = op, lane->brought = brought, lane->line = line;
+    const twin_lane *earlier = warp->met ? &warp->lanes[__builtin_ctz(warp->met)] : lane;
+    warp->met |= 1u << lane->index % TWIN_WARP;
+    if (earlier->warp_op != op || earlier->line != line || (warp->all != UINT32_MAX && op != twin_meet_block)) {
+        report_divergence(warp);
+    } else if (warp->met == warp->all) {
+        warp->met = 0, warp->ready = warp->all;
+        op(warp);
     }
-    if (!arrived) return false;
-    for (int i = 0; i < count; i++) {
-        if (arrived < TWIN_WARP || lanes[i].warp_op != lanes[0].warp_op) {
-            fault_in_block("divergent warp", "not all 32 lanes reach the same shuffle or matrix instruction");
-            return false;
+    twin_pause();
+}
+
+static void run_warp(twin_launch *launch, twin_block *block, twin_warp *warp) {
+    for (uint32_t left; (left = warp->ready) && !twin.failed;) {
+        warp->ready = 0;
+        while (left && !twin.failed) {
+            int i = launch->lanes_descend ? TWIN_WARP - 1 - __builtin_clz(left) : __builtin_ctz(left);
+            left &= ~(1u << i);
+            run_lane(block, warp, i);
         }
-        brought[i] = lanes[i].brought;
-        lanes[i].state = LANE_READY;
+        if (launch->traffic) twin_count_requests(launch, block, warp->index);
     }
-    lanes[0].warp_op(brought);
-    return true;
+    if (warp->met && warp->exited) report_divergence(warp);
 }
 
-static bool run_warp(twin_launch *launch, twin_block *block, int warp) {
-    int first = warp * TWIN_WARP, count = (int)twin_min(TWIN_WARP, launch->threads - first);
-    twin_lane *lanes = block->lanes + first;
-    bool moved = false;
-    do {
-        for (int i = 0; i < count && !twin.failed; i++)
-            moved |= run_lane(block, &lanes[launch->lanes_descend ? count - 1 - i : i]);
-        if (launch->traffic) twin_count_requests(launch, block, warp);
-    } while (!twin.failed && run_warp_op(lanes, count));
+static twin_warp *next_warp(const twin_launch *launch, twin_block *block) {
+    int first = launch->warp_order == WARPS_AT_RANDOM ? (int)twin_random((uint32_t)launch->warps) : 0;
+    for (int i = 0; i < launch->warps; i++) {
+        int index = launch->warp_order == LAST_WARP_FIRST ? launch->warps - 1 - i : (first + i) % launch->warps;
+        if (block->warps[index].ready) return &block->warps[index];
+    }
+    return NULL;
+}
+
+static bool move(twin_launch *launch, twin_block *block) {
+    twin_warp *warp = next_warp(launch, block);
+    if (block->landings.count && (!warp || !twin_random(EARLY_LANDING_ODDS))) {
+        twin_land_a_copy(block);
+        return true;
+    }
+    if (warp) run_warp(launch, block, warp);
+    bool moved = warp;
+    for (int i = 0; !warp && i < launch->warps; i++) moved |= twin_poll_flags(&block->warps[i]);
     return moved;
 }
 
-static bool pass_barrier(const twin_launch *launch, twin_block *block) {
-    twin_lane *first = block->lanes, *end = first + launch->threads;
-    for (const twin_lane *lane = first; lane < end; lane++)
-        if (lane->state == LANE_AWAITS_FLAG) return false;
-    for (twin_lane *lane = first; lane < end; lane++) {
-        if (lane->state == LANE_EXITED || lane->barrier_line != first->barrier_line) {
-            char detail[TWIN_MESSAGE_BYTES] = "";
-            twin_append(detail, "thread %d %s", lane->index,
-                        lane->state == LANE_EXITED ? "exits while others wait" : "waits at another than thread 0");
-            fault_in_block("divergent barrier", detail);
-            return false;
-        }
-        lane->state = LANE_READY;
-        lane->fences_at_barrier = lane->fences;
-        if (lane->acquired.count) twin_clock_join(&block->acquired, &lane->acquired);
+/* Only a flag comes from outside the block. */
+static void check_for_deadlock(const twin_launch *launch, const twin_block *block) {
+    for (int i = 0; i < launch->warps; i++)
+        if (block->warps[i].polling) return;
+    if (block->named[0].arrived && block->running < launch->threads) {
+        twin_fault_in_block("divergent barrier", "threads exit while others wait");
+        return;
     }
-    block->epoch++;
-    return true;
+    char waits[TWIN_MESSAGE_BYTES] = "";
+    twin_describe_mbarriers(block, waits);
+    twin_describe_named_barriers(block, waits);
+    twin_describe_warpgroups(block, waits);
+    twin_fault_in_block("deadlock", "no thread can go on%s", waits);
 }
 
 twin_progress twin_run_block(twin_launch *launch, twin_block *block) {
@@ -155,66 +183,13 @@ twin_progress twin_run_block(twin_launch *launch, twin_block *block) {
                                        .grid_size = {(unsigned)launch->blocks, 1, 1},
                                        .shared = block->shared,
                                        .watched = launch->shadow != NULL};
-    int warps = (launch->threads + TWIN_WARP - 1) / TWIN_WARP;
     bool moved = false;
-    do {
-        for (int i = 0, first = (int)twin_random((uint32_t)warps); i < warps; i++)
-            moved |= run_warp(launch, block, (first + i) % warps);
-        if (!block->running) return TWIN_DONE;
-    } while (!twin.failed && pass_barrier(launch, block));
+    while (block->running && !twin.failed && move(launch, block)) moved = true;
+    if (!block->running) return TWIN_DONE;
+    if (!twin.failed) check_for_deadlock(launch, block);
     return moved ? TWIN_MOVED : TWIN_STUCK;
-}
-
-void tcc_twin_sync_block(int line) {
-    twin_at.lane->state = LANE_AT_BARRIER;
-    twin_at.lane->barrier_line = line;
-    twin_pause();
-}
-
-void twin_join_warp(twin_warp_op *op, void *brought) {
-    twin_lane *lane = twin_at.lane;
-    lane->state = LANE_IN_WARP_OP, lane->warp_op = op, lane->brought = brought;
-    twin_pause();
 }
 
 void tcc_twin_fence(void) {
     if (tcc_twin_now.watched) twin_shadow_fence();
-}
-
-static void check_flag(const uint32_t *flag) {
-    twin_at.launch->signals = true;
-    const twin_allocation *allocation = twin_find_allocation((uintptr_t)flag);
-    if (!allocation || !twin_can_reach(twin_at.launch->op->stream->device, allocation))
-        twin_kernel_fault("out of bounds", "uses a flag that its device cannot reach");
-}
-
-void tcc_twin_signal(uint32_t *flag, uint32_t epoch) {
-    check_flag(flag);
-    cudaStream_t stream = twin_at.launch->op->stream;
-    twin_clock known = {0};
-    if (tcc_twin_now.watched) {
-        twin_shadow_fence();
-        twin_publish_uses(twin_at.launch, false);
-        twin_clock_join(&known, &twin_at.lane->acquired);
-        twin_clock_join(&known, &twin_at.block->acquired);
-        twin_clock_join(&known, &stream->clock);
-        stream->clock.ticks[stream->id]++; /* the signal says nothing of the rest of the kernel */
-    }
-    twin_set_flag(flag, &epoch, &known);
-    twin_clock_clear(&known);
-}
-
-int tcc_twin_await(const uint32_t *flag, uint32_t epoch, const uint32_t *alarm) {
-    check_flag(flag);
-    twin_lane *lane = twin_at.lane;
-    lane->flag = flag, lane->awaited = epoch, lane->alarm = alarm;
-    if (!wait_is_over(lane)) {
-        lane->state = LANE_AWAITS_FLAG;
-        twin_pause();
-    }
-    if (*alarm) twin.ignores_races = true;
-    const twin_clock *told = twin_flag_clock(flag);
-    if (told) twin_clock_join(&lane->acquired, told);
-    if (told) twin_clock_join(&twin_at.launch->acquired, told);
-    return has_come(lane);
 }

@@ -236,6 +236,29 @@ static void a_flag_covers_only_what_is_ordered_with_it() {
         }
 }
 
+static __global__ void push_rows(float *to, uint32_t *count) {
+    tcc_put(to + blockIdx.x * blockDim.x + threadIdx.x, 1.0f);
+    tcc_sync_warp();
+    if (threadIdx.x % 32 == 0) tcc_signal_add(count, 1);
+}
+
+static __global__ void take_rows(float *rows, const uint32_t *count, uint32_t *alarm) {
+    while (!tcc_peek(count, 6)) continue;
+    tcc_await(count, 6, alarm, 1000);
+    tcc_put(rows + threadIdx.x, 2 * tcc_get_coherent(rows + threadIdx.x));
+}
+
+static void a_count_covers_all_that_added_to_it() {
+    for (int seed = 0; seed < SEEDS; seed++) {
+        test_twin twin(seeded(seed));
+        float *rows = twin.allocate<float>(192);
+        uint32_t *count = twin.zeros<uint32_t>(1);
+        twin.launch(TCC_KERNEL(push_rows), {3, 64}, rows, count);
+        twin.launch(TCC_KERNEL(take_rows), {1, 192, 0, 1}, rows, count, twin.zeros<uint32_t>(1));
+        CHECK(twin.finishes_cleanly() && rows[0] == 2 && rows[191] == 2);
+    }
+}
+
 static __global__ void copy_through_shared(const float *from, float *to, int waits) {
     float *shared = (float *)tcc_shared();
     tcc_copy_async(shared + 4 * threadIdx.x, from + 4 * threadIdx.x, 12);
@@ -271,6 +294,7 @@ int main() {
     RUN(the_seed_orders_the_blocks);
     RUN(blocks_need_not_be_resident_together);
     RUN(a_flag_covers_only_what_is_ordered_with_it);
+    RUN(a_count_covers_all_that_added_to_it);
     RUN(an_asynchronous_copy_lands_at_its_wait);
     return test_summary();
 }

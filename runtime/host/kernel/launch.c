@@ -1,26 +1,7 @@
 /* Kernel launches. Blocks start in a random order, and another starts only while all that are resident wait. */
 #include "runtime/host/kernel/kernel.h"
 
-enum { MAX_THREADS = 1024, DEFAULT_SHARED_BYTES = 48 << 10, PARAMETER_ALIGNMENT = 16 };
-
-typedef struct {
-    const tcc_twin_kernel *kernel;
-    int64_t blocks;
-    int threads, shared_bytes;
-    _Alignas(PARAMETER_ALIGNMENT) char parameters[];
-} launch_work;
-
-typedef struct {
-    const void *kernel;
-    int device, bytes;
-} shared_limit;
-
-static TWIN_LIST(shared_limit) raised_limits;
 static twin_launch *running_launches;
-
-static size_t padded(size_t bytes) {
-    return (bytes + PARAMETER_ALIGNMENT - 1) / PARAMETER_ALIGNMENT * PARAMETER_ALIGNMENT;
-}
 
 static int64_t common_divisor(int64_t a, int64_t b) {
     while (b) {
@@ -44,15 +25,18 @@ static void open_declared_windows(twin_launch *launch) {
 }
 
 static twin_launch *start(twin_op *op) {
-    launch_work *work = (void *)op->work;
+    const twin_launch_work *work = (void *)op->work;
     twin_launch *launch = twin_zeroed(sizeof *launch);
-    *launch = (twin_launch){.next_running = running_launches, .op = op, .kernel = work->kernel, .blocks = work->blocks};
+    *launch = (twin_launch){.next_running = running_launches, .op = op, .work = work, .blocks = work->blocks};
     launch->threads = work->threads, launch->shared_bytes = work->shared_bytes;
-    char *parameter = work->parameters;
-    for (int i = 0; i < work->kernel->parameter_count; i++) {
-        launch->parameters[i] = parameter;
-        parameter += padded(work->kernel->parameter_bytes[i]);
-    }
+    launch->warps = (work->threads + TWIN_WARP - 1) / TWIN_WARP;
+    size_t alignment = _Alignof(tcc_tensor_map);
+    launch->parameter_block = aligned_alloc(alignment, ((size_t)work->parameter_bytes / alignment + 1) * alignment);
+    if (!launch->parameter_block) twin_out_of_memory();
+    memcpy(launch->parameter_block, work->parameters, (size_t)work->parameter_bytes);
+    for (int i = 0; i < work->kernel->parameter_count; i++)
+        launch->parameters[i] = launch->parameter_block + work->offsets[i];
+    launch->warp_order = (twin_warp_order)twin_random(WARP_ORDERS);
     launch->most_resident = 1 + (int)twin_random(3);
     launch->lanes_descend = twin_random(2);
     launch->order_start = twin_random((uint32_t)work->blocks);
@@ -75,6 +59,7 @@ static void release_launch(twin_op *op) {
     for (int i = 0; i < launch->windows.count; i++) free(launch->windows.items[i].unordered.items);
     free(launch->windows.items);
     free(launch->resident.items);
+    free(launch->parameter_block);
     twin_free_shadow(launch->shadow);
     twin_free_traffic(launch->traffic);
     twin_clock_clear(&launch->acquired);
@@ -142,58 +127,4 @@ static twin_progress advance_launch(twin_op *op) {
     return TWIN_DONE;
 }
 
-static const twin_op_kind launch_kind = {"a kernel", advance_launch, release_launch};
-
-static shared_limit *raised_limit(const void *kernel) {
-    for (int i = 0; i < raised_limits.count; i++)
-        if (raised_limits.items[i].kernel == kernel && raised_limits.items[i].device == twin.self->device)
-            return &raised_limits.items[i];
-    return NULL;
-}
-
-cudaError_t cudaFuncSetAttribute(const void *function, enum cudaFuncAttribute attribute, int value) {
-    (void)attribute;
-    CUDA_CALL;
-    if (value > twin.config.shared_bytes_per_block)
-        return CUDA_REFUSE(cudaErrorInvalidValue, "%d bytes of shared memory; a block may have %lld", value,
-                           (long long)twin.config.shared_bytes_per_block);
-    shared_limit *limit = raised_limit(function);
-    if (!limit && value <= DEFAULT_SHARED_BYTES) return cudaSuccess;
-    *(limit ? limit : TWIN_PUSH(raised_limits)) = (shared_limit){function, twin.self->device, value};
-    return cudaSuccess;
-}
-
-static cudaError_t check_limits(const cudaLaunchConfig_t *config, const void *function) {
-    dim3 grid = config->gridDim, block = config->blockDim;
-    if (grid.y != 1 || grid.z != 1 || block.y != 1 || block.z != 1 || config->numAttrs)
-        return CUDA_REFUSE(cudaErrorNotSupported, "the twin launches in one dim, without attributes");
-    if (!grid.x || grid.x > INT32_MAX || !block.x || block.x > twin_min(MAX_THREADS, twin.config.threads_per_sm))
-        return CUDA_REFUSE(cudaErrorInvalidConfiguration, "%u blocks of %u threads", grid.x, block.x);
-    const shared_limit *raised = raised_limit(function);
-    int64_t limit = raised ? raised->bytes : twin_min(DEFAULT_SHARED_BYTES, twin.config.shared_bytes_per_block);
-    if (config->dynamicSmemBytes > (size_t)limit)
-        return CUDA_REFUSE(cudaErrorInvalidValue, "%zu bytes of shared memory; this kernel's limit is %lld",
-                           config->dynamicSmemBytes, (long long)limit);
-    if (twin_stream(config->stream)->device != twin.self->device)
-        return CUDA_REFUSE(cudaErrorInvalidResourceHandle, "the stream is not on the current device");
-    return cudaSuccess;
-}
-
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *function, void **parameters) {
-    CUDA_CALL;
-    cudaError_t error = check_limits(config, function);
-    if (error) return error;
-    const tcc_twin_kernel *kernel = function;
-    size_t bytes = 0;
-    for (int i = 0; i < kernel->parameter_count; i++) bytes += padded(kernel->parameter_bytes[i]);
-    twin_op *op = twin_new_op(&launch_kind, sizeof(launch_work) + bytes);
-    launch_work *work = (void *)op->work;
-    *work = (launch_work){kernel, config->gridDim.x, (int)config->blockDim.x, (int)config->dynamicSmemBytes};
-    bytes = 0;
-    for (int i = 0; i < kernel->parameter_count; i++) {
-        memcpy(work->parameters + bytes, parameters[i], kernel->parameter_bytes[i]);
-        bytes += padded(kernel->parameter_bytes[i]);
-    }
-    twin_enqueue(twin_stream(config->stream), op);
-    return cudaSuccess;
-}
+const twin_op_kind twin_launch_kind = {"a kernel", advance_launch, release_launch};

@@ -107,7 +107,9 @@ static bool is_ordered(const struct twin_shadow *shadow, uint32_t cell) {
     const phase *then = &shadow->phases.items[cell >> PHASE_SHIFT];
     int lane = (int)(cell & LANE_MASK);
     if (then->block < 0) return true;
-    if (then->block == twin_at.block->index) return lane == twin_at.lane->index || then->epoch < twin_at.block->epoch;
+    if (then->block == twin_at.block->index)
+        return lane == twin_at.lane->index || then->epoch < twin_at.block->epoch ||
+               (twin_at.lane->warp_syncs && lane / TWIN_WARP == twin_at.lane->index / TWIN_WARP);
     for (int i = shadow->last_release ? shadow->last_release[then->block] : 0; i;) {
         const release *released = &shadow->releases.items[i - 1];
         uint16_t fences = lane == SEVERAL_LANES ? released->fewest_fences : released->fences[lane];

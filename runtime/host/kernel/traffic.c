@@ -82,6 +82,22 @@ void twin_log_access(int window, uint64_t place, int bytes, bool written) {
     joined->places[lane] = place;
 }
 
+/* Each 128 bytes of the copy engine's make a request. */
+void twin_log_bulk(uint64_t place, int bytes, bool written) {
+    struct twin_traffic *traffic = twin_at.launch->traffic;
+    tcc_twin_counters *counters = twin_counters(twin_at.launch->op);
+    warp_trace *trace = &traffic->traces[twin_at.block->index * traffic->warps + twin_at.lane->index / TWIN_WARP];
+    for (uint64_t end = place + (uint64_t)bytes, next; place < end; place = next) {
+        uint32_t sector = (uint32_t)(place / TWIN_SECTOR);
+        next = (uint64_t)twin_min((int64_t)end, ((int64_t)sector + 1) * TWIN_SECTOR);
+        uint32_t mask = (uint32_t)(((UINT64_C(1) << (next - place)) - 1) << place % TWIN_SECTOR);
+        *TWIN_PUSH(*trace) = (sector_use){sector, written, next == end || next % 128 == 0, mask};
+        if (sector >= traffic->sector_count) traffic->sector_count = sector + 1;
+        counters->sector_bytes += TWIN_SECTOR;
+    }
+    counters->bytes_requested += bytes;
+}
+
 /* The hardware serves 128 bytes' worth of lanes at a time, in as many passes as one bank has distinct words. */
 static int bank_conflicts(const request *r) {
     int lanes_at_once = r->kind.bytes <= 4 ? TWIN_WARP : BANKS * 4 / r->kind.bytes, conflicts = 0;

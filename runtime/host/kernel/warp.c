@@ -8,23 +8,23 @@ typedef struct {
     int lane;
 } shuffle;
 
-static void run_shuffle(void *const *lanes) {
+static void run_shuffle(twin_warp *warp) {
     for (int i = 0; i < TWIN_WARP; i++) {
-        shuffle *to = lanes[i];
-        to->got = ((const shuffle *)lanes[to->lane & (TWIN_WARP - 1)])->mine;
+        shuffle *to = warp->lanes[i].brought;
+        to->got = ((const shuffle *)warp->lanes[to->lane & (TWIN_WARP - 1)].brought)->mine;
     }
 }
 
 uint32_t tcc_twin_shuffle(uint32_t x, int lane) {
     shuffle mine = {x, 0, lane};
-    twin_join_warp(run_shuffle, &mine);
+    twin_join_warp(run_shuffle, &mine, 0);
     return mine.got;
 }
 
-static void meet(void *const *lanes) { (void)lanes; }
+static void meet(twin_warp *warp) { (void)warp; }
 
 void tcc_twin_sync_warp(void) {
-    twin_join_warp(meet, NULL);
+    twin_join_warp(meet, NULL, 0);
     twin_at.lane->warp_syncs++;
 }
 
@@ -34,14 +34,14 @@ typedef struct {
     bool transposed;
 } matrix_load;
 
-static void run_matrix_load(void *const *lanes) {
+static void run_matrix_load(twin_warp *warp) {
     for (int i = 0; i < TWIN_WARP; i++) {
-        const matrix_load *load = lanes[i];
+        const matrix_load *load = warp->lanes[i].brought;
         int row = i / 4, column = i % 4 * 2;
         for (int matrix = 0; matrix < 4; matrix++) {
             uint32_t pair[2];
             for (int j = 0; j < 2; j++) {
-                const matrix_load *holder = lanes[8 * matrix + (load->transposed ? column + j : row)];
+                const matrix_load *holder = warp->lanes[8 * matrix + (load->transposed ? column + j : row)].brought;
                 pair[j] = holder->row[load->transposed ? row : column + j];
             }
             load->out[matrix] = pair[0] | pair[1] << 16;
@@ -49,12 +49,33 @@ static void run_matrix_load(void *const *lanes) {
     }
 }
 
-void tcc_twin_load_matrices(uint32_t *out, const void *shared_row, int transposed) {
+void tcc_twin_load_matrices(uint32_t *out, const void *shared_row, int transposed, int line) {
     matrix_load mine = {.transposed = transposed};
     mine.out = out;
     if (tcc_twin_now.watched) tcc_twin_touch(shared_row, sizeof mine.row, TCC_TWIN_SHARED_READ);
     memcpy(mine.row, shared_row, sizeof mine.row);
-    twin_join_warp(run_matrix_load, &mine);
+    twin_join_warp(run_matrix_load, &mine, line);
+}
+
+typedef struct {
+    const uint32_t *in;
+    uint32_t row[4];
+} matrix_store;
+
+static void run_matrix_store(twin_warp *warp) {
+    for (int i = 0; i < TWIN_WARP; i++) {
+        matrix_store *store = warp->lanes[i].brought;
+        for (int pair = 0; pair < 4; pair++)
+            store->row[pair] = ((const matrix_store *)warp->lanes[i % 8 * 4 + pair].brought)->in[i / 8];
+    }
+}
+
+void tcc_twin_store_matrices(void *shared_row, const uint32_t *in, int line) {
+    matrix_store mine = {.in = in};
+    twin_need_arch(90, "stmatrix");
+    twin_join_warp(run_matrix_store, &mine, line);
+    if (tcc_twin_now.watched) tcc_twin_touch(shared_row, sizeof mine.row, TCC_TWIN_SHARED_WRITE);
+    memcpy(shared_row, mine.row, sizeof mine.row);
 }
 
 typedef struct {
@@ -68,28 +89,30 @@ static float element(const fragments *lane, int word, int half) {
     return lane->is_bf16 ? __uint_as_float(bits << 16) : tcc_soft_from_f16(bits);
 }
 
-static void run_mma(void *const *lanes) {
+static void run_mma(twin_warp *warp) {
     float a[16][16], b[16][8], d[16][8] = {{0}};
     twin_counters(twin_at.launch->op)->mma_instructions++;
     for (int i = 0; i < TWIN_WARP; i++) {
         int group = i / 4, pair = i % 4 * 2;
         for (int half = 0; half < 2; half++) {
             for (int word = 0; word < 4; word++)
-                a[group + word % 2 * 8][pair + half + word / 2 * 8] = element(lanes[i], word, half);
-            for (int word = 0; word < 2; word++) b[pair + half + word * 8][group] = element(lanes[i], 4 + word, half);
+                a[group + word % 2 * 8][pair + half + word / 2 * 8] = element(warp->lanes[i].brought, word, half);
+            for (int word = 0; word < 2; word++)
+                b[pair + half + word * 8][group] = element(warp->lanes[i].brought, 4 + word, half);
         }
     }
     for (int m = 0; m < 16; m++)
         for (int k = 0; k < 16; k++)
             for (int n = 0; n < 8; n++) d[m][n] += a[m][k] * b[k][n];
     for (int i = 0; i < TWIN_WARP; i++)
-        for (int j = 0; j < 4; j++) ((fragments *)lanes[i])->d[j] += d[i / 4 + j / 2 * 8][i % 4 * 2 + j % 2];
+        for (int j = 0; j < 4; j++)
+            ((fragments *)warp->lanes[i].brought)->d[j] += d[i / 4 + j / 2 * 8][i % 4 * 2 + j % 2];
 }
 
-void tcc_twin_mma(float *d, const uint32_t *a, uint32_t b0, uint32_t b1, int is_bf16) {
+void tcc_twin_mma(float *d, const uint32_t *a, uint32_t b0, uint32_t b1, int is_bf16, int line) {
     fragments mine = {NULL, {a[0], a[1], a[2], a[3], b0, b1}, is_bf16};
     mine.d = d;
-    twin_join_warp(run_mma, &mine);
+    twin_join_warp(run_mma, &mine, line);
 }
 
 /* The data lands as late as it may, and until then the destination holds NaN. */
