@@ -61,7 +61,7 @@ $(UNIT_TESTS): %: %.o $(TESTING_OBJECTS) $(COMPILER)
 DRIVER_SOURCES := $(filter-out %/twin.c %/gpu.c,$(call sources,cmd/driver))
 HOST_DRIVER_OBJECTS := $(patsubst %,$(BUILD)/twin/%.o,$(DRIVER_SOURCES) cmd/driver/twin.c)
 CUDA_DRIVER_OBJECTS := $(patsubst %,$(BUILD)/cuda/%.o,$(DRIVER_SOURCES) cmd/driver/gpu.c)
-LIB_OBJECTS := $(patsubst %,$(BUILD)/lib/%.o,arena text map escape file safetensors)
+LIB_OBJECTS := $(patsubst %,$(BUILD)/lib/%.o,arena text map escape file write interrupt safetensors)
 KEEP_LIBS := -rdynamic -Wl,--no-as-needed
 
 $(BUILD)/libexec/tcc/run-host: $(HOST_DRIVER_OBJECTS) $(LIB_OBJECTS) $(TWIN_OBJECTS)

@@ -46,6 +46,8 @@ static const char *built_in_text(const char *name) {
     return NULL;
 }
 
+bool target_is_built_in(const char *name) { return built_in_text(name); }
+
 static bool read_base(Reader *reader, const Doc *doc, Target *target) {
     const char *names[COUNT(built_in) + 1] = {0};
     for (int i = 0; i < COUNT(built_in); i++) names[i] = built_in[i].name;

@@ -21,6 +21,7 @@ typedef struct {
 
 /* `which` is a built-in name or a path. */
 bool target_load(Arena *arena, const char *which, Target *target, Diag *diag);
+bool target_is_built_in(const char *name);
 bool target_parse(Arena *arena, const char *text, size_t length, Target *target, Diag *diag);
 
 #endif

@@ -3,6 +3,7 @@
 #include "lib/file.h"
 
 #include <errno.h>
+#include <iconv.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -79,35 +80,40 @@ bool check_limits(Diag *diag, Pos pos, int depth, int64_t items, int64_t values)
     return error_at(diag, pos, "past the limit of 24,000,000 keys and values in a file, with aliases expanded");
 }
 
-static void add_utf8(Text *text, uint32_t code) {
-    int extra = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-    char bytes[4] = {(char)(extra ? 0xff80u >> extra | code >> 6 * extra : code)};
-    for (int i = 1; i <= extra; i++) bytes[i] = (char)(0x80 | (code >> 6 * (extra - i) & 0x3f));
-    text_append(text, bytes, (size_t)extra + 1);
+static bool decode_utf16(Diag *diag) {
+    Text text = {.arena = diag->messages.arena};
+    size_t left = diag->source_length, room = 2 * left;
+    text_reserve(&text, room);
+    char *from = (char *)diag->source, *to = text.data;
+    iconv_t converter = iconv_open("UTF-8", "UTF-16");
+    if (converter == (iconv_t)-1)
+        return error_at(diag, (Pos){0}, "this system cannot read UTF-16; save the file as UTF-8");
+    iconv(converter, &from, &left, &to, &room);
+    iconv_close(converter);
+    diag->source = text.data;
+    diag->source_length = (size_t)(to - text.data);
+    Pos pos = {1, 1};
+    if (left) advance(&pos, text.data, to);
+    return !left || error_at(diag, pos, "the UTF-16 is malformed here; save the file as UTF-8");
 }
 
-/* A lone surrogate or byte comes out as malformed UTF-8, which the caller reports. */
-static void decode_utf16(Diag *diag, const unsigned char *bytes, size_t length, int high) {
-    Text text = {.arena = diag->messages.arena};
-    text_reserve(&text, length / 2);
-    for (size_t i = 0; i + 1 < length; i += 2) {
-        uint32_t code = (uint32_t)bytes[i + high] << 8 | bytes[i + !high];
-        uint32_t next = i + 3 < length ? (uint32_t)bytes[i + 2 + high] << 8 | bytes[i + 2 + !high] : 0;
-        if (code >> 10 == 0x36 && next >> 10 == 0x37) code = 0x10000 + ((code & 0x3ff) << 10 | (next & 0x3ff)), i += 2;
-        add_utf8(&text, code);
-    }
-    if (length % 2) text_add(&text, "\xff");
-    diag->source = text_string(&text);
-    diag->source_length = text.length;
+static bool refuse_unmarked_utf16(Diag *diag) {
+    Arena *arena = diag->messages.arena;
+    const char *file = diag->file && *diag->file != '<' ? diag->file : "FILE";
+    return error_at(
+        diag, (Pos){0},
+        "this looks like UTF-16 without a byte-order mark; convert it with: iconv -f UTF-16%s -t UTF-8 %s > %s",
+        *diag->source ? "LE" : "BE", escape_shell(arena, file),
+        escape_shell(arena, arena_printf(arena, "%s.utf8", file)));
 }
 
 static bool decode(const char *bytes, size_t length, Diag *diag) {
     diag->source = bytes;
     diag->source_length = length;
     diag->known_line = 0;
-    bool big = length >= 2 && (!memcmp(bytes, "\xfe\xff", 2) || (!bytes[0] && bytes[1]));
-    bool little = length >= 2 && (!memcmp(bytes, "\xff\xfe", 2) || (bytes[0] && !bytes[1]));
-    if (big || little) decode_utf16(diag, (const unsigned char *)bytes, length, little);
+    if (length >= 2 && !bytes[0] != !bytes[1]) return refuse_unmarked_utf16(diag);
+    if (length >= 2 && (!memcmp(bytes, "\xfe\xff", 2) || !memcmp(bytes, "\xff\xfe", 2)) && !decode_utf16(diag))
+        return false;
     if (diag->source_length >= 3 && !memcmp(diag->source, "\xef\xbb\xbf", 3))
         diag->source += 3, diag->source_length -= 3;
     const char *at = diag->source, *end = at + diag->source_length;

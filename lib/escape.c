@@ -2,6 +2,8 @@
 
 #include "lib/text.h"
 
+#include <ctype.h>
+
 size_t utf8_length(const char *text, size_t available) {
     const unsigned char *bytes = (const unsigned char *)text;
     if (bytes[0] < 0x80) return 1;
@@ -145,4 +147,15 @@ const char *unique_identifier(Map *taken, const char *text) {
     *map_slot_string(taken, name) = 1;
     *map_slot_string(taken, stem) = number;
     return name;
+}
+
+const char *escape_shell(Arena *arena, const char *text) {
+    bool plain = *text;
+    for (const char *at = text; *at; at++) plain &= isalnum((unsigned char)*at) || strchr("_-./", *at);
+    if (plain) return text;
+    Text out = {.arena = arena};
+    text_add(&out, "'");
+    for (; *text; text++) text_append(&out, *text == '\'' ? "'\\''" : text, *text == '\'' ? 4 : 1);
+    text_add(&out, "'");
+    return out.data;
 }

@@ -12,6 +12,7 @@ const char *escape_json(Arena *arena, const char *text);     /* with its quotes 
 const char *escape_c_string(Arena *arena, const char *text); /* with its quotes; no trigraphs */
 const char *escape_comment(Arena *arena, const char *text);  /* safe inside a block comment */
 const char *escape_terminal(Arena *arena, const char *text); /* no control codes */
+const char *escape_shell(Arena *arena, const char *text);    /* as one word */
 
 /* Letters, digits and single underscores only. It may still be a keyword or begin with a digit, so it serves after a
  * prefix. */

@@ -1,5 +1,7 @@
 #include "lib/process.h"
 
+#include "lib/interrupt.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <spawn.h>
@@ -37,10 +39,14 @@ int run_program(const Words *command, Text *output, bool with_errors) {
     posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
     if (with_errors) posix_spawn_file_actions_adddup2(&actions, ends[1], STDERR_FILENO);
     pid_t child;
+    hold_interrupts();
     int failure = posix_spawnp(&child, command->items[0], &actions, NULL, argv, environ);
+    if (!failure) track_child(child);
+    allow_interrupts();
     posix_spawn_file_actions_destroy(&actions);
     close(ends[1]);
     int status = failure ? CANNOT_START : finish(child, ends[0], output);
+    track_child(0);
     close(ends[0]);
     if (failure) errno = failure;
     return status;

@@ -1,7 +1,7 @@
 /* The driver: the host program behind `tcc run` and `tcc check`. It loads a compiled graph, gives each rank its blocks,
  * runs them, and writes whole outputs. It is built twice: with twin.c for the host twin, and with gpu.c for GPUs.
  *
- *   run-host LIBRARY NAME [KEY=NUMBER]... [[-i INPUTS]... -o OUTPUTS]...      each -o ends one run
+ *   run-host LIBRARY NAME [KEY=VALUE]... [[-i INPUTS]... -o OUTPUTS]...      each -o ends one run
  */
 #ifndef TCC_CMD_DRIVER_DRIVER_H
 #define TCC_CMD_DRIVER_DRIVER_H
@@ -34,10 +34,12 @@ typedef struct {
     tcc_local_world *local_world;
     int devices, timed_runs;
     Times *times;
-    int process_rank; /* under a launcher, this process's only rank; else -1 */
+    int process_rank;     /* under a launcher, this process's only rank; else -1 */
+    _Atomic int arrivals; /* at meet_ranks, in all */
     _Atomic bool failed;
 } Job;
 
+const char *text_setting(const Job *job, const char *key); /* "" if it is not given */
 int64_t setting(const Job *job, const char *key, int64_t fallback);
 /* Prints the first failure of the job, since the later ones follow from it. Returns false. */
 bool fail(Job *job, const char *format, ...) __attribute__((format(printf, 2, 3)));

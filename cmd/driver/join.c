@@ -1,7 +1,7 @@
 /* Puts whole outputs together from the ranks' blocks: partial ones are added, and copies must have the same bits. */
 #include "cmd/driver/driver.h"
-#include "lib/file.h"
 #include "lib/safetensors.h"
+#include "lib/write.h"
 #include "tcc_small_float.h"
 
 #include <errno.h>

@@ -8,23 +8,30 @@
 #include <stdlib.h>
 #include <sys/prctl.h>
 
-int64_t setting(const Job *job, const char *key, int64_t fallback) {
+const char *text_setting(const Job *job, const char *key) {
     size_t length = strlen(key);
     FOR_EACH (word, job->settings) {
-        if (!strncmp(*word, key, length) && (*word)[length] == '=') return strtoll(*word + length + 1, NULL, 10);
+        if (!strncmp(*word, key, length) && (*word)[length] == '=') return *word + length + 1;
     }
-    return fallback;
+    return "";
+}
+
+int64_t setting(const Job *job, const char *key, int64_t fallback) {
+    const char *text = text_setting(job, key);
+    return *text ? strtoll(text, NULL, 10) : fallback;
 }
 
 bool fail(Job *job, const char *format, ...) {
-    if (atomic_exchange(&job->failed, true)) return false;
     Arena scratch = {0};
     Text message = {.arena = &scratch};
     va_list args;
     va_start(args, format);
     text_vprintf(&message, format, args);
     va_end(args);
-    fprintf(stderr, "tcc: error: %s\n", escape_terminal(&scratch, device_fault() ? device_fault() : message.data));
+    const char *text = escape_terminal(&scratch, device_fault() ? device_fault() : message.data);
+    flockfile(stderr); /* or a rank that fails second could end the process before the first has printed */
+    if (!atomic_exchange(&job->failed, true)) fprintf(stderr, "tcc: error: %s\n", text);
+    funlockfile(stderr);
     arena_free(&scratch);
     return false;
 }
@@ -126,7 +133,8 @@ static bool list_gpus(void) {
 
 int main(int argc, char **argv) {
     static Job job;
-    prctl(PR_SET_PDEATHSIG, SIGKILL); /* ends with the tcc that started it */
+    signal(SIGTERM, SIG_DFL);
+    prctl(PR_SET_PDEATHSIG, SIGTERM); /* ends with the tcc that started it */
     if (argc < 3) return !list_gpus();
     if (load_program(&job, argv[1], argv[2]) && read_arguments(&job, argv + 3)) run_job(&job);
     FOR_EACH (run, job.runs) {

@@ -1,6 +1,7 @@
 /* One rank's life. Each run has buffers of its own, so that runs follow each other with no wait on the host. */
 #include "cmd/driver/rank.h"
 #include "lib/clock.h"
+#include "runtime/platform.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -25,6 +26,19 @@ static bool nccl_ok(const Rank *self, ncclResult_t state, const char *call) {
            fail(self->job, "rank %d: %.*s: %s", self->rank, (int)strcspn(call, "("), call, ncclGetErrorString(state));
 }
 #define NCCL(call) nccl_ok(self, call, #call)
+
+static bool all_arrived(void *context) {
+    const Rank *self = context;
+    return self->job->arrivals >= self->meetings * self->job->signature->ranks;
+}
+
+bool meet_ranks(Rank *self) {
+    if (self->job->process_rank >= 0) return true;
+    self->meetings++, self->job->arrivals++;
+    /* A rank that fails ends the process, so this needs no timeout. */
+    return tcc_platform_await(all_arrived, self, 0) ||
+           fail(self->job, "rank %d: the others did not arrive", self->rank);
+}
 
 static bool join_world(Rank *self) {
     const Job *job = self->job;
@@ -117,14 +131,16 @@ static bool live(Rank *self) {
                            .local_world = job->local_world};
     if (!CUDA(cudaSetDevice(job->local_world ? 0 : (int)setting(job, "local_rank", self->rank) % job->devices)) ||
         !join_world(self) || !CUDA(cudaStreamCreateWithFlags(&self->stream, cudaStreamNonBlocking)) ||
-        !tcc_ok(self, tcc_plan_create(&self->plan, job->program, self->world, &options)) || !make_buffers(self))
+        !meet_ranks(self) || !tcc_ok(self, tcc_plan_create(&self->plan, job->program, self->world, &options)) ||
+        !meet_ranks(self) || !make_buffers(self))
         return false;
     device_start_counting(job, self->rank);
+    if (!meet_ranks(self)) return false;
     for (int run = 0; run < self->runs; run++)
         if (!tcc_ok(self,
                     tcc_plan_run(self->plan, (const void *const *)&self->buffers[run * self->tensors], self->stream)))
             return false;
-    if (!finish_stream(self)) return false;
+    if (!finish_stream(self) || !meet_ranks(self)) return false;
     for (int run = 0; run < job->runs.count; run++)
         for (int output = 0; output < job->signature->output_count; output++)
             if (!download(self, &job->runs.items[run], output,

@@ -6,7 +6,7 @@
 
 typedef struct {
     Job *job;
-    int rank, runs, tensors, timeout_ms;
+    int rank, runs, tensors, timeout_ms, meetings;
     ncclComm_t world;
     cudaStream_t stream;
     tcc_plan *plan;
@@ -17,6 +17,9 @@ bool cuda_ok(const Rank *self, cudaError_t error, const char *call);
 #define CUDA(call) cuda_ok(self, call, #call)
 bool tcc_ok(const Rank *self, tcc_status status);
 bool finish_stream(const Rank *self);
-bool time_rank(const Rank *self);
+/* Waits on the host for this process's other ranks. Allocating or freeing may wait for a peer's GPU, and so for a
+ * kernel that is waiting for this rank: no rank may do either while another has work in flight. */
+bool meet_ranks(Rank *self);
+bool time_rank(Rank *self);
 
 #endif

@@ -30,7 +30,7 @@ static bool time_runs(const Rank *self, void *flushed, size_t bytes, const cudaE
     return true;
 }
 
-bool time_rank(const Rank *self) {
+bool time_rank(Rank *self) {
     Times *times = &self->job->times[self->rank];
     times->step_count = tcc_plan_step_count(self->plan);
     times->runs = calloc((size_t)self->job->timed_runs + 2 * (size_t)times->step_count, sizeof(float));
@@ -40,8 +40,9 @@ bool time_rank(const Rank *self) {
     void *flushed = NULL;
     cudaEvent_t events[2];
     return CUDA(cudaMalloc(&flushed, bytes)) && CUDA(cudaEventCreate(&events[0])) &&
-           CUDA(cudaEventCreate(&events[1])) && time_runs(self, flushed, bytes, events, times) &&
-           CUDA(cudaEventDestroy(events[0])) && CUDA(cudaEventDestroy(events[1])) && CUDA(cudaFree(flushed));
+           CUDA(cudaEventCreate(&events[1])) && meet_ranks(self) && time_runs(self, flushed, bytes, events, times) &&
+           meet_ranks(self) && CUDA(cudaEventDestroy(events[0])) && CUDA(cudaEventDestroy(events[1])) &&
+           CUDA(cudaFree(flushed));
 }
 
 void print_times(const Job *job) {

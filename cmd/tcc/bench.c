@@ -112,7 +112,8 @@ bool command_bench(Command *command) {
         (!clock || open_measuring(command, &execution)) && time_variants(command, clock ? &execution : NULL, timings);
     close_execution(&execution);
     command->plan = plan;
-    Text text = {.arena = command->arena};
-    if (done) print_results(&text, command, clock, timings);
-    return done && write_output(command, "-", &text) && write_report(command, NULL);
+    if (!done) return false;
+    print_results(add_output(command, NULL), command, clock, timings);
+    add_report(command, NULL);
+    return true;
 }

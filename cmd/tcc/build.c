@@ -69,8 +69,8 @@ bool build_library(Execution *execution) {
     Words compiler = compiler_command(execution);
     const char *key = cache_key(execution, &compiler, &source), *path = work_file(execution, "kernels.cu");
     execution->library = work_file(execution, "kernels.so");
-    if (cache_get(&execution->cache, key, &library)) return write_output(command, execution->library, &library);
-    if (!write_output(command, path, &source)) return false;
+    if (cache_get(&execution->cache, key, &library)) return write_work_file(command, execution->library, &library);
+    if (!write_work_file(command, path, &source)) return false;
     ADD_WORDS(command->arena, &compiler, path, "-o", execution->library);
     show_progress("building");
     int status = run_program(&compiler, &messages, true);

@@ -3,6 +3,7 @@
 
 #include "lib/file.h"
 #include "lib/sha256.h"
+#include "lib/write.h"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -35,22 +36,17 @@ static const char *private_directory(Arena *arena) {
 
 bool cache_open(Arena *arena, Cache *cache) {
     *cache = (Cache){.arena = arena, .directory = private_directory(arena)};
-    if (cache->directory) cache->work = mkdtemp(arena_printf(arena, "%s/work-XXXXXX", cache->directory));
-    if (!cache->work)
-        cache->work = mkdtemp(arena_printf(arena, "%s/tcc-XXXXXX", variable("TMPDIR") ? variable("TMPDIR") : "/tmp"));
-    return cache->work;
+    hold_interrupts();
+    char *work = cache->directory ? mkdtemp(arena_printf(arena, "%s/work-XXXXXX", cache->directory)) : NULL;
+    if (!work) work = mkdtemp(arena_printf(arena, "%s/tcc-XXXXXX", variable("TMPDIR") ? variable("TMPDIR") : "/tmp"));
+    cache->work = (Temporary){work, .has_files = true};
+    if (work) track_temporary(&cache->work);
+    allow_interrupts();
+    return work;
 }
 
-static void remove_flat_directory(const char *path) {
-    DIR *directory = opendir(path);
-    if (!directory) return;
-    for (const struct dirent *entry; (entry = readdir(directory));) unlinkat(dirfd(directory), entry->d_name, 0);
-    closedir(directory);
-    rmdir(path);
-}
-
-void cache_close(const Cache *cache) {
-    if (cache->work) remove_flat_directory(cache->work);
+void cache_close(Cache *cache) {
+    if (cache->work.path) remove_temporary(&cache->work);
 }
 
 bool cache_get(const Cache *cache, const char *key, Text *contents) {
@@ -85,7 +81,7 @@ static void trim(const Cache *cache) {
         struct stat status;
         if (lstat(path, &status)) continue;
         if (!strncmp(entry->d_name, "work-", 5) && status.st_mtime < time(NULL) - ABANDONED_SECONDS)
-            remove_flat_directory(path);
+            remove_temporary(&(Temporary){path, .has_files = true});
         if (!S_ISREG(status.st_mode)) continue;
         vec_push(cache->arena, &entries, (Entry){path, status.st_mtime, status.st_size});
         room -= status.st_size;

@@ -69,7 +69,7 @@ static bool save_inputs(Command *command, const Tensor *inputs, const char *path
     for (const Tensor *input = inputs; next && input < inputs + command->graph->inputs.count; next += input++->parts)
         for (int64_t size = shape_elements(&input->shape), i = 0; i < size * input->parts; i++)
             scalar_store(input->dtype, input->elements[i].value, next[i / size].data + i % size * next->element_bytes);
-    bool written = write_output(command, path, &file);
+    bool written = write_work_file(command, path, &file);
     arena_free(&scratch);
     return written;
 }
@@ -143,22 +143,22 @@ static bool check_counters(const Execution *execution) {
                     (long long)execution->measured.kernel_launches, (long long)execution->measured.bytes_sent);
 }
 
-static bool announce(const Execution *execution) {
+static void announce(const Execution *execution) {
     Command *command = execution->command;
     const Graph *graph = command->graph;
     int ranks = mesh_ranks(&graph->mesh);
-    Text text = {.arena = command->arena};
-    text_printf(&text, "%s: %s on %d rank%s of %s", graph->name,
+    if (command->report && descriptor_of(command->report) == descriptor_of("-")) return;
+    Text *text = add_output(command, NULL);
+    text_printf(text, "%s: %s on %d rank%s of %s", graph->name,
                 command->dry ? "the schedule is sound" : "agrees with the reference", ranks, ranks == 1 ? "" : "s",
                 execution->device == DEVICE_HOST ? "the host twin"
                 : command->share_gpu             ? "one GPU"
                                                  : "GPUs");
     if (execution->counted)
-        text_printf(&text, " (launches: %lld, matmul calls: %lld, bytes sent: %lld)",
+        text_printf(text, " (launches: %lld, matmul calls: %lld, bytes sent: %lld)",
                     (long long)execution->measured.kernel_launches, (long long)execution->measured.matmul_calls,
                     (long long)execution->measured.bytes_sent);
-    text_add(&text, "\n");
-    return (command->report && !strcmp(command->report, "-")) || write_output(command, "-", &text);
+    text_add(text, "\n");
 }
 
 static bool check(Execution *execution) {
@@ -175,7 +175,9 @@ static bool check(Execution *execution) {
         return command->seeds > 1 && complain(command, "that was with the schedule of seed %lld", (long long)seed);
     }
     if (!command->dry && !is_conclusive(command, trials)) return false;
-    return write_report(command, execution->counted ? &execution->measured : NULL) && announce(execution);
+    add_report(command, execution->counted ? &execution->measured : NULL);
+    announce(execution);
+    return true;
 }
 
 bool command_check(Command *command) {

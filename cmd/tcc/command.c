@@ -2,9 +2,6 @@
 
 #include "codegen/tuning.h"
 #include "lib/escape.h"
-#include "lib/file.h"
-
-#include <errno.h>
 
 bool complain(Command *command, const char *format, ...) {
     Text message = {.arena = command->arena};
@@ -41,15 +38,4 @@ bool load_plan(Command *command) {
     }
     text_add(&command->diag->messages, text_string(&about_tuning.messages));
     return command->plan;
-}
-
-bool write_output(Command *command, const char *path, const Text *text) {
-    return write_file(command->arena, path, text_string(text), text->length) ||
-           complain(command, "cannot write %s: %s", strcmp(path, "-") ? path : "to standard output", strerror(errno));
-}
-
-bool write_report(Command *command, const Measured *measured) {
-    Text report = {.arena = command->arena};
-    if (command->report) print_report(&report, command->plan, measured);
-    return !command->report || write_output(command, command->report, &report);
 }

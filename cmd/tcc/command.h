@@ -5,6 +5,7 @@
 #include "codegen/compile.h"
 #include "ir/format/read.h"
 #include "lib/process.h"
+#include "lib/write.h"
 
 typedef enum { DEVICE_AUTO, DEVICE_CUDA, DEVICE_HOST } Device;
 typedef enum { EMIT_CUDA, EMIT_SPMD, EMIT_IR, EMIT_DOT, EMIT_TRACE, EMIT_TIMELINE, EMIT_RUNTIME, EMIT_SCHEMA } Emit;
@@ -24,8 +25,12 @@ typedef struct {
     int64_t seed, seeds, runs, timed_runs, held_back, timeout_ms;
     bool diff, dry, time_passes, share_gpu, json, cflags, nvcc_flags, libs, help, version;
 
-    /* Under mpirun or torchrun, `tcc run` is one rank of `processes`. Else that is 0. */
+    /* Under a launcher, `tcc run` is one rank of `processes`. Else that is 0. */
     int processes, rank, local_rank;
+
+    /* outputs.c's. */
+    struct Claim *claims;
+    Vec(NewFile *) outputs;
 
     /* Set by load_plan. */
     Target target;
@@ -41,9 +46,20 @@ void print_help(Text *out);
 bool complain(Command *command, const char *format, ...) __attribute__((format(printf, 2, 3)));
 bool load_target(Command *command);
 bool load_plan(Command *command);
-bool write_output(Command *command, const char *path, const Text *text);
+
+/* outputs.c. A claim fails if an output would be an input or another output. `role` names the file to the user, and
+ * `path` may be NULL. */
+bool claim_named_files(Command *command);
+bool claim_input(Command *command, const char *role, const char *path);
+bool claim_output(Command *command, const char *role, const char *path);
+/* The text to fill, for write_outputs. NULL is standard output. */
+Text *add_output(Command *command, const char *path);
 /* If one was asked for. */
-bool write_report(Command *command, const Measured *measured);
+void add_report(Command *command, const Measured *measured);
+/* All of them or none; with --diff, only how they would change. */
+bool write_outputs(Command *command);
+/* At once, in the work directory. */
+bool write_work_file(Command *command, const char *path, const Text *text);
 
 bool command_compile(Command *command);
 bool command_explain(Command *command);
@@ -52,6 +68,7 @@ bool command_check(Command *command);
 bool command_bench(Command *command);
 bool command_tune(Command *command);
 bool command_inspect(Command *command);
+bool command_emit_runtime(Command *command);
 
 /* gpus.c. The architecture of each of this machine's GPUs, such as 90. */
 IntVec find_gpus(Arena *arena);
@@ -62,6 +79,5 @@ const char *installed(Arena *arena, const char *relative);
 const char *cuda_home(Arena *arena);
 void add_compile_flags(Arena *arena, Words *flags, Device device);
 bool command_flags(Command *command);
-bool command_emit_runtime(Command *command);
 
 #endif

@@ -50,8 +50,9 @@ static bool fits_in_memory(const Execution *execution, double bytes) {
     FOR_EACH (port, graph->inputs) on_device += runs * port_bytes(graph, port) / stages;
     FOR_EACH (port, graph->outputs) {
         if (port->alias < 0) on_device += runs * port_bytes(graph, port) / stages;
-        bytes += runs * (ranks * port_bytes(graph, port) / stages +
-                         (double)shape_elements(&port->shape) * dtype_bytes(port->dtype));
+        bytes +=
+            runs * (ranks * port_bytes(graph, port) / stages +
+                    2 * (double)shape_elements(&port->shape) * dtype_bytes(port->dtype)); /* the driver's, and ours */
     }
     if (execution->device == DEVICE_HOST) bytes += (command->processes ? 1 : ranks) * on_device;
     double limit = memory_limit(command->arena);
@@ -76,13 +77,13 @@ bool open_execution(Command *command, double extra_bytes, Execution *execution) 
     return build_library(execution);
 }
 
-void close_execution(const Execution *execution) {
+void close_execution(Execution *execution) {
     show_progress(NULL);
     cache_close(&execution->cache);
 }
 
 const char *work_file(const Execution *execution, const char *name) {
-    return arena_printf(execution->command->arena, "%s/%s", execution->cache.work, name);
+    return arena_printf(execution->command->arena, "%s/%s", execution->cache.work.path, name);
 }
 
 SavedTensor saved_port(const Port *port) {

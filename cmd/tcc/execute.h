@@ -20,7 +20,7 @@ typedef struct {
 Device choose_device(const Command *command);
 /* `extra_bytes` is what the caller needs in memory besides. Call close_execution whatever this returns. */
 bool open_execution(Command *command, double extra_bytes, Execution *execution);
-void close_execution(const Execution *execution);
+void close_execution(Execution *execution);
 const char *work_file(const Execution *execution, const char *name);
 
 /* `arguments` are the driver's (cmd/driver/driver.h); with no files among them, the run is dry. */

@@ -26,9 +26,8 @@ static void list_tensors(Text *out, const tcc_checkpoint *checkpoint) {
 bool command_inspect(Command *command) {
     tcc_checkpoint *checkpoint = tcc_checkpoint_create();
     if (!checkpoint) return complain(command, "out of memory");
-    Text text = {.arena = command->arena};
     bool read = tcc_checkpoint_add(checkpoint, command->file) || complain(command, "%s", tcc_checkpoint_error());
-    if (read) list_tensors(&text, checkpoint);
+    if (read) list_tensors(add_output(command, NULL), checkpoint);
     tcc_checkpoint_destroy(checkpoint);
-    return read && write_output(command, "-", &text);
+    return read;
 }

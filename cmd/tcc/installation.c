@@ -3,8 +3,6 @@
 #include "cmd/tcc/command.h"
 #include "lib/file.h"
 
-#include <dirent.h>
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -64,37 +62,7 @@ bool command_flags(Command *command) {
                   host ? "-ltccrt-host -lpthread -ldl -lm"
                        : "-ltccrt -lcublasLt -lnccl -lcudart -lstdc++ -lpthread -ldl -lm");
     }
-    Text text = {.arena = arena};
-    for (int i = 0; i < flags.count; i++) text_printf(&text, "%s%c", flags.items[i], i + 1 < flags.count ? ' ' : '\n');
-    return write_output(command, "-", &text);
-}
-
-static bool copy_tree(Command *command, const char *from, const char *to) {
-    Arena *arena = command->arena;
-    DIR *directory = opendir(from);
-    if (!directory) {
-        Text text = {.arena = arena};
-        if (errno != ENOTDIR || !read_file(from, INT32_MAX, &text))
-            return complain(command, "cannot read %s: %s", from, strerror(errno));
-        return write_output(command, to, &text);
-    }
-    bool done = make_directories(arena, to, 0777) || complain(command, "cannot make %s: %s", to, strerror(errno));
-    for (const struct dirent *entry; done && (entry = readdir(directory));)
-        if (*entry->d_name != '.' && !strstr(entry->d_name, "_test."))
-            done = copy_tree(command, arena_printf(arena, "%s/%s", from, entry->d_name),
-                             arena_printf(arena, "%s/%s", to, entry->d_name));
-    closedir(directory);
-    return done;
-}
-
-bool command_emit_runtime(Command *command) {
-    static const char makefile[] =
-        "# Builds build/lib/libtccrt-host.a and, where there is a CUDA toolkit, build/lib/libtccrt.a.\n"
-        "BUILD ?= build\nCFLAGS ?= -O2\nSTRICT := -std=c11 -D_GNU_SOURCE -ffp-contract=off\n"
-        ".DEFAULT_GOAL := all\ninclude runtime/runtime.mk\nall: $(RUNTIME_LIBRARIES)\n";
-    Arena *arena = command->arena;
-    return copy_tree(command, installed(arena, "share/tcc/runtime"),
-                     arena_printf(arena, "%s/runtime", command->output)) &&
-           write_output(command, arena_printf(arena, "%s/Makefile", command->output),
-                        &(Text){.data = (char *)makefile, .length = sizeof makefile - 1});
+    Text *text = add_output(command, NULL);
+    for (int i = 0; i < flags.count; i++) text_printf(text, "%s%c", flags.items[i], i + 1 < flags.count ? ' ' : '\n');
+    return true;
 }

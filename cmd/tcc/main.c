@@ -7,20 +7,18 @@
 static bool dispatch(Command *command) {
     static bool (*const subcommands[SUBCOMMAND_COUNT])(Command *) = {
         command_compile, command_run, command_check, command_explain, command_bench, command_tune, command_inspect};
-    Text text = {.arena = command->arena};
-    if (command->help)
-        print_help(&text);
-    else if (command->version)
-        text_add(&text, "tcc " TCC_VERSION "\n");
-    else if (command->emit == EMIT_SCHEMA)
-        print_schema(&text);
-    else if (command->cflags || command->nvcc_flags || command->libs)
-        return command_flags(command);
-    else if (command->emit == EMIT_RUNTIME)
-        return command_emit_runtime(command);
-    else
-        return subcommands[command->subcommand](command);
-    return write_output(command, command->emit == EMIT_SCHEMA && command->output ? command->output : "-", &text);
+    if (command->help || command->version || command->cflags || command->nvcc_flags || command->libs) {
+        command->diff = false;
+        if (!command->help && !command->version) return command_flags(command);
+        Text *text = add_output(command, NULL);
+        command->help ? print_help(text) : text_add(text, "tcc " TCC_VERSION "\n");
+        return true;
+    }
+    if (!claim_named_files(command)) return false;
+    if (command->emit == EMIT_RUNTIME) return command_emit_runtime(command);
+    if (command->emit != EMIT_SCHEMA) return subcommands[command->subcommand](command);
+    print_schema(add_output(command, command->output));
+    return true;
 }
 
 int main(int argc, char **argv) {
@@ -30,7 +28,7 @@ int main(int argc, char **argv) {
     static Arena arena; /* left for the system to free, which is faster */
     Diag diag = {.messages = {.arena = &arena}};
     Command command = {.arena = &arena, .diag = &diag};
-    int status = !parse_options(&command, argv + (argc > 0)) ? 2 : !dispatch(&command);
+    int status = !parse_options(&command, argv + (argc > 0)) ? 2 : !(dispatch(&command) && write_outputs(&command));
     fputs(text_string(&diag.messages), stderr);
     return status;
 }

@@ -38,7 +38,7 @@ static bool write_inputs(const Execution *execution) {
         for (int64_t e = count; e < total; e += count)
             memcpy(saved[i].data + e * bytes, saved[i].data, (size_t)(min64(count, total - e) * bytes));
     }
-    bool written = write_output(command, work_file(execution, "in"), &file);
+    bool written = write_work_file(command, work_file(execution, "in"), &file);
     arena_free(&scratch);
     return written;
 }

@@ -175,14 +175,12 @@ static bool read_words(Command *command, const Words *words) {
 }
 
 static bool check_usage(Command *command) {
-    bool compiles = command->subcommand == COMPILE, to_stream = !command->output || !strcmp(command->output, "-");
-    if (command->help || command->version || command->cflags || command->nvcc_flags || command->libs ||
-        command->emit == EMIT_SCHEMA)
-        return true;
+    bool compiles = command->subcommand == COMPILE, to_stream = !command->output || descriptor_of(command->output) >= 0;
+    if (command->help || command->version || command->cflags || command->nvcc_flags || command->libs) return true;
     if (command->emit == EMIT_RUNTIME)
         return (!to_stream && !command->diff) ||
                complain(command, "--emit runtime needs -o DIRECTORY, and takes no --diff");
-    if (!command->file)
+    if (!command->file && command->emit != EMIT_SCHEMA)
         return complain(command, "no %s was given; see tcc --help", command->subcommand == INSPECT ? "file" : "graph");
     if (command->diff && to_stream) return complain(command, "--diff needs -o FILE, to compare with");
     if (command->subcommand == RUN && !command->output) return complain(command, "run needs -o OUT.safetensors");

@@ -40,7 +40,6 @@ ok diff examples/host.c <(sed -n '/^```c$/,/^```$/{//!p}' docs/host-program.md)
 # Each process of a launcher is one rank. The model tests use the real launchers.
 two=("$TCC" run "${mlp[@]}" --mesh tp=2 -i "$work/in.safetensors" --timeout 30000)
 ok "${two[@]}" -o "$work/together"
-: > "$work/apart.rank-1" # as a killed job would leave it
 TORCHELASTIC_RUN_ID=1 WORLD_SIZE=2 RANK=1 LOCAL_RANK=1 "${two[@]}" -o "$work/apart" &
 ok env TORCHELASTIC_RUN_ID=1 WORLD_SIZE=2 RANK=0 LOCAL_RANK=0 "${two[@]}" -o "$work/apart"
 ok wait $!

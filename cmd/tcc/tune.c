@@ -106,11 +106,11 @@ static bool search(Command *command, Search *s, const char *clock) {
     FOR_EACH (knob, s->tuning->knobs) knob->options = NULL; /* so that only what the last plan asks for is written */
     if (!(command->plan = compile(command->arena, command->graph, &command->compile, command->diag))) return false;
     is_new(s); /* the matmuls' choices are asked for as the code is printed */
-    Text text = {.arena = command->arena};
-    print_tuning(&text, s->tuning, &command->target,
+    print_tuning(add_output(command, command->output), s->tuning, &command->target,
                  arena_printf(command->arena, "tcc tune took %s from %.1f to %.1f us, %s.", command->graph->name, first,
                               (double)s->best.median / 1000, clock));
-    return write_output(command, command->output ? command->output : "-", &text) && write_report(command, NULL);
+    add_report(command, NULL);
+    return true;
 }
 
 bool command_tune(Command *command) {

@@ -4,6 +4,7 @@
 #include "lib/process.h"
 #include "lib/random.h"
 #include "lib/safetensors.h"
+#include "lib/write.h"
 #include "runtime/include/tcc_checkpoint.h"
 
 #include <dirent.h>

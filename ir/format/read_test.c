@@ -4,6 +4,7 @@
 #include "lib/document.h"
 #include "lib/file.h"
 #include "lib/test.h"
+#include "lib/write.h"
 
 #include <stdlib.h>
 

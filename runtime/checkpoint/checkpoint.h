@@ -9,6 +9,22 @@ bool tcc_checkpoint_fail(const char *format, ...) __attribute__((format(printf, 
 /* 0 for a dtype that this loader does not know. */
 int tcc_stored_dtype_bytes(const char *dtype);
 
+/* Of two tensors with one name, that with the greater claim counts. */
+enum { TCC_ADDED_BEFORE, TCC_JUST_ADDED, TCC_CHOSEN_BY_INDEX };
+
+typedef struct {
+    tcc_stored stored; /* which owns its name */
+    int claim;
+} tcc_entry;
+
+typedef struct {
+    tcc_entry *items;
+    size_t count, capacity;
+} tcc_entries;
+
+/* Appends a file's tensors, in the order of their names. It may append some and then fail. */
+bool tcc_read_header(tcc_entries *entries, const char *path, const char *bytes, size_t size);
+
 /* Just enough JSON for a header and an index, read in place, so that libtccrt needs no other library. After any
  * fault, `failed` stays set and every call returns at once. */
 typedef struct {
@@ -24,5 +40,7 @@ char *tcc_json_string(tcc_json *json);
 char *tcc_json_key(tcc_json *json);
 int64_t tcc_json_size(tcc_json *json);
 void tcc_json_skip(tcc_json *json);
+/* Whether there was no fault, and only spaces are left. */
+bool tcc_json_ends(tcc_json *json);
 
 #endif

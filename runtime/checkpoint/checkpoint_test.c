@@ -1,6 +1,7 @@
 #include "lib/test.h"
 #include "runtime/include/tcc_checkpoint.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -20,6 +21,16 @@ static void save(const char *name, const char *header, const void *data, size_t 
     if (data) fwrite(data, 1, size, file);
     CHECK(!fclose(file));
 }
+
+static void remove_files(void) {
+    static const char *const files[] = {
+        "a.safetensors",           "b.safetensors", "c.safetensors", "stray.safetensors", "m.safetensors.index.json",
+        "n.safetensors.index.json"};
+    for (size_t i = 0; i < sizeof files / sizeof *files; i++) unlink(path_of(files[i]));
+}
+
+#define BYTES(name, count, begin, end)                                                                                 \
+    "\"" name "\": {\"dtype\": \"U8\", \"shape\": [" #count "], \"data_offsets\": [" #begin ", " #end "]}"
 
 static const tcc_axis axes[] = {
     {"d", 2, TCC_BALANCE_NONE, 0}, {"h", 2, TCC_BALANCE_HEAD_TAIL, 0}, {"o", 2, TCC_BALANCE_INPUT, 0}};
@@ -43,9 +54,10 @@ static void an_index_gives_each_rank_its_converted_block(void) {
     save("b.safetensors", "{\"order\": {\"shape\": [4], \"dtype\": \"I64\", \"data_offsets\": [0, 32]}}",
          (int64_t[]){2, 0, 3, 1}, 32);
     save("stray.safetensors", "not part of the index", NULL, 0);
-    save("m.safetensors.index.json",
-         "{\"metadata\": {\"n\": [1]}, \"weight_map\": {\"w\": \"a.safetensors\", \"order\": \"b.safetensors\"}}", NULL,
-         0);
+    save(
+        "m.safetensors.index.json",
+        "{\"metadata\": {\"n\": [1]}, \"weight_map\": {\"w\\u00e9\": \"a.safetensors\", \"order\": \"b.safetensors\"}}",
+        NULL, 0);
     tcc_checkpoint *checkpoint = tcc_checkpoint_create();
     CHECK(tcc_checkpoint_add(checkpoint, directory));
     tensors[1] = (tcc_tensor){.name = "w\xc3\xa9",
@@ -83,6 +95,15 @@ static void damaged_files_are_named(void) {
         {"c.safetensors", "{\"x\": {\"dtype\": \"F32\", \"shape\": [2], \"data_offsets\": [0, 4]}}", "do not match"},
         {"c.safetensors", "{\"x\": {\"dtype\": \"F32\", \"shape\": [-1], \"data_offsets\": [0, 4]}}", "malformed"},
         {"c.safetensors", "{\"x\\", "not the JSON"},
+        {"c.safetensors", "{" BYTES("x", 4, 0, 4) "} x", "not the JSON"},
+        {"c.safetensors", "{" BYTES("x", 3, 0, 3) ", " BYTES("y", 2, 2, 4) "}", "of 'y' overlap"},
+        {"c.safetensors", "{" BYTES("x", 1, 0, 1) ", " BYTES("y", 2, 2, 4) "}", "before 'y' belong to no tensor"},
+        {"c.safetensors", "{" BYTES("x", 3, 1, 4) "}", "before 'x' belong to no tensor"},
+        {"c.safetensors", "{" BYTES("x", 1, 0, 1) "}", "last 3 bytes"},
+        {"c.safetensors", "{" BYTES("x", 2, 0, 2) ", " BYTES("x", 2, 2, 4) "}", "two tensors are called 'x'"},
+        {"c.safetensors", "{\"x\": {\"dtype\": \"I32\", \"dtype\": \"F32\", \"shape\": [], \"data_offsets\": [0, 4]}}",
+         "malformed"},
+        {"m.safetensors.index.json", "{\"weight_map\": {\"order\": \"a.safetensors\"}}", "which does not hold it"},
         {"m.safetensors.index.json", "{\"weight_map\": {\"x\": \"../x\"}}", "outside the index's directory"},
         {"m.safetensors.index.json", "{\"weight_map\": {\"x\": \"gone\"}}", "gone: No such file"},
         {"m.safetensors.index.json", "{}", "weight_map"},
@@ -93,17 +114,95 @@ static void damaged_files_are_named(void) {
         tcc_checkpoint *checkpoint = tcc_checkpoint_create();
         CHECK(!tcc_checkpoint_add(checkpoint, path_of(rows[i][0])));
         CHECK_CONTAINS(tcc_checkpoint_error(), rows[i][2]);
+        CHECK(!tcc_checkpoint_at(checkpoint, 0));
+        tcc_checkpoint_destroy(checkpoint);
+    }
+}
+
+/* The first byte of x, after one add or two; or 0. */
+static char x_from(const char *first, const char *second) {
+    tcc_checkpoint *checkpoint = tcc_checkpoint_create();
+    char x = 0;
+    if (tcc_checkpoint_add(checkpoint, path_of(first)) && (!second || tcc_checkpoint_add(checkpoint, path_of(second))))
+        x = *(const char *)tcc_checkpoint_find(checkpoint, "x")->data;
+    tcc_checkpoint_destroy(checkpoint);
+    return x;
+}
+
+static void a_name_in_two_files_needs_a_choice(void) {
+    remove_files();
+    save("a.safetensors", "{" BYTES("x", 1, 0, 1) ", " BYTES("p", 0, 0, 0) "}", "a", 1);
+    save("b.safetensors", "{" BYTES("q", 0, 1, 1) ", " BYTES("x", 1, 0, 1) "}", "b", 1);
+    CHECK_EQ(x_from(".", NULL), 0);
+    CHECK_CONTAINS(tcc_checkpoint_error(), "b.safetensors both hold 'x'");
+    CHECK_EQ(x_from("a.safetensors", "b.safetensors"), 'b');
+    CHECK_EQ(x_from("b.safetensors", "a.safetensors"), 'a');
+#define INDEX(more) "{\"weight_map\": {\"p\": \"a.safetensors\", \"q\": \"b.safetensors\"" more "}}"
+    save("m.safetensors.index.json", INDEX(""), NULL, 0);
+    CHECK_EQ(x_from(".", NULL), 0);
+    save("m.safetensors.index.json", INDEX(", \"x\": \"a.safetensors\", \"x\": \"b.safetensors\""), NULL, 0);
+    CHECK_EQ(x_from(".", NULL), 0);
+    save("m.safetensors.index.json", "\xef\xbb\xbf" INDEX(", \"x\": \"a.safetensors\""), NULL, 0);
+    CHECK_EQ(x_from("b.safetensors", "."), 'a');
+    CHECK_EQ(x_from(".", "b.safetensors"), 'b');
+    save("n.safetensors.index.json", INDEX(", \"x\": \"a.safetensors\""), NULL, 0);
+    CHECK_EQ(x_from(".", NULL), 'a');
+    save("n.safetensors.index.json", INDEX(", \"x\": \"b.safetensors\""), NULL, 0);
+    CHECK_EQ(x_from("n.safetensors.index.json", NULL), 'b');
+    CHECK_EQ(x_from(".", NULL), 0);
+}
+
+static void a_value_converts_or_is_refused(void) {
+    const struct {
+        const char *from;
+        int bytes;
+        const void *two_values;
+        tcc_dtype to;
+        uint32_t first_bits;
+        const char *refusal;
+    } rows[] = {
+        {"F32", 8, (float[]){65519, 1e-10F}, TCC_F16, 0x7bff, NULL},
+        {"F32", 8, (float[]){-INFINITY, NAN}, TCC_F16, 0xfc00, NULL},
+        {"F32", 8, (float[]){460, 0}, TCC_F8E4M3, 0x7e, NULL},
+        {"F32", 8, (float[]){INFINITY, 70000}, TCC_F16, 0, "holds 70000, which does not fit F16"},
+        {"F32", 8, (float[]){1, -65520}, TCC_F16, 0, "holds -65520"},
+        {"F32", 8, (float[]){1, 3.4e38F}, TCC_BF16, 0, "does not fit BF16"},
+        {"F64", 16, (double[]){1, 1e39}, TCC_F32, 0, "does not fit F32"},
+        {"F32", 8, (float[]){1, 500}, TCC_F8E4M3, 0, "does not fit F8_E4M3"},
+        {"F32", 8, (float[]){1, INFINITY}, TCC_F8E5M2, 0, "does not fit F8_E5M2"},
+        {"F32", 8, (float[]){0, -1e-10F}, TCC_F16, 0, "all zeros in F16"},
+        {"F8_E4M3", 2, "\x38\x38", TCC_F8E4M3, 0x38, NULL},
+        {"F8_E4M3", 2, "\x38\x38", TCC_BF16, 0, "would lose its scale"},
+        {"F8_E5M2", 2, "\x38\x38", TCC_F8E4M3, 0, "would lose its scale"},
+        {"U64", 16, (uint64_t[]){7, INT32_MAX}, TCC_I32, 7, NULL},
+        {"I64", 16, (int64_t[]){INT32_MIN, 0}, TCC_I32, 0x80000000, NULL},
+        {"U64", 16, (uint64_t[]){7, UINT64_MAX}, TCC_I64, 0, "holds 18446744073709551615"},
+        {"I8", 2, "\1\xff", TCC_BOOL, 0, "holds -1"},
+    };
+    for (size_t i = 0; i < sizeof rows / sizeof *rows; i++) {
+        char header[100];
+        snprintf(header, sizeof header, "{\"x\": {\"dtype\": \"%s\", \"shape\": [2], \"data_offsets\": [0, %d]}}",
+                 rows[i].from, rows[i].bytes);
+        save("c.safetensors", header, rows[i].two_values, (size_t)rows[i].bytes);
+        tensors[1] = (tcc_tensor){"x", rows[i].to, .dims = 1, .shape = {2}, .local_shape = {2}, .strides = {1}};
+        tcc_checkpoint *checkpoint = tcc_checkpoint_create();
+        uint64_t block[2], first = 0;
+        CHECK(tcc_checkpoint_add(checkpoint, path_of("c.safetensors")));
+        CHECK_EQ(tcc_checkpoint_read(checkpoint, &signature, 1, 0, block), !rows[i].refusal);
+        if (rows[i].refusal) CHECK_CONTAINS(tcc_checkpoint_error(), rows[i].refusal);
+        if (!rows[i].refusal) memcpy(&first, block, (size_t)tcc_dtype_bytes(rows[i].to));
+        CHECK_EQ(first, rows[i].first_bits);
         tcc_checkpoint_destroy(checkpoint);
     }
 }
 
 int main(void) {
-    static const char *const files[] = {"a.safetensors", "b.safetensors", "c.safetensors", "stray.safetensors",
-                                        "m.safetensors.index.json"};
     if (!mkdtemp(directory)) return 1;
     RUN(an_index_gives_each_rank_its_converted_block);
     RUN(damaged_files_are_named);
-    for (size_t i = 0; i < sizeof files / sizeof *files; i++) unlink(path_of(files[i]));
+    RUN(a_name_in_two_files_needs_a_choice);
+    RUN(a_value_converts_or_is_refused);
+    remove_files();
     rmdir(directory);
     return test_summary();
 }

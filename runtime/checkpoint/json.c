@@ -104,3 +104,5 @@ void tcc_json_skip(tcc_json *json) {
             json->at++;
     }
 }
+
+bool tcc_json_ends(tcc_json *json) { return !peek(json) && !json->failed && json->at == json->end; }

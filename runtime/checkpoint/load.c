@@ -10,9 +10,10 @@ static const struct {
     const char *name;
     int bytes;
     char kind;
-} dtypes[] = {{"F32", 4, 'f'}, {"BF16", 2, 'f'}, {"F16", 2, 'f'},  {"F8_E4M3", 1, 'f'}, {"F8_E5M2", 1, 'f'},
-              {"I32", 4, 'i'}, {"I64", 8, 'i'},  {"BOOL", 1, 'u'}, {"F64", 8, 'f'},     {"I16", 2, 'i'},
-              {"I8", 1, 'i'},  {"U32", 4, 'u'},  {"U16", 2, 'u'},  {"U8", 1, 'u'},      {"", 0, 0}};
+} dtypes[] = {{"F32", 4, 'f'},     {"BF16", 2, 'f'}, {"F16", 2, 'f'}, {"F8_E4M3", 1, 'f'},
+              {"F8_E5M2", 1, 'f'}, {"I32", 4, 'i'},  {"I64", 8, 'i'}, {"BOOL", 1, 'u'},
+              {"F64", 8, 'f'},     {"I16", 2, 'i'},  {"I8", 1, 'i'},  {"U32", 4, 'u'},
+              {"U16", 2, 'u'},     {"U8", 1, 'u'},   {"U64", 8, 'u'}, {"", 0, 0}};
 
 static int find_dtype(const char *name) {
     int row = 0;
@@ -29,26 +30,38 @@ typedef struct {
     int from;
     tcc_dtype to;
     char *block;
-    bool compares; /* with what the block holds, instead of writing it */
+    bool compares;  /* with what the block holds, instead of writing it */
+    double largest; /* of the finite floats that were converted, in magnitude */
 } Cut;
 
-static bool convert(const Cut *cut, uint64_t *bits) {
+static bool convert_float(Cut *cut, uint64_t *bits) {
+    double value;
+    memcpy(&value, bits, sizeof value);
+    if (dtypes[cut->from].bytes < 8) value = tcc_decode_float((tcc_dtype)cut->from, (uint32_t)*bits);
+    *bits = tcc_encode_float(cut->to, value);
+    if (fabs(value) <= cut->largest || isnan(value)) return true;
+    if (isfinite(value)) cut->largest = fabs(value);
+    const tcc_float_format *format = tcc_format_of(cut->to);
+    double got = tcc_decode_float(cut->to, (uint32_t)*bits), most = tcc_decode_float(cut->to, format->largest);
+    double half_step = (most - tcc_decode_float(cut->to, format->largest - 1)) / 2; /* fp8 saturates past that */
+    if (got == value || (isfinite(got) && fabs(value) <= most + half_step)) return true;
+    return tcc_checkpoint_fail("%s: '%s' holds %g, which does not fit %s", cut->stored->file, cut->stored->name, value,
+                               dtypes[cut->to].name);
+}
+
+static bool convert_integer(const Cut *cut, uint64_t *bits) {
     int unused = 64 - 8 * dtypes[cut->from].bytes;
-    if (dtypes[cut->from].kind == 'f') {
-        double value;
-        memcpy(&value, bits, sizeof value);
-        *bits = tcc_encode_float(cut->to, unused ? tcc_decode_float((tcc_dtype)cut->from, (uint32_t)*bits) : value);
-        return true;
-    }
-    int64_t value = dtypes[cut->from].kind == 'i' ? (int64_t)(*bits << unused) >> unused : (int64_t)*bits;
-    *bits = (uint64_t)value;
-    if (cut->to == TCC_I64 || (cut->to == TCC_I32 ? value == (int32_t)value : *bits <= 1)) return true;
-    return tcc_checkpoint_fail("%s: '%s' holds %lld, which does not fit %s", cut->stored->file, cut->stored->name,
-                               (long long)value, dtypes[cut->to].name);
+    if (dtypes[cut->from].kind == 'i') *bits = (uint64_t)((int64_t)(*bits << unused) >> unused);
+    bool negative = dtypes[cut->from].kind == 'i' && *bits >> 63;
+    uint64_t most = cut->to == TCC_I64 ? INT64_MAX : cut->to == TCC_I32 ? INT32_MAX : 1;
+    if (negative ? cut->to != TCC_BOOL && ~*bits <= most : *bits <= most) return true;
+    return tcc_checkpoint_fail("%s: '%s' holds %s%llu, which does not fit %s", cut->stored->file, cut->stored->name,
+                               negative ? "-" : "", (unsigned long long)(negative ? -*bits : *bits),
+                               dtypes[cut->to].name);
 }
 
 static bool copy_run(void *context, int64_t whole, int64_t block, int64_t stride, int64_t count) {
-    const Cut *cut = context;
+    Cut *cut = context;
     int64_t from_bytes = dtypes[cut->from].bytes, to_bytes = dtypes[cut->to].bytes;
     const char *from = (const char *)cut->stored->data + whole * from_bytes;
     bool same = cut->from == (int)cut->to && cut->to != TCC_BOOL;
@@ -57,7 +70,8 @@ static bool copy_run(void *context, int64_t whole, int64_t block, int64_t stride
     for (int64_t i = 0; i < count; i++) {
         uint64_t bits = 0;
         memcpy(&bits, from + i * from_bytes, (size_t)from_bytes);
-        if (!same && !convert(cut, &bits)) return false;
+        if (!same && !(dtypes[cut->to].kind == 'f' ? convert_float(cut, &bits) : convert_integer(cut, &bits)))
+            return false;
         char *place = cut->block + (block + i * stride) * to_bytes;
         if (!cut->compares)
             memcpy(place, &bits, (size_t)to_bytes);
@@ -88,10 +102,15 @@ static void print_shape(char *text, size_t size, const int64_t *shape, int dims)
 }
 
 static bool fits(const tcc_stored *stored, const tcc_tensor *tensor) {
-    char kind = dtypes[find_dtype(stored->dtype)].kind, has[400], needs[400];
+    int from = find_dtype(stored->dtype);
+    char kind = dtypes[from].kind, has[400], needs[400];
     if (!kind || (kind == 'f') != (dtypes[tensor->dtype].kind == 'f'))
         return tcc_checkpoint_fail("%s: '%s' is %s, but the graph needs %s", stored->file, stored->name, stored->dtype,
                                    dtypes[tensor->dtype].name);
+    if (kind == 'f' && dtypes[from].bytes == 1 && from != (int)tensor->dtype)
+        return tcc_checkpoint_fail("%s: '%s' is %s, and would lose its scale as %s; declare it as fp8, and "
+                                   "cast and scale it in the graph",
+                                   stored->file, stored->name, stored->dtype, dtypes[tensor->dtype].name);
     if (stored->dims == tensor->dims && !memcmp(stored->shape, tensor->shape, (size_t)tensor->dims * sizeof(int64_t)))
         return true;
     print_shape(has, sizeof has, stored->shape, stored->dims);
@@ -102,9 +121,12 @@ static bool fits(const tcc_stored *stored, const tcc_tensor *tensor) {
 
 bool tcc_cut_block(const tcc_stored *stored, const tcc_signature *signature, int tensor, int rank,
                    const int32_t *const *orders, void *block) {
-    Cut cut = {stored, find_dtype(stored->dtype), signature->tensors[tensor].dtype, block, false};
+    Cut cut = {stored, find_dtype(stored->dtype), signature->tensors[tensor].dtype, .block = block};
     if (!fits(stored, &signature->tensors[tensor]) || !tcc_visit_block(signature, tensor, rank, orders, copy_run, &cut))
         return false;
+    if (cut.largest && !tcc_encode_float(cut.to, cut.largest))
+        return tcc_checkpoint_fail("%s: '%s' holds at most %g, which is all zeros in %s", stored->file, stored->name,
+                                   cut.largest, dtypes[cut.to].name);
     cut.compares = may_overlap(&signature->tensors[tensor]);
     return !cut.compares || tcc_visit_block(signature, tensor, rank, orders, copy_run, &cut);
 }
@@ -121,7 +143,7 @@ static bool read_order(const tcc_checkpoint *checkpoint, const tcc_signature *si
     int64_t count = stored->shape[0];
     if (!(*order = calloc((size_t)count, sizeof **order + 1))) return tcc_checkpoint_fail("out of memory");
     char *seen = (char *)(*order + count);
-    Cut cut = {stored, find_dtype(stored->dtype), TCC_I32, (char *)*order, false};
+    Cut cut = {stored, find_dtype(stored->dtype), TCC_I32, .block = (char *)*order};
     if (!copy_run(&cut, 0, 0, 1, count)) return false;
     for (int64_t i = 0; i < count; i++)
         if ((*order)[i] < 0 || (*order)[i] >= count || seen[(*order)[i]]++)

@@ -31,20 +31,23 @@ void tcc_checkpoint_destroy(tcc_checkpoint *checkpoint);
 const char *tcc_checkpoint_error(void);
 
 /* Adds a safetensors file, an index of several, or a directory. A tensor hides one of its name that was added before.
- */
+ * It fails, and adds nothing, if two of these files hold one name and no index chooses between them. */
 bool tcc_checkpoint_add(tcc_checkpoint *checkpoint, const char *path);
 /* The same for a file that is already in memory, and stays there. */
 bool tcc_checkpoint_add_bytes(tcc_checkpoint *checkpoint, const char *label, const void *bytes, size_t size);
 
+/* The path of each file that was opened, indexes too; NULL past the last. */
+const char *tcc_checkpoint_file(const tcc_checkpoint *checkpoint, size_t index);
 /* In the order of their names; NULL past the last. Valid until the next add. */
 const tcc_stored *tcc_checkpoint_at(const tcc_checkpoint *checkpoint, size_t index);
 const tcc_stored *tcc_checkpoint_find(const tcc_checkpoint *checkpoint, const char *name);
 
-/* Whether the input is there, with its shape and a dtype that converts: a float to a float, or an integer to one. */
+/* Whether the input is there, with its shape and a dtype that converts: a float other than fp8 to a float, or an
+ * integer to one. */
 bool tcc_checkpoint_has(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int input);
 /* Fills a rank's buffer, of tensors[input].bytes, and leaves its padding alone. A partial input goes to the first rank
  * of its group, and zeros to the others. The order of a balanced axis is read from the checkpoint too. Elements that
- * the strides put in one place must be equal. */
+ * the strides put in one place must be equal. It fails if the input's dtype cannot hold the block's values. */
 bool tcc_checkpoint_read(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int input, int rank,
                          void *block);
 

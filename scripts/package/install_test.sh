@@ -34,6 +34,12 @@ for origin in tarball clone; do
     ok make -C "$user" -B TCC="$prefix/bin/tcc" NVCC="$toolkit" GRAPH="$graph"
 done
 
+mkdir "$work/asking"
+for asked in 0:0.1 1:0.0.1 1:0.2; do
+    printf 'cmake_minimum_required(VERSION 3.20)\nproject(p NONE)\nfind_package(tcc %s REQUIRED)\n' "${asked#*:}" > "$work/asking/CMakeLists.txt"
+    exits "${asked%:*}" cmake -S "$work/asking" -B "$work/asking/${asked#*:}" -DCMAKE_PREFIX_PATH="$prefix"
+done
+
 ok "$prefix/bin/tcc" --emit runtime -o "$work/sources"
 ok make -C "$work/sources" -j"${TCC_JOBS:-2}" CFLAGS=-O0 NVCC=
 
