@@ -9,7 +9,12 @@ remember() { state > "$work/state"; }
 unchanged() { ok diff "$work/state" <(state); }
 # refused MESSAGE ARGUMENTS...
 refused() { remember && exits 1 "$TCC" "${@:2}" && said "$1" && unchanged; }
-await() { for _ in $(seq 3000); do compgen -G "$1" > /dev/null && return || sleep 0.01; done; }
+await() {
+    for _ in $(seq 3000); do if "$@"; then return; else sleep 0.01; fi; done
+    ok "$@"
+}
+# shellcheck disable=SC2317
+there_are() { [ "$(compgen -G "$2" | wc -l)" = "$1" ]; }
 
 echo '{mesh: [{name: d, size: 2}], dims: {N: 4}, inputs: [{name: x, dtype: f32, shape: [N], sharding: [d]}],
     nodes: [{name: y, op: neg, args: [x]}], outputs: [y]}' > g.yaml
@@ -68,11 +73,12 @@ exits 1 bash -c 'ulimit -f 4 && exec "$@"' - "$TCC" --emit runtime -o new/source
 mkfifo pipe && remember # with the report held up, the other two are ready beside their places
 for signal in INT TERM HUP; do
     env --default-signal "$TCC" g.yaml -o k.cu --report pipe &
-    await '.tcc-*' && kill -$signal $!
+    await there_are 2 '.tcc-*'
+    kill -$signal $!
     exits $((128 + $(kill -l $signal))) wait $! && unchanged
 done
 "$TCC" g.yaml -o k.cu --report pipe 2> "$work/late" &
-await '.tcc-*' && while [ "$(compgen -G '.tcc-*' | wc -l)" = 1 ]; do sleep 0.01; done
+await there_are 2 '.tcc-*'
 mv k.cu "$work" && mkdir k.cu && cat pipe > /dev/null
 exits 1 wait $! && ok grep -q 'cannot write k.cu' "$work/late"
 rmdir k.cu && mv "$work/k.cu" . && unchanged
@@ -82,13 +88,13 @@ ranks=("$TCC" "${run[@]}" -i soft -o out --timeout)
 export SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1
 exits 1 "${ranks[@]}" 20 && said "rank 0 did not arrive" && unchanged
 "${ranks[@]}" 60000 &
-await out.tcc-rank-1 && ok test "$(stat -c %a out.tcc-rank-1)" = 600 && cp out.tcc-rank-1 "$work/question"
+await test -e out.tcc-rank-1 && ok test "$(stat -c %a out.tcc-rank-1)" = 600 && cp out.tcc-rank-1 "$work/question"
 kill $! && exits 143 wait $! && unchanged
 ok test -z "$(compgen -G "$TCC_CACHE_DIR/*/work-*")"
 export SLURM_PROCID=0
 cp "$work/question" out.tcc-rank-1 && chmod 644 out.tcc-rank-1 # as a killed job leaves it
 "${ranks[@]}" 60000 &
-for _ in $(seq 3000); do cmp -s out.tcc-rank-1 "$work/question" && sleep 0.01 || break; done
+await bash -c '! cmp -s "$@"' - out.tcc-rank-1 "$work/question"
 ok test "$(stat -c %a out.tcc-rank-1)" = 600
 kill $! && exits 143 wait $! && unchanged
 cp "$work/question" out.tcc-rank-1
