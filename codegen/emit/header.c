@@ -103,10 +103,10 @@ void emit_signature(Text *out, const Plan *plan) {
     int64_t workspace_bytes = 0;
     for (int s = 0; s < plan->stage_count; s++)
         workspace_bytes = max64(workspace_bytes, plan->stages[s].bytes[SPACE_WORKSPACE]);
-    text_printf(out, "    sizeof(tcc_signature), \"%s\", %s_FINGERPRINT, %d, %d, %s, %d, %d, %d, tensors, %lld};\n",
-                graph->name, graph->name, mesh_ranks(&graph->mesh), graph->mesh.count,
+    text_printf(out, "    %lld, \"%s\", %s_FINGERPRINT, %d, %d, %s, %d, %d, %d, tensors};\n",
+                (long long)workspace_bytes, graph->name, graph->name, mesh_ranks(&graph->mesh), graph->mesh.count,
                 graph->mesh.count ? "axes" : "nullptr", graph->pipeline.enabled ? graph->pipeline.axis : -1,
-                graph->inputs.count, graph->outputs.count, (long long)workspace_bytes);
+                graph->inputs.count, graph->outputs.count);
 }
 
 static void add_field(Text *out, Map *names, const Graph *graph, int i) {

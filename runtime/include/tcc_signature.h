@@ -38,7 +38,7 @@ typedef struct {
 } tcc_tensor;
 
 typedef struct {
-    size_t size;
+    int64_t workspace_bytes; /* the most that a rank needs */
     const char *name;
     uint64_t fingerprint; /* of this interface */
     int ranks, axis_count;
@@ -46,7 +46,6 @@ typedef struct {
     int pipeline_axis; /* or -1 */
     int input_count, output_count;
     const tcc_tensor *tensors; /* inputs, then outputs */
-    int64_t workspace_bytes;   /* the most that a rank needs */
 } tcc_signature;
 
 #endif

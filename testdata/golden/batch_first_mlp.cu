@@ -132,7 +132,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    sizeof(tcc_signature), "batch_first_mlp", batch_first_mlp_FINGERPRINT, 8, 1, axes, -1, 3, 1, tensors, 301989888};
+    301989888, "batch_first_mlp", batch_first_mlp_FINGERPRINT, 8, 1, axes, -1, 3, 1, tensors};
 
 constexpr tcc_program program = {1, 0x420f1257972bd5eeull, &signature, 80, 1, stages, 0, nullptr};
 

@@ -203,7 +203,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    sizeof(tcc_signature), "context_parallel", context_parallel_FINGERPRINT, 8, 1, axes, -1, 4, 1, tensors, 167772160};
+    167772160, "context_parallel", context_parallel_FINGERPRINT, 8, 1, axes, -1, 4, 1, tensors};
 
 constexpr tcc_program program = {1, 0xb58e3d8bd618155eull, &signature, 80, 1, stages, 0, nullptr};
 

@@ -196,7 +196,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    sizeof(tcc_signature), "cross_entropy_step", cross_entropy_step_FINGERPRINT, 1, 0, nullptr, -1, 2, 2, tensors, 4352};
+    4352, "cross_entropy_step", cross_entropy_step_FINGERPRINT, 1, 0, nullptr, -1, 2, 2, tensors};
 
 constexpr tcc_program program = {1, 0x2edf9bb6fdb08c47ull, &signature, 80, 1, stages, 0, nullptr};
 

@@ -187,7 +187,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    sizeof(tcc_signature), "decode_mlp", decode_mlp_FINGERPRINT, 8, 1, axes, -1, 6, 2, tensors, 344064};
+    344064, "decode_mlp", decode_mlp_FINGERPRINT, 8, 1, axes, -1, 6, 2, tensors};
 
 constexpr tcc_program program = {1, 0xdbd4641ef7fed4abull, &signature, 80, 1, stages, 0, nullptr};
 

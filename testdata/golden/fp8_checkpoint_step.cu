@@ -416,7 +416,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    sizeof(tcc_signature), "fp8_checkpoint_step", fp8_checkpoint_step_FINGERPRINT, 1, 0, nullptr, -1, 6, 6, tensors, 595591680};
+    595591680, "fp8_checkpoint_step", fp8_checkpoint_step_FINGERPRINT, 1, 0, nullptr, -1, 6, 6, tensors};
 
 constexpr tcc_program program = {1, 0x63339809ffd2aaccull, &signature, 89, 1, stages, 0, nullptr};
 

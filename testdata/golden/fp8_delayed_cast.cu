@@ -121,7 +121,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    sizeof(tcc_signature), "fp8_delayed_cast", fp8_delayed_cast_FINGERPRINT, 1, 0, nullptr, -1, 2, 3, tensors, 16896};
+    16896, "fp8_delayed_cast", fp8_delayed_cast_FINGERPRINT, 1, 0, nullptr, -1, 2, 3, tensors};
 
 constexpr tcc_program program = {1, 0x87e0eca8afa23183ull, &signature, 80, 1, stages, 0, nullptr};
 

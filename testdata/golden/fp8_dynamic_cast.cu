@@ -148,7 +148,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    sizeof(tcc_signature), "fp8_dynamic_cast", fp8_dynamic_cast_FINGERPRINT, 1, 0, nullptr, -1, 1, 3, tensors, 4608};
+    4608, "fp8_dynamic_cast", fp8_dynamic_cast_FINGERPRINT, 1, 0, nullptr, -1, 1, 3, tensors};
 
 constexpr tcc_program program = {1, 0x7fd6a2c8dc9bd046ull, &signature, 80, 1, stages, 0, nullptr};
 

@@ -373,7 +373,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    sizeof(tcc_signature), "fp8_linear_step", fp8_linear_step_FINGERPRINT, 1, 0, nullptr, -1, 6, 6, tensors, 721421056};
+    721421056, "fp8_linear_step", fp8_linear_step_FINGERPRINT, 1, 0, nullptr, -1, 6, 6, tensors};
 
 constexpr tcc_program program = {1, 0x48c98d4c8380205aull, &signature, 89, 1, stages, 0, nullptr};
 

@@ -231,7 +231,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    sizeof(tcc_signature), "fp8_mlp", fp8_mlp_FINGERPRINT, 8, 1, axes, -1, 6, 1, tensors, 230690816};
+    230690816, "fp8_mlp", fp8_mlp_FINGERPRINT, 8, 1, axes, -1, 6, 1, tensors};
 
 constexpr tcc_program program = {1, 0x178a7f1d93a20175ull, &signature, 90, 1, stages, 0, nullptr};
 

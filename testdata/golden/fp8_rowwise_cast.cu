@@ -181,7 +181,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    sizeof(tcc_signature), "fp8_rowwise_cast", fp8_rowwise_cast_FINGERPRINT, 1, 0, nullptr, -1, 1, 4, tensors, 0};
+    0, "fp8_rowwise_cast", fp8_rowwise_cast_FINGERPRINT, 1, 0, nullptr, -1, 1, 4, tensors};
 
 constexpr tcc_program program = {1, 0x4247dca4b74cc052ull, &signature, 80, 1, stages, 0, nullptr};
 

@@ -173,7 +173,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    sizeof(tcc_signature), "gpt3_mlp", gpt3_mlp_FINGERPRINT, 8, 1, axes, -1, 5, 2, tensors, 301989888};
+    301989888, "gpt3_mlp", gpt3_mlp_FINGERPRINT, 8, 1, axes, -1, 5, 2, tensors};
 
 constexpr tcc_program program = {1, 0x9701dac2f07adcdbull, &signature, 80, 1, stages, 0, nullptr};
 

@@ -205,7 +205,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    sizeof(tcc_signature), "layer_norm_backward", layer_norm_backward_FINGERPRINT, 1, 0, nullptr, -1, 4, 3, tensors, 8650752};
+    8650752, "layer_norm_backward", layer_norm_backward_FINGERPRINT, 1, 0, nullptr, -1, 4, 3, tensors};
 
 constexpr tcc_program program = {1, 0x3a5bdfa7a3481d36ull, &signature, 80, 1, stages, 0, nullptr};
 

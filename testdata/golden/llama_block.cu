@@ -508,7 +508,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    sizeof(tcc_signature), "llama_block", llama_block_FINGERPRINT, 8, 1, axes, -1, 12, 1, tensors, 209715200};
+    209715200, "llama_block", llama_block_FINGERPRINT, 8, 1, axes, -1, 12, 1, tensors};
 
 constexpr tcc_program program = {1, 0xb3a666c2bd1c8f75ull, &signature, 80, 1, stages, 0, nullptr};
 

@@ -1361,7 +1361,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    sizeof(tcc_signature), "llama_block_train", llama_block_train_FINGERPRINT, 8, 2, axes, -1, 13, 11, tensors, 968900608};
+    968900608, "llama_block_train", llama_block_train_FINGERPRINT, 8, 2, axes, -1, 13, 11, tensors};
 
 constexpr tcc_program program = {1, 0x6f2629373d7316b5ull, &signature, 80, 1, stages, 0, nullptr};
 

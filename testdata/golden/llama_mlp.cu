@@ -229,7 +229,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    sizeof(tcc_signature), "llama_mlp", llama_mlp_FINGERPRINT, 8, 1, axes, -1, 5, 1, tensors, 192937984};
+    192937984, "llama_mlp", llama_mlp_FINGERPRINT, 8, 1, axes, -1, 5, 1, tensors};
 
 constexpr tcc_program program = {1, 0xe67a32ecd0a24adbull, &signature, 80, 1, stages, 0, nullptr};
 

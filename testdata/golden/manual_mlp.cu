@@ -252,7 +252,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    sizeof(tcc_signature), "manual_mlp", manual_mlp_FINGERPRINT, 8, 2, axes, -1, 4, 4, tensors, 234881024};
+    234881024, "manual_mlp", manual_mlp_FINGERPRINT, 8, 2, axes, -1, 4, 4, tensors};
 
 constexpr tcc_program program = {1, 0x4fa582db18e04c4dull, &signature, 80, 1, stages, 0, nullptr};
 

@@ -69,7 +69,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    sizeof(tcc_signature), "mm_plus_mm", mm_plus_mm_FINGERPRINT, 1, 0, nullptr, -1, 5, 1, tensors, 33554432};
+    33554432, "mm_plus_mm", mm_plus_mm_FINGERPRINT, 1, 0, nullptr, -1, 5, 1, tensors};
 
 constexpr tcc_program program = {1, 0xa90495f0f2ae1796ull, &signature, 80, 1, stages, 0, nullptr};
 

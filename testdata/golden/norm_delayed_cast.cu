@@ -161,7 +161,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    sizeof(tcc_signature), "norm_delayed_cast", norm_delayed_cast_FINGERPRINT, 1, 0, nullptr, -1, 4, 4, tensors, 2048};
+    2048, "norm_delayed_cast", norm_delayed_cast_FINGERPRINT, 1, 0, nullptr, -1, 4, 4, tensors};
 
 constexpr tcc_program program = {1, 0xa046f85ad4e46e5aull, &signature, 80, 1, stages, 0, nullptr};
 

@@ -530,7 +530,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    sizeof(tcc_signature), "pipeline_train", pipeline_train_FINGERPRINT, 8, 2, axes, 0, 6, 5, tensors, 1241513984};
+    1241513984, "pipeline_train", pipeline_train_FINGERPRINT, 8, 2, axes, 0, 6, 5, tensors};
 
 constexpr tcc_program program = {1, 0x5430b0b9d37762a6ull, &signature, 80, 2, stages, 0, nullptr};
 

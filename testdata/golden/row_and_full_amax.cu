@@ -147,7 +147,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    sizeof(tcc_signature), "row_and_full_amax", row_and_full_amax_FINGERPRINT, 1, 0, nullptr, -1, 3, 3, tensors, 16896};
+    16896, "row_and_full_amax", row_and_full_amax_FINGERPRINT, 1, 0, nullptr, -1, 3, 3, tensors};
 
 constexpr tcc_program program = {1, 0x59f2d8af5cd9718full, &signature, 80, 1, stages, 0, nullptr};
 

@@ -203,7 +203,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    sizeof(tcc_signature), "staged_reduction", staged_reduction_FINGERPRINT, 8, 1, axes, -1, 1, 2, tensors, 134217728};
+    134217728, "staged_reduction", staged_reduction_FINGERPRINT, 8, 1, axes, -1, 1, 2, tensors};
 
 constexpr tcc_program program = {1, 0xddc104e629ed94f8ull, &signature, 80, 1, stages, 0, nullptr};
 

@@ -610,7 +610,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    sizeof(tcc_signature), "vocab_parallel", vocab_parallel_FINGERPRINT, 8, 1, axes, -1, 4, 2, tensors, 577421312};
+    577421312, "vocab_parallel", vocab_parallel_FINGERPRINT, 8, 1, axes, -1, 4, 2, tensors};
 
 constexpr tcc_program program = {1, 0xff70df9d983f8755ull, &signature, 80, 1, stages, 0, nullptr};
 
