@@ -46,31 +46,66 @@ const char *twin_locate(const twin_op *op, uintptr_t address) {
     return text;
 }
 
-bool twin_report_race(const twin_op *op, uintptr_t address, bool written, const twin_use *earlier) {
-    if (twin.ignores_races) return true;
-    return twin_fault(
-        "race between streams: '%s' on device %d %s %s, and nothing orders it with the %s by '%s' on device %d",
-        twin_op_name(op), op->stream->device, written ? "writes" : "reads", twin_locate(op, address),
-        earlier->written ? "write" : "read", earlier->step, earlier->device);
+void twin_report_race(const twin_op *op, const twin_access *access, const twin_use *earlier, twin_conflict conflict) {
+    bool fetched = access->stamp.kind == AGENT_LAUNCH || conflict.stamp.kind == AGENT_LAUNCH;
+    twin_fault(
+        "race between streams: '%s' on device %d %s %s, and nothing orders it with the %s by '%s' on device %d%s",
+        twin_op_name(op), op->stream->device, access->written ? "writes" : "reads", twin_locate(op, conflict.at),
+        conflict.written ? "write" : "read", earlier->step, earlier->device,
+        fetched ? "; what a kernel fetches must not change while it runs" : "");
 }
 
-static bool is_over(const twin_op *op, const twin_use *use) {
-    return use->tick <= twin_clock_at(&op->stream->clock, use->stream);
+twin_conflict twin_conflict_with(const twin_use *use, twin_range range, const twin_access *access) {
+    const twin_clock *clocks = access->views->clocks;
+    twin_conflict conflict = {0};
+    if (!(access->written || use->written) || !twin_ranges_overlap(range, use->range) ||
+        use->tick <= twin_clock_at(&clocks[access->clock], use->stream))
+        return conflict;
+    if (use->shadow) {
+        twin_check_shadow(use->shadow, range, access, &conflict);
+        return conflict;
+    }
+    conflict.kind = use->tick <= twin_clock_at(&clocks[VIEW_KNOWN], use->stream) ? TWIN_NO_PROXY_FENCE : TWIN_RACE;
+    conflict.written = use->written, conflict.at = range.begin > use->range.begin ? range.begin : use->range.begin;
+    return conflict;
+}
+
+twin_use twin_use_by(const twin_op *op, twin_range range, bool written, struct twin_shadow *shadow) {
+    const struct CUstream_st *stream = op->stream;
+    return (twin_use){range, written, stream->id, stream->device, stream->tick, twin_op_name(op), shadow};
 }
 
 /* An earlier use can be forgotten when whatever would race with it races with the new one. */
-bool twin_list_use(const twin_op *op, twin_allocation *allocation, twin_range range, bool written) {
-    const struct CUstream_st *stream = op->stream;
-    twin_use use = {range, written, stream->id, stream->device, stream->clock.ticks[stream->id], twin_op_name(op)};
+void twin_list_use(const twin_op *op, twin_allocation *allocation, twin_range range, bool written,
+                   struct twin_shadow *shadow) {
     int kept = 0;
     for (int i = 0; i < allocation->uses.count; i++) {
         const twin_use *old = &allocation->uses.items[i];
-        if ((written || !old->written) && is_over(op, old) && covers(range, old->range)) continue;
-        allocation->uses.items[kept++] = *old;
+        if ((written || !old->written) && covers(range, old->range) &&
+            old->tick <= twin_clock_at(&op->stream->clock, old->stream)) {
+            twin_release_shadow(old->shadow);
+        } else {
+            allocation->uses.items[kept++] = *old;
+        }
     }
     allocation->uses.count = kept;
-    *TWIN_PUSH(allocation->uses) = use;
-    return twin_check_running_kernels(op, &use);
+    *TWIN_PUSH(allocation->uses) = twin_use_by(op, range, written, shadow);
+}
+
+static void check_use(const twin_op *op, const twin_use *use, twin_range range, const twin_access *access) {
+    twin_conflict conflict = twin_conflict_with(use, range, access);
+    if (conflict.kind) twin_report_race(op, access, use, conflict);
+}
+
+static void check_races(const twin_op *op, const twin_allocation *allocation, twin_range range, bool written) {
+    const twin_view view = {{[VIEW_KNOWN] = op->stream->clock}};
+    const twin_access access = {.written = written, .view_count = 1, .views = &view, .before = &op->stream->clock};
+    for (int i = 0; i < allocation->uses.count; i++) check_use(op, &allocation->uses.items[i], range, &access);
+    for (const twin_launch *launch = twin_running_launches; launch; launch = launch->next_running)
+        for (int i = 0; i < launch->windows.count; i++) {
+            twin_use use = twin_use_by_running(launch, &launch->windows.items[i]);
+            check_use(op, &use, range, &access);
+        }
 }
 
 static bool is_declared(const twin_op *op, twin_range range, bool written) {
@@ -94,10 +129,7 @@ bool twin_use_range(const twin_op *op, twin_range range, bool written) {
     if (!twin_can_reach(op->stream->device, allocation))
         return twin_fault("no peer access: '%s' on device %d uses %s, which is on device %d", twin_op_name(op),
                           op->stream->device, twin_locate(op, range.begin), allocation->device);
-    for (int i = 0; i < allocation->uses.count; i++) {
-        const twin_use *old = &allocation->uses.items[i];
-        if ((written || old->written) && !is_over(op, old) && twin_ranges_overlap(range, old->range))
-            return twin_report_race(op, range.begin > old->range.begin ? range.begin : old->range.begin, written, old);
-    }
-    return twin_list_use(op, allocation, range, written);
+    if (!twin.ignores_races) check_races(op, allocation, range, written);
+    twin_list_use(op, allocation, range, written, NULL);
+    return !twin.failed;
 }

@@ -28,6 +28,7 @@ fields() {
     sed -nE 's/^#define ((cuda|NCCL_)[A-Za-z_]+) [-(0-9].*/SHOW(\1);/p' "$work/all"
     fields cudaLaunchConfig_t gridDim.z blockDim.x dynamicSmemBytes stream attrs numAttrs
     fields 'struct cudaFuncAttributes' maxThreadsPerBlock ptxVersion binaryVersion maxDynamicSharedSizeBytes
+    fields cudaLaunchAttribute id val val.cooperative val.clusterDim.z val.programmaticStreamSerializationAllowed
     fields cublasLtMatmulHeuristicResult_t algo workspaceSize state wavesCount reserved
     fields ncclConfig_t size magic version blocking
     fields ncclUniqueId internal

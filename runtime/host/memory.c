@@ -40,28 +40,6 @@ bool twin_is_backed(const void *begin, int64_t bytes) {
     return !allocation || (const char *)begin - allocation->begin + bytes <= BACKED_BYTES;
 }
 
-twin_clock *twin_flag_clock(const void *word) {
-    twin_allocation *allocation = twin_find_allocation((uintptr_t)word);
-    if (!allocation || twin.config.mode == TCC_TWIN_FAST) return NULL;
-    for (int i = 0; i < allocation->flags.count; i++)
-        if (allocation->flags.items[i].word == word) return &allocation->flags.items[i].clock;
-    twin_flag *flag = TWIN_PUSH(allocation->flags);
-    *flag = (twin_flag){.word = word};
-    return &flag->clock;
-}
-
-void twin_set_flag(uint32_t *word, uint32_t value, bool adds, const twin_clock *clock) {
-    twin_clock *told = twin_flag_clock(word);
-    if (told) twin_clock_join(told, clock);
-    twin.flag_writes++;
-    /* Atomic for other processes. */
-    if (adds) {
-        __atomic_fetch_add(word, value, __ATOMIC_RELEASE);
-    } else {
-        __atomic_store_n(word, value, __ATOMIC_RELEASE);
-    }
-}
-
 static size_t mapped_bytes(int64_t bytes) { return (size_t)bytes + ALIGNMENT; }
 
 static twin_allocation *map(int64_t bytes, int device, int file) {
@@ -97,8 +75,8 @@ void twin_let_go(twin_allocation *allocation) {
     memmove(allocations.items + above - 1, allocations.items + above, sizeof(twin_allocation *) * (size_t)moved);
     munmap(allocation->begin - ALIGNMENT, mapped_bytes(allocation->bytes));
     if (allocation->file >= 0) close(allocation->file);
-    for (int i = 0; i < allocation->flags.count; i++) twin_clock_clear(&allocation->flags.items[i].clock);
-    free(allocation->flags.items);
+    twin_forget_flags(allocation);
+    for (int i = 0; i < allocation->uses.count; i++) twin_release_shadow(allocation->uses.items[i].shadow);
     free(allocation->uses.items);
     free(allocation);
     twin_count_object(TWIN_ALLOCATION, -1);

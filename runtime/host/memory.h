@@ -17,13 +17,8 @@ typedef struct {
     int stream, device;
     uint32_t tick;
     const char *step;
+    struct twin_shadow *shadow; /* of a kernel that flags may make known in part: which thread used which byte */
 } twin_use;
-
-/* What the last write of a flag tells the thread that sees it. */
-typedef struct {
-    const void *word;
-    twin_clock clock;
-} twin_flag;
 
 enum { TWIN_HOST = -1, TWIN_NOWHERE = -2 };
 
@@ -35,7 +30,7 @@ typedef struct {
     bool imported; /* from another process */
     int file;      /* through which other processes map it, or -1 */
     TWIN_LIST(twin_use) uses;
-    TWIN_LIST(twin_flag) flags;
+    TWIN_LIST(struct twin_flag) flags;
 } twin_allocation;
 
 static inline twin_range twin_bytes(const void *begin, int64_t bytes) {
@@ -62,13 +57,16 @@ const char *twin_locate(const twin_op *op, uintptr_t address);
 
 /* Checks the bounds of a use by a library call, checks it for races, and lists it. False after a fault. */
 bool twin_use_range(const twin_op *op, twin_range range, bool written);
-/* Lists a use that a kernel has checked itself. */
-bool twin_list_use(const twin_op *op, twin_allocation *allocation, twin_range range, bool written);
-bool twin_report_race(const twin_op *op, uintptr_t address, bool written, const twin_use *earlier);
+twin_use twin_use_by(const twin_op *op, twin_range range, bool written, struct twin_shadow *shadow);
+/* Lists a use that a kernel has checked itself. It takes over a reference to the shadow. */
+void twin_list_use(const twin_op *op, twin_allocation *allocation, twin_range range, bool written,
+                   struct twin_shadow *shadow);
+void twin_release_shadow(struct twin_shadow *shadow);
 
-/* Any copy of one word may be a signal: a kernel that waits for the new value learns `clock`. */
+/* flag.c. Any copy of one word may be a signal: a kernel that waits for the new value learns `clock`. */
 void twin_set_flag(uint32_t *word, uint32_t value, bool adds, const twin_clock *clock);
-/* NULL where nothing is watched. */
-twin_clock *twin_flag_clock(const void *word);
+void twin_read_flag(const uint32_t *word, uint32_t epoch, twin_clock *into);
+void twin_forget_flags(twin_allocation *allocation);
+static inline bool twin_has_reached(uint32_t value, uint32_t epoch) { return (int32_t)(value - epoch) >= 0; }
 
 #endif

@@ -1,4 +1,4 @@
-#include "runtime/host/twin.h"
+#include "runtime/host/stream.h"
 
 void tcc_platform_begin_step(const char *name, const tcc_region *regions, int count, bool for_profiler) {
     (void)for_profiler;
@@ -27,20 +27,22 @@ bool tcc_platform_runs_kernels(void) {
 
 /* The twin has no SMs to divide, only the arithmetic of it. */
 struct tcc_partition {
-    int device;
+    int reserved, others;
 };
 
 struct tcc_partition *tcc_platform_partition(int device, int reserved, int *others) {
     TWIN_LOCKED;
+    (void)device;
     struct tcc_partition *partition = twin_zeroed(sizeof *partition);
-    partition->device = device;
-    *others = twin.config.sms - reserved;
+    partition->reserved = reserved;
+    *others = partition->others = twin.config.sms - reserved;
     return partition;
 }
 
 cudaError_t tcc_platform_partition_stream(struct tcc_partition *partition, bool reserved, cudaStream_t *stream) {
-    (void)partition, (void)reserved;
-    return cudaStreamCreateWithFlags(stream, cudaStreamNonBlocking);
+    cudaError_t error = cudaStreamCreateWithFlags(stream, cudaStreamNonBlocking);
+    if (!error) (*stream)->sms = reserved ? partition->reserved : partition->others;
+    return error;
 }
 
 void tcc_platform_free_partition(struct tcc_partition *partition) { free(partition); }

@@ -38,7 +38,8 @@ cudaStream_t twin_new_stream(int device) {
     if (id == slots.count) *TWIN_PUSH(slots) = (stream_slot){0};
     cudaStream_t stream = slots.items[id].stream = twin_zeroed(sizeof *stream);
     stream->id = id, stream->device = device;
-    twin_clock_set(&stream->clock, id, slots.items[id].last_tick);
+    stream->tick = slots.items[id].last_tick;
+    twin_clock_set(&stream->clock, id, stream->tick);
     twin_count_object(TWIN_STREAM, 1);
     return stream;
 }
@@ -62,9 +63,11 @@ static void pop(cudaStream_t stream) {
 
 static void free_if_over(cudaStream_t stream) {
     if (!stream->destroyed || stream->first) return;
-    slots.items[stream->id] = (stream_slot){NULL, twin_clock_at(&stream->clock, stream->id)};
+    slots.items[stream->id] = (stream_slot){NULL, stream->tick};
     twin_clock_join(&twin.devices[stream->device].retired, &stream->clock);
     twin_clock_clear(&stream->clock);
+    twin_clock_clear(&stream->before_work);
+    twin_clock_clear(&stream->before_earlier_work);
     free(stream);
 }
 
@@ -144,15 +147,22 @@ twin_mark *twin_enqueue_mark(cudaStream_t stream) {
 
 void twin_enqueue_wait(cudaStream_t stream, twin_mark *mark) { twin_enqueue(stream, mark_op(&wait_kind, mark)); }
 
+static void begin(twin_op *op) {
+    cudaStream_t stream = op->stream;
+    twin_clock_join(&stream->clock, &op->host);
+    if (op->kind != &mark_kind && op->kind != &wait_kind) {
+        twin_clock_copy(&stream->before_earlier_work, &stream->before_work);
+        twin_clock_copy(&stream->before_work, &stream->clock);
+    }
+    twin_clock_set(&stream->clock, stream->id, ++stream->tick);
+    op->started = true;
+}
+
 static bool advance(cudaStream_t stream) {
     twin_op *op = stream->first;
     const twin_device *device = &twin.devices[stream->device];
     if (!op || twin.failed || (device->one_queue && op->sequence != device->finished)) return false;
-    if (!op->started) {
-        twin_clock_join(&stream->clock, &op->host);
-        stream->clock.ticks[stream->id]++;
-        op->started = true;
-    }
+    if (!op->started) begin(op);
     twin_progress progress = op->kind->advance(op);
     if (progress == TWIN_DONE) pop(stream);
     return progress != TWIN_STUCK;

@@ -33,7 +33,10 @@ struct CUstream_st {
     int id, device; /* `id` is its place in clocks */
     bool waits_for_default, destroyed;
     twin_op *first, *last;
+    uint32_t tick; /* of the last operation that began */
     twin_clock clock;
+    twin_clock before_work, before_earlier_work; /* as its last two operations began, not counting events and waits */
+    int sms;                                     /* of its partition, or 0 */
     twin_capture *capture;
     int lane; /* in the capture */
 };

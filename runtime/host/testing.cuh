@@ -38,11 +38,16 @@ struct test_twin {
         unsigned blocks, threads;
         size_t shared_bytes = 0;
         int stream = 0;
+        const cudaLaunchAttribute *attribute = nullptr;
     };
 
     template <class... Parameters> cudaError_t launch(const void *kernel, shape in, Parameters... parameters) {
-        cudaLaunchConfig_t config = {
-            {in.blocks, 1, 1}, {in.threads, 1, 1}, in.shared_bytes, streams[in.stream], nullptr, 0};
+        cudaLaunchConfig_t config = {{in.blocks, 1, 1},
+                                     {in.threads, 1, 1},
+                                     in.shared_bytes,
+                                     streams[in.stream],
+                                     const_cast<cudaLaunchAttribute *>(in.attribute),
+                                     in.attribute != nullptr};
         void *pointers[] = {&parameters..., nullptr};
         return cudaLaunchKernelExC(&config, kernel, pointers);
     }
@@ -58,6 +63,12 @@ struct test_twin {
         return !tcc_twin_error();
     }
 };
+
+inline cudaLaunchAttribute cooperative() {
+    cudaLaunchAttribute attribute = {cudaLaunchAttributeCooperative};
+    attribute.val.cooperative = 1;
+    return attribute;
+}
 
 inline tcc_twin_config seeded(int seed) {
     tcc_twin_config config = {};

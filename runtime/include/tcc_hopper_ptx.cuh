@@ -126,6 +126,60 @@ TCC_INLINE void tcc_await_stores_done() { asm volatile("cp.async.bulk.wait_group
 TCC_INLINE void tcc_fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 TCC_INLINE void tcc_fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
+/* Clusters of up to eight blocks, which any build for sm_90 or later has. Every thread of the cluster reaches each of
+ * its barriers. Meeting orders no access, and only shows that all the blocks have started. */
+TCC_INLINE int tcc_cluster_rank() {
+    int rank;
+    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+    return rank;
+}
+TCC_INLINE void tcc_meet_cluster() {
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+TCC_INLINE void tcc_sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+TCC_INLINE uint32_t tcc_address_in_cluster(int rank, uint32_t at) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(at) : "r"(rank));
+    return at;
+}
+
+/* The shared memory of the block of that rank, which must be known to have started, and must wait before it exits. */
+template <int N, class T> TCC_INLINE tcc_pack<T, N> tcc_load_shared_of(int rank, uint32_t at) {
+    constexpr int BYTES = N * sizeof(T);
+    tcc_pack<T, N> pack;
+    uint32_t *w = pack.words;
+    TCC_PTX_READ("ld.shared::cluster", "r"(tcc_address_in_cluster(rank, at)))
+    return pack;
+}
+
+template <class T, int N> TCC_INLINE void tcc_store_shared_of(int rank, uint32_t at, tcc_pack<T, N> pack) {
+    constexpr int BYTES = N * sizeof(T);
+    const uint32_t *w = pack.words;
+    TCC_PTX_WRITE("st.shared::cluster", "r"(tcc_address_in_cluster(rank, at)))
+}
+
+/* The thread that awaits that barrier sees what came before the arrival once it has called tcc_fence_cluster. */
+TCC_INLINE void tcc_barrier_arrive_of(int rank, uint32_t barrier) {
+    asm volatile(
+        "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(tcc_address_in_cluster(rank, barrier))
+        : "memory");
+}
+TCC_INLINE void tcc_fence_cluster() { asm volatile("fence.acq_rel.cluster;" ::: "memory"); }
+
+/* A dependent launch may start once all blocks of the kernel before it have released it or exited. It must await that
+ * kernel before it reads its results, writes anything or releases the next. It may not tcc_fetch those results at all,
+ * since ptxas moves such loads across the wait. Both do nothing in an ordinary launch, or before sm_90. */
+TCC_INLINE void tcc_await_predecessor() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+TCC_INLINE void tcc_release_successor() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 /* Tensor cores. A warpgroup multiplies 64 rows by COLUMNS, 32 bytes of k at a time. Thread `lane` of its warp w holds,
  * in sums[4j] and sums[4j + 1], row 16w + lane / 4 at columns 8j + lane % 4 * 2 and the next, and in sums[4j + 2] and
  * sums[4j + 3] the row 8 below. They may not be touched between a product and the wait for it. */

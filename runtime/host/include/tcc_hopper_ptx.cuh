@@ -59,8 +59,26 @@ TCC_INLINE void tcc_store_box(uint32_t at, const tcc_tensor_map &map, tcc_box bo
 template <int PENDING> TCC_INLINE void tcc_await_stores_read() { tcc_twin_await_stores(PENDING, true); }
 TCC_INLINE void tcc_await_stores_done() { tcc_twin_await_stores(0, false); }
 
-TCC_INLINE void tcc_fence_async_shared() {}
-TCC_INLINE void tcc_fence_async_global() {}
+TCC_INLINE void tcc_fence_async_shared() { tcc_twin_fence(TCC_TWIN_FENCE_ASYNC_SHARED); }
+TCC_INLINE void tcc_fence_async_global() { tcc_twin_fence(TCC_TWIN_FENCE_ASYNC_GLOBAL); }
+
+TCC_INLINE int tcc_cluster_rank() { return tcc_twin_cluster_rank(); }
+TCC_INLINE void tcc_meet_cluster(int line = __builtin_LINE()) { tcc_twin_cluster_barrier(false, line); }
+TCC_INLINE void tcc_sync_cluster(int line = __builtin_LINE()) { tcc_twin_cluster_barrier(true, line); }
+
+template <int N, class T> TCC_INLINE tcc_pack<T, N> tcc_load_shared_of(int rank, uint32_t at) {
+    tcc_pack<T, N> pack = {};
+    __builtin_memcpy(pack.words, tcc_twin_touch_cluster(at, rank, N * sizeof(T), false), N * sizeof(T));
+    return pack;
+}
+template <class T, int N> TCC_INLINE void tcc_store_shared_of(int rank, uint32_t at, tcc_pack<T, N> pack) {
+    __builtin_memcpy(tcc_twin_touch_cluster(at, rank, N * sizeof(T), true), pack.words, N * sizeof(T));
+}
+TCC_INLINE void tcc_barrier_arrive_of(int rank, uint32_t barrier) { tcc_twin_barrier_arrive_in(barrier, rank); }
+TCC_INLINE void tcc_fence_cluster() { tcc_twin_fence(TCC_TWIN_FENCE_CLUSTER); }
+
+TCC_INLINE void tcc_await_predecessor() { tcc_twin_await_predecessor(); }
+TCC_INLINE void tcc_release_successor() { tcc_twin_release_successor(); }
 
 /* Registers that a product may be using. */
 template <class T, int COUNT> struct tcc_twin_guarded {

@@ -59,13 +59,13 @@ TCC_INLINE uint32_t tcc_shared_address(const void *p) {
 template <tcc_memory M, int BYTES> TCC_INLINE void tcc_read_words(const void *from, uint32_t *words) {
     constexpr tcc_twin_access reads[] = {TCC_TWIN_READ, TCC_TWIN_COHERENT_READ, TCC_TWIN_SHARED_READ,
                                          TCC_TWIN_UNCHANGING_READ};
-    if (tcc_twin_now.watched) tcc_twin_touch(from, BYTES, reads[M]);
+    if (tcc_twin_now.watched) from = tcc_twin_touch(from, BYTES, reads[M]);
     words[0] = 0;
     __builtin_memcpy(words, from, BYTES);
 }
 
 template <tcc_memory M, int BYTES> TCC_INLINE void tcc_write_words(void *to, const uint32_t *words) {
-    if (tcc_twin_now.watched) tcc_twin_touch(to, BYTES, M == TCC_SHARED ? TCC_TWIN_SHARED_WRITE : TCC_TWIN_WRITE);
+    if (tcc_twin_now.watched) to = tcc_twin_touch(to, BYTES, M == TCC_SHARED ? TCC_TWIN_SHARED_WRITE : TCC_TWIN_WRITE);
     __builtin_memcpy(to, words, BYTES);
 }
 
@@ -85,16 +85,16 @@ TCC_INLINE void tcc_sync_block(int line = __builtin_LINE()) { tcc_twin_sync_bloc
 TCC_INLINE void tcc_sync_warp() { tcc_twin_sync_warp(); }
 TCC_INLINE uint32_t tcc_shuffle_word(uint32_t x, int lane) { return tcc_twin_shuffle(x, lane); }
 TCC_INLINE uint32_t tcc_shuffle_word_xor(uint32_t x, int mask) { return tcc_twin_shuffle(x, (int)threadIdx.x ^ mask); }
-TCC_INLINE void tcc_fence_system() { tcc_twin_fence(); }
-TCC_INLINE void tcc_fence_device() { tcc_twin_fence(); }
+TCC_INLINE void tcc_fence_system() { tcc_twin_fence(TCC_TWIN_FENCE_SYSTEM); }
+TCC_INLINE void tcc_fence_device() { tcc_twin_fence(TCC_TWIN_FENCE_DEVICE); }
 
 TCC_INLINE uint32_t tcc_atomic_add(uint32_t *word, uint32_t x) {
-    if (tcc_twin_now.watched) tcc_twin_touch(word, 4, TCC_TWIN_ATOMIC);
+    if (tcc_twin_now.watched) word = (uint32_t *)tcc_twin_touch(word, 4, TCC_TWIN_ATOMIC);
     return (*word += x) - x;
 }
 
 TCC_INLINE uint32_t tcc_atomic_max(uint32_t *word, uint32_t x) {
-    if (tcc_twin_now.watched) tcc_twin_touch(word, 4, TCC_TWIN_ATOMIC);
+    if (tcc_twin_now.watched) word = (uint32_t *)tcc_twin_touch(word, 4, TCC_TWIN_ATOMIC);
     uint32_t old = *word;
     *word = max(old, x);
     return old;
@@ -110,7 +110,7 @@ TCC_INLINE bool tcc_await(const uint32_t *flag, uint32_t epoch, uint32_t *alarm,
 template <class T> TCC_INLINE void tcc_multicast_sum(const void *from, uint32_t *words) {
     tcc_twin_multicast_sum(words, from, sizeof(T) == 2, tcc_same<T, tcc_bf16>);
 }
-TCC_INLINE void tcc_fence_alias() {}
+TCC_INLINE void tcc_fence_alias() { tcc_twin_fence(TCC_TWIN_FENCE_ALIAS); }
 
 TCC_INLINE void tcc_copy_async(void *shared, const void *from, int bytes = 16) {
     tcc_twin_copy_async(shared, from, bytes);

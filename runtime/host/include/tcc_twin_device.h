@@ -37,6 +37,15 @@ typedef enum {
     TCC_TWIN_SHARED_WRITE,
 } tcc_twin_access;
 
+typedef enum {
+    TCC_TWIN_FENCE_CLUSTER,
+    TCC_TWIN_FENCE_DEVICE,
+    TCC_TWIN_FENCE_SYSTEM,
+    TCC_TWIN_FENCE_ALIAS,
+    TCC_TWIN_FENCE_ASYNC_SHARED,
+    TCC_TWIN_FENCE_ASYNC_GLOBAL,
+} tcc_twin_fence_kind;
+
 /* Of the thread that is running. */
 typedef struct {
     uint3 thread, block, block_size, grid_size;
@@ -72,10 +81,11 @@ typedef struct {
 
 extern tcc_twin_position tcc_twin_now;
 
-void tcc_twin_touch(const void *address, int bytes, tcc_twin_access access);
+/* Gives the address to use: that of a watched kernel's pointer is none. */
+void *tcc_twin_touch(const void *address, int bytes, tcc_twin_access access);
 void tcc_twin_sync_block(int line);
 void tcc_twin_sync_warp(void);
-void tcc_twin_fence(void);
+void tcc_twin_fence(tcc_twin_fence_kind kind);
 uint32_t tcc_twin_shuffle(uint32_t x, int lane);
 void tcc_twin_signal(uint32_t *flag, uint32_t value, int adds);
 int tcc_twin_peek(const uint32_t *flag, uint32_t epoch);
@@ -103,6 +113,13 @@ void tcc_twin_multiply(tcc_twin_product *product, int line);
 void tcc_twin_commit_products(void);
 void tcc_twin_await_products(int pending, int line);
 void tcc_twin_refuse_registers(const tcc_twin_registers *registers);
+
+int tcc_twin_cluster_rank(void);
+void tcc_twin_cluster_barrier(int orders, int line);
+void *tcc_twin_touch_cluster(uint32_t at, int rank, int bytes, int written);
+void tcc_twin_barrier_arrive_in(uint32_t barrier, int rank);
+void tcc_twin_await_predecessor(void);
+void tcc_twin_release_successor(void);
 
 TCC_INLINE uint32_t __float_as_uint(float x) {
     uint32_t bits;

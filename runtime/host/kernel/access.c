@@ -1,50 +1,81 @@
-/* The checks of one access by a kernel: alignment, bounds, and races in shared memory or with other streams. */
+/* The checks of one access by a kernel: alignment, bounds, and races within the launch or with other streams. */
 #include "runtime/host/kernel/kernel.h"
-
-enum { SEVERAL_LANES = 0x8000, SEVERAL_WARPS = 0x4000 };
 
 static const char *verb(bool written) { return written ? "writes" : "reads"; }
 
-static bool in_my_warp(twin_shared_use use) {
-    return !(use.lane & SEVERAL_WARPS) && (use.lane & ~SEVERAL_LANES) / TWIN_WARP == twin_at.lane->index / TWIN_WARP;
+twin_access twin_access_by(twin_agent_kind kind, uint32_t tick, bool written, twin_view_clock clock) {
+    const twin_lane *lane = twin_at.lane;
+    return (twin_access){.stamp = twin_stamp_of(lane, kind, tick),
+                         .written = written,
+                         .clock = clock,
+                         .thread = lane->number,
+                         .view_count = 1,
+                         .views = &lane->view,
+                         .before = &twin_at.launch->before};
 }
 
-static bool shared_use_is_over(twin_shared_use use) {
-    return use.epoch != twin_at.block->epoch || use.lane == twin_at.lane->index ||
-           (use.warp_syncs != twin_at.lane->warp_syncs && in_my_warp(use));
+static const char *const fences[VIEW_CLOCKS] = {[VIEW_ASYNC_SHARED] = "tcc_fence_async_shared",
+                                                [VIEW_ASYNC_GLOBAL] = "tcc_fence_async_global",
+                                                [VIEW_ALIAS] = "tcc_fence_alias"};
+
+static _Noreturn void report(const char *race, const char *place, const twin_access *access, twin_conflict conflict) {
+    static const struct {
+        const char *name, *wait;
+    } agents[] = {
+        [AGENT_THREAD] = {"", "barrier, flag, or fences and atomics"},
+        [AGENT_COPIES] = {"a cp.async of ", "tcc_await_copies"},
+        [AGENT_STORE_READS] = {"a box stored by ", "tcc_await_stores_read"},
+        [AGENT_STORE_WRITES] = {"a box stored by ", "tcc_await_stores_done and tcc_fence_async_global"},
+        [AGENT_PRODUCTS] = {"a product of ", "tcc_await_products"},
+        [AGENT_LOADS] = {"a load by the copy engine", "tcc_barrier_await"},
+    };
+    const char *does = verb(access->written);
+    twin_stamp stamp = conflict.stamp;
+    if (stamp.kind == AGENT_LAUNCH || access->stamp.kind == AGENT_LAUNCH)
+        twin_kernel_fault(race, "%s %s, which %s", does, place,
+                          access->stamp.kind == AGENT_LAUNCH
+                              ? "nothing else in the launch may write or, for a barrier, read"
+                          : conflict.written ? "holds a barrier"
+                                             : "the launch reads as unchanging");
+    char other[TWIN_MESSAGE_BYTES] = "";
+    uint32_t threads = (uint32_t)twin_at.launch->threads;
+    twin_append(other, "%s", agents[stamp.kind].name);
+    if (stamp.kind != AGENT_LOADS)
+        twin_append(other, "thread %u of block %u", stamp.number % threads, stamp.number / threads);
+    if (conflict.kind == TWIN_STALE)
+        twin_kernel_fault("stale read", "reads %s, which %s wrote, without a coherent load", place, other);
+    bool is_race = conflict.kind == TWIN_RACE;
+    twin_kernel_fault(is_race ? race : "missing fence", "%s %s, which %s %s, with no %s between", does, place, other,
+                      verb(conflict.written), is_race ? agents[stamp.kind].wait : fences[access->clock]);
 }
 
-void twin_check_shared(uintptr_t address, int bytes, bool written) {
-    twin_block *block = twin_at.block;
-    int64_t offset = (int64_t)(address - (uintptr_t)block->shared);
+static char *shared_bytes(twin_block *block, int64_t offset, int bytes, int alignment, twin_access *access) {
+    const char *does = access ? verb(access->written) : "uses";
     if (offset < 0 || offset + bytes > twin_at.launch->shared_bytes)
-        twin_kernel_fault("out of bounds", "%s %d bytes at byte %lld of shared memory (%d bytes)", verb(written), bytes,
+        twin_kernel_fault("out of bounds", "%s %d bytes at byte %lld of shared memory (%d bytes)", does, bytes,
                           (long long)offset, twin_at.launch->shared_bytes);
-    if (offset & (bytes - 1))
-        twin_kernel_fault("misaligned access", "%s %d bytes at byte %lld of shared memory", verb(written), bytes,
-                          (long long)offset);
-    twin_shared_use mine = {block->epoch, (uint16_t)twin_at.lane->index, twin_at.lane->warp_syncs};
-    for (int64_t at = offset; at < offset + bytes; at++) {
-        twin_shared_use *write = &block->shared_writes[at], *read = &block->shared_reads[at];
-        bool after_write = shared_use_is_over(*write), after_read = shared_use_is_over(*read);
-        if (!after_write || (written && !after_read))
-            twin_kernel_fault("race in shared memory", "%s byte %lld, which another %s, with no barrier between",
-                              verb(written), (long long)at, verb(!after_write));
-        uint16_t others = 0;
-        if (!written && !after_read) others = in_my_warp(*read) ? SEVERAL_LANES : SEVERAL_LANES | SEVERAL_WARPS;
-        *(written ? write : read) = (twin_shared_use){mine.epoch, mine.lane | others, mine.warp_syncs};
+    if ((offset + TCC_TWIN_SHARED_START) & (alignment - 1))
+        twin_kernel_fault("misaligned access", "%s byte %lld of shared memory, whose address is no multiple of %d",
+                          does, (long long)offset, alignment);
+    twin_conflict conflict;
+    if (access && tcc_twin_now.watched &&
+        !twin_record_access(&block->shared_history, block->shared_cells, (uintptr_t)offset, bytes, access, &conflict)) {
+        char place[TWIN_MESSAGE_BYTES] = "";
+        twin_append(place, "byte %lld", (long long)conflict.at);
+        report("race in shared memory", place, access, conflict);
     }
+    return block->shared + offset;
 }
 
-char *twin_shared_at(uint32_t at, int bytes, int alignment) {
-    int64_t offset = (int64_t)at - TCC_TWIN_SHARED_START;
-    if (offset < 0 || offset + bytes > twin_at.launch->shared_bytes)
-        twin_kernel_fault("out of bounds", "uses %d bytes at byte %lld of shared memory (%d bytes)", bytes,
-                          (long long)offset, twin_at.launch->shared_bytes);
-    if (at & (uint32_t)(alignment - 1))
-        twin_kernel_fault("misaligned access", "uses address %u of shared memory, which is no multiple of %d", at,
-                          alignment);
-    return twin_at.block->shared + offset;
+char *twin_shared_at(twin_block *block, uint32_t at, int bytes, int alignment, twin_access *access) {
+    return shared_bytes(block, (int64_t)at - TCC_TWIN_SHARED_START, bytes, alignment, access);
+}
+
+void *twin_touch_shared(const void *pointer, int bytes, twin_access *access) {
+    int64_t offset = (int64_t)((uintptr_t)pointer - (uintptr_t)tcc_twin_now.shared);
+    char *plain = shared_bytes(twin_at.block, offset, bytes, bytes, access);
+    if (tcc_twin_now.watched) twin_log_access(-1, (uint64_t)offset, bytes, access->written);
+    return plain;
 }
 
 static bool holds(const twin_window *window, uintptr_t address, int bytes) {
@@ -71,97 +102,100 @@ static twin_window *find_window(twin_launch *launch, uintptr_t address, int byte
                       verb(written), bytes, twin_locate(launch->op, address));
 }
 
+static void note_if_unordered(const twin_launch *launch, twin_window *window, twin_use use) {
+    twin_range whole = {window->begin, (int64_t)window->bytes, (int64_t)window->bytes, 1};
+    if ((window->writable || use.written) && twin_ranges_overlap(whole, use.range) &&
+        use.tick > twin_clock_at(&launch->before, use.stream))
+        *TWIN_PUSH(window->unordered) = use;
+}
+
 /* Again each time that the launch resumes, as other streams have moved meanwhile. */
 static void learn_unordered_uses(const twin_launch *launch, twin_window *window) {
-    const struct CUstream_st *stream = launch->op->stream;
     const twin_allocation *allocation = window->allocation;
     if (twin_find_allocation(window->begin) != allocation) twin_kernel_fault("out of bounds", "uses freed memory");
-    if (!twin_can_reach(stream->device, allocation))
+    if (!twin_can_reach(launch->op->stream->device, allocation))
         twin_kernel_fault("no peer access", "uses %s, which is on device %d", twin_locate(launch->op, window->begin),
                           allocation->device);
-    twin_range whole = {window->begin, (int64_t)window->bytes, (int64_t)window->bytes, 1};
     window->unordered.count = 0;
-    for (int i = 0; i < allocation->uses.count; i++) {
-        const twin_use *use = &allocation->uses.items[i];
-        if (use->tick > twin_clock_at(&stream->clock, use->stream) && twin_ranges_overlap(whole, use->range))
-            *TWIN_PUSH(window->unordered) = *use;
-    }
+    for (int i = 0; i < allocation->uses.count; i++) note_if_unordered(launch, window, allocation->uses.items[i]);
+    for (const twin_launch *other = twin_running_launches; other; other = other->next_running)
+        for (int i = 0; other != launch && i < other->windows.count; i++)
+            note_if_unordered(launch, window, twin_use_by_running(other, &other->windows.items[i]));
     window->knows_unordered = true;
 }
 
-static void check_other_streams(const twin_window *window, uintptr_t address, int bytes, bool written) {
-    for (int i = 0; i < window->unordered.count; i++) {
-        const twin_use *use = &window->unordered.items[i];
-        if (!(written || use->written) || use->tick <= twin_clock_at(&twin_at.block->acquired, use->stream) ||
-            use->tick <= twin_clock_at(&twin_at.lane->acquired, use->stream) ||
-            !twin_ranges_overlap((twin_range){address, bytes, bytes, 1}, use->range))
-            continue;
-        if (!twin_report_race(twin_at.launch->op, address, written, use)) twin_pause();
+static void check_other_streams(const twin_window *window, uintptr_t address, int bytes, const twin_access *access) {
+    const twin_op *op = twin_at.launch->op;
+    for (int i = 0; i < window->unordered.count && !twin.ignores_races; i++) {
+        twin_use use = window->unordered.items[i];
+        twin_conflict conflict = twin_conflict_with(&use, (twin_range){address, bytes, bytes, 1}, access);
+        if (conflict.kind == TWIN_NO_PROXY_FENCE)
+            twin_kernel_fault("missing fence", "%s %s, which '%s' on device %d %s, with no %s between",
+                              verb(access->written), twin_locate(op, conflict.at), use.step, use.device,
+                              verb(conflict.written), fences[access->clock]);
+        if (!conflict.kind) continue;
+        twin_report_race(op, access, &use, conflict);
+        twin_pause();
     }
 }
 
-void twin_touch_global(uintptr_t address, int bytes, int alignment, tcc_twin_access access) {
+/* For bytes within one page. */
+static void touch_global(uintptr_t address, int bytes, twin_access *access, bool bulk) {
     twin_launch *launch = twin_at.launch;
-    bool written = access >= TCC_TWIN_WRITE;
+    bool written = access->written;
     twin_window *window = find_window(launch, address, bytes, written);
-    if (address & (uintptr_t)(alignment - 1))
-        twin_kernel_fault("misaligned access", "%s %d bytes at %s", verb(written), alignment,
-                          twin_locate(launch->op, address));
+    if (written) twin_need_predecessor("writes");
     if (!window->knows_unordered) learn_unordered_uses(launch, window);
-    check_other_streams(window, address, bytes, written);
-    uint64_t place = (uint64_t)twin_shadow_access(address, bytes, access) * TWIN_SECTOR + address % TWIN_SECTOR;
+    check_other_streams(window, address, bytes, access);
+    twin_conflict conflict;
+    int64_t place = twin_shadow_access(launch->shadow, address, bytes, access, &conflict);
+    if (place < 0 && !launch->gave_up)
+        report("race within a kernel", twin_locate(launch->op, conflict.at), access, conflict);
     const twin_allocation *allocation = window->allocation;
-    if (allocation->device == TWIN_HOST) return;
-    if (allocation->device == launch->op->stream->device && !allocation->imported) {
-        twin_log_access((int)(window - launch->windows.items), place, bytes, written);
-    } else if (written || allocation->imported) {
-        twin_counters(launch->op)->bytes_sent += bytes;
-    } else {
-        twin.devices[allocation->device].counters.bytes_sent += bytes;
-    }
-}
-
-void twin_touch_bulk(uintptr_t address, int bytes, bool written) {
-    twin_launch *launch = twin_at.launch;
-    twin_window *window = find_window(launch, address, bytes, written);
-    if (!window->knows_unordered) learn_unordered_uses(launch, window);
-    check_other_streams(window, address, bytes, written);
-    const twin_allocation *allocation = window->allocation;
-    if (allocation->device == launch->op->stream->device && !allocation->imported) {
-        for (int done = 0; done < bytes; done += TWIN_CHUNK) {
-            uintptr_t at = address + (uintptr_t)done;
-            int part = (int)twin_min(TWIN_CHUNK, bytes - done);
-            uint64_t sector = twin_shadow_access(at, part, written ? TCC_TWIN_WRITE : TCC_TWIN_COHERENT_READ);
-            twin_log_bulk(sector * TWIN_SECTOR + at % TWIN_SECTOR, part, written);
-        }
-    } else {
-        for (int done = 0; done < bytes; done += TWIN_CHUNK)
-            twin_shadow_access(address + (uintptr_t)done, (int)twin_min(TWIN_CHUNK, bytes - done),
-                               written ? TCC_TWIN_WRITE : TCC_TWIN_COHERENT_READ);
+    if (allocation->device == TWIN_HOST || place < 0) return;
+    if (allocation->device != launch->op->stream->device || allocation->imported) {
         (written || allocation->imported ? twin_counters(launch->op) : &twin.devices[allocation->device].counters)
             ->bytes_sent += bytes;
+    } else if (bulk) {
+        twin_log_bulk((uint64_t)place, bytes, written);
+    } else {
+        twin_log_access((int)(window - launch->windows.items), (uint64_t)place, bytes, written);
     }
 }
 
-/* The GPU may answer from a cache that knows nothing of this launch's writes. */
-static void check_unchanging(uintptr_t address, int bytes) {
+void twin_touch_global(uintptr_t address, int bytes, int alignment, twin_access *access) {
+    if (address & (uintptr_t)(alignment - 1))
+        twin_kernel_fault("misaligned access", "%s %d bytes at %s", verb(access->written), alignment,
+                          twin_locate(twin_at.launch->op, address));
+    touch_global(address, bytes, access, false);
+}
+
+void twin_touch_bulk(uintptr_t address, int bytes, twin_access *access) {
+    for (int part; bytes; bytes -= part, address += (uintptr_t)part) {
+        part = (int)twin_min(bytes, TWIN_PAGE - (int)(address % TWIN_PAGE));
+        touch_global(address, part, access, true);
+    }
+}
+
+/* The GPU may answer at any time during the launch, from a cache that knows of no write. */
+static void make_unchanging(twin_access *access, uintptr_t address, int bytes) {
+    static const twin_view nothing;
     const twin_launch *launch = twin_at.launch;
     for (int i = 0; launch->op->region_count && i < launch->windows.count; i++)
         if (launch->windows.items[i].writable && holds(&launch->windows.items[i], address, bytes))
             twin_kernel_fault("unchanging read of a written buffer", "reads %d bytes at %s", bytes,
                               twin_locate(launch->op, address));
+    access->stamp = (twin_stamp){0, 1, AGENT_LAUNCH}, access->views = &nothing, access->thread = UINT32_MAX;
 }
 
-void tcc_twin_touch(const void *address, int bytes, tcc_twin_access access) {
-    if (access == TCC_TWIN_UNCHANGING_READ) {
-        check_unchanging((uintptr_t)address, bytes);
-        access = TCC_TWIN_READ;
-    }
-    if (access != TCC_TWIN_SHARED_READ && access != TCC_TWIN_SHARED_WRITE) {
-        twin_touch_global((uintptr_t)address, bytes, bytes, access);
-        return;
-    }
-    twin_check_shared((uintptr_t)address, bytes, access == TCC_TWIN_SHARED_WRITE);
-    twin_log_access(-1, (uint64_t)((const char *)address - twin_at.block->shared), bytes,
-                    access == TCC_TWIN_SHARED_WRITE);
+void *tcc_twin_touch(const void *pointer, int bytes, tcc_twin_access kind) {
+    twin_access access = twin_access_by(AGENT_THREAD, twin_at.lane->tick, kind >= TCC_TWIN_WRITE, VIEW_KNOWN);
+    if (kind == TCC_TWIN_SHARED_READ || kind == TCC_TWIN_SHARED_WRITE)
+        return twin_touch_shared(pointer, bytes, &access);
+    void *plain = twin_plain(pointer);
+    access.cached = kind == TCC_TWIN_READ, access.atomic = kind == TCC_TWIN_ATOMIC;
+    if (kind == TCC_TWIN_UNCHANGING_READ) make_unchanging(&access, (uintptr_t)plain, bytes);
+    twin_touch_global((uintptr_t)plain, bytes, bytes, &access);
+    if (access.atomic) twin_order_atomic(twin_word_clock(twin_at.launch->shadow, (uintptr_t)plain));
+    return plain;
 }

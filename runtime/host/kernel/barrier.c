@@ -7,16 +7,17 @@ typedef struct {
 } arrival;
 
 static void pass(twin_block *block, twin_named_barrier *barrier) {
-    for (int i = 0; i < twin_at.launch->warps; i++) {
-        twin_warp *warp = &block->warps[i];
-        if (!(barrier->waiting >> i & 1)) continue;
+    const twin_launch *launch = twin_at.launch;
+    bool is_whole = __builtin_popcount(barrier->waiting) == launch->warps;
+    if (is_whole) twin_release_together(&barrier->view, block->lanes, launch->threads);
+    for (int i = 0; !is_whole && i < launch->warps; i++)
+        if (barrier->waiting >> i & 1) twin_release_together(&barrier->view, block->warps[i].lanes, TWIN_WARP);
+    for (twin_warp *warp = block->warps; warp < block->warps + launch->warps; warp++) {
+        if (!(barrier->waiting >> warp->index & 1)) continue;
         warp->ready = warp->all;
-        for (twin_lane *lane = warp->lanes; lane < warp->lanes + __builtin_popcount(warp->all); lane++) {
-            lane->fences_at_barrier = lane->fences;
-            if (lane->acquired.count) twin_clock_join(&block->acquired, &lane->acquired);
-        }
+        twin_acquire_together(&barrier->view, warp->lanes, __builtin_popcount(warp->all));
     }
-    block->epoch++;
+    twin_view_clear(&barrier->view);
     *barrier = (twin_named_barrier){0};
 }
 
@@ -31,6 +32,7 @@ static void arrive(twin_warp *warp, arrival how) {
     barrier->arrived += TWIN_WARP;
     barrier->come |= 1u << warp->index;
     if (how.waits) barrier->waiting |= 1u << warp->index, warp->ready = 0;
+    if (!how.waits) twin_release_together(&barrier->view, warp->lanes, TWIN_WARP);
     if (barrier->arrived >= barrier->expected) pass(twin_at.block, barrier);
 }
 

@@ -17,11 +17,11 @@ twin_running twin_at;
     vsnprintf(detail, sizeof(detail), format, arguments);                                                              \
     va_end(arguments)
 
-bool twin_fault_in_block(const char *what, const char *format, ...) {
+void twin_fault_in_block(const char *what, const char *format, ...) {
     FORMAT_DETAIL(detail, format);
     const twin_op *op = twin_at.launch->op;
-    return twin_fault("%s in '%s' on device %d, block %lld: %s", what, twin_op_name(op), op->stream->device,
-                      (long long)twin_at.block->index, detail);
+    twin_fault("%s in '%s' on device %d, block %lld: %s", what, twin_op_name(op), op->stream->device,
+               (long long)twin_at.block->index, detail);
 }
 
 void twin_kernel_fault(const char *what, const char *format, ...) {
@@ -34,70 +34,92 @@ void twin_need_arch(int arch, const char *what) {
     if (twin.config.arch < arch) twin_kernel_fault("illegal instruction", "uses %s, which needs sm_%d", what, arch);
 }
 
-static twin_block *new_block(const twin_launch *launch) {
-    size_t shared_bytes = (size_t)launch->shared_bytes;
-    twin_block *block = twin_zeroed(sizeof *block);
-    block->lanes = twin_zeroed(sizeof(twin_lane) * (size_t)launch->threads);
-    block->shared = twin_resize(NULL, shared_bytes);
-    if (launch->shadow) {
-        block->shared_writes = twin_zeroed(sizeof(twin_shared_use) * shared_bytes);
-        block->shared_reads = twin_zeroed(sizeof(twin_shared_use) * shared_bytes);
-    }
-    return block;
+static size_t shared_cell_bytes(const twin_launch *launch) {
+    return sizeof(twin_cell) * (size_t)((launch->shared_bytes + TWIN_CHUNK - 1) / TWIN_CHUNK);
 }
 
-twin_block *twin_start_block(twin_launch *launch, int64_t index) {
-    twin_block *block = launch->spare ? launch->spare : new_block(launch);
-    launch->spare = NULL;
+static void start_block(const twin_launch *launch, twin_block *block, int64_t index) {
+    if (!block->lanes) {
+        block->lanes = twin_zeroed(sizeof(twin_lane) * (size_t)launch->threads);
+        block->shared = twin_resize(NULL, (size_t)launch->shared_bytes);
+        if (launch->shadow) block->shared_cells = twin_resize(NULL, shared_cell_bytes(launch));
+    }
     block->index = index, block->running = launch->threads;
-    block->epoch++;
-    block->has_fenced = false, block->observation_count = 0;
-    twin_clock_clear(&block->acquired);
-    twin_clear_mbarriers(block);
-    twin_free_warpgroups(block);
-    memset(block->named, 0, sizeof block->named);
     memset(block->shared, 0xff, (size_t)launch->shared_bytes);
+    if (launch->shadow) {
+        memset(block->shared_cells, 0, shared_cell_bytes(launch));
+        twin_start_history(&block->shared_history, launch->name);
+    }
     for (int i = 0, first = 0; i < launch->warps; i++, first += TWIN_WARP) {
         uint32_t all = UINT32_MAX >> twin_max(0, first + TWIN_WARP - launch->threads);
         block->warps[i] = (twin_warp){.lanes = block->lanes + first, .index = i, .all = all, .ready = all};
     }
     for (int i = 0; i < launch->threads; i++) {
         twin_lane *lane = &block->lanes[i];
-        lane->index = i;
-        lane->warp_syncs = lane->fences = lane->fences_at_barrier = 0;
-        lane->fence_epoch = lane->fence_order = lane->product_fences = lane->product_groups = 0;
-        lane->copies.count = 0;
-        if (lane->acquired.count) twin_clock_clear(&lane->acquired);
+        lane->index = i, lane->number = (uint32_t)(index * launch->threads + i), lane->tick = 1;
+        lane->counts = (struct twin_lane_counts){0};
     }
-    return block;
 }
 
-void twin_free_block(const twin_launch *launch, twin_block *block) {
-    if (!block) return;
-    for (twin_lane *lane = block->lanes; lane < block->lanes + launch->threads; lane++) {
-        if (lane->fiber) twin_give_back_fiber(lane->fiber, false);
-        twin_clock_clear(&lane->acquired);
-        free(lane->copies.items);
+twin_cluster *twin_start_cluster(twin_launch *launch, int64_t index) {
+    int size = launch->work->cluster_size;
+    twin_cluster *cluster =
+        launch->spare ? launch->spare : twin_zeroed(sizeof *cluster + sizeof(twin_block) * (size_t)size);
+    launch->spare = NULL;
+    cluster->meetings = 0;
+    for (int rank = 0; rank < size; rank++) start_block(launch, &cluster->blocks[rank], index * size + rank);
+    return cluster;
+}
+
+/* Keeps only the memory that the next block can use. */
+static void end_block(twin_block *block) {
+    for (twin_named_barrier *barrier = block->named; barrier < block->named + TWIN_NAMED_BARRIERS; barrier++) {
+        if (!barrier->arrived) continue;
+        twin_view_clear(&barrier->view);
+        *barrier = (twin_named_barrier){0};
     }
-    twin_clock_clear(&block->acquired);
     twin_clear_mbarriers(block);
     twin_free_warpgroups(block);
-    free(block->lanes);
-    free(block->shared);
-    free(block->shared_writes);
-    free(block->shared_reads);
-    free(block);
+    twin_clock_clear(&block->loads);
+    twin_clock_clear(&block->visits);
+    twin_clock_clear(&block->known_at_exit);
+}
+
+void twin_free_cluster(const twin_launch *launch, twin_cluster *cluster) {
+    if (!cluster) return;
+    for (twin_block *block = cluster->blocks; block < cluster->blocks + launch->work->cluster_size; block++) {
+        for (twin_lane *lane = block->lanes; lane < block->lanes + launch->threads; lane++) {
+            if (lane->fiber) twin_give_back_fiber(lane->fiber, false);
+            twin_view_clear(&lane->view);
+        }
+        end_block(block);
+        twin_free_history(&block->shared_history);
+        free(block->lanes);
+        free(block->shared);
+        free(block->shared_cells);
+    }
+    twin_view_clear(&cluster->view);
+    free(cluster);
 }
 
 static void thread_main(void) {
     twin_at.launch->work->kernel->call(twin_at.launch->parameters);
-    twin_at.block->warps[twin_at.lane->index / TWIN_WARP].exited |= 1u << twin_at.lane->index % TWIN_WARP;
+    twin_block *block = twin_at.block;
+    twin_lane *lane = twin_at.lane;
+    if (lane->counts.stores_done != lane->counts.stores)
+        twin_kernel_fault("early exit", "stores a box, and exits with no tcc_await_stores_done");
+    if (block->mbarriers.count || twin_at.cluster->meetings) {
+        twin_clock_join(&block->known_at_exit, &lane->view.clocks[VIEW_KNOWN]);
+        twin_clock_join(&block->known_at_exit, &lane->view.clocks[VIEW_SEEN_IN_CLUSTER]);
+    }
+    if (tcc_twin_now.watched) twin_view_clear(&lane->view);
+    block->warps[lane->index / TWIN_WARP].exited |= 1u << lane->index % TWIN_WARP;
 }
 
 static void run_lane(twin_block *block, twin_warp *warp, int i) {
     twin_lane *lane = twin_at.lane = &warp->lanes[i];
     tcc_twin_now.thread.x = (unsigned)lane->index;
-    tcc_twin_now.product_fences = lane->product_fences;
+    tcc_twin_now.product_fences = lane->counts.product_fences;
     if (!lane->fiber) lane->fiber = twin_take_fiber(thread_main);
     twin_resume(lane->fiber);
     if (!(warp->exited >> i & 1)) return;
@@ -105,8 +127,6 @@ static void run_lane(twin_block *block, twin_warp *warp, int i) {
     lane->fiber = NULL;
     block->running--;
 }
-
-void twin_wake(twin_block *block, int thread) { block->warps[thread / TWIN_WARP].ready |= 1u << thread % TWIN_WARP; }
 
 static void report_divergence(const twin_warp *warp) {
     twin_fault_in_block("divergent warp", "not all 32 lanes of warp %d reach the same instruction", warp->index);
@@ -161,35 +181,59 @@ static bool move(twin_launch *launch, twin_block *block) {
     return moved;
 }
 
-/* Only a flag comes from outside the block. */
-static void check_for_deadlock(const twin_launch *launch, const twin_block *block) {
-    for (int i = 0; i < launch->warps; i++)
-        if (block->warps[i].polling) return;
-    if (block->named[0].arrived && block->running < launch->threads) {
-        twin_fault_in_block("divergent barrier", "threads exit while others wait");
-        return;
-    }
-    char waits[TWIN_MESSAGE_BYTES] = "";
-    twin_describe_mbarriers(block, waits);
-    twin_describe_named_barriers(block, waits);
-    twin_describe_warpgroups(block, waits);
-    twin_fault_in_block("deadlock", "no thread can go on%s", waits);
+static void check_exit(const twin_block *block) {
+    if (!twin_clock_covers(&block->known_at_exit, &block->loads))
+        twin_fault_in_block("early exit", "no thread waits for its last loads by the copy engine");
+    if (!twin_clock_covers(&block->known_at_exit, &block->visits))
+        twin_fault_in_block("absent block", "it may exit before another block has used its shared memory");
 }
 
-twin_progress twin_run_block(twin_launch *launch, twin_block *block) {
-    twin_at.launch = launch, twin_at.block = block;
+static bool run_block(twin_launch *launch, twin_block *block) {
+    twin_at.block = block;
     tcc_twin_now = (tcc_twin_position){.block = {(unsigned)block->index, 0, 0},
                                        .block_size = {(unsigned)launch->threads, 1, 1},
                                        .grid_size = {(unsigned)launch->blocks, 1, 1},
-                                       .shared = block->shared,
+                                       .shared = block->shared + (launch->shadow ? TWIN_POINTER_TAG : 0),
                                        .watched = launch->shadow != NULL};
     bool moved = false;
     while (block->running && !twin.failed && move(launch, block)) moved = true;
-    if (!block->running) return TWIN_DONE;
-    if (!twin.failed) check_for_deadlock(launch, block);
-    return moved ? TWIN_MOVED : TWIN_STUCK;
+    if (block->running || !moved) return moved;
+    check_exit(block);
+    end_block(block);
+    return true;
 }
 
-void tcc_twin_fence(void) {
-    if (tcc_twin_now.watched) twin_shadow_fence();
+static bool awaits_a_flag(const twin_launch *launch, const twin_block *block) {
+    for (int i = 0; i < launch->warps; i++)
+        if (block->warps[i].polling) return true;
+    return false;
+}
+
+static void report_deadlock(const twin_launch *launch, twin_block *block) {
+    char waits[TWIN_MESSAGE_BYTES] = "";
+    twin_at.block = block;
+    if (block->named[0].arrived && block->running < launch->threads)
+        twin_fault_in_block("divergent barrier", "threads exit while others wait");
+    twin_describe_mbarriers(block, waits);
+    twin_describe_named_barriers(block, waits);
+    twin_describe_warpgroups(block, waits);
+    if (twin_at.cluster->arrived)
+        twin_append(waits, "; the cluster's barrier has %d threads", twin_at.cluster->arrived);
+    twin_fault_in_block("deadlock", "no thread can go on%s", waits);
+}
+
+twin_progress twin_run_cluster(twin_launch *launch, twin_cluster *cluster) {
+    twin_at.launch = launch, twin_at.cluster = cluster;
+    int size = launch->work->cluster_size;
+    bool moved = false, polls = false;
+    for (int i = size > 1 ? (int)twin_random((uint32_t)size) : 0, stuck = 0; stuck < size; i++, stuck++)
+        if (run_block(launch, &cluster->blocks[i % size])) moved = true, stuck = 0;
+    twin_block *unfinished = NULL;
+    for (twin_block *block = cluster->blocks; block < cluster->blocks + size; block++) {
+        if (block->running) unfinished = block;
+        polls |= awaits_a_flag(launch, block);
+    }
+    if (!unfinished) return TWIN_DONE;
+    if (!polls && !twin.failed) report_deadlock(launch, unfinished); /* only a flag comes from outside */
+    return moved ? TWIN_MOVED : TWIN_STUCK;
 }

@@ -72,6 +72,10 @@ void twin_pause(void) {
     arrive(saved);
 }
 
+bool twin_is_on_fiber(const void *frame) {
+    return running && (uintptr_t)frame - (uintptr_t)running->stack < STACK_BYTES;
+}
+
 static void fiber_main(void) {
     arrive(NULL);
     for (;;) {

@@ -13,5 +13,7 @@ void twin_give_back_fiber(twin_fiber *fiber, bool finished);
 /* Returns when the fiber pauses. Fibers do not resume each other. */
 void twin_resume(twin_fiber *fiber);
 void twin_pause(void);
+/* Whether a frame lies on the running fiber's stack. */
+bool twin_is_on_fiber(const void *frame);
 
 #endif

@@ -1,7 +1,7 @@
 /* The host's calls about a kernel: its attributes, and the limits of a launch. */
 #include "runtime/host/kernel/kernel.h"
 
-enum { DEFAULT_SHARED_BYTES = 48 << 10, MAX_PARAMETER_BYTES = 4096 };
+enum { DEFAULT_SHARED_BYTES = 48 << 10, MAX_PARAMETER_BYTES = 4096, MOST_BLOCKS_PER_SM = 32 };
 
 typedef struct {
     const void *kernel;
@@ -70,6 +70,7 @@ static twin_launch_work describe(const cudaLaunchConfig_t *config, const tcc_twi
                              .blocks = config->gridDim.x,
                              .threads = (int)config->blockDim.x,
                              .shared_bytes = (int)config->dynamicSmemBytes,
+                             .cluster_size = 1,
                              .bound = thread_bound(mark),
                              .for_hopper = mark > TCC_TWIN_FOR_HOPPER};
     for (int i = 0; i < kernel->parameter_count; i++) {
@@ -82,8 +83,8 @@ static twin_launch_work describe(const cudaLaunchConfig_t *config, const tcc_twi
 
 static cudaError_t check_limits(const cudaLaunchConfig_t *config, const twin_launch_work *work) {
     dim3 grid = config->gridDim, block = config->blockDim;
-    if (grid.y != 1 || grid.z != 1 || block.y != 1 || block.z != 1 || config->numAttrs)
-        return CUDA_REFUSE(cudaErrorNotSupported, "the twin launches in one dim, without attributes");
+    if (grid.y != 1 || grid.z != 1 || block.y != 1 || block.z != 1)
+        return CUDA_REFUSE(cudaErrorNotSupported, "the twin launches in one dim");
     if (!grid.x || grid.x > INT32_MAX || !block.x || block.x > twin_min(TWIN_MAX_THREADS, twin.config.threads_per_sm))
         return CUDA_REFUSE(cudaErrorInvalidConfiguration, "%u blocks of %u threads", grid.x, block.x);
     if (work->for_hopper && !has_sm90a()) return CUDA_REFUSE(cudaErrorInvalidValue, "the kernel needs sm_90a");
@@ -101,15 +102,54 @@ static cudaError_t check_limits(const cudaLaunchConfig_t *config, const twin_lau
     return cudaSuccess;
 }
 
+int64_t twin_blocks_per_sm(const twin_launch_work *work) {
+    int threads = (work->threads + TWIN_WARP - 1) / TWIN_WARP * TWIN_WARP;
+    int64_t blocks = twin_min(MOST_BLOCKS_PER_SM, twin.config.threads_per_sm / threads);
+    if (work->shared_bytes) blocks = twin_min(blocks, twin.config.shared_bytes_per_sm / work->shared_bytes);
+    return twin_max(1, blocks);
+}
+
+/* The blocks that a stream's SMs hold, however many registers nvcc gives each thread. */
+static int64_t sure_to_fit(const twin_launch_work *work, cudaStream_t stream) {
+    int64_t by_registers = twin_max(1, TWIN_SM_REGISTERS / TWIN_MOST_REGISTERS / work->threads);
+    return twin_min(by_registers, twin_blocks_per_sm(work)) * (stream->sms ? stream->sms : twin.config.sms);
+}
+
+static cudaError_t take_attribute(twin_launch_work *work, const cudaLaunchAttribute *attribute, cudaStream_t stream) {
+    const cudaLaunchAttributeValue *value = &attribute->val;
+    if (attribute->id == cudaLaunchAttributeCooperative) {
+        work->cooperative = value->cooperative;
+        if (!work->cooperative || work->blocks <= sure_to_fit(work, stream)) return cudaSuccess;
+        return CUDA_REFUSE(cudaErrorCooperativeLaunchTooLarge, "%lld blocks may not all be resident",
+                           (long long)work->blocks);
+    }
+    if (twin.config.arch < 90)
+        return CUDA_REFUSE(cudaErrorNotSupported, "launch attribute %d needs sm_90", attribute->id);
+    if (attribute->id == cudaLaunchAttributeProgrammaticStreamSerialization) {
+        work->dependent = value->programmaticStreamSerializationAllowed;
+        return cudaSuccess;
+    }
+    if (attribute->id != cudaLaunchAttributeClusterDimension)
+        return CUDA_REFUSE(cudaErrorNotSupported, "the twin has no launch attribute %d", attribute->id);
+    unsigned size = value->clusterDim.x;
+    if (!size || size > TWIN_MAX_CLUSTER || work->blocks % size || value->clusterDim.y != 1 || value->clusterDim.z != 1)
+        return CUDA_REFUSE(cudaErrorInvalidClusterSize, "%lld blocks in clusters of %u", (long long)work->blocks, size);
+    work->cluster_size = (int)size;
+    return cudaSuccess;
+}
+
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *function, void **parameters) {
     CUDA_CALL;
     twin_launch_work described = describe(config, function);
+    cudaStream_t stream = twin_stream(config->stream);
     cudaError_t error = check_limits(config, &described);
+    for (unsigned i = 0; !error && i < config->numAttrs; i++)
+        error = take_attribute(&described, &config->attrs[i], stream);
     if (error) return error;
     twin_op *op = twin_new_op(&twin_launch_kind, sizeof described + (size_t)described.parameter_bytes);
     twin_launch_work *work = memcpy(op->work, &described, sizeof described);
     for (int i = 0; i < work->kernel->parameter_count; i++)
         memcpy(work->parameters + work->offsets[i], parameters[i], work->kernel->parameter_bytes[i]);
-    twin_enqueue(twin_stream(config->stream), op);
+    twin_enqueue(stream, op);
     return cudaSuccess;
 }

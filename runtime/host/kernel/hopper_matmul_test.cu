@@ -10,6 +10,34 @@ template <class A_, class B_, int COLUMNS_, bool A_T = false, bool B_T = false, 
     static constexpr int SHARED_BYTES = 1024 + STAGES * STAGE_BYTES + 4 * BOX_BYTES + 16 * STAGES;
 };
 
+enum mistake {
+    NONE,
+    NO_PUBLISHING,
+    NO_FIRST_BARRIER,
+    NO_SHRINKING,
+    TOO_MANY_REGISTERS,
+    NO_WAIT_FOR_EMPTY,
+    TOO_FEW_BYTES,
+    TOO_MANY_BYTES,
+    NO_WAIT_FOR_FULL,
+    ONE_WARP_WAITS_FOR_FULL,
+    NO_PRODUCT_FENCE,
+    NO_COMMIT,
+    UNEQUAL_DESCRIPTORS,
+    OTHER_SWIZZLE,
+    NO_WAIT_BEFORE_RELEASE,
+    NO_LAST_WAIT,
+    NO_PIN,
+    NO_WAIT_FOR_STAGING,
+    NO_BARRIER_BEFORE_STAGING,
+    NO_STAGING_FENCE,
+    FENCE_AFTER_BARRIER,
+    NO_BARRIER_BEFORE_STORE,
+    NO_WAIT_AT_EXIT,
+};
+
+static mistake made;
+
 struct problem {
     tcc_tensor_map a, b, c;
     int m, n, k;
@@ -25,8 +53,8 @@ struct ring {
 template <class F> static void load_tile(const problem &p, ring &r, int top, int left) {
     for (int k = 0; k < p.k; k += F::DEPTH, r.advance()) {
         const uint32_t at = r.stages + r.stage * F::STAGE_BYTES, full = r.full + 8 * r.stage;
-        tcc_barrier_await(r.empty + 8 * r.stage, r.parity ^ 1, PATIENCE);
-        tcc_barrier_expect(full, F::STAGE_BYTES);
+        if (made != NO_WAIT_FOR_EMPTY) tcc_barrier_await(r.empty + 8 * r.stage, r.parity ^ 1, PATIENCE);
+        tcc_barrier_expect(full, F::STAGE_BYTES + ((made == TOO_MANY_BYTES) - (made == TOO_FEW_BYTES)) * BOX_BYTES);
         for (int i = 0, m = top; i < 2; i++, m += BOX)
             tcc_load_box(at + i * BOX_BYTES, p.a, F::A_TRANSPOSED ? tcc_box{m, k} : tcc_box{k, m}, full);
         for (int i = 0, n = left; i < F::COLUMNS / BOX; i++, n += BOX)
@@ -36,14 +64,16 @@ template <class F> static void load_tile(const problem &p, ring &r, int top, int
 
 template <class F> static void start_products(tcc_sums<F::COLUMNS> &sums, const ring &r, int group, bool adds) {
     const uint32_t at = r.stages + r.stage * F::STAGE_BYTES;
-    const uint64_t a = tcc_box_operand(at + group * BOX_BYTES, BOX_BYTES),
-                   b = tcc_box_operand(at + 2 * BOX_BYTES, BOX_BYTES);
-    tcc_barrier_await(r.full + 8 * r.stage, r.parity, PATIENCE);
-    tcc_begin_products();
+    uint64_t a = tcc_box_operand(at + group * BOX_BYTES, BOX_BYTES), b = tcc_box_operand(at + 2 * BOX_BYTES, BOX_BYTES);
+    if (made == UNEQUAL_DESCRIPTORS) a += threadIdx.x / 32 % 2 * 512;
+    if (made == OTHER_SWIZZLE) a ^= 3ull << 62;
+    if (made != NO_WAIT_FOR_FULL && (made != ONE_WARP_WAITS_FOR_FULL || threadIdx.x % 128 < 32))
+        tcc_barrier_await(r.full + 8 * r.stage, r.parity, PATIENCE);
+    if (made != NO_PRODUCT_FENCE) tcc_begin_products();
     for (uint64_t i = 0; i < 4; i++)
         tcc_multiply<typename F::A, typename F::B, F::A_TRANSPOSED, F::B_TRANSPOSED>(
             sums, a + i * (F::A_TRANSPOSED ? 128 : 2), b + i * (F::B_TRANSPOSED ? 128 : 2), adds || i);
-    tcc_commit_products();
+    if (made != NO_COMMIT) tcc_commit_products();
 }
 
 static void release(const ring &r, int stage) {
@@ -54,11 +84,11 @@ template <class F> static void multiply_tile(const problem &p, ring &r, tcc_sums
     int last = 0;
     for (int k = 0; k < p.k; k += F::DEPTH, last = r.stage, r.advance()) {
         start_products<F>(sums, r, group, k);
-        tcc_await_products<1>();
+        if (made != NO_WAIT_BEFORE_RELEASE) tcc_await_products<1>();
         if (k) release(r, last);
     }
-    tcc_await_products<0>();
-    tcc_pin(sums);
+    if (made != NO_LAST_WAIT) tcc_await_products<0>();
+    if (made != NO_PIN) tcc_pin(sums);
     release(r, last);
 }
 
@@ -91,11 +121,12 @@ static void store_tile(const problem &p, tcc_sums<COLUMNS> &sums, tcc_box corner
         uint32_t pairs[4][4];
         for (int i = 0; i < 16; i++)
             pairs[i / 4][i % 4] = tcc_narrow_pair<tcc_bf16>(sums[box * 32 + 2 * i], sums[box * 32 + 2 * i + 1]);
-        if (leads) tcc_await_stores_read<1>();
-        tcc_sync_named(1 + group, 128);
+        if (leads && made != NO_WAIT_FOR_STAGING) tcc_await_stores_read<1>();
+        if (made != NO_BARRIER_BEFORE_STAGING) tcc_sync_named(1 + group, 128);
         stage_box(at, pairs, box % 2);
-        tcc_fence_async_shared();
-        tcc_sync_named(1 + group, 128);
+        if (made != NO_STAGING_FENCE && made != FENCE_AFTER_BARRIER) tcc_fence_async_shared();
+        if (made != NO_BARRIER_BEFORE_STORE) tcc_sync_named(1 + group, 128);
+        if (made == FENCE_AFTER_BARRIER) tcc_fence_async_shared();
         if (leads) tcc_store_box(at, p.c, corner);
     }
 }
@@ -105,25 +136,25 @@ template <class F> static __global__ void TCC_HOPPER_BOUNDS(384) matmul(const __
     ring r = {tcc_shared_origin(), staging, full, full + 8 * F::STAGES, F::STAGES};
     if (!threadIdx.x) {
         for (int s = 0; s < F::STAGES; s++) tcc_barrier_init(r.full + 8 * s, 1), tcc_barrier_init(r.empty + 8 * s, 2);
-        tcc_publish_barriers();
+        if (made != NO_PUBLISHING) tcc_publish_barriers();
     }
-    tcc_sync_block();
+    if (made != NO_FIRST_BARRIER) tcc_sync_block();
     const int down = (p.m + 127) / 128, tiles = down * ((p.n + F::COLUMNS - 1) / F::COLUMNS);
     const int group = (int)threadIdx.x / 128 - 1;
     if (group < 0) {
-        tcc_shrink_registers<40>();
+        if (made != NO_SHRINKING) tcc_shrink_registers<40>();
         for (int tile = (int)blockIdx.x; !threadIdx.x && tile < tiles; tile += (int)gridDim.x)
             load_tile<F>(p, r, tile % down * 128, tile / down * F::COLUMNS);
         return;
     }
-    tcc_grow_registers<232>();
+    made == TOO_MANY_REGISTERS ? tcc_grow_registers<240>() : tcc_grow_registers<232>();
     tcc_sums<F::COLUMNS> sums;
     for (int tile = (int)blockIdx.x; tile < tiles; tile += (int)gridDim.x) {
         (F::PROMOTES ? promote_tile<F> : multiply_tile<F>)(p, r, sums, group);
         store_tile(p, sums, {tile / down * F::COLUMNS, tile % down * 128 + group * BOX},
                    staging + group * 2 * BOX_BYTES, group);
     }
-    if (threadIdx.x % 128 == 0) tcc_await_stores_done();
+    if (threadIdx.x % 128 == 0 && made != NO_WAIT_AT_EXIT) tcc_await_stores_done();
 }
 
 template <class F> struct product {
@@ -178,6 +209,43 @@ static void every_transposition_and_type_is_exact() {
     CHECK((is_exact<form<tcc_f8e5m2, tcc_f8e4m3, 128, false, false, true>>(5)));
 }
 
+static void each_wait_and_fence_is_needed() {
+    const struct {
+        mistake what;
+        const char *fault;
+    } cases[] = {
+        {NO_PUBLISHING, "with no tcc_publish_barriers"},
+        {NO_FIRST_BARRIER, "may not have been initialised"},
+        {NO_SHRINKING, "has 168 registers a thread and wants 232, but the block spares only 0"},
+        {TOO_MANY_REGISTERS, "wants 240, but the block spares only 56"},
+        {NO_WAIT_FOR_EMPTY, "misused barrier"},
+        {TOO_FEW_BYTES, "expects too few bytes"},
+        {TOO_MANY_BYTES, "phase 0 lacks 0 of 1 arrivals and 8192 bytes"},
+        {NO_WAIT_FOR_FULL, "barrier"},
+        {ONE_WARP_WAITS_FOR_FULL, "with no tcc_barrier_await between"},
+        {NO_PRODUCT_FENCE, "since tcc_begin_products"},
+        {NO_COMMIT, "with no tcc_await_products between"},
+        {UNEQUAL_DESCRIPTORS, "divergent warpgroup"},
+        {OTHER_SWIZZLE, "not that of boxes"},
+        {NO_WAIT_BEFORE_RELEASE, "with no tcc_await_products between"},
+        {NO_LAST_WAIT, "before the wait for it"},
+        {NO_PIN, "with no tcc_pin"},
+        {NO_WAIT_FOR_STAGING, "with no tcc_await_stores_read between"},
+        {NO_BARRIER_BEFORE_STAGING, "with no tcc_await_stores_read between"},
+        {NO_STAGING_FENCE, "with no tcc_fence_async_shared between"},
+        {FENCE_AFTER_BARRIER, "with no tcc_fence_async_shared between"},
+        {NO_BARRIER_BEFORE_STORE, "race in shared memory"},
+        {NO_WAIT_AT_EXIT, "with no tcc_await_stores_done"},
+    };
+    for (int seed = 0; seed < SEEDS; seed++)
+        for (auto one : cases) {
+            made = one.what;
+            product<form<tcc_bf16, tcc_bf16, 256>> run(seeded(seed), 8, 256, 384);
+            CHECK_CONTAINS(run.twin.finish(), one.fault);
+        }
+    made = NONE;
+}
+
 static float roughly_normal(uint32_t i) {
     uint32_t x = scrambled(i);
     return ((float)((x & 255) + (x >> 8 & 255) + (x >> 16 & 255) + (x >> 24)) - 510) / 147.8f;
@@ -226,6 +294,7 @@ static void launch_bounds_bind() {
 
 int main() {
     RUN(every_transposition_and_type_is_exact);
+    RUN(each_wait_and_fence_is_needed);
     RUN(fp8_sums_lose_what_an_h100_loses);
     RUN(products_and_boxes_are_counted);
     RUN(launch_bounds_bind);

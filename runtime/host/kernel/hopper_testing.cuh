@@ -6,7 +6,7 @@
 
 #include <tcc_hopper_ptx.cuh>
 
-enum { BOX = TCC_BOX_ROWS, BOX_BYTES = TCC_BOX_BYTES, PATIENCE = 1 };
+enum { BOX = TCC_BOX_ROWS, BOX_BYTES = TCC_BOX_BYTES, PATIENCE = 1, SEEDS = 6 };
 
 inline uint32_t scrambled(uint32_t x) {
     x = (x ^ x >> 16) * 0x7feb352du;

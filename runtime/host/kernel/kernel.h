@@ -1,44 +1,35 @@
-/* A kernel as it runs. launch.c admits blocks and block.c runs their threads; access.c checks each access, with
- * shadow.c for races in global memory; traffic.c counts. */
+/* A kernel as it runs. launch.c admits clusters of blocks, and block.c runs their threads. order.h says what orders two
+ * accesses, access.c checks each, and traffic.c counts them. The other files have the instructions. */
 #ifndef TCC_HOST_KERNEL_H
 #define TCC_HOST_KERNEL_H
 
 #include "runtime/host/kernel/fiber.h"
-#include "runtime/host/memory.h"
+#include "runtime/host/kernel/shadow.h"
 
 #include <tcc_twin_device.h>
 
-enum { TWIN_WARP = 32, TWIN_WARPGROUP = 128, TWIN_MAX_THREADS = 1024, TWIN_NAMED_BARRIERS = 16 };
-enum { TWIN_CHUNK = 16, TWIN_SECTOR = 32, TWIN_PAGE = 4096, TWIN_OBSERVATIONS = 8 };
+enum { TWIN_WARP = 32, TWIN_WARPGROUP = 128, TWIN_MAX_THREADS = 1024, TWIN_MAX_CLUSTER = 8, TWIN_NAMED_BARRIERS = 16 };
+enum { TWIN_SM_REGISTERS = 65536, TWIN_MOST_REGISTERS = 256 };
 
 typedef struct twin_warp twin_warp;
 
 /* Runs once, on the last lane to come, when all of a warp have. The lanes then go on, unless it parks them. */
 typedef void twin_warp_op(twin_warp *warp);
 
-typedef struct {
-    void *to;
-    const void *from;
-    int bytes, group;
-} twin_async_copy;
-
 /* One thread of a block. */
 typedef struct {
     twin_fiber *fiber;
-    int index, line;
+    int index;
+    uint32_t number, tick; /* its number is within the launch */
+    struct twin_lane_counts {
+        uint32_t copy_groups, copy_groups_done, stores, stores_done, product_fences, product_groups, products,
+            vain_peeks;
+    } counts;
+    int line;
     twin_warp_op *warp_op;
     void *brought;
-    const uint32_t *flag, *alarm;
-    uint32_t awaited;
-    int vain_peeks;
-    uint64_t flag_writes; /* the twin's count of them, when it fell asleep in a peek */
-    uint32_t product_fences, product_groups;
-    uint16_t warp_syncs;
-    uint16_t fences, fences_at_barrier;
-    uint32_t fence_epoch, fence_order; /* the block's epoch and the launch's count of atomics, at its last fence */
-    twin_clock acquired;               /* through flags, since the last barrier */
-    int copy_groups;
-    TWIN_LIST(twin_async_copy) copies;
+    twin_view view;
+    struct twin_flag_wait *flag_wait;
 } twin_lane;
 
 /* A bit a lane. One that is in no set but `all` sleeps, until what it waits for wakes it. */
@@ -52,51 +43,31 @@ struct twin_warp {
 typedef struct {
     int arrived, expected, line;
     uint32_t come, waiting; /* a bit a warp */
+    twin_view view;
 } twin_named_barrier;
-
-typedef struct {
-    uint32_t at, phase;
-    int arrivals, missing, bytes, copies; /* `bytes` are those expected, less those that came */
-    TWIN_LIST(int) waiters;
-} twin_mbarrier;
-
-/* A load by the copy engine that its barrier has not counted yet. */
-typedef struct {
-    int barrier, bytes;
-} twin_landing;
-
-/* An atomic that may have told its block of other blocks' fenced writes. */
-typedef struct {
-    uintptr_t word;
-    uint32_t order, epoch, fenced_epoch;
-    int lane;
-} twin_observation;
-
-typedef struct {
-    uint32_t epoch;
-    uint16_t lane, warp_syncs;
-} twin_shared_use;
 
 typedef struct {
     int64_t index;
     int running; /* threads that have not exited */
-    /* Counts barriers, from 1. It goes on from one block to the next that takes this one's place, and so makes the
-     * uses of shared memory by the last block old. */
-    uint32_t epoch;
     twin_lane *lanes;
     twin_warp warps[TWIN_MAX_THREADS / TWIN_WARP];
     twin_named_barrier named[TWIN_NAMED_BARRIERS];
-    TWIN_LIST(twin_mbarrier) mbarriers;
-    TWIN_LIST(twin_landing) landings;
+    TWIN_LIST(struct twin_mbarrier) mbarriers;
+    TWIN_LIST(struct twin_landing) landings; /* loads by the copy engine that their barriers have not counted yet */
     struct twin_warpgroups *warpgroups;
     char *shared;
-    twin_shared_use *shared_writes, *shared_reads; /* by byte */
-    twin_clock acquired;
-    bool has_fenced;
-    uint32_t phases[2]; /* the last ones used, by the parity of a lane's fences */
-    int observation_count;
-    twin_observation observations[TWIN_OBSERVATIONS];
+    twin_cell *shared_cells;
+    twin_history shared_history;
+    /* Its threads must know of all that the copy engine and other blocks do to its shared memory, by their exits. */
+    twin_clock loads, visits, known_at_exit;
 } twin_block;
+
+/* Blocks that are resident together: one, unless the launch asks for more. */
+typedef struct {
+    int arrived, meetings;
+    twin_view view;
+    twin_block blocks[];
+} twin_cluster;
 
 /* Memory that the launch may touch. */
 typedef struct {
@@ -104,16 +75,16 @@ typedef struct {
     bool writable;
     twin_allocation *allocation;
     bool knows_unordered;
-    TWIN_LIST(twin_use) unordered; /* other streams' uses that the launch's stream has not waited for */
+    TWIN_LIST(twin_use) unordered; /* other operations' uses that were not over when the launch began */
 } twin_window;
 
 /* What cudaLaunchKernelExC enqueues. The parameters lie as a struct's members would. */
 typedef struct {
     const tcc_twin_kernel *kernel;
     int64_t blocks;
-    int threads, shared_bytes, parameter_bytes;
+    int threads, shared_bytes, parameter_bytes, cluster_size;
     int bound; /* on the threads */
-    bool for_hopper;
+    bool for_hopper, cooperative, dependent;
     unsigned short offsets[TCC_TWIN_MAX_PARAMETERS];
     char parameters[];
 } twin_launch_work;
@@ -125,15 +96,16 @@ typedef struct twin_launch {
     struct twin_launch *next_running;
     twin_op *op;
     const twin_launch_work *work;
+    twin_launch_name name;
     char *parameter_block;
     void *parameters[TCC_TWIN_MAX_PARAMETERS];
-    int64_t blocks, admitted, order_step, order_start;
-    int threads, warps, shared_bytes, most_resident;
+    int64_t blocks, clusters, admitted, order_step, order_start, most_resident;
+    int threads, warps, shared_bytes;
     twin_warp_order warp_order;
-    bool signals, lanes_descend;
-    TWIN_LIST(twin_block *) resident;
-    twin_block *spare;
-    twin_clock acquired;
+    bool lanes_descend, uses_flags, signals, gave_up, awaits_predecessor;
+    TWIN_LIST(twin_cluster *) resident;
+    twin_cluster *spare;
+    twin_clock before, acquired; /* what was over when it began, and what any of its threads learned from a flag */
     TWIN_LIST(twin_window) windows;
     struct twin_shadow *shadow;
     struct twin_traffic *traffic;
@@ -141,33 +113,77 @@ typedef struct twin_launch {
 
 typedef struct {
     twin_launch *launch;
+    twin_cluster *cluster;
     twin_block *block;
     twin_lane *lane;
 } twin_running;
 
 extern twin_running twin_at;
 
+/* launch.c */
+extern const twin_op_kind twin_launch_kind;
+extern twin_launch *twin_running_launches;
+/* The memory that a running kernel may touch, as a use that only its shadow knows more of. */
+twin_use twin_use_by_running(const twin_launch *launch, const twin_window *window);
+
+/* function.c: how many of its blocks an SM holds, if registers are no limit. */
+int64_t twin_blocks_per_sm(const twin_launch_work *work);
+
 /* block.c */
-twin_block *twin_start_block(twin_launch *launch, int64_t index);
-twin_progress twin_run_block(twin_launch *launch, twin_block *block);
-void twin_free_block(const twin_launch *launch, twin_block *block);
+twin_cluster *twin_start_cluster(twin_launch *launch, int64_t index);
+twin_progress twin_run_cluster(twin_launch *launch, twin_cluster *cluster);
+void twin_free_cluster(const twin_launch *launch, twin_cluster *cluster);
 /* Returns when all 32 lanes have called it from one line, and `op` has run. */
 void twin_join_warp(twin_warp_op *op, void *brought, int line);
-void twin_wake(twin_block *block, int thread);
 void twin_need_arch(int arch, const char *what);
-bool twin_fault_in_block(const char *what, const char *format, ...) TWIN_PRINTF(2);
+void twin_fault_in_block(const char *what, const char *format, ...) TWIN_PRINTF(2);
 /* Reports a fault of the running thread, and ends it. */
 _Noreturn void twin_kernel_fault(const char *what, const char *format, ...) TWIN_PRINTF(2);
+
+/* order.c */
+static inline twin_stamp twin_stamp_of(const twin_lane *lane, twin_agent_kind kind, uint32_t tick) {
+    return (twin_stamp){lane->number, tick, kind};
+}
+void twin_learn(twin_clock *clock, twin_stamp stamp);
+/* Adds all that the running thread knows, and its own accesses so far. */
+void twin_release(twin_clock *into);
+void twin_release_together(twin_view *into, twin_lane *lanes, int count);
+/* `all` holds these threads' own views. */
+void twin_acquire_together(const twin_view *all, twin_lane *lanes, int count);
+void twin_order_atomic(twin_clock *word);
+void twin_need_predecessor(const char *what);
+
+/* access.c. An access by the running thread, or on its behalf. */
+twin_access twin_access_by(twin_agent_kind kind, uint32_t tick, bool written, twin_view_clock clock);
+/* One lane's part of a request. */
+void twin_touch_global(uintptr_t address, int bytes, int alignment, twin_access *access);
+void *twin_touch_shared(const void *pointer, int bytes, twin_access *access);
+/* The copy engine's. */
+void twin_touch_bulk(uintptr_t address, int bytes, twin_access *access);
+/* A block's shared memory by its address. This is counted as no request, and without `access` checks only bounds. */
+char *twin_shared_at(twin_block *block, uint32_t at, int bytes, int alignment, twin_access *access);
+
+/* pointers.c. While it is watched, a kernel's pointers fault unless they pass through twin_plain. */
+#define TWIN_POINTER_TAG ((uintptr_t)1 << 54)
+static inline void *twin_plain(const void *pointer) {
+    return (char *)pointer - ((uintptr_t)pointer & TWIN_POINTER_TAG);
+}
+void twin_guard_pointers(twin_launch *launch);
+void twin_stop_guarding_pointers(void);
 
 /* barrier.c, mbarrier.c, warpgroup.c: each adds to `message` what the block's threads wait for. */
 void twin_describe_named_barriers(const twin_block *block, char *message);
 void twin_describe_mbarriers(const twin_block *block, char *message);
 void twin_describe_warpgroups(const twin_block *block, char *message);
+
 /* barrier.c: the only instruction that a last, partial warp may meet in. */
 twin_warp_op twin_meet_block;
 
-/* mbarrier.c */
-void twin_count_on_barrier(uint32_t barrier, int bytes);
+/* cluster.c: the block of that rank, whose shared memory the running thread is about to use. */
+twin_block *twin_visit_block(int rank);
+
+/* mbarrier.c. The first gives the stamp of a load that counts on the barrier. */
+twin_stamp twin_count_on_barrier(uint32_t barrier, int bytes);
 void twin_land_a_copy(twin_block *block);
 void twin_clear_mbarriers(twin_block *block);
 
@@ -176,30 +192,6 @@ void twin_free_warpgroups(twin_block *block);
 
 /* signal.c: wakes the lanes whose flags have come. */
 bool twin_poll_flags(twin_warp *warp);
-
-/* launch.c */
-extern const twin_op_kind twin_launch_kind;
-
-/* access.c: so many bytes of the block's shared memory, by their address. */
-char *twin_shared_at(uint32_t at, int bytes, int alignment);
-void twin_touch_bulk(uintptr_t address, int bytes, bool written);
-
-/* access.c. The second is not counted as a request. */
-void twin_touch_global(uintptr_t address, int bytes, int alignment, tcc_twin_access access);
-void twin_check_shared(uintptr_t address, int bytes, bool written);
-
-/* shadow.c */
-struct twin_shadow *twin_new_shadow(void);
-void twin_free_shadow(struct twin_shadow *shadow);
-/* Returns the number of the access's sector among those of the pages touched. */
-uint32_t twin_shadow_access(uintptr_t address, int bytes, tcc_twin_access access);
-void twin_shadow_fence(void);
-/* Lists the launch's uses with their allocations: all, or those that are ordered before the running thread. */
-void twin_publish_uses(twin_launch *launch, bool all);
-bool twin_check_shadow(const twin_launch *launch, const twin_use *use);
-
-/* launch.c: an unfinished kernel's unpublished uses are ordered with nothing. */
-bool twin_check_running_kernels(const twin_op *op, const twin_use *use);
 
 /* traffic.c */
 struct twin_traffic *twin_new_traffic(const twin_launch *launch);

@@ -65,6 +65,9 @@ static void launch_limits() {
     CHECK(cudaFuncSetAttribute(TCC_KERNEL(copy_packs), cudaFuncAttributeMaxDynamicSharedMemorySize, 228 << 10));
     CHECK(!cudaFuncSetAttribute(TCC_KERNEL(copy_packs), cudaFuncAttributeMaxDynamicSharedMemorySize, 50000));
     CHECK(!twin.launch(TCC_KERNEL(copy_packs), {1, 32, 50000}, x, x) && twin.finishes_cleanly());
+    const cudaLaunchAttribute together = cooperative();
+    CHECK_EQ(twin.launch(TCC_KERNEL(copy_packs), {133, 256, 0, 0, &together}, x, x),
+             cudaErrorCooperativeLaunchTooLarge);
 }
 
 enum mistake {
@@ -236,49 +239,169 @@ static void a_flag_covers_only_what_is_ordered_with_it() {
         }
 }
 
-static __global__ void push_rows(float *to, uint32_t *count) {
+enum counting { COUNTS, PEEKS, NO_WARP_SYNC, COUNTS_TOO_FEW, PEEKS_UNFENCED, PEEKS_WITH_DEVICE_FENCE, FETCHES };
+
+static __global__ void push_rows(float *to, uint32_t *count, counting how) {
     tcc_put(to + blockIdx.x * blockDim.x + threadIdx.x, 1.0f);
-    tcc_sync_warp();
+    if (how != NO_WARP_SYNC) tcc_sync_warp();
     if (threadIdx.x % 32 == 0) tcc_signal_add(count, 1);
 }
 
-static __global__ void take_rows(float *rows, const uint32_t *count, uint32_t *alarm) {
-    while (!tcc_peek(count, 6)) continue;
-    tcc_await(count, 6, alarm, 1000);
-    tcc_put(rows + threadIdx.x, 2 * tcc_get_coherent(rows + threadIdx.x));
+static __global__ void take_rows(const float *rows, float *out, const uint32_t *count, uint32_t *alarm, counting how) {
+    if (how == PEEKS || how == PEEKS_UNFENCED || how == PEEKS_WITH_DEVICE_FENCE) {
+        while (!tcc_peek(count, 6)) continue;
+    } else {
+        tcc_await(count, how == COUNTS_TOO_FEW ? 5 : 6, alarm, 1000);
+    }
+    if (how == PEEKS) tcc_fence_system();
+    if (how == PEEKS_WITH_DEVICE_FENCE) tcc_fence_device();
+    tcc_put(out + threadIdx.x,
+            how == FETCHES ? tcc_fetch_one(rows + threadIdx.x) : tcc_get_coherent(rows + threadIdx.x));
 }
 
-static void a_count_covers_all_that_added_to_it() {
+static const char *count_rows(int seed, counting how) {
+    test_twin twin(seeded(seed));
+    float *rows = twin.allocate<float>(192), *out = twin.allocate<float>(192);
+    uint32_t *count = twin.zeros<uint32_t>(1);
+    twin.launch(TCC_KERNEL(push_rows), {3, 64}, rows, count, how);
+    twin.launch(TCC_KERNEL(take_rows), {1, 192, 0, 1}, rows, out, count, twin.zeros<uint32_t>(1), how);
+    if (!*twin.finish()) CHECK(out[0] == 1 && out[191] == 1);
+    return twin.finish();
+}
+
+static void a_count_covers_only_what_added_to_it() {
     for (int seed = 0; seed < SEEDS; seed++) {
-        test_twin twin(seeded(seed));
-        float *rows = twin.allocate<float>(192);
-        uint32_t *count = twin.zeros<uint32_t>(1);
-        twin.launch(TCC_KERNEL(push_rows), {3, 64}, rows, count);
-        twin.launch(TCC_KERNEL(take_rows), {1, 192, 0, 1}, rows, count, twin.zeros<uint32_t>(1));
-        CHECK(twin.finishes_cleanly() && rows[0] == 2 && rows[191] == 2);
+        CHECK(!*count_rows(seed, COUNTS) && !*count_rows(seed, PEEKS));
+        for (counting how : {NO_WARP_SYNC, COUNTS_TOO_FEW, PEEKS_UNFENCED, PEEKS_WITH_DEVICE_FENCE})
+            CHECK_CONTAINS(count_rows(seed, how), "race between streams");
+        CHECK_CONTAINS(count_rows(seed, FETCHES), "must not change while it runs");
     }
 }
 
-static __global__ void copy_through_shared(const float *from, float *to, int waits) {
+static __global__ void swap_between_blocks(float *data, uint32_t *flags, uint32_t *alarm, bool awaits) {
+    tcc_put(data + blockIdx.x, 1.0f);
+    tcc_signal(flags + blockIdx.x, 1);
+    if (awaits) tcc_await(flags + (blockIdx.x + 1) % gridDim.x, 1, alarm, 1000);
+    tcc_get_coherent(data + (blockIdx.x + 1) % gridDim.x);
+}
+
+static void a_signal_orders_nothing_until_it_is_awaited() {
+    const cudaLaunchAttribute together = cooperative();
+    for (int seed = 0; seed < SEEDS; seed++)
+        for (bool awaits : {true, false}) {
+            test_twin twin(seeded(seed));
+            twin.launch(TCC_KERNEL(swap_between_blocks), {9, 1, 0, 0, &together}, twin.allocate<float>(9),
+                        twin.zeros<uint32_t>(9), twin.zeros<uint32_t>(1), awaits);
+            CHECK(awaits ? twin.finishes_cleanly() : strstr(twin.finish(), "race within a kernel") != nullptr);
+        }
+}
+
+static __global__ void signal_after_reading(const float *data, uint32_t *flag, bool fetches) {
+    fetches ? tcc_fetch_one(data) : tcc_get(data);
+    tcc_signal_add(flag, 1);
+}
+
+static __global__ void write_after_readers(float *data, const uint32_t *flag, uint32_t *alarm, uint32_t readers) {
+    tcc_await(flag, readers, alarm, 1000);
+    tcc_put(data, 1.0f);
+}
+
+static void a_write_waits_for_every_reader() {
+    for (int seed = 0; seed < SEEDS; seed++)
+        for (int mistake = 0; mistake < 3; mistake++) {
+            test_twin twin(seeded(seed));
+            float *data = twin.zeros<float>(1);
+            uint32_t *flag = twin.zeros<uint32_t>(1);
+            twin.launch(TCC_KERNEL(signal_after_reading), {4, 1}, data, flag, mistake == 1);
+            twin.launch(TCC_KERNEL(write_after_readers), {1, 1, 0, 1}, data, flag, twin.zeros<uint32_t>(1),
+                        mistake == 2 ? 3u : 4u);
+            CHECK(mistake ? strstr(twin.finish(), "race between streams") != nullptr : twin.finishes_cleanly());
+        }
+}
+
+enum copying { WAITS, WAITS_FOR_TOO_FEW, WAITS_AFTER_BARRIER, OVERWRITES_TARGET, OVERWRITES_SOURCE };
+
+static __global__ void copy_through_shared(float *from, float *to, copying how) {
     float *shared = (float *)tcc_shared();
     tcc_copy_async(shared + 4 * threadIdx.x, from + 4 * threadIdx.x, 12);
     tcc_commit_copies();
-    if (waits == 1) tcc_await_copies<0>();
-    if (waits == 0) tcc_await_copies<1>();
+    if (how == OVERWRITES_TARGET) tcc_put_shared(shared + 4 * threadIdx.x, 0.0f);
+    if (how == OVERWRITES_SOURCE) tcc_put(from + 4 * threadIdx.x, 0.0f);
+    if (how == WAITS_FOR_TOO_FEW) tcc_await_copies<1>();
+    if (how != WAITS_FOR_TOO_FEW && how != WAITS_AFTER_BARRIER) tcc_await_copies<0>();
     tcc_sync_block();
-    if (waits == 2) tcc_await_copies<0>();
+    if (how == WAITS_AFTER_BARRIER) tcc_await_copies<0>();
     tcc_store(to + 4 * threadIdx.x, tcc_load_shared<4>(shared + 4 * (threadIdx.x ^ 1)));
+    tcc_put(from + 4 * threadIdx.x, 0.0f);
 }
 
-static void an_asynchronous_copy_lands_at_its_wait() {
-    for (int waits = 0; waits < 3; waits++) {
+static void an_asynchronous_copy_holds_both_ends_until_its_wait() {
+    for (copying how : {WAITS, WAITS_FOR_TOO_FEW, WAITS_AFTER_BARRIER, OVERWRITES_TARGET, OVERWRITES_SOURCE}) {
         test_twin twin;
         float *from = twin.allocate<float>(8), *to = twin.zeros<float>(8);
         from[4] = 7;
-        twin.launch(TCC_KERNEL(copy_through_shared), {1, 2, 32}, from, to, waits);
-        if (waits == 0) CHECK(twin.finishes_cleanly() && isnan(to[0]));
-        if (waits == 1) CHECK(twin.finishes_cleanly() && to[0] == 7 && to[3] == 0);
-        if (waits == 2) CHECK_CONTAINS(twin.finish(), "race in shared memory");
+        twin.launch(TCC_KERNEL(copy_through_shared), {1, 2, 32}, from, to, how);
+        if (how == WAITS) CHECK(twin.finishes_cleanly() && to[0] == 7 && to[3] == 0);
+        if (how != WAITS) CHECK_CONTAINS(twin.finish(), "with no tcc_await_copies between");
+    }
+}
+
+static __global__ void sum_own_write(float *own, const float *multicast, bool fences) {
+    tcc_put(own, 3.0f);
+    if (fences) tcc_fence_alias();
+    tcc_pack<float, 4> sum;
+    tcc_multicast_sum<float>(multicast, sum.words);
+    tcc_store(own + 4, sum);
+}
+
+static void a_multicast_address_needs_its_fence() {
+    for (bool fences : {true, false}) {
+        test_twin twin;
+        ncclComm_t comm;
+        tcc_window *window;
+        char *addresses[2];
+        float *own = twin.zeros<float>(8);
+        CHECK(!ncclCommInitAll(&comm, 1, nullptr));
+        CHECK(tcc_platform_open_window(&window, comm, own, 32, nullptr, 0, addresses));
+        twin.launch(TCC_KERNEL(sum_own_write), {1, 1}, own, addresses[0], fences);
+        if (fences) CHECK(twin.finishes_cleanly() && own[4] == 3);
+        if (!fences) CHECK_CONTAINS(twin.finish(), "with no tcc_fence_alias between");
+        tcc_platform_close_window(window);
+    }
+}
+
+struct boxed_pointer {
+    int64_t index;
+    float *data;
+};
+
+static __global__ void use_raw_pointer(boxed_pointer in, bool shared) {
+    ((volatile float *)(shared ? (float *)tcc_shared() : in.data))[in.index] = 1;
+}
+
+static void a_raw_pointer_is_a_fault() {
+    for (bool shared : {false, true}) {
+        test_twin twin;
+        twin.launch(TCC_KERNEL(use_raw_pointer), {1, 1, 16}, boxed_pointer{1, twin.allocate<float>(4)}, shared);
+        CHECK_CONTAINS(twin.finish(), "raw access");
+    }
+}
+
+static __global__ void multiply_in_branches(unsigned split) {
+    float sums[4] = {};
+    const uint32_t a[4] = {};
+    if (threadIdx.x < split) {
+        tcc_mma<tcc_bf16>(sums, a, 0, 0);
+    } else {
+        tcc_mma<tcc_bf16>(sums, a, 1, 1);
+    }
+}
+
+static void a_warp_keeps_to_one_mma() {
+    for (unsigned split : {32, 16}) {
+        test_twin twin;
+        twin.launch(TCC_KERNEL(multiply_in_branches), {1, 64}, split);
+        CHECK_EQ(strstr(twin.finish(), "divergent warp") != nullptr, split == 16);
     }
 }
 
@@ -294,7 +417,12 @@ int main() {
     RUN(the_seed_orders_the_blocks);
     RUN(blocks_need_not_be_resident_together);
     RUN(a_flag_covers_only_what_is_ordered_with_it);
-    RUN(a_count_covers_all_that_added_to_it);
-    RUN(an_asynchronous_copy_lands_at_its_wait);
+    RUN(a_count_covers_only_what_added_to_it);
+    RUN(a_signal_orders_nothing_until_it_is_awaited);
+    RUN(a_write_waits_for_every_reader);
+    RUN(an_asynchronous_copy_holds_both_ends_until_its_wait);
+    RUN(a_multicast_address_needs_its_fence);
+    RUN(a_raw_pointer_is_a_fault);
+    RUN(a_warp_keeps_to_one_mma);
     return test_summary();
 }

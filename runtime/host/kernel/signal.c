@@ -4,68 +4,74 @@
 /* A thread that peeks in vain so often in a row is taken to spin, and sleeps until some flag changes. */
 enum { SPINNING_PEEKS = 1024 };
 
-static void check_flag(const uint32_t *flag) {
-    twin_at.launch->signals = true;
+typedef struct twin_flag_wait {
+    const uint32_t *flag, *alarm; /* a peek has no alarm */
+    uint32_t epoch;
+    uint64_t flag_writes;
+} flag_wait;
+
+static uint32_t *open_flag(const uint32_t *given) {
+    uint32_t *flag = twin_plain(given);
+    twin_at.launch->uses_flags = true;
     const twin_allocation *allocation = twin_find_allocation((uintptr_t)flag);
     if (!allocation || !twin_can_reach(twin_at.launch->op->stream->device, allocation))
         twin_kernel_fault("out of bounds", "uses a flag that its device cannot reach");
+    return flag;
 }
 
-void tcc_twin_signal(uint32_t *flag, uint32_t value, int adds) {
-    check_flag(flag);
-    cudaStream_t stream = twin_at.launch->op->stream;
+void tcc_twin_signal(uint32_t *given, uint32_t value, int adds) {
+    uint32_t *flag = open_flag(given);
+    twin_need_predecessor("signals");
     twin_clock known = {0};
-    if (tcc_twin_now.watched) {
-        twin_shadow_fence();
-        twin_publish_uses(twin_at.launch, false);
-        twin_clock_join(&known, &twin_at.lane->acquired);
-        twin_clock_join(&known, &twin_at.block->acquired);
-        twin_clock_join(&known, &stream->clock);
-        stream->clock.ticks[stream->id]++; /* the signal says nothing of the rest of the kernel */
-    }
-    twin_at.lane->vain_peeks = 0;
+    twin_release(&known);
+    twin_clock_join(&known, &twin_at.launch->before);
     twin_set_flag(flag, value, adds, &known);
     twin_clock_clear(&known);
+    twin_at.launch->signals = true;
+    twin_at.lane->counts.vain_peeks = 0;
 }
 
-static bool has_come(const twin_lane *lane) {
-    return (int32_t)(__atomic_load_n(lane->flag, __ATOMIC_ACQUIRE) - lane->awaited) >= 0;
+static bool has_come(const flag_wait *wait) {
+    return twin_has_reached(__atomic_load_n(wait->flag, __ATOMIC_ACQUIRE), wait->epoch);
 }
 
-static bool wait_is_over(const twin_lane *lane) {
-    return has_come(lane) || (lane->alarm ? *lane->alarm : lane->flag_writes != twin.flag_writes);
+static bool is_over(const flag_wait *wait) {
+    return has_come(wait) || (wait->alarm ? *wait->alarm : wait->flag_writes != twin.flag_writes);
 }
 
 bool twin_poll_flags(twin_warp *warp) {
     for (uint32_t left = warp->polling; left; left &= left - 1)
-        if (wait_is_over(&warp->lanes[__builtin_ctz(left)])) warp->ready |= left & -left;
+        if (is_over(warp->lanes[__builtin_ctz(left)].flag_wait)) warp->ready |= left & -left;
     warp->polling &= ~warp->ready;
     return warp->ready;
 }
 
-static void sleep_on_flag(const twin_lane *lane) {
+static void sleep_on_flag(flag_wait *wait) {
+    twin_lane *lane = twin_at.lane;
+    lane->flag_wait = wait;
     twin_at.block->warps[lane->index / TWIN_WARP].polling |= 1u << lane->index % TWIN_WARP;
     twin_pause();
+    lane->flag_wait = NULL;
 }
 
 int tcc_twin_await(const uint32_t *flag, uint32_t epoch, const uint32_t *alarm) {
-    check_flag(flag);
-    twin_lane *lane = twin_at.lane;
-    lane->flag = flag, lane->awaited = epoch, lane->alarm = alarm;
-    if (!wait_is_over(lane)) sleep_on_flag(lane);
-    if (*alarm) twin.ignores_races = true;
-    const twin_clock *told = twin_flag_clock(flag);
-    if (told) twin_clock_join(&lane->acquired, told);
-    if (told) twin_clock_join(&twin_at.launch->acquired, told);
-    return has_come(lane);
+    flag_wait wait = {open_flag(flag), twin_plain(alarm), epoch, 0};
+    if (!is_over(&wait)) sleep_on_flag(&wait);
+    if (*wait.alarm) twin.ignores_races = twin_at.launch->gave_up = true;
+    twin_clock told = {0};
+    twin_read_flag(wait.flag, epoch, &told);
+    twin_clock_join(&twin_at.lane->view.clocks[VIEW_KNOWN], &told);
+    twin_clock_join(&twin_at.launch->acquired, &told);
+    twin_clock_clear(&told);
+    return has_come(&wait);
 }
 
 int tcc_twin_peek(const uint32_t *flag, uint32_t epoch) {
-    check_flag(flag);
     twin_lane *lane = twin_at.lane;
-    lane->flag = flag, lane->awaited = epoch, lane->alarm = NULL, lane->flag_writes = twin.flag_writes;
-    if (!has_come(lane) && ++lane->vain_peeks % SPINNING_PEEKS == 0) sleep_on_flag(lane);
-    if (!has_come(lane)) return false;
-    lane->vain_peeks = 0;
+    flag_wait wait = {open_flag(flag), NULL, epoch, twin.flag_writes};
+    if (!has_come(&wait) && ++lane->counts.vain_peeks % SPINNING_PEEKS == 0) sleep_on_flag(&wait);
+    if (!has_come(&wait)) return false;
+    lane->counts.vain_peeks = 0;
+    twin_read_flag(wait.flag, epoch, &lane->view.clocks[VIEW_SEEN_IN_SYSTEM]);
     return true;
 }

@@ -3,7 +3,7 @@
  * in the order of a GPU (resident blocks in waves, their warps in step) through a cache of half of L2. */
 #include "runtime/host/kernel/kernel.h"
 
-enum { BANKS = 32, MOST_BLOCKS_PER_SM = 32 };
+enum { BANKS = 32 };
 
 typedef struct {
     int window, bytes;
@@ -207,9 +207,7 @@ static int64_t replay_wave(cache *c, const warp_trace *traces, int64_t count) {
 int64_t twin_memory_bytes(const twin_launch *launch) {
     const struct twin_traffic *traffic = launch->traffic;
     const tcc_twin_config *config = &twin.config;
-    int64_t per_sm = twin_min(MOST_BLOCKS_PER_SM, config->threads_per_sm / (traffic->warps * TWIN_WARP));
-    if (launch->shared_bytes) per_sm = twin_min(per_sm, config->shared_bytes_per_sm / launch->shared_bytes);
-    int64_t wave = twin_max(1, per_sm) * config->sms * traffic->warps, bytes = 0;
+    int64_t wave = twin_blocks_per_sm(launch->work) * config->sms * traffic->warps, bytes = 0;
     cache c = {twin_zeroed(sizeof(cache_line) * (traffic->sector_count + 1)),
                twin_max(1, config->l2_bytes / 2 / TWIN_SECTOR)};
     for (int64_t first = 0; first < traffic->trace_count; first += wave)

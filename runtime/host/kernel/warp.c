@@ -1,8 +1,6 @@
 /* What the lanes of a warp do together, and asynchronous copies. */
 #include "runtime/host/kernel/kernel.h"
 
-enum { COPY_BYTES = 16 };
-
 typedef struct {
     uint32_t mine, got;
     int lane;
@@ -21,12 +19,14 @@ uint32_t tcc_twin_shuffle(uint32_t x, int lane) {
     return mine.got;
 }
 
-static void meet(twin_warp *warp) { (void)warp; }
-
-void tcc_twin_sync_warp(void) {
-    twin_join_warp(meet, NULL, 0);
-    twin_at.lane->warp_syncs++;
+static void run_sync(twin_warp *warp) {
+    twin_view all = {0};
+    twin_release_together(&all, warp->lanes, TWIN_WARP);
+    twin_acquire_together(&all, warp->lanes, TWIN_WARP);
+    twin_view_clear(&all);
 }
+
+void tcc_twin_sync_warp(void) { twin_join_warp(run_sync, NULL, 0); }
 
 typedef struct {
     uint16_t row[8];
@@ -52,7 +52,7 @@ static void run_matrix_load(twin_warp *warp) {
 void tcc_twin_load_matrices(uint32_t *out, const void *shared_row, int transposed, int line) {
     matrix_load mine = {.transposed = transposed};
     mine.out = out;
-    if (tcc_twin_now.watched) tcc_twin_touch(shared_row, sizeof mine.row, TCC_TWIN_SHARED_READ);
+    if (tcc_twin_now.watched) shared_row = tcc_twin_touch(shared_row, sizeof mine.row, TCC_TWIN_SHARED_READ);
     memcpy(mine.row, shared_row, sizeof mine.row);
     twin_join_warp(run_matrix_load, &mine, line);
 }
@@ -74,7 +74,7 @@ void tcc_twin_store_matrices(void *shared_row, const uint32_t *in, int line) {
     matrix_store mine = {.in = in};
     twin_need_arch(90, "stmatrix");
     twin_join_warp(run_matrix_store, &mine, line);
-    if (tcc_twin_now.watched) tcc_twin_touch(shared_row, sizeof mine.row, TCC_TWIN_SHARED_WRITE);
+    if (tcc_twin_now.watched) shared_row = tcc_twin_touch(shared_row, sizeof mine.row, TCC_TWIN_SHARED_WRITE);
     memcpy(shared_row, mine.row, sizeof mine.row);
 }
 
@@ -115,30 +115,24 @@ void tcc_twin_mma(float *d, const uint32_t *a, uint32_t b0, uint32_t b1, int is_
     twin_join_warp(run_mma, &mine, line);
 }
 
-/* The data lands as late as it may, and until then the destination holds NaN. */
 void tcc_twin_copy_async(void *shared, const void *from, int bytes) {
+    from = twin_plain(from);
     if (tcc_twin_now.watched) {
-        if (bytes) twin_touch_global((uintptr_t)from, bytes, COPY_BYTES, TCC_TWIN_COHERENT_READ);
-        tcc_twin_touch(shared, COPY_BYTES, TCC_TWIN_SHARED_WRITE);
+        twin_access read = twin_access_by(AGENT_COPIES, twin_at.lane->counts.copy_groups + 1, false, VIEW_KNOWN),
+                    write = read;
+        write.written = true;
+        if (bytes) twin_touch_global((uintptr_t)from, bytes, TWIN_CHUNK, &read);
+        shared = twin_touch_shared(shared, TWIN_CHUNK, &write);
     }
-    memset(shared, 0xff, COPY_BYTES);
-    *TWIN_PUSH(twin_at.lane->copies) = (twin_async_copy){shared, from, bytes, twin_at.lane->copy_groups};
+    memset(shared, 0, TWIN_CHUNK);
+    if (bytes) memcpy(shared, from, (size_t)bytes);
 }
 
-void tcc_twin_commit_copies(void) { twin_at.lane->copy_groups++; }
+void tcc_twin_commit_copies(void) { twin_at.lane->counts.copy_groups++; }
 
 void tcc_twin_await_copies(int pending) {
     twin_lane *lane = twin_at.lane;
-    int kept = 0;
-    for (int i = 0; i < lane->copies.count; i++) {
-        twin_async_copy copy = lane->copies.items[i];
-        if (copy.group >= lane->copy_groups - pending) {
-            lane->copies.items[kept++] = copy;
-            continue;
-        }
-        if (tcc_twin_now.watched) twin_check_shared((uintptr_t)copy.to, COPY_BYTES, true);
-        memset(copy.to, 0, COPY_BYTES);
-        if (copy.bytes) memcpy(copy.to, copy.from, (size_t)copy.bytes);
-    }
-    lane->copies.count = kept;
+    if (lane->counts.copy_groups <= lane->counts.copy_groups_done + (uint32_t)pending) return;
+    lane->counts.copy_groups_done = lane->counts.copy_groups - (uint32_t)pending;
+    twin_learn(&lane->view.clocks[VIEW_KNOWN], twin_stamp_of(lane, AGENT_COPIES, lane->counts.copy_groups_done));
 }

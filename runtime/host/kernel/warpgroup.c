@@ -4,7 +4,7 @@
 #include "runtime/host/kernel/kernel.h"
 #include "runtime/host/kernel/tensor_core.h"
 
-enum { WARPS = TWIN_WARPGROUP / TWIN_WARP, SM_REGISTERS = 65536, LEAST_REGISTERS = 24, MOST_REGISTERS = 256 };
+enum { WARPS = TWIN_WARPGROUP / TWIN_WARP, LEAST_REGISTERS = 24 };
 enum { PRODUCT_BYTES = 32, SWIZZLE_BYTES = 1024, MMA_SYNC_PRODUCTS = 16 * 8 * 16 };
 
 /* Sums, or with no tile a left operand, that products in flight are using. */
@@ -20,6 +20,7 @@ typedef struct {
     uint32_t come; /* a bit a warp */
     int registers, wanted_registers;
     TWIN_LIST(register_hold) holds;
+    TWIN_LIST(uint32_t) groups_in_flight; /* of each product, the oldest first */
 } warpgroup;
 
 struct twin_warpgroups {
@@ -37,8 +38,9 @@ static warpgroup *my_warpgroup(void) {
     if (!block->warpgroups) {
         block->warpgroups = twin_zeroed(sizeof *block->warpgroups);
         for (int first = 0; first < work->threads; first += TWIN_WARPGROUP)
-            block->warpgroups->all[first / TWIN_WARPGROUP] = (warpgroup){
-                block->lanes + first, .registers = (int)twin_min(MOST_REGISTERS, SM_REGISTERS / work->bound / 8 * 8)};
+            block->warpgroups->all[first / TWIN_WARPGROUP] =
+                (warpgroup){block->lanes + first,
+                            .registers = (int)twin_min(TWIN_MOST_REGISTERS, TWIN_SM_REGISTERS / work->bound / 8 * 8)};
     }
     return &block->warpgroups->all[twin_at.lane->index / TWIN_WARPGROUP];
 }
@@ -56,7 +58,8 @@ static warpgroup *gather(twin_warp *warp, size_t bytes) {
     group->come = 0;
     for (const twin_lane *first = group->threads, *other = first; other < first + TWIN_WARPGROUP; other++)
         if (other->warp_op != first->warp_op || other->line != first->line ||
-            other->product_groups != first->product_groups || memcmp(other->brought, first->brought, bytes) != 0)
+            other->counts.product_groups != first->counts.product_groups ||
+            memcmp(other->brought, first->brought, bytes) != 0)
             twin_kernel_fault("divergent warpgroup",
                               "meets thread %d on line %d and thread %d on line %d, which differ in "
                               "their instructions, operands or commits",
@@ -72,7 +75,7 @@ static void run_trade(twin_warp *warp) {
     warpgroup *group = gather(warp, sizeof(trade));
     if (!group) return;
     const trade *asked = twin_at.lane->brought;
-    if (asked->count % 8 || asked->count < LEAST_REGISTERS || asked->count > MOST_REGISTERS ||
+    if (asked->count % 8 || asked->count < LEAST_REGISTERS || asked->count > TWIN_MOST_REGISTERS ||
         (asked->grows ? asked->count < group->registers : asked->count > group->registers))
         twin_kernel_fault("illegal instruction", "%s from %d registers to %d", asked->grows ? "grows" : "shrinks",
                           group->registers, asked->count);
@@ -93,8 +96,8 @@ void tcc_twin_trade_registers(int count, int grows, int line) {
     twin_join_warp(run_trade, &(trade){count, grows}, line);
 }
 
-void tcc_twin_begin_products(void) { tcc_twin_now.product_fences = ++twin_at.lane->product_fences; }
-void tcc_twin_commit_products(void) { twin_at.lane->product_groups++; }
+void tcc_twin_begin_products(void) { tcc_twin_now.product_fences = ++twin_at.lane->counts.product_fences; }
+void tcc_twin_commit_products(void) { twin_at.lane->counts.product_groups++; }
 
 void tcc_twin_refuse_registers(const tcc_twin_registers *registers) {
     twin_kernel_fault("registers in use", registers->state == TCC_TWIN_IN_FLIGHT
@@ -120,7 +123,7 @@ static register_hold *hold_registers(warpgroup *group, bool of_sums) {
         hold->columns = of_sums ? first->columns : 0;
         hold->tile = of_sums ? twin_resize(NULL, sizeof(float) * TWIN_TILE_ROWS * (size_t)hold->columns) : NULL;
     }
-    hold->last_group = group->threads->product_groups;
+    hold->last_group = group->threads->counts.product_groups;
     for (int thread = 0; thread < TWIN_WARPGROUP; thread++) {
         const tcc_twin_product *product = group->threads[thread].brought;
         tcc_twin_registers *registers = of_sums ? product->sums_registers : product->held_registers;
@@ -144,7 +147,7 @@ static uint32_t field(uint64_t descriptor, int first_bit) { return (uint32_t)(de
 
 /* Copies `count` rows of a or columns of b, as [count][k] or, if they are transposed, [k][count]. Of all that a
  * descriptor can say, only boxes in the 128-byte swizzle are known. */
-static void read_operand(char *to, const tcc_twin_operand *operand, int count) {
+static void read_operand(char *to, const tcc_twin_operand *operand, int count, twin_access *access) {
     const uint64_t fields = 0x3fff | UINT64_C(0x3fff) << 16 | UINT64_C(0x3fff) << 32, swizzle = UINT64_C(1) << 62;
     uint32_t start = field(operand->descriptor, 0), leading = field(operand->descriptor, 16);
     uint32_t stride = field(operand->descriptor, 32), in_pattern = start % SWIZZLE_BYTES;
@@ -156,12 +159,15 @@ static void read_operand(char *to, const tcc_twin_operand *operand, int count) {
                           (unsigned long long)operand->descriptor);
     uint32_t rows = operand->transposed ? TWIN_HALF_DEPTH : (uint32_t)count;
     uint32_t width = operand->transposed ? 2 * (uint32_t)count : PRODUCT_BYTES;
+    uint32_t run = operand->transposed ? TCC_BOX_ROW_BYTES : PRODUCT_BYTES;
+    /* The swizzle moves a chunk only within its aligned run of 32 or 128 bytes, or moves that whole run. */
     for (uint32_t row = 0; row < rows; row++)
-        for (uint32_t byte = 0; byte < width; byte += TWIN_CHUNK, to += TWIN_CHUNK) {
-            uint32_t at = start + row / 8 * stride + row % 8 * TCC_BOX_ROW_BYTES + byte / TCC_BOX_ROW_BYTES * leading +
-                          byte % TCC_BOX_ROW_BYTES;
+        for (uint32_t byte = 0; byte < width; byte += run) {
+            uint32_t at = start + row / 8 * stride + row % 8 * TCC_BOX_ROW_BYTES + byte / TCC_BOX_ROW_BYTES * leading;
             at ^= at / TCC_BOX_ROW_BYTES % 8 * TWIN_CHUNK;
-            memcpy(to, twin_shared_at(at, TWIN_CHUNK, TWIN_CHUNK), TWIN_CHUNK);
+            const char *from = twin_shared_at(twin_at.block, at & -run, (int)run, TWIN_CHUNK, access);
+            for (uint32_t i = 0; i < run; i += TWIN_CHUNK, to += TWIN_CHUNK)
+                memcpy(to, from + ((at & (run - 1)) ^ i), TWIN_CHUNK);
         }
 }
 
@@ -181,6 +187,20 @@ static void widen(float *to, const void *from, int64_t rows, int64_t columns, cu
         for (int64_t row = 0; row < rows; row++) to[column * rows + row] = unturned[row * columns + column];
 }
 
+/* Every thread must know that the operands are there. Most share their views. */
+static twin_access start_product(warpgroup *group) {
+    static twin_view views[TWIN_WARPGROUP];
+    twin_access access = {.clock = VIEW_ASYNC_SHARED, .thread = UINT32_MAX, .views = views};
+    for (twin_lane *lane = group->threads; lane < group->threads + TWIN_WARPGROUP; lane++) {
+        lane->counts.products++;
+        if (tcc_twin_now.watched && (lane == group->threads || memcmp(&lane->view, &lane[-1].view, sizeof *views) != 0))
+            views[access.view_count++] = lane->view;
+    }
+    *TWIN_PUSH(group->groups_in_flight) = group->threads->counts.product_groups;
+    access.stamp = twin_stamp_of(group->threads, AGENT_PRODUCTS, group->threads->counts.products);
+    return access;
+}
+
 static void run_product(twin_warp *warp) {
     static uint16_t read[TWIN_MAX_COLUMNS * TWIN_HALF_DEPTH];
     static float a[TWIN_TILE_ROWS * TWIN_FP8_DEPTH], b[TWIN_FP8_DEPTH * TWIN_MAX_COLUMNS];
@@ -188,15 +208,16 @@ static void run_product(twin_warp *warp) {
     if (!group) return;
     const tcc_twin_product *product = twin_at.lane->brought;
     int columns = product->columns, depth = PRODUCT_BYTES / twin_float_bytes(type_of(&product->a));
+    twin_access access = start_product(group);
     if (product->held) {
         hold_registers(group, false);
         read_held_operand(read, group);
     } else {
-        read_operand((char *)read, &product->a, TWIN_TILE_ROWS);
+        read_operand((char *)read, &product->a, TWIN_TILE_ROWS, &access);
     }
     bool turned = product->a.transposed;
     widen(a, read, turned ? depth : TWIN_TILE_ROWS, turned ? TWIN_TILE_ROWS : depth, type_of(&product->a), turned);
-    read_operand((char *)read, &product->b, columns);
+    read_operand((char *)read, &product->b, columns, &access);
     turned = !product->b.transposed;
     widen(b, read, turned ? columns : depth, turned ? depth : columns, type_of(&product->b), turned);
     float *tile = hold_registers(group, true)->tile;
@@ -207,7 +228,7 @@ static void run_product(twin_warp *warp) {
 }
 
 static bool is_fenced(const tcc_twin_registers *registers) {
-    return !registers || registers->touched_at != twin_at.lane->product_fences;
+    return !registers || registers->touched_at != twin_at.lane->counts.product_fences;
 }
 
 void tcc_twin_multiply(tcc_twin_product *product, int line) {
@@ -226,16 +247,30 @@ static void release_registers(const register_hold *hold) {
     free(hold->tile);
 }
 
+/* One thread's wait covers the whole warpgroup's products, but none of the other threads' own accesses. */
+static void retire_products(warpgroup *group, int64_t finished_groups) {
+    int kept = 0;
+    for (int i = 0; i < group->groups_in_flight.count; i++)
+        if (group->groups_in_flight.items[i] >= finished_groups)
+            group->groups_in_flight.items[kept++] = group->groups_in_flight.items[i];
+    group->groups_in_flight.count = kept;
+    twin_clock over = {0};
+    twin_learn(&over, twin_stamp_of(group->threads, AGENT_PRODUCTS, group->threads->counts.products - (uint32_t)kept));
+    for (int i = 0; i < TWIN_WARPGROUP; i++) twin_clock_join(&group->threads[i].view.clocks[VIEW_KNOWN], &over);
+    twin_clock_clear(&over);
+}
+
 static void run_wait(twin_warp *warp) {
     warpgroup *group = gather(warp, sizeof(int));
     if (!group) return;
-    int64_t finished = (int64_t)twin_at.lane->product_groups - *(const int *)twin_at.lane->brought;
+    int64_t finished = (int64_t)twin_at.lane->counts.product_groups - *(const int *)twin_at.lane->brought;
     for (int i = group->holds.count - 1; i >= 0; i--) {
         register_hold *hold = &group->holds.items[i];
         if (hold->last_group >= finished) continue;
         release_registers(hold);
         *hold = group->holds.items[--group->holds.count];
     }
+    retire_products(group, finished);
     wake(group);
 }
 
@@ -260,6 +295,7 @@ void twin_free_warpgroups(twin_block *block) {
         warpgroup *group = &block->warpgroups->all[i];
         for (int j = 0; j < group->holds.count; j++) free(group->holds.items[j].tile);
         free(group->holds.items);
+        free(group->groups_in_flight.items);
     }
     free(block->warpgroups);
     block->warpgroups = NULL;

@@ -54,8 +54,7 @@ static void post_all(twin_op *op) {
             !twin_use_range(op, source(call, comm->clique->size), false) ||
             !twin_use_range(op, destination(call, comm->clique->size), true))
             continue;
-        twin_clock_join(&posts[i].clock, &op->stream->clock);
-        posts[i].clock.ticks[op->stream->id]--; /* peers learn that it began, not that it ended */
+        twin_clock_copy(&posts[i].clock, &op->stream->before_work); /* peers learn that it began, not that it ended */
         posts[i].done = false;
         twin_post_call(comm, &posts[i]);
     }

@@ -66,6 +66,7 @@ void tcc_platform_close_window(struct tcc_window *window) {
 void tcc_twin_multicast_sum(uint32_t *out, const void *address, int is_half, int is_bf16) {
     enum { BYTES = 16, MOST = 8 };
     const struct tcc_window *window = windows;
+    address = twin_plain(address);
     const twin_allocation *range = twin_find_allocation((uintptr_t)address);
     while (window && (!range || window->multicast != range)) window = window->next;
     if (!window || twin.config.arch < 90)
@@ -73,9 +74,10 @@ void tcc_twin_multicast_sum(uint32_t *out, const void *address, int is_half, int
     cudaDataType_t type = is_bf16 ? CUDA_R_16BF : is_half ? CUDA_R_16F : CUDA_R_32F;
     int count = BYTES / twin_float_bytes(type);
     float sums[MOST], next[MOST];
+    twin_access access = twin_access_by(AGENT_THREAD, twin_at.lane->tick, false, VIEW_ALIAS);
     for (int i = window->size - 1; i >= 0; i--) {
         const char *theirs = window->members[i]->begin + ((const char *)address - range->begin);
-        if (tcc_twin_now.watched) tcc_twin_touch(theirs, BYTES, TCC_TWIN_COHERENT_READ);
+        if (tcc_twin_now.watched) twin_touch_global((uintptr_t)theirs, BYTES, BYTES, &access);
         twin_widen(next, theirs, count, type);
         for (int j = 0; j < count; j++) sums[j] = i == window->size - 1 ? next[j] : sums[j] + next[j];
     }
