@@ -103,7 +103,11 @@ static void move_box(const box *b, char *in_shared, twin_access *access) {
         for (int byte = b->left; byte < b->right; byte += TWIN_CHUNK) {
             char *shared = in_shared + (row * TCC_BOX_ROW_BYTES + (byte ^ row % 8 * TWIN_CHUNK));
             char *global = (char *)start + byte; /* NOLINT(performance-no-int-to-ptr) */
-            memcpy(stores ? global : shared, stores ? shared : global, (size_t)twin_min(TWIN_CHUNK, b->right - byte));
+            if (byte + TWIN_CHUNK <= b->right) {
+                memcpy(stores ? global : shared, stores ? shared : global, TWIN_CHUNK);
+            } else {
+                memcpy(shared, global, (size_t)(b->right - byte)); /* only a load ends within a chunk */
+            }
         }
     }
 }

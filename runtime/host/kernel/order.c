@@ -57,7 +57,8 @@ static void acquire_up_to(twin_view_clock widest) {
     if (widest != VIEW_SEEN_IN_CLUSTER) twin_release(&clocks[VIEW_RELEASED]);
 }
 
-/* For shared memory the fence covers only the thread's own accesses: a fence after the barrier raced on an H100. */
+/* For shared memory the fence covers only the thread's own accesses: one after the barrier is reported to race
+ * (pytorch/ao#4278). */
 static void fence_async_shared(twin_lane *lane) {
     twin_clock *fenced = &lane->view.clocks[VIEW_ASYNC_SHARED];
     twin_learn(fenced, twin_stamp_of(lane, AGENT_THREAD, lane->tick++));
