@@ -33,6 +33,7 @@ static const struct {
     {"settle overlap", settle_overlap, HAS_STRATEGIES},
     {"fuse", fuse, HAS_NESTS},
     {"split", split, HAS_BODIES},
+    {"epilogues", choose_epilogues, HAS_BODIES},
     {"add riders", add_riders, HAS_BODIES},
     {"order aliases", order_aliases, HAS_BODIES},
     {"schedule", schedule, HAS_ORDER},

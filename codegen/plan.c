@@ -53,6 +53,8 @@ IntVec step_buffers(Arena *arena, const Plan *plan, const Step *step, int stage)
         vec_push(arena, &buffers, plan->values[step->writes.items[i]].buffer);
     FOR_EACH (launch, step->launches)
         for (int i = 0; i < launch->buffer_count; i++) vec_push(arena, &buffers, launch->buffers[i]);
+    FOR_EACH (launch, step->fallbacks)
+        for (int i = 0; i < launch->buffer_count; i++) vec_push(arena, &buffers, launch->buffers[i]);
     return buffers;
 }
 

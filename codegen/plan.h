@@ -24,6 +24,7 @@ typedef struct {
 typedef struct Step Step;
 typedef struct Site Site;
 typedef struct Nest Nest;
+typedef struct HopperMatmul HopperMatmul;
 
 typedef enum {
     MADE_INLINE,    /* computed again inside each kernel that needs it */
@@ -123,6 +124,7 @@ typedef struct {
 typedef struct {
     const char *name, *text;
     const char *header; /* that it needs beyond tcc_kernels.cuh, or NULL */
+    const char *maps;   /* Hopper's: the rows of its tcc_map table; else NULL */
     Launch launch;      /* the first of its launches; all have its geometry */
 } Kernel;
 
@@ -144,10 +146,12 @@ struct Step {
     Vec(Matmul *) matmuls;
     Vec(Collective) collectives;
     Site *site;
-    Strategy strategy; /* of its collectives */
-    int peer_sum;      /* a kernel's all-reduce over peers, or 0 */
-    Vec(Nest *) nests; /* independent of each other; each takes some blocks of the launch */
+    Strategy strategy;           /* of its collectives */
+    int peer_sum;                /* a kernel's all-reduce over peers, or 0 */
+    Vec(Nest *) nests;           /* independent of each other; each takes some blocks of the launch */
+    Vec(HopperMatmul *) hoppers; /* if any, together they do all its work */
     Vec(Launch) launches;
+    Vec(Launch) fallbacks; /* where the launches are Hopper's: what other GPUs run instead, after the library calls */
     IntVec reads, writes;  /* nodes that have buffers */
     StepVec before, after; /* the steps that it depends on, and those that depend on it */
     int level;             /* greater than that of each step before it */
@@ -229,6 +233,10 @@ void plan_give_buffer(Plan *plan, int node);
 Step *plan_add_step(Plan *plan, StepKind kind, int node);
 int view_root(const Graph *graph, int node);
 bool is_library_op(const Node *node);
+/* It runs tcc_matmul.cuh's kernel, which the runtime launches from the matmuls' own rows. */
+static inline bool has_portable_matmul(const Step *step) {
+    return step->matmuls.count && step->strategy == STRATEGY_KERNEL && !step->hoppers.count;
+}
 bool step_communicates(const Step *step);
 /* The buffers that a step touches on this stage, each perhaps more than once. */
 IntVec step_buffers(Arena *arena, const Plan *plan, const Step *step, int stage);
@@ -246,6 +254,7 @@ bool choose_layouts(Plan *plan);
 bool settle_overlap(Plan *plan);
 bool fuse(Plan *plan);
 bool split(Plan *plan);
+bool choose_epilogues(Plan *plan);
 bool add_riders(Plan *plan);
 bool order_aliases(Plan *plan);
 bool schedule(Plan *plan);

@@ -50,17 +50,22 @@ void admit_step(Plan *plan, Step *step) {
     }
 }
 
-int merged_level(Step *a, Step *b) {
+static bool is_among(Step *step, Step *const *steps, int count) {
+    for (int i = 0; i < count; i++)
+        if (merged_step(step) == steps[i]) return true;
+    return false;
+}
+
+int merged_level(Step *const *steps, int count) {
     int level = 0;
-    Step *pair[] = {a, b};
-    for (int i = 0; i < 2; i++) {
-        if (pair[i]->before.count + pair[i]->after.count > MAX_NEIGHBOURS) return -1;
-        FOR_EACH (earlier, pair[i]->before)
-            if (merged_step(*earlier) != pair[!i]) level = (int)max64(level, merged_step(*earlier)->level + 1);
+    for (int i = 0; i < count; i++) {
+        if (steps[i]->before.count + steps[i]->after.count > MAX_NEIGHBOURS) return -1;
+        FOR_EACH (earlier, steps[i]->before)
+            if (!is_among(*earlier, steps, count)) level = (int)max64(level, merged_step(*earlier)->level + 1);
     }
-    for (int i = 0; i < 2; i++)
-        FOR_EACH (later, pair[i]->after)
-            if (merged_step(*later) != pair[!i] && merged_step(*later)->level <= level) return -1;
+    for (int i = 0; i < count; i++)
+        FOR_EACH (later, steps[i]->after)
+            if (!is_among(*later, steps, count) && merged_step(*later)->level <= level) return -1;
     return level;
 }
 

@@ -16,8 +16,8 @@ int sort_steps(Plan *plan);
 /* For steps in order: sets the level, and enters it in the `after` of those before it. */
 void admit_step(Plan *plan, Step *step);
 Step *merged_step(Step *step);
-/* The level that the two would have together, or -1 if they cannot merge. */
-int merged_level(Step *a, Step *b);
+/* The level that the steps would have together, or -1 if they cannot merge. */
+int merged_level(Step *const *steps, int count);
 void merge_steps(Plan *plan, Step *into, Step *from, int level);
 /* Drops the merged steps, and sets the others' reads and writes by their nests. */
 void settle_steps(Plan *plan);

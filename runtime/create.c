@@ -4,11 +4,10 @@
 enum { DEFAULT_TIMEOUT_MS = 600000 };
 
 static tcc_status read_options(tcc_plan *plan, const tcc_options *options) {
-    if (options && options->size < sizeof options->size)
-        return tcc_fail(TCC_ERROR_ARGUMENT, "set the options' size to sizeof(tcc_options)");
-    for (size_t i = sizeof *options; options && i < options->size; i++)
-        if (((const char *)options)[i]) return tcc_fail(TCC_ERROR_UNSUPPORTED, "an option is newer than this libtccrt");
-    if (options) memcpy(&plan->options, options, options->size < sizeof *options ? options->size : sizeof *options);
+    if (options && options->size != sizeof *options)
+        return tcc_fail(TCC_ERROR_ARGUMENT,
+                        "set the options' size to sizeof(tcc_options), and compile against this release's header");
+    if (options) plan->options = *options;
     if (plan->options.timeout_ms <= 0) plan->options.timeout_ms = DEFAULT_TIMEOUT_MS;
     if (plan->options.replay_graph && tcc_shares_device(plan))
         return tcc_fail(TCC_ERROR_ARGUMENT, "ranks that share a device cannot replay graphs");
@@ -106,7 +105,8 @@ static uint64_t whole_fingerprint(const tcc_program *program) {
     uint64_t hash = program->fingerprint;
     for (const tcc_stage *stage = program->stages; stage < program->stages + program->stage_count; stage++)
         for (int i = 0; i < stage->step_count; i++)
-            if (stage->steps[i].kind == TCC_STEP_KERNEL)
+            if ((stage->steps[i].kind & ~TCC_JOINED) == TCC_STEP_KERNEL ||
+                (stage->steps[i].kind & ~TCC_JOINED) == TCC_STEP_HOPPER)
                 hash = (hash ^ ((const tcc_kernel *)stage->steps[i].what)->fingerprint) * 0x100000001b3u;
     return hash;
 }
@@ -181,6 +181,7 @@ static tcc_status build(tcc_plan *plan, const tcc_options *options) {
     TRY(agree_on_program(plan, prepare_memory(plan)));
     for (int i = 1; i < plan->teams.count; i++) TRY(plan->transport->open(plan, &plan->teams.items[i]));
     TRY(tcc_map_peers(plan));
+    TRY(tcc_choose_forms(plan));
     tcc_status status = prepare_actions(plan);
     TRY(tcc_agree(plan, status ? status : allocate_scratch(plan), NULL, NULL, 0));
     if (plan->scratch) TRY(warm_up(plan, plan->scratch));
@@ -239,8 +240,16 @@ void tcc_plan_destroy(tcc_plan *plan) {
     for (int i = 0; i < plan->actions.count; i++)
         if (plan->actions.items[i].kind == ACTION_LAUNCH) free(plan->actions.items[i].launch.last_parameter);
     for (int i = 0; i < plan->teams.count; i++) free(plan->teams.items[i].ranks);
-    void *const owned[] = {
-        plan->teams.items,    plan->bases,       plan->constant_offsets, plan->actions.items,  plan->spans.items,
-        plan->messages.items, plan->steps.items, plan->regions,          (void *)plan->events, plan};
+    void *const owned[] = {plan->teams.items,
+                           plan->bases,
+                           plan->constant_offsets,
+                           plan->actions.items,
+                           plan->spans.items,
+                           plan->messages.items,
+                           plan->patches.items,
+                           plan->steps.items,
+                           plan->regions,
+                           (void *)plan->events,
+                           plan};
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) free(owned[i]);
 }

@@ -183,19 +183,15 @@ static void create_refuses_what_cannot_work() {
     CHECK_CONTAINS(tcc_last_error(), "needs a communicator");
 }
 
-static void options_may_be_older_or_newer() {
+static void options_must_have_this_size() {
     test_mlp mlp(1, 1, TCC_STRATEGY_NONE);
-    struct {
-        tcc_options known;
-        int64_t newer;
-    } options = {};
+    tcc_options options = {};
     tcc_plan *plan = nullptr;
-    CHECK_EQ(tcc_plan_create(&plan, &mlp.program, nullptr, &options.known), TCC_ERROR_ARGUMENT);
-    options.known.size = sizeof options, options.newer = 1;
-    CHECK_EQ(tcc_plan_create(&plan, &mlp.program, nullptr, &options.known), TCC_ERROR_UNSUPPORTED);
-    options.known.size = offsetof(tcc_options, workspace), options.known.workspace = &options;
-    CHECK_EQ(tcc_plan_create(&plan, &mlp.program, nullptr, &options.known), TCC_OK);
-    tcc_plan_destroy(plan);
+    for (size_t size : {(size_t)0, offsetof(tcc_options, workspace), sizeof options + 8}) {
+        options.size = size;
+        CHECK_EQ(tcc_plan_create(&plan, &mlp.program, nullptr, &options), TCC_ERROR_ARGUMENT);
+        CHECK_CONTAINS(tcc_last_error(), "sizeof(tcc_options)");
+    }
 }
 
 static void run_refuses_bad_pointers_and_goes_on() {
@@ -228,7 +224,7 @@ int main() {
     RUN(two_plans_run_side_by_side);
     RUN(a_missing_rank_ends_the_others_with_a_timeout);
     RUN(create_refuses_what_cannot_work);
-    RUN(options_may_be_older_or_newer);
+    RUN(options_must_have_this_size);
     RUN(run_refuses_bad_pointers_and_goes_on);
     return test_summary();
 }

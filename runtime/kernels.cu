@@ -7,7 +7,10 @@ static __global__ void tcc_signal_members(const tcc_signals signals) {
     int member = (int)threadIdx.x;
     uint32_t epoch = tcc_get_coherent(peers.own_flags + TCC_FLAG_EPOCH) + (signals.told != 0);
     tcc_sync_block();
-    if (signals.told && member == 0) tcc_put(peers.own_flags + TCC_FLAG_EPOCH, epoch);
+    if (signals.told && member == 0) {
+        tcc_put(peers.own_flags + TCC_FLAG_EPOCH, epoch);
+        tcc_put(peers.own_flags + TCC_FLAG_COUNTER, 0u);
+    }
     if (signals.told >> member & 1) tcc_tell_member(peers, signals.row, member, epoch);
     if (signals.awaited >> member & 1) tcc_await_member(peers, signals.row, member, epoch);
 }

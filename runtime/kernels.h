@@ -11,7 +11,7 @@ extern "C" {
 enum { TCC_SIGNAL_THREADS = 32, TCC_FOLD_THREADS = 256 };
 
 /* One thread a member: it tells that member, then waits for it, in `row` of the flags, as the two masks of members
- * say. A launch that tells starts the step's next epoch. Takes a tcc_signals. */
+ * say. A launch that tells starts the step's next epoch, and zeroes its counter. Takes a tcc_signals. */
 extern const void *const tcc_signal_kernel;
 typedef struct {
     tcc_peers peers;

@@ -76,6 +76,14 @@ typedef struct {
 
 enum { MATMUL_OPERANDS = TCC_MATMUL_SCALE_B + 1 };
 
+/* An address within a launch's last parameter, which must follow an argument that moves: a pointer, or a tensor map. */
+typedef struct {
+    void *at;
+    tcc_span span;
+    tcc_tensor_shape shape; /* of a map */
+    const char *address;    /* that it holds */
+} tcc_patch;
+
 typedef enum { ACTION_NOTHING, ACTION_LAUNCH, ACTION_MATMUL, ACTION_MESSAGES, ACTION_COPY } tcc_action_kind;
 
 typedef struct {
@@ -93,7 +101,7 @@ typedef struct {
             int64_t blocks;
             int threads, shared_bytes;
             int pointers; /* its first spans are its first parameters */
-            int patched;  /* or they go, as so many pointers, at the start of its last one */
+            int first_patch, patch_count;
             bool takes_place;
             tcc_place place;
             void *last_parameter; /* owned, or NULL */
@@ -141,7 +149,8 @@ struct tcc_plan {
     tcc_options options;
     int rank, ranks, tensor_count;
     int device, arch, sms, most_shared_bytes;
-    bool broken; /* work may be stuck: nothing is to be waited for */
+    const char *no_hopper; /* why no rank runs Hopper's kernels, or NULL */
+    bool broken;           /* work may be stuck: nothing is to be waited for */
 
     const tcc_transport *transport;
     ncclComm_t world;
@@ -162,6 +171,7 @@ struct tcc_plan {
     TCC_LIST(tcc_action) actions;
     TCC_LIST(tcc_span) spans;
     TCC_LIST(tcc_message) messages;
+    TCC_LIST(tcc_patch) patches;
     TCC_LIST(tcc_step_info) steps;
     tcc_region *regions; /* room for any action's */
 
@@ -180,6 +190,7 @@ static inline char *tcc_address(const tcc_plan *plan, const tcc_span *span) {
 static inline bool tcc_shares_device(const tcc_plan *plan) { return plan->options.local_world && plan->ranks > 1; }
 
 /* teams.c */
+int64_t tcc_true_extent(const tcc_plan *plan, const tcc_extent *extent);
 int tcc_position_along(const tcc_signature *signature, int rank, tcc_axes axes);
 tcc_status tcc_add_team(tcc_plan *plan, const tcc_group *group);
 tcc_status tcc_add_program_teams(tcc_plan *plan);
@@ -205,7 +216,9 @@ void tcc_release_symmetric(tcc_plan *plan);
 tcc_status tcc_try_windows(tcc_plan *plan);
 void tcc_close_windows(tcc_plan *plan);
 
-/* lower.c, waits.c */
+/* lower/. Choosing is collective. */
+tcc_status tcc_choose_forms(tcc_plan *plan);
+tcc_status tcc_apply_patch(const tcc_plan *plan, tcc_patch *patch);
 tcc_status tcc_lower(tcc_plan *plan);
 tcc_status tcc_derive_waits(tcc_plan *plan);
 

@@ -8,8 +8,8 @@ static tcc_status launch(const tcc_plan *plan, tcc_action *action, const tcc_spa
         pointers[count] = tcc_address(plan, &spans[count]);
         parameters[count] = (void *)&pointers[count];
     }
-    for (int i = 0; i < action->launch.patched; i++)
-        ((char **)action->launch.last_parameter)[i] = spans[i].bytes ? tcc_address(plan, &spans[i]) : NULL;
+    for (int i = 0; i < action->launch.patch_count; i++)
+        TRY(tcc_apply_patch(plan, &plan->patches.items[action->launch.first_patch + i]));
     if (action->launch.takes_place) parameters[count++] = &action->launch.place;
     parameters[count] = action->launch.last_parameter;
     cudaLaunchConfig_t config = {.gridDim = {(unsigned)action->launch.blocks, 1, 1},

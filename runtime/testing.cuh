@@ -12,7 +12,7 @@
 #include <tcc_tables.h>
 #include <tcc_twin.h>
 
-enum { MOST_RANKS = 8, MOST_ROWS = 48, MOST_TENSORS = 12 };
+enum { MOST_RANKS = 8, MOST_ROWS = 48, MOST_TENSORS = 20 };
 
 inline int64_t element_bytes(tcc_dtype dtype) {
     return dtype == TCC_I64 ? 8 : dtype == TCC_I32 ? 4 : dtype == TCC_BOOL ? 1 : tcc_format_of(dtype)->bits / 8;

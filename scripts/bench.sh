@@ -14,5 +14,7 @@ if [ "$gpus" = 0 ]; then
     printf '\nPyTorch sees no GPU here, so no kernel was timed.\n'
     exit 0
 fi
-"$python" scripts/bench/one_gpu.py
+"$python" scripts/bench/matmul.py
+scripts/bench/one_rank.sh
+"$python" scripts/bench/race.py
 [ "$gpus" = 1 ] || "$python" -m torch.distributed.run --standalone --nproc-per-node "$gpus" scripts/bench/many_gpus.py

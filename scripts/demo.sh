@@ -14,4 +14,4 @@ show "$graph" -o "$out/kernels.cu"
 wc -l "$out/kernels.cu" "$out/kernels.h"
 show explain "$graph"
 show check "$graph" --dry
-show check "$graph" --small --overlap ring
+show check "$graph" --small --overlap kernel

@@ -48,10 +48,19 @@ for graph in testdata/cases/*.yaml testdata/workloads/*.yaml; do
     try "${check[@]}"
     if [ "$ranks" -gt 1 ] && grep -qE 'op: (linear|matmul|scaled_matmul)' "$graph"; then
         for overlap in ring peer kernel; do try "${check[@]}" --overlap "$overlap"; done
+        [ "$target" != h100 ] || try "${check[@]}" --overlap kernel --no-hopper
     fi
     # The sanitizer runs one kernel at a time, so a kernel that waits for a peer's would never end.
     for tool in "${sanitizer_tools[@]}"; do
         try "$sanitizer" --tool "$tool" --target-processes all --error-exitcode 1 --report-api-errors no "${check[@]}" --overlap none
+    done
+done
+
+# Hopper's kernels and the forms that they replace, each against the reference and so against the other.
+for graph in testdata/hopper/{products,epilogues,collectives}.yaml; do
+    for form in "" --no-hopper; do
+        try "$TCC" check "$graph" --target testdata/hopper/target.yaml --overlap kernel --device "$device" --timeout 60000 \
+            --runs 3 --share-gpu $form
     done
 done
 
@@ -66,10 +75,6 @@ done
 for graph in testdata/workloads/*.yaml; do
     ranks=$("$TCC" "$graph" --report - | sed -n 's/.*"ranks": *\([0-9]*\).*/\1/p')
     [ "$ranks" -gt "$gpus" ] || try "$TCC" bench "$graph" --device "$device" --target "$target"
-done
-# Our matmul beside cuBLASLt's, in steps of one plan.
-for overlap in kernel peer; do
-    try "$TCC" bench testdata/workloads/llama_mlp.yaml -D S=1024 --mesh tp=2 --share-gpu --device "$device" --target "$target" --overlap "$overlap"
 done
 echo "gpu-check: $failures of $count failed on $gpus GPUs; see $log" | tee -a "$log"
 [ "$failures" = 0 ]

@@ -23,7 +23,7 @@ typedef struct {
     Emit emit;
     Device device;
     int64_t seed, seeds, runs, timed_runs, held_back, timeout_ms;
-    bool diff, dry, time_passes, share_gpu, json, cflags, nvcc_flags, libs, help, version;
+    bool diff, dry, time_passes, share_gpu, replay, json, cflags, nvcc_flags, libs, help, version;
 
     /* Under a launcher, `tcc run` is one rank of `processes`. Else that is 0. */
     int processes, rank, local_rank;

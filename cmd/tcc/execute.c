@@ -139,6 +139,7 @@ bool execute(Execution *execution, int64_t seed, const Words *arguments, Text *o
     SETTING("watch", command->subcommand == CHECK || (command->subcommand == RUN && command->report));
     SETTING("random_inputs", command->subcommand != RUN);
     SETTING("share", command->share_gpu);
+    SETTING("replay", command->replay);
     SETTING("held_back", command->held_back);
     SETTING("timeout", command->timeout_ms);
     SETTING("arch", target->arch);

@@ -31,7 +31,7 @@ const char *cuda_home(Arena *arena) {
 
 void add_compile_flags(Arena *arena, Words *flags, Device device) {
     if (device == DEVICE_HOST)
-        ADD_WORDS(arena, flags, "-fno-strict-aliasing", "-ffp-contract=off", "-Wno-unknown-pragmas",
+        ADD_WORDS(arena, flags, "-fno-strict-aliasing", "-ffp-contract=off", "-Wno-unknown-pragmas", "-Wno-psabi",
                   arena_printf(arena, "-I%s", installed(arena, "include/tcc-host")));
     ADD_WORDS(arena, flags, arena_printf(arena, "-I%s", installed(arena, "include/tcc")));
 }
@@ -59,7 +59,7 @@ bool command_flags(Command *command) {
         ADD_WORDS(arena, &flags, arena_printf(arena, "-L%s", installed(arena, "lib")));
         if (!host) ADD_WORDS(arena, &flags, arena_printf(arena, "-L%s/lib64", cuda_home(arena)));
         add_split(arena, &flags,
-                  host ? "-ltccrt-host -lpthread -ldl -lm"
+                  host ? "-ltccrt-host -lstdc++ -lpthread -ldl -lm"
                        : "-ltccrt -lcublasLt -lnccl -lcudart -lstdc++ -lpthread -ldl -lm");
     }
     Text *text = add_output(command, NULL);

@@ -1,12 +1,12 @@
 #!/bin/bash
-# Every workload builds with nvcc, with no warning, spill or local memory, and all link into the documented program.
-# The golden files' code is built for sm_90, or with TCC_OTHER_ARCHS for sm_80 and sm_100. TCC_SOAK adds other targets'.
+# Every workload builds with nvcc, with no warning, note, spill or local memory, and all link into the documented program.
+# The golden files' code is built for sm_90a, or with TCC_OTHER_ARCHS for sm_80 and sm_100. TCC_SOAK adds other targets'.
 . scripts/testing.sh
 
 [ -n "${TCC_NVCC:-}" ] || { echo "skipped: this build has no nvcc" && exit 0; }
-targets=(h100:90)
+targets=(h100:90a)
 [ -z "${TCC_OTHER_ARCHS:-}" ] || targets=(h100:80 h100:100)
-[ -z "${TCC_SOAK:-}" ] || targets=(h100:80 h100:90 h100:100 a100:80 l40s:89 b200:100)
+[ -z "${TCC_SOAK:-}" ] || targets=(h100:80 h100:90 h100:90a h100:100 a100:80 l40s:89 b200:100)
 read -r -a cflags < <("$TCC" --cflags)
 read -r -a libs < <("$TCC" --libs)
 
@@ -14,8 +14,10 @@ for target in "${targets[@]}"; do
     for graph in testdata/workloads/*.yaml; do
         source=$work/$(basename "$graph" .yaml)
         ok "$TCC" "$graph" --target "${target%:*}" -o "$source.cu"
-        ok "$TCC_NVCC" -arch="sm_${target#*:}" -Werror all-warnings -Xcompiler -Wall,-Werror,-Wno-unknown-pragmas \
+        ok "$TCC_NVCC" -gencode="arch=compute_${target#*:},code=sm_${target#*:}" -Werror all-warnings \
+            -Xcompiler -Wall,-Werror,-Wno-unknown-pragmas \
             -Xptxas -warn-spills,-warn-lmem-usage "${cflags[@]}" -c "$source.cu" -o "$source.o"
+        [ ! -s "$work/said" ] || said "nothing" # ptxas only notes that it has serialised wgmma
     done
     ok cc -std=c11 -Wall -Wextra -Werror "${cflags[@]}" -I"$work" examples/host.c "$work"/*.o "${libs[@]}" -o "$work/host"
 done

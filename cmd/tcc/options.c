@@ -54,6 +54,7 @@ static const Option options[] = {
     {"--diff", FLAG, NULL, FIELD(diff), COMPILING, "print how the outputs would change, and write nothing"},
     {"--device", CHOICE, "auto|cuda|host", FIELD(device), COMPILING | RUNNING, "GPUs or the host twin"},
     {"--share-gpu", FLAG, NULL, FIELD(share_gpu), RUNNING, "put all ranks on one GPU, with copies in place of NCCL"},
+    {"--replay", FLAG, NULL, FIELD(replay), RUNNING, "launch each run as a CUDA graph"},
     {"--timeout", POSITIVE, "MS", FIELD(timeout_ms), RUNNING, "how long a rank waits for the others (600000)"},
     {"-i", LIST, "FILE", FIELD(inputs), 1 << RUN, "run: inputs, as safetensors, an index or a directory"},
     {"--seed", NUMBER, "N", FIELD(seed), RUNNING, "of the random inputs and of the twin's schedule (0)"},

@@ -10,6 +10,7 @@ void emit_signature(Text *out, const Plan *plan);
 /* The kernels, and every table up to `stages`. Returns the fingerprint of the tables. */
 uint64_t emit_stages(Text *out, const Plan *plan);
 const char *axes_initializer(Arena *arena, const AxisList *axes);
+const char *extent_initializer(Arena *arena, const Extent *extent);
 const char *dtype_constant(Dtype dtype);
 
 #endif

@@ -1,4 +1,5 @@
 /* Has each step write its kernels, and keeps each distinct function once. */
+#include "codegen/emit/emit.h"
 #include "codegen/emit/writer.h"
 #include "codegen/kinds.h"
 #include "lib/escape.h"
@@ -57,30 +58,60 @@ static const char *problem_text(Writer *w, const KernelForm *form, const char *h
         text_printf(&fields, "    %s%s *%s;\n", parameter->written ? "" : "const ", parameter->type, parameter->name);
         text_printf(&values, "%s%s", values.length ? ", " : "", parameter->name);
     }
-    return phrase(w, "struct " OWN_NAME "_problem {\n%s%s%s};\n\n%s {\n    %s(" OWN_NAME "_problem{%s%s});\n}\n",
+    return phrase(w, "struct " OWN_NAME "_problem {\n%s%s%s};\n\n%s {\n    %s(" OWN_NAME "_problem{%s%s}%s);\n}\n",
                   text_string(&fields), w->takes_place ? "    tcc_place place;\n" : "", text_string(&w->text), heading,
-                  form->solver, text_string(&values), w->takes_place ? ", place" : "");
+                  form->solver, text_string(&values), w->takes_place ? ", place" : "",
+                  form->maps.count ? ", launch" : "");
+}
+
+static const char *maps_text(Writer *w, const KernelForm *form, const Launch *launch) {
+    Text text = {.arena = w->plan->arena};
+    FOR_EACH (map, form->maps) {
+        int position = 0, bytes = dtype_bytes(map->dtype);
+        while (map->buffer && launch->buffers[position] != map->buffer) position++;
+        text_printf(&text, "    {%d, %lld, {%d, %d, {", position, LL(map->offset * bytes), bytes, map->box_rows);
+        for (int d = 0; d < 4; d++) text_printf(&text, d ? ", %lld" : "%lld", LL(map->sizes[d]));
+        for (int d = 0; d < 3; d++) /* a dim of one element needs a stride too */
+            text_printf(&text, d ? ", %lld" : "}, {%lld", map->sizes[d + 1] > 1 ? LL(map->strides[d] * bytes) : 16);
+        text_add(&text, "}}");
+        if (!map->buffer) text_add(&text, ", 1");
+        if (map->extent.total)
+            text_printf(&text, ", 0, %d, %s", map->padded_dim, extent_initializer(w->arena, &map->extent));
+        text_add(&text, "},\n");
+    }
+    return text.data;
+}
+
+int counters_buffer(Emitter *e, int64_t bytes) {
+    if (!e->counters) e->counters = plan_add_buffer(e->plan, (Buffer){"counters", SPACE_COUNTERS, .node = NO_NODE});
+    plan_buffer(e->plan, e->counters)->bytes = max64(plan_buffer(e->plan, e->counters)->bytes, bytes);
+    return e->counters;
 }
 
 Launch finish_kernel(Emitter *e, Writer *w, Launch launch, const KernelForm *form) {
     Plan *plan = e->plan;
     const char *parameters = parameter_list(w, &launch);
-    const char *heading =
-        phrase(w, "__global__ void __launch_bounds__(%d) " OWN_NAME "(%s)", launch.threads, parameters);
+    const char *maps = maps_text(w, form, &launch);
+    if (maps)
+        parameters =
+            phrase(w, "%s,\n    const __grid_constant__ tcc_hopper_launch<%d> launch", parameters, form->map_slots);
+    const char *heading = phrase(w, "__global__ void %s(%d) " OWN_NAME "(%s)",
+                                 maps ? "TCC_HOPPER_BOUNDS" : "__launch_bounds__", launch.threads, parameters);
     const char *text =
         form->solver ? problem_text(w, form, heading) : phrase(w, "%s {\n%s}\n", heading, text_string(&w->text));
     const char *group = launch.peer_sum ? group_key(w, &plan_node(plan, launch.peer_sum)->attrs->group) : "";
-    int *index = map_slot_string(
-        &e->by_text, phrase(w, "%lld %d %s %s", (long long)launch.blocks, launch.shared_bytes, group, text));
+    int *index = map_slot_string(&e->by_text, phrase(w, "%lld %d %s %s%s", (long long)launch.blocks,
+                                                     launch.shared_bytes, group, text, maps ? maps : ""));
     if (*index == MAP_ABSENT) {
         *index = plan->kernels.count;
         const char *name = unique_identifier(&e->names, form->name);
         unique_identifier(&e->names, phrase(w, "%s_launch", name));
         unique_identifier(&e->names, phrase(w, "%s_problem", name));
+        unique_identifier(&e->names, phrase(w, "%s_maps", name));
         Text source = {.arena = plan->arena};
         add_comment(&source, w, form);
         text_add(&source, resolve_names(w, with_name(w, text, name)));
-        vec_push(plan->arena, &plan->kernels, (Kernel){name, text_string(&source), form->header, launch});
+        vec_push(plan->arena, &plan->kernels, (Kernel){name, text_string(&source), form->header, maps, launch});
     }
     launch.kernel = *index;
     return launch;

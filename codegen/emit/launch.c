@@ -59,11 +59,7 @@ static Scratch make_scratch(Emitter *e, const Step *step) {
         partial_bytes += t->partial_bytes;
         if (t->partial_bytes || t->key_bytes) counter_bytes += 4 * COUNTER_WORDS + t->key_bytes;
     }
-    if (counter_bytes && !e->counters)
-        e->counters = plan_add_buffer(e->plan, (Buffer){"counters", SPACE_COUNTERS, .node = NO_NODE});
-    if (counter_bytes)
-        plan_buffer(e->plan, e->counters)->bytes = max64(plan_buffer(e->plan, e->counters)->bytes, counter_bytes);
-    Scratch scratch = {.counters_buffer = e->counters};
+    Scratch scratch = {.counters_buffer = counter_bytes ? counters_buffer(e, counter_bytes) : NO_BUFFER};
     const char *name = arena_printf(e->plan->arena, "%s partials", plan_node(e->plan, step->node)->name);
     if (partial_bytes)
         scratch.partials_buffer =

@@ -190,7 +190,7 @@ static void define_invariants(Writer *w) {
 void emit_nest(Writer *w, const Nest *nest, const Scratch *scratch, const char *block) {
     begin_nest(w, nest);
     const Tiling *t = w->tiling;
-    Loops loops = {scratch, arena_array(w->arena, const char *, w->body->exprs.count), NULL};
+    Loops loops = {scratch, arena_array(w->arena, const char *, w->body->exprs.count), NULL, -1};
     loops.tiles = arena_array(w->arena, const char *, w->body->stores.count);
     line(w, "[[maybe_unused]] const unsigned across = threadIdx.x%s;",
          t->rows_at_once > 1 ? phrase(w, " %% %d", t->row_threads) : "");

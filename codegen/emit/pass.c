@@ -131,12 +131,20 @@ void emit_addends(Writer *w, Span domain, int pass) {
         if (reduction->domain != domain || (domain == SPAN_FULL && reduction_pass(w->body, reduction) != pass))
             continue;
         const char *total = reduction->span == SPAN_COLUMN ? phrase(w, "%s[step][lane]", w->totals[i]) : w->totals[i];
-        line(w, "%s = %s;", total, addend_text(w, total, reduction->value, reduction->mask, reduction->position));
+        line(w, "%s%s = %s;", w->counts ? phrase(w, "if (%s) ", w->counts) : "", total,
+             addend_text(w, total, reduction->value, reduction->mask, reduction->position));
     }
 }
 
 static void emit_vector_store(Writer *w, const Loops *loops, const Store *store, const char *array) {
     const char *pack = repack_text(w, store, array);
+    if (loops->first_result >= 0) {
+        int result = loops->first_result;
+        for (const Store *earlier = w->body->stores.items; earlier < store; earlier++)
+            result += earlier->span == SPAN_FULL;
+        line(w, "tcc_set_result(results[%d], %s);", result, pack);
+        return;
+    }
     if (store->transposed) {
         line(w, "tcc_store_shared(%s.at(row_in_tile, %s), %s);", loops->tiles[store - w->body->stores.items],
              column_in_tile(w), pack);
@@ -150,7 +158,7 @@ static void emit_vector_store(Writer *w, const Loops *loops, const Store *store,
 static void emit_lanes(Writer *w, const Loops *loops, const bool *roots, int pass) {
     const char **arrays = arena_array(w->arena, const char *, w->body->stores.count);
     FOR_EACH (store, w->body->stores) {
-        if (!is_in_pass(w, store, pass) || !is_vector_store(w, store)) continue;
+        if (!is_in_pass(w, store, pass) || (loops->first_result < 0 && !is_vector_store(w, store))) continue;
         const Node *node = plan_node(w->plan, store->node);
         const char *array = arrays[store - w->body->stores.items] = new_name(w, phrase(w, "%s_out", node->name));
         line(w, "%s %s[%d];", compute_type(node->dtype), array, w->tiling->width);
@@ -186,11 +194,9 @@ static void emit_lanes(Writer *w, const Loops *loops, const bool *roots, int pas
             emit_vector_store(w, loops, store, arrays[store - w->body->stores.items]);
 }
 
-static void emit_steps(Writer *w, const Loops *loops, const bool *roots, int pass, Steps run) {
-    bool *scope = save_scope(w), *at_hand = no_exprs(w), *uniform = no_exprs(w);
+void emit_vector(Writer *w, const Loops *loops, const bool *roots, int pass) {
+    bool *at_hand = no_exprs(w), *uniform = no_exprs(w);
     bool *needed = arena_copy(w->arena, roots, (size_t)w->body->exprs.count);
-    int depth = w->depth;
-    open_steps(w, run);
     for (int i = 0; i < w->body->exprs.count; i++)
         at_hand[i] = w->known[i] || (is_held(w, i) && !is_left_by(w, i, pass));
     mark_needed(w->body, needed, at_hand);
@@ -198,6 +204,13 @@ static void emit_steps(Writer *w, const Loops *loops, const bool *roots, int pas
     define_needed(w, uniform, LEVEL_VECTOR);
     emit_vector_loads(w, loops, needed, at_hand);
     emit_lanes(w, loops, roots, pass);
+}
+
+static void emit_steps(Writer *w, const Loops *loops, const bool *roots, int pass, Steps run) {
+    bool *scope = save_scope(w);
+    int depth = w->depth;
+    open_steps(w, run);
+    emit_vector(w, loops, roots, pass);
     close_steps(w, depth);
     restore_scope(w, scope);
 }

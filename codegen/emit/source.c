@@ -2,15 +2,20 @@
 #include "codegen/emit/emit.h"
 #include "lib/escape.h"
 
+enum { TABLES_VERSION = 2 };
+
+static void add_include(Text *out, Map *included, const char *header) {
+    if (*map_slot_string(included, header) == MAP_ABSENT) text_printf(out, "#include <%s>\n", header);
+    *map_slot_string(included, header) = 1;
+}
+
 static void add_includes(Text *out, const Plan *plan) {
-    static const char *const optional[] = {"tcc_attention.cuh", "tcc_matmul.cuh", "tcc_peers.cuh"};
-    text_add(out, "\n#include <tcc_kernels.cuh>\n#include <tcc_tables.h>\n");
-    for (int i = 0; i < COUNT(optional); i++) {
-        bool needed = false;
-        FOR_EACH (kernel, plan->kernels) needed |= kernel->header && !strcmp(kernel->header, optional[i]);
-        FOR_EACH (step, plan->steps) needed |= i == 1 && (*step)->matmuls.count && (*step)->strategy == STRATEGY_KERNEL;
-        if (needed) text_printf(out, "#include <%s>\n", optional[i]);
-    }
+    Map included = {.arena = out->arena};
+    text_printf(out, "\n#define TCC_GENERATED_FOR_TABLES %d\n#include <tcc_kernels.cuh>\n", TABLES_VERSION);
+    FOR_EACH (kernel, plan->kernels)
+        if (kernel->header) add_include(out, &included, kernel->header);
+    FOR_EACH (step, plan->steps)
+        if (has_portable_matmul(*step)) add_include(out, &included, "tcc_matmul.cuh");
     text_add(out, "\n");
 }
 
@@ -28,9 +33,11 @@ static void add_program(Text *out, const Plan *plan, uint64_t fingerprint) {
     if (has_checks) text_add(out, "\nconst char *const checks[] = {\n");
     FOR_EACH (check, plan->spmd->checks) text_printf(out, "    %s,\n", escape_c_string(out->arena, check->message));
     if (has_checks) text_add(out, "};\n");
-    text_printf(out, "\nconstexpr tcc_program program = {1, 0x%016llxull, &signature, %d, %d, stages, %d, %s};\n",
-                (unsigned long long)fingerprint, least_arch(plan), plan->stage_count,
-                plan->options.multimem && plan->target->multimem, has_checks ? "checks" : "nullptr");
+    text_printf(
+        out,
+        "\nconstexpr tcc_program program = {TCC_TABLES_VERSION, 0x%016llxull, &signature, %d, %d, stages, %d, %s};\n",
+        (unsigned long long)fingerprint, least_arch(plan), plan->stage_count,
+        plan->options.multimem && plan->target->multimem, has_checks ? "checks" : "nullptr");
 }
 
 /* `@` stands for the graph's name. The functions use nothing that is exported, since a graph of the same name that the

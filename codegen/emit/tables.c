@@ -31,6 +31,12 @@ static const char *describe(Tables *t, const char *type, const char *hint, const
     return name;
 }
 
+const char *extent_initializer(Arena *arena, const Extent *extent) {
+    if (!extent->total) return "{}";
+    return arena_printf(arena, "{%lld, %lld, %s}", LL(extent->total), LL(extent->block),
+                        axes_initializer(arena, &extent->axes));
+}
+
 static void add_loop(Text *text, const MatmulLoop *loop) {
     int last = MM_OPERANDS;
     while (last && !loop->strides[last - 1]) last--;
@@ -60,7 +66,7 @@ static const char *describe_matmul_kernel(Tables *t, const Matmul *mm) {
     return describe(t, "tcc_matmul_kernel", "own_matmul", initializer, NULL);
 }
 
-static const char *describe_matmul(Tables *t, const Matmul *mm, Strategy strategy) {
+static const char *describe_matmul(Tables *t, const Matmul *mm, bool is_portable_kernel) {
     const Plan *plan = t->plan;
     Text text = {.arena = t->arena};
     text_add(&text, "{");
@@ -78,11 +84,7 @@ static const char *describe_matmul(Tables *t, const Matmul *mm, Strategy strateg
                           : mm->row_scales                   ? "TCC_ROW_SCALES"
                                                              : "TCC_TENSOR_SCALES";
     text_printf(&text, "\n    %s, %s, ", mm->gelu ? "TCC_GELU_TANH" : "TCC_NO_ACTIVATION", scaling);
-    if (mm->extent.total)
-        text_printf(&text, "{%lld, %lld, %s}, ", LL(mm->extent.total), LL(mm->extent.block),
-                    axes_initializer(t->arena, &mm->extent.axes));
-    else
-        text_add(&text, "{}, ");
+    text_printf(&text, "%s, ", extent_initializer(t->arena, &mm->extent));
     add_loop(&text, &mm->slots);
     text_add(&text, ", ");
     add_loop(&text, &mm->pieces);
@@ -91,8 +93,8 @@ static const char *describe_matmul(Tables *t, const Matmul *mm, Strategy strateg
         text_add(&text, i ? ", " : "");
         add_loop(&text, &mm->loops[i]);
     }
-    int algorithm = strategy == STRATEGY_KERNEL ? 0 : tuned_for_matmul(plan, mm, "cuBLASLt algorithm", 0, "0 1 2 3");
-    if (strategy == STRATEGY_KERNEL)
+    int algorithm = is_portable_kernel ? 0 : tuned_for_matmul(plan, mm, "cuBLASLt algorithm", 0, "0 1 2 3");
+    if (is_portable_kernel)
         text_printf(&text, "}, 0, &%s}", describe_matmul_kernel(t, mm));
     else if (algorithm)
         text_printf(&text, "}, %d, nullptr, %d, %lld}", mm->accumulates, algorithm,
@@ -176,7 +178,7 @@ static void add_matmuls(Tables *t, const Step *step, bool joined) {
         int buffers[MM_OPERANDS];
         for (int i = 0; i < MM_OPERANDS; i++)
             buffers[i] = (*matmul)->holders[i] == NO_NODE ? 0 : t->plan->values[(*matmul)->holders[i]].buffer;
-        const char *what = arena_printf(t->arena, "shapes::%s", describe_matmul(t, *matmul, step->strategy));
+        const char *what = arena_printf(t->arena, "shapes::%s", describe_matmul(t, *matmul, has_portable_matmul(step)));
         add_row(t, plan_node(t->plan, (*matmul)->node)->name, "TCC_STEP_MATMUL", joined, what, buffers, MM_OPERANDS);
         joined = true;
     }
@@ -201,17 +203,20 @@ static const char *summary(Tables *t, const Step *step) {
     return arena_printf(t->arena, "%s %s, hidden by %s", name, group, strategy_name(step->strategy));
 }
 
+static void add_launch(Tables *t, const Step *step, const Launch *launch, bool joined) {
+    const Kernel *kernel = &t->plan->kernels.items[launch->kernel];
+    add_row(t, plan_node(t->plan, step->node)->name, kernel->maps ? "TCC_STEP_HOPPER" : "TCC_STEP_KERNEL", joined,
+            arena_printf(t->arena, "kernels::%s_launch", kernel->name), launch->buffers, launch->buffer_count);
+}
+
 static void add_step(Tables *t, const Step *step) {
     if (step_communicates(step)) text_printf(&t->rows, "    /* %s */\n", escape_comment(t->arena, summary(t, step)));
-    bool scatters = step->kind == STEP_COLLECTIVE_MATMUL && step->site->scatters;
-    if (!scatters) add_collectives(t, step, false);
-    add_matmuls(t, step, !scatters && step->collectives.count);
+    bool scatters = step->kind == STEP_COLLECTIVE_MATMUL && step->site->scatters, joined = step->launches.count;
+    FOR_EACH (launch, step->launches) add_launch(t, step, launch, launch > step->launches.items);
+    if (!scatters) add_collectives(t, step, joined);
+    add_matmuls(t, step, joined || (!scatters && step->collectives.count));
     if (scatters) add_collectives(t, step, true);
-    FOR_EACH (launch, step->launches) {
-        const char *what = arena_printf(t->arena, "kernels::%s_launch", t->plan->kernels.items[launch->kernel].name);
-        add_row(t, plan_node(t->plan, step->node)->name, "TCC_STEP_KERNEL", false, what, launch->buffers,
-                launch->buffer_count);
-    }
+    FOR_EACH (launch, step->fallbacks) add_launch(t, step, launch, true);
 }
 
 static const char *describe_constant(Tables *t, const Buffer *buffer) {
@@ -255,7 +260,9 @@ static void add_buffers(Tables *t, Text *out, const Stage *stage) {
                 text_string(&rows));
 }
 
-static int step_rows(const Step *step) { return step->collectives.count + step->matmuls.count + step->launches.count; }
+static int step_rows(const Step *step) {
+    return step->collectives.count + step->matmuls.count + step->launches.count + step->fallbacks.count;
+}
 
 static void add_turns(Tables *t, Text *out, const Stage *stage) {
     int *first_rows = arena_array(t->arena, int, stage->steps.count + 1);
@@ -290,9 +297,16 @@ static void add_stage(Tables *t, Text *out, Text *list) {
 
 static void add_kernel(Tables *t, Text *out, const Kernel *kernel) {
     const Launch *launch = &kernel->launch;
-    text_printf(out, "%sconst tcc_kernel %s_launch = {\n    TCC_KERNEL(%s), %lld, %d, %d, %d, %d, %d", kernel->text,
-                kernel->name, kernel->name, LL(launch->blocks), launch->threads, launch->shared_bytes,
-                launch->read_count, launch->buffer_count - launch->read_count, launch->takes_place);
+    text_add(out, kernel->text);
+    if (kernel->maps)
+        text_printf(
+            out,
+            "/* buffer, offset, {element bytes, rows of a box, sizes, strides} */\nconst tcc_map %s_maps[] = {\n%s};\n",
+            kernel->name, kernel->maps);
+    text_printf(out, "const %s %s_launch = {\n    %sTCC_KERNEL(%s), %lld, %d, %d, %d, %d, %d",
+                kernel->maps ? "tcc_hopper_kernel" : "tcc_kernel", kernel->name, kernel->maps ? "{" : "", kernel->name,
+                LL(launch->blocks), launch->threads, launch->shared_bytes, launch->read_count,
+                launch->buffer_count - launch->read_count, launch->takes_place);
     if (launch->peer_sum) {
         const Node *sum = plan_node(t->plan, launch->peer_sum);
         int buffer = t->plan->values[t->plan->values[sum->args[0]].held_by].buffer, position = 0;
@@ -301,7 +315,11 @@ static void add_kernel(Tables *t, Text *out, const Kernel *kernel) {
     } else {
         text_add(out, ", nullptr, 0");
     }
-    text_printf(out, ", 0x%08x};\n\n", (unsigned)hash_bytes(kernel->text, strlen(kernel->text)));
+    text_printf(out, ", 0x%08x}", (unsigned)hash_bytes(kernel->text, strlen(kernel->text)));
+    int maps = 0;
+    for (const char *c = kernel->maps; c && *c; c++) maps += *c == '\n';
+    if (maps) text_printf(out, ", %d, %s_maps}", maps, kernel->name);
+    text_add(out, ";\n\n");
 }
 
 uint64_t emit_stages(Text *out, const Plan *plan) {

@@ -28,6 +28,7 @@ typedef struct {
     const char **totals; /* for each reduction */
     bool *known;         /* for each expression: it is in scope */
     const char *live;    /* the condition under which the row exists, or NULL */
+    const char *counts;  /* the condition under which an element is added to the totals, or NULL */
     bool by_lane;        /* what varies between lanes is loaded as vectors, into arrays */
     bool *in_array;      /* for each expression: it is such an array */
 } Writer;
@@ -78,10 +79,13 @@ typedef struct {
     const Scratch *scratch;
     const char **holders; /* for each expression: its tile, or its held row */
     const char **tiles;   /* for each store */
+    int first_result;     /* in a matmul's epilogue, where stores go to `results` from this one on; else -1 */
 } Loops;
 
 /* pass.c */
 void emit_addends(Writer *w, Span domain, int pass);
+/* One vector of a thread, for the marked expressions. */
+void emit_vector(Writer *w, const Loops *loops, const bool *roots, int pass);
 void emit_pass(Writer *w, const Loops *loops, int pass);
 void declare_held_rows(Writer *w, Loops *loops);
 
@@ -100,15 +104,29 @@ typedef struct Emitter {
     int counters; /* one buffer serves all kernels: they run in turn, and each leaves it zero */
 } Emitter;
 
+/* The runtime's tcc_map. */
+typedef struct {
+    int buffer; /* NO_BUFFER for a scatter's destination on each member */
+    Dtype dtype;
+    int box_rows;
+    int64_t offset, sizes[4], strides[3]; /* in elements */
+    int padded_dim;
+    Extent extent;
+} TensorMap;
+
 typedef struct {
     const char *name; /* to be made unique */
     IntVec nodes;     /* for its comment, between the two texts */
     const char *before_nodes, *after_nodes;
     /* With a solver, what was written is not a body but a struct, for that function of `header` to take. */
     const char *solver, *header;
+    /* With maps it is a Hopper kernel, whose solver also takes a tcc_hopper_launch of `map_slots`. */
+    Vec(TensorMap) maps;
+    int map_slots;
 } KernelForm;
 
 Writer new_writer(Plan *plan);
+int counters_buffer(Emitter *e, int64_t bytes);
 /* Makes a kernel of what was written, unless there is one like it, and gives the launch its buffers. */
 Launch finish_kernel(Emitter *e, Writer *w, Launch launch, const KernelForm *form);
 

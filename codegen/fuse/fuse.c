@@ -97,7 +97,8 @@ static const char *try_join(Plan *plan, Step *step, const Link *link) {
     const char *fault = why_not_together(plan, step, link->other);
     if (fault) return fault;
     if (traits_of(plan, own).alone || traits_of(plan, other).alone) return "one updates a buffer in place";
-    int level = merged_level(step, link->other), walk = matching_walk(other, &own->walks.items[link->walk]);
+    int level = merged_level((Step *[]){step, link->other}, 2),
+        walk = matching_walk(other, &own->walks.items[link->walk]);
     if (level < 0) return "another step has to run between them";
     if (walk < 0 || !own->walks.items[link->walk].exact) return "one reads their shared tensor at computed positions";
 

@@ -39,7 +39,7 @@ static bool try_ride(Plan *plan, Step *rider, Step *host) {
     if (host == rider || host->nests.count == MAX_NESTS || why_not_together(plan, rider, host)) return false;
     if (plan_node(plan, rider->node)->backward != plan_node(plan, host->node)->backward) return false;
     Nest *nest = rider->nests.items[0];
-    int buffers = nest_buffers(nest), level = merged_level(rider, host);
+    int buffers = nest_buffers(nest), level = merged_level((Step *[]){rider, host}, 2);
     FOR_EACH (other, host->nests) buffers += nest_buffers(*other);
     if (level < 0 || buffers + 2 > MAX_STEP_BUFFERS) return false;
     if (writes_what_is_read(plan, rider, host) || writes_what_is_read(plan, host, rider)) return false;

@@ -64,3 +64,47 @@ int64_t own_matmul_ns(const Target *target, const Gemm *slot, int members) {
     int64_t bytes = 2 * (members * slot->batch * slot->m * (slot->k + slot->n) + slot->n * slot->k);
     return target->launch_ns + max64(matmul_ns(target, slot->dtype, flops, 0) * 100 / speed, memory_ns(target, bytes));
 }
+
+/* Fitted to times on an H100, which docs/performance.md lists. Speeds are in percent of cuBLASLt's on a large product.
+ */
+enum {
+    WIDE_LOOP_SPEED = 106,
+    NARROW_LOOP_SPEED = 102,
+    WIDE_FP8_LOOP_SPEED = 101,
+    NARROW_FP8_LOOP_SPEED = 87,
+    STORE_DEPTH = 84,        /* storing a byte for each sum takes as long as so much more of k, in 16 bits */
+    EPILOGUE_LOAD_SPEED = 64 /* of the memory's: the tensor cores are idle meanwhile */
+};
+
+int64_t hopper_tiles(const HopperWork *work) {
+    return work->slot.batch * ceil_div(work->slot.m, 128) * ceil_div(work->slot.n, work->tile_columns / work->products);
+}
+
+int64_t hopper_tile_ns(const Target *target, const HopperWork *work) {
+    const Gemm *slot = &work->slot;
+    bool wide = work->tile_columns == 256;
+    int speed = dtype_is_fp8(slot->dtype) ? (wide ? WIDE_FP8_LOOP_SPEED : NARROW_FP8_LOOP_SPEED)
+                                          : (wide ? WIDE_LOOP_SPEED : NARROW_LOOP_SPEED);
+    int64_t sums = target->sms * 128 * work->tile_columns, elements = sums / work->products; /* of a wave */
+    int64_t k = round_up(slot->k, 128 / dtype_bytes(slot->dtype));
+    return (matmul_ns(target, slot->dtype, 2 * sums * k, 0) +
+            matmul_ns(target, DT_BF16, 2 * elements * slot->result_bytes * STORE_DEPTH, 0)) *
+               100 / speed +
+           matmul_ns(target, DT_F32, 2 * elements * work->instructions, 0) +
+           memory_ns(target, elements * work->loaded_bytes) * 100 / EPILOGUE_LOAD_SPEED;
+}
+
+int64_t hopper_ns(const Target *target, const HopperWork *work) {
+    const Gemm *slot = &work->slot;
+    int64_t rows = work->slots * slot->batch * slot->m, waves = ceil_div(work->slots * hopper_tiles(work), target->sms);
+    int64_t bytes = (rows + work->products * slot->n) * slot->k * dtype_bytes(slot->dtype) +
+                    rows * slot->n * (slot->result_bytes + work->loaded_bytes);
+    int64_t tiles_ns = min64(saturating_product(waves, hopper_tile_ns(target, work)), MAX_COST_NS);
+    return target->launch_ns + max64(tiles_ns, memory_ns(target, bytes));
+}
+
+int quicker_tile_columns(const Target *target, const HopperWork *work) {
+    HopperWork narrow = *work, wide = *work;
+    narrow.tile_columns = 128, wide.tile_columns = 256;
+    return hopper_ns(target, &narrow) <= hopper_ns(target, &wide) ? 128 : 256;
+}

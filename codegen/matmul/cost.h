@@ -24,4 +24,16 @@ int64_t matmul_step_ns(const Target *target, const Graph *graph, const Matmul *m
 int own_matmul_tile(const Target *target, const Gemm *slot, int members);
 int64_t own_matmul_ns(const Target *target, const Gemm *slot, int members);
 
+/* A launch of tcc_hopper_matmul.cuh. */
+typedef struct {
+    Gemm slot; /* with the columns of one product, and the bytes of all results */
+    int slots, products, tile_columns;
+    int loaded_bytes, instructions; /* the epilogue's, for each element */
+} HopperWork;
+
+int64_t hopper_tiles(const HopperWork *work); /* of one slot */
+int64_t hopper_tile_ns(const Target *target, const HopperWork *work);
+int64_t hopper_ns(const Target *target, const HopperWork *work);
+int quicker_tile_columns(const Target *target, const HopperWork *work);
+
 #endif

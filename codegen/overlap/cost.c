@@ -1,5 +1,6 @@
 #include "codegen/overlap/cost.h"
 
+#include "codegen/matmul/hopper.h"
 #include "codegen/overlap/collective.h"
 
 /* Percentages and counts that hold for every target; the rates and latencies are the target's own. */
@@ -10,6 +11,9 @@ enum {
     PEER_STEP_GAP = 3,
     RING_STEP_LAUNCHES = 6, /* host time for one step: an NCCL group, events and the matmul */
     PEER_STEP_LAUNCHES = 5, /* a copy, a signal, a wait and the matmul */
+    PUSH_INTERFERENCE = 4,  /* of the time of Hopper's matmul, while its spare warps push a gather: timed on one H100 */
+    PUSH_SPEED = 93,        /* of a copy engine's, for stores from warps and by TMA: ParallelKittens, table 1 */
+    TMA_STORE_SPEED = 95,
 };
 
 static int64_t gemms_ns(const Target *target, const Gemm *gemms, int count, bool tails_overlap) {
@@ -27,6 +31,31 @@ static int64_t pipelined_ns(int members, int64_t all_matmuls, int64_t one_matmul
     return max64(all_matmuls, (members - 1) * one_transfer + one_matmul);
 }
 
+int64_t final_sum_ns(const Target *target, const SiteShape *site) {
+    return site->scatters ? memory_ns(target, (site->members - 1) * site->slot_bytes) : 0;
+}
+
+/* The first launch also pushes. The tiles of each round and all after it can start only once its slot has come. */
+static int64_t hopper_gather_ns(const Target *target, const SiteShape *site) {
+    const HopperWork *first = site->hoppers;
+    Link link = {max64(1, percent(target->copy_gb_per_s, PUSH_SPEED)), target->copy_latency_ns};
+    int64_t ns = percent(hopper_ns(target, first), 100 + PUSH_INTERFERENCE);
+    for (int round = 1; round < site->members; round++) {
+        int64_t waves = ceil_div((site->members - round) * hopper_tiles(first), target->sms);
+        ns = max64(ns, target->launch_ns + transfer_ns(link, round * site->slot_bytes) +
+                           min64(saturating_product(waves, hopper_tile_ns(target, first)), MAX_COST_NS));
+    }
+    for (int i = 1; i < site->hopper_count; i++) ns += hopper_ns(target, &site->hoppers[i]);
+    return ns;
+}
+
+/* The link is idle until the first tiles are done. */
+static int64_t hopper_scatter_ns(const Target *target, const SiteShape *site) {
+    Link link = {max64(1, percent(target->copy_gb_per_s, TMA_STORE_SPEED)), target->copy_latency_ns};
+    int64_t sending = transfer_ns(link, (site->members - 1) * site->slot_bytes);
+    return max64(hopper_ns(target, site->hoppers), target->launch_ns + hopper_tile_ns(target, site->hoppers) + sending);
+}
+
 int64_t site_ns(const Target *target, const SiteShape *site, Strategy strategy) {
     int p = site->members;
     int64_t sent = (p - 1) * site->slot_bytes, calls = 0;
@@ -35,8 +64,13 @@ int64_t site_ns(const Target *target, const SiteShape *site, Strategy strategy) 
     for (int i = 0; i < site->count; i++) calls += site->slots[i].calls;
     int64_t alone = gemms_ns(target, site->slots, site->count, false),
             flowing = gemms_ns(target, site->slots, site->count, true);
-    int64_t final_sum = site->scatters ? memory_ns(target, sent) : 0;
+    int64_t final_sum = final_sum_ns(target, site);
     Link copy = {target->copy_gb_per_s, target->copy_latency_ns};
+    if (strategy == STRATEGY_KERNEL && site->hopper_count) {
+        int64_t barrier = target->launch_ns + copy.latency_ns;
+        return site->scatters ? hopper_scatter_ns(target, site) + 2 * barrier + final_sum
+                              : hopper_gather_ns(target, site) + barrier;
+    }
     if (strategy == STRATEGY_KERNEL) {
         int64_t matmuls = 0,
                 link = site->scatters ? transfer_ns(copy, sent) : (p - 1) * transfer_ns(copy, site->slot_bytes);
@@ -79,5 +113,6 @@ SiteShape shape_of_site(const Plan *plan, const Step *step) {
         site.pieces = (int)(*matmul)->pieces.count;
         site.wholes[site.count++] = uncut(plan->graph, *matmul);
     }
+    FOR_EACH (hopper, step->hoppers) site.hoppers[site.hopper_count++] = (*hopper)->work;
     return site;
 }

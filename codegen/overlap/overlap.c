@@ -117,7 +117,7 @@ static void add_gemm(const Graph *graph, int contraction, int cut_label, SiteSha
     if (cut == &slot->k) slot->result_bytes *= 2;
 }
 
-static void settle(Search *s, Found found, const SiteShape *shape) {
+static void settle(Search *s, Found found, SiteShape *shape) {
     found.site = choose_strategy(s->plan, plan_node(s->plan, found.collective), shape);
     if (found.site.strategy == STRATEGY_NONE) {
         s->notes[found.collective] = arena_printf(s->plan->arena, "overlap would not pay (%s)", found.site.why);

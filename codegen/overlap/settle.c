@@ -1,17 +1,16 @@
 /* Once the matmuls are fitted to their layouts, gives each site the strategy that it chose, or the next that can serve.
  */
 #include "codegen/layout/place.h"
+#include "codegen/matmul/hopper.h"
 #include "codegen/overlap/strategy.h"
 
-static const char *obstacle_to_kernel(const Matmul *mm) {
-    if (mm->loop_count) return "the matmul takes several calls for each slot";
-    if (!mm->slots.strides[MM_D]) return "the slots add up";
-    int64_t moves = 0;
-    for (int operand = MM_A; operand <= MM_D; operand++) {
-        const Matrix *matrix = &mm->matrices[operand];
-        moves |= matrix->offset | max64(matrix->row, matrix->column) | matrix->batch | mm->slots.strides[operand];
-    }
-    return moves % 8 || mm->m == 1 || mm->n == 1 || mm->k == 1 ? "an operand's rows are not aligned to 16 bytes" : NULL;
+enum { MAX_PARCELS = 2 };
+
+static const char *obstacle_to_kernel(const Plan *plan, const Step *step) {
+    if (step->collectives.count > MAX_PARCELS) return "its rows have several sets of scales";
+    FOR_EACH (matmul, step->matmuls)
+        if (obstacle_in_layouts(plan, *matmul)) return obstacle_in_layouts(plan, *matmul);
+    return NULL;
 }
 
 static void hand_on(Plan *plan, Step *step, Strategy to, const char *fault) {
@@ -28,9 +27,8 @@ static void settle_strategy(Plan *plan, Step *step) {
         hand_on(plan, step, STRATEGY_RING, "peers cannot write to an output");
         return;
     }
-    FOR_EACH (matmul, step->matmuls)
-        if (step->strategy == STRATEGY_KERNEL && obstacle_to_kernel(*matmul))
-            hand_on(plan, step, STRATEGY_PEER, obstacle_to_kernel(*matmul));
+    const char *obstacle = step->strategy == STRATEGY_KERNEL ? obstacle_to_kernel(plan, step) : NULL;
+    if (obstacle) hand_on(plan, step, STRATEGY_PEER, obstacle);
     FOR_EACH (collective, step->collectives) make_symmetric(plan, collective->node);
 }
 

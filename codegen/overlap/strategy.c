@@ -1,6 +1,7 @@
 /* Chooses how a collective runs: as asked, or by estimated time, or as tuned. */
 #include "codegen/overlap/strategy.h"
 
+#include "codegen/matmul/hopper.h"
 #include "codegen/overlap/collective.h"
 #include "codegen/tuning.h"
 
@@ -15,12 +16,10 @@ static const char *why_not(const Plan *plan, const Node *collective, const SiteS
     if (group_spans_nodes(plan->target, &plan->graph->mesh, &collective->attrs->group)) return "its group spans nodes";
     if (!plan->target->copy_gb_per_s) return "the target has no peer access";
     if (shape->members > MAX_PEERS) return "its group has more than 16 members";
-    for (int i = 0; i < shape->count && strategy == STRATEGY_KERNEL; i++) {
-        const Gemm *slot = &shape->slots[i];
-        if (!dtype_is_half(slot->dtype) || shape->wholes[i].result_bytes != 2) return "our matmul is for bf16 and f16";
-        if (slot->k != shape->wholes[i].k) return "the slots add up";
-    }
-    return NULL;
+    const char *obstacle = NULL;
+    for (int i = 0; i < shape->count && strategy == STRATEGY_KERNEL && !obstacle; i++)
+        obstacle = obstacle_in_types(plan, &shape->slots[i], &shape->wholes[i]);
+    return obstacle;
 }
 
 static Strategy tuned_strategy(const Plan *plan, Strategy usual, const Text *options, const Node *collective,
@@ -33,7 +32,17 @@ static Strategy tuned_strategy(const Plan *plan, Strategy usual, const Text *opt
     return strategy;
 }
 
-Site choose_strategy(const Plan *plan, const Node *collective, const SiteShape *shape) {
+/* Epilogues are not known yet, and count alike under `none`. */
+static void add_hopper_work(const Target *target, SiteShape *shape) {
+    for (int i = 0; i < shape->count; i++) {
+        HopperWork *work = &shape->hoppers[shape->hopper_count++];
+        *work = (HopperWork){shape->slots[i], shape->members, .products = 1};
+        work->tile_columns = quicker_tile_columns(target, work);
+    }
+}
+
+Site choose_strategy(const Plan *plan, const Node *collective, SiteShape *shape) {
+    if (uses_hopper(plan)) add_hopper_work(plan->target, shape);
     Site site = {.scatters = shape->scatters};
     Text why = {.arena = plan->arena};
     if (plan->options.overlap != OVERLAP_AUTO) {

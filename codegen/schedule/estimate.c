@@ -66,13 +66,15 @@ static void add_step(Tally *t, const Step *step) {
     FOR_EACH (collective, step->collectives) add_collective(t, step, collective, repeats);
     if (step->peer_sum) totals->bytes_sent += repeats * step_bytes_sent(plan, step);
     FOR_EACH (matmul, step->matmuls) {
-        if (step->strategy != STRATEGY_KERNEL) break;
+        if (!has_portable_matmul(step)) break;
         totals->kernels += repeats;
         totals->matmul_kernels += repeats;
         for (int operand = 0; operand < MM_OPERANDS; operand++)
             if ((*matmul)->holders[operand] != NO_NODE)
                 totals->kernel_bytes += repeats * node_bytes(plan_node(plan, (*matmul)->holders[operand]));
     }
+    if (step->launches.count && plan->kernels.items[step->launches.items[0].kernel].maps)
+        totals->matmul_kernels += repeats * (step->launches.count - step->fallbacks.count);
     totals->matmuls += step->matmuls.count;
     totals->collectives += step->collectives.count + !!step->peer_sum;
     t->compute_ns += repeats * step_compute_ns(plan, step);

@@ -225,8 +225,9 @@ const char *batch_text(const Batch *batch) {
 static const char *run_nvcc(Arena *arena, int arch, const char *flags) {
     Words words = {0};
     Text said = {.arena = arena};
-    ADD_WORDS(arena, &words, setting("TCC_NVCC", "nvcc"), arena_printf(arena, "-arch=sm_%d", arch), "-std=c++17",
-              "-Iruntime/include", "-Werror", "all-warnings", scratch_file(arena, "kernels.cu"), "-o",
+    ADD_WORDS(arena, &words, setting("TCC_NVCC", "nvcc"),
+              arch == 90 ? "-gencode=arch=compute_90a,code=sm_90a" : arena_printf(arena, "-arch=sm_%d", arch),
+              "-std=c++17", "-Iruntime/include", "-Werror", "all-warnings", scratch_file(arena, "kernels.cu"), "-o",
               scratch_file(arena, "built"));
     add_split(arena, &words, flags);
     return run_program(&words, &said, true) || said.length ? text_string(&said) : NULL;

@@ -78,7 +78,7 @@ static int64_t count_flag_bytes(const tcc_stage *stage) {
                 pieces = tcc_max(pieces, ((const tcc_matmul *)step->what)->pieces.count);
         }
     }
-    return tcc_round_up(steps * 4 * (TCC_FLAG_ROWS + TCC_MAX_PEERS * (2 + pieces)) * 4, TCC_ALIGNMENT);
+    return tcc_round_up(steps * 4 * (TCC_FLAG_ROWS + TCC_MAX_PEERS * (3 + pieces)) * 4, TCC_ALIGNMENT);
 }
 
 tcc_status tcc_allocate_symmetric(tcc_plan *plan) {

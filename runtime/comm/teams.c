@@ -18,6 +18,11 @@ int tcc_position_along(const tcc_signature *signature, int rank, tcc_axes axes) 
     return position;
 }
 
+int64_t tcc_true_extent(const tcc_plan *plan, const tcc_extent *extent) {
+    int64_t before = tcc_position_along(plan->program->signature, plan->rank, extent->axes) * extent->block;
+    return tcc_max(0, tcc_min(extent->block, extent->total - before));
+}
+
 static int rank_at(const tcc_signature *signature, int rank, tcc_axes axes, int position) {
     for (int i = axes.count - 1; i >= 0; i--) {
         int size = signature->axes[axes.axes[i]].size, stride = axis_stride(signature, axes.axes[i]);

@@ -46,8 +46,9 @@ TCC_MATH float tcc_max(float a, float b) { return a > b || a != a ? a : b; }
 TCC_MATH float tcc_min(float a, float b) { return a < b || a != a ? a : b; }
 template <class T> TCC_MATH T tcc_relu(T a) { return a < 0 ? (T)0 : a; }
 
-TCC_MATH float tcc_sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
-TCC_MATH float tcc_silu(float x) { return x / (1.0f + expf(-x)); }
+/* The quick division is within two units in the last place, and gives 0 only where the quotient is under 2^-119. */
+TCC_MATH float tcc_sigmoid(float x) { return __fdividef(1.0f, 1.0f + expf(-x)); }
+TCC_MATH float tcc_silu(float x) { return __fdividef(x, 1.0f + expf(-x)); }
 TCC_MATH float tcc_gelu_erf(float x) { return __fmul_rn(0.5f * x, 1.0f + erff(x * 0.70710678f)); }
 TCC_MATH float tcc_gelu_tanh(float x) {
     return __fmul_rn(0.5f * x, 1.0f + tanhf(x * fmaf(0.035677408f * x, x, 0.79788456f)));

@@ -1,7 +1,7 @@
-/* The `kernel` strategy: all slots of a collective matmul in one launch, on tensor cores, for bf16 and f16.
+/* The `kernel` strategy without Hopper: all slots of a collective matmul in one launch of mma.sync, for bf16 and f16.
  *
- * Blocks take the slots in the order of their turns. In a gather a block first waits for its slot's flag, which a copy
- * engine raises, so the wait needs no SM and cannot deadlock. In a scatter a slot's d is its owner's memory.
+ * Blocks take the slots in the order of their rounds. In a gather the first blocks only push, and the others wait for
+ * their slot. In a scatter a slot's d is its owner's memory.
  *
  * A block makes a TILE x TILE part of d with 2 x 2 warps. cp.async fills a ring of stages in shared memory, swizzled in
  * chunks of 16 bytes so that ldmatrix meets no bank conflict. The sums go out through shared memory too, in whole rows.
@@ -9,14 +9,11 @@
 #ifndef TCC_MATMUL_CUH
 #define TCC_MATMUL_CUH
 
-#include "tcc_peers.cuh"
+#include "tcc_gather.cuh"
 
 /* TILE is 128, 64 or 32, and takes 96, 48 or 4 KB of shared memory. */
 #define TCC_MATMUL_KERNEL(T, a_has_k_inner, b_has_k_inner, TILE)                                                       \
-    {                                                                                                                  \
-        TCC_KERNEL(tcc_collective_matmul<T, a_has_k_inner, b_has_k_inner, TILE>), TILE,                                \
-            tcc_tiling<TILE>::shared_bytes, a_has_k_inner, b_has_k_inner                                               \
-    }
+    { TCC_KERNEL(tcc_collective_matmul<T, a_has_k_inner, b_has_k_inner, TILE>), TILE, tcc_tiling<TILE>::shared_bytes }
 
 template <int TILE> struct tcc_tiling {
     static constexpr int depth = TILE > 32 ? 64 : 16, stages = TILE > 32 ? 3 : 2;
@@ -158,32 +155,34 @@ template <class T, int TILE, class A, class B> TCC_INLINE void tcc_multiply_tile
     tcc_sync_block();
 }
 
-template <class T> TCC_INLINE T *tcc_slot_operand(const tcc_matmul_launch &launch, int turn, int operand, int batch) {
-    char *data = launch.buffers[turn][operand];
-    if (!data) return nullptr;
-    return (T *)(data + launch.offsets[turn][operand]) +
-           (operand == TCC_MATMUL_BIAS ? 0 : batch * launch.batch_strides[operand]);
+template <class T> TCC_INLINE T *tcc_slot_operand(const tcc_matmul_launch &launch, int round, int operand, int batch) {
+    T *data = (T *)launch.operands[round][operand];
+    return data && operand != TCC_MATMUL_BIAS ? data + batch * launch.batch_strides[operand] : data;
 }
 
 template <class T, bool A_HAS_K_INNER, bool B_HAS_K_INNER, int TILE>
 static __global__ void __launch_bounds__(TCC_MATMUL_THREADS)
     tcc_collective_matmul(const __grid_constant__ tcc_matmul_launch launch) {
+    const int index = (int)blockIdx.x - launch.pushing_blocks;
+    if (index < 0) {
+        while (tcc_push_chunk(launch.gather)) continue;
+        return;
+    }
     /* Rows vary fastest: a slot has few, and blocks that run together then share columns of b. */
-    int row_tiles = (launch.m + TILE - 1) / TILE, column_tiles = (launch.n + TILE - 1) / TILE, index = (int)blockIdx.x;
+    int row_tiles = (launch.m + TILE - 1) / TILE, column_tiles = (launch.n + TILE - 1) / TILE;
     int top = index % row_tiles * TILE, left = index / row_tiles % column_tiles * TILE;
-    int batch = index / row_tiles / column_tiles % launch.batch, turn = index / row_tiles / column_tiles / launch.batch;
-    const tcc_peers &peers = launch.peers;
-    if (peers.own_flags && turn && threadIdx.x == 0)
-        tcc_await_member(peers, 1, (peers.position - turn + peers.size) % peers.size,
-                         tcc_get_coherent(peers.own_flags + TCC_FLAG_EPOCH));
-    tcc_operand_tiles<T, A_HAS_K_INNER, TILE> a(tcc_slot_operand<T>(launch, turn, TCC_MATMUL_A, batch),
+    int batch = index / row_tiles / column_tiles % launch.batch,
+        round = index / row_tiles / column_tiles / launch.batch;
+    if (launch.gather.peers.own_flags && round && threadIdx.x < 32)
+        tcc_push_until_arrival(launch.gather, tcc_gathered_slot(launch.gather.peers, round));
+    tcc_operand_tiles<T, A_HAS_K_INNER, TILE> a(tcc_slot_operand<T>(launch, round, TCC_MATMUL_A, batch),
                                                 launch.leading[TCC_MATMUL_A], top, launch.m);
-    tcc_operand_tiles<T, B_HAS_K_INNER, TILE> b(tcc_slot_operand<T>(launch, turn, TCC_MATMUL_B, batch),
+    tcc_operand_tiles<T, B_HAS_K_INNER, TILE> b(tcc_slot_operand<T>(launch, round, TCC_MATMUL_B, batch),
                                                 launch.leading[TCC_MATMUL_B], left, launch.n);
     tcc_multiply_tile<T, TILE>(a, b, launch.k); /* whose first barrier follows the wait */
-    T *d = tcc_slot_operand<T>(launch, turn, TCC_MATMUL_D, batch),
-      *c = tcc_slot_operand<T>(launch, turn, TCC_MATMUL_C, batch);
-    T *bias = tcc_slot_operand<T>(launch, turn, TCC_MATMUL_BIAS, batch);
+    T *d = tcc_slot_operand<T>(launch, round, TCC_MATMUL_D, batch),
+      *c = tcc_slot_operand<T>(launch, round, TCC_MATMUL_C, batch);
+    T *bias = tcc_slot_operand<T>(launch, round, TCC_MATMUL_BIAS, batch);
     tcc_write_result<T, TILE>(launch, {d + top * launch.leading[TCC_MATMUL_D] + left,
                                        c ? c + top * launch.leading[TCC_MATMUL_C] + left : c, bias ? bias + left : bias,
                                        launch.m - top, launch.n - left});

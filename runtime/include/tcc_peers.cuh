@@ -80,9 +80,9 @@ TCC_INLINE void tcc_peers_leave(const tcc_peers &peers) {
     if (threadIdx.x != 0) return;
     uint32_t epoch = tcc_get_coherent(peers.own_flags + TCC_FLAG_EPOCH) + 1;
     tcc_fence_device();
-    if (tcc_atomic_add(peers.own_flags + TCC_FLAG_BLOCKS, 1) != gridDim.x - 1) return;
+    if (tcc_atomic_add(peers.own_flags + TCC_FLAG_COUNTER, 1) != gridDim.x - 1) return;
     tcc_fence_device();
-    tcc_put(peers.own_flags + TCC_FLAG_BLOCKS, 0u);
+    tcc_put(peers.own_flags + TCC_FLAG_COUNTER, 0u);
     tcc_put(peers.own_flags + TCC_FLAG_EPOCH, epoch);
     for (int member = 0; member < peers.size; member++) tcc_tell_member(peers, 1, member, epoch);
     for (int member = 0; member < peers.size; member++) tcc_await_member(peers, 1, member, epoch);

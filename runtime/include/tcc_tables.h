@@ -5,15 +5,18 @@
 #define TCC_TABLES_H
 
 #include "tcc_runtime.h"
+#include "tcc_tensor_map.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
-#define TCC_TABLES_VERSION 1
+#define TCC_TABLES_VERSION 2
 #define TCC_MAX_STEP_BUFFERS 24
 #define TCC_MAX_LOOPS 3
 #define TCC_MAX_PEERS 16
+#define TCC_MAX_PIECES 4
+#define TCC_MAX_PARCELS 2
 
 typedef enum {
     TCC_NO_BUFFER, /* row 0 of each buffer table */
@@ -52,8 +55,33 @@ typedef struct {
     int gave_up; /* the index, from a member's flags, of the word that tells it that a peer stopped waiting */
 } tcc_peers;
 
-/* The words of a step's flags: a count of its runs, a count of finished blocks, then rows of one word a member. */
-enum { TCC_FLAG_EPOCH, TCC_FLAG_BLOCKS, TCC_FLAG_ROWS };
+/* The words of a step's flags: a count of its runs, a counter for its kernel, then rows of one word a member. */
+enum { TCC_FLAG_EPOCH, TCC_FLAG_COUNTER, TCC_FLAG_ROWS };
+/* The member has reached the step; its slot, or that piece of it, is here; the chunks that a kernel has pushed to it.
+ */
+enum { TCC_ROW_REACHED, TCC_ROW_ARRIVED, TCC_ROW_PUSHED };
+
+/* A gather that a matmul's kernel makes itself, as tcc_gather.cuh says: a slot of rows, and perhaps their scales. */
+typedef struct {
+    const char *from;
+    int64_t offset, bytes; /* where it goes, counted from a member's flags */
+    int first_chunk;
+} tcc_parcel;
+
+typedef struct {
+    tcc_peers peers;
+    tcc_parcel parcels[TCC_MAX_PARCELS];
+    uint32_t chunks; /* for each member; 0 if another launch pushes */
+    int chunk_bytes;
+    int only_pushes;
+} tcc_gather;
+
+/* Each chunk costs a fence, and a slot should have one for each of an SM's three warps, so that the first comes early.
+ */
+static inline int tcc_chunk_bytes(int64_t slot_bytes, int sms) {
+    int64_t pages = slot_bytes / (3 * (int64_t)sms) / 4096 + 1;
+    return 4096 * (int)(pages < 16 ? pages : 16);
+}
 
 /* The ranks that differ only along `axes`, or else the lists of `size` ranks in `ranks`, which cover the mesh. */
 typedef struct {
@@ -107,25 +135,52 @@ enum {
     TCC_MATMUL_SCALE_B
 };
 
-/* For the `kernel` strategy: TCC_MATMUL_KERNEL of tcc_matmul.cuh. It takes a matmul in one 16-bit type, without loops
- * or pieces, whose slots do not add up, and whose a, b and d have their offsets and strides in multiples of 16 bytes. A
- * scatter has one such matmul. The runtime hands any other to `peer`. */
+/* For the `kernel` strategy without Hopper: TCC_MATMUL_KERNEL of tcc_matmul.cuh. */
 typedef struct {
     const void *function;
     int tile, shared_bytes;
-    int a_has_k_inner, b_has_k_inner;
 } tcc_matmul_kernel;
 
-/* That kernel's parameter. In each turn an operand is at its buffer, if it has one, plus its offset in bytes. */
+/* That kernel's parameter, with the operands of each round; c and the bias may be NULL. */
 #define TCC_MATMUL_THREADS 128
 typedef struct {
-    char *buffers[TCC_MAX_PEERS][TCC_MATMUL_BIAS + 1];
-    int64_t offsets[TCC_MAX_PEERS][TCC_MATMUL_BIAS + 1];
+    char *operands[TCC_MAX_PEERS][TCC_MATMUL_BIAS + 1];
     int64_t leading[TCC_MATMUL_C + 1], batch_strides[TCC_MATMUL_C + 1];
     int m, n, k, batch;
     tcc_activation activation;
-    tcc_peers peers; /* of a gather */
+    int pushing_blocks; /* which come before those that multiply */
+    tcc_gather gather;
 } tcc_matmul_launch;
+
+/* A tensor map of the row's buffer number `buffer`. */
+typedef struct {
+    int buffer;
+    int64_t offset; /* in bytes */
+    tcc_tensor_shape shape;
+    int is_scattered; /* it stands for one map on each member, of the slot that this rank fills there */
+    int padded_dim;   /* whose size the extent replaces, if it has a total */
+    tcc_extent extent;
+} tcc_map;
+
+/* A kernel that only a build for sm_90a has. Its grid is `blocks` or one an SM, whichever is less. Its last parameter
+ * is a tcc_hopper_launch. */
+typedef struct {
+    tcc_kernel kernel;
+    int map_count;
+    const tcc_map *maps;
+} tcc_hopper_kernel;
+
+typedef struct {
+    tcc_gather gather; /* a scatter has only its peers */
+    uint32_t patience; /* for tcc_barrier_await */
+} __attribute__((aligned(128))) tcc_hopper_head;
+
+#ifdef __cplusplus
+extern "C++" template <int MAPS> struct tcc_hopper_launch {
+    tcc_hopper_head head;
+    tcc_tensor_map maps[MAPS];
+};
+#endif
 
 /* d[m,n] = activation(scale_a * scale_b * a[m,k] b[k,n] + c[m,n] + bias[n]), with the step's buffers in the order of
  * the enum above. d and c have column == 1 and d's dtype; c may be d itself. The compiler keeps cuBLASLt's rules. */
@@ -189,13 +244,22 @@ typedef struct {
  * With `pieces`, each slot of each collective is that many equal runs of memory, and piece i needs or makes run i.
  * Beyond `ring`, the collectives' destinations are TCC_SYMMETRIC. A lone all-reduce or reduce of a TCC_SYMMETRIC source
  * may have a strategy too: `kernel` reads all of each peer's copy (one-shot), and `peer`, for an all-reduce to a
- * TCC_SYMMETRIC destination, reduces a part on each rank and then collects the parts (two-shot). */
-typedef enum { TCC_STEP_KERNEL = 1, TCC_STEP_MATMUL, TCC_STEP_COLLECTIVE, TCC_JOINED = 16 } tcc_step_kind;
+ * TCC_SYMMETRIC destination, reduces a part on each rank and then collects the parts (two-shot).
+ *
+ * A step may begin with Hopper's kernels. Where every rank can run those, they replace all its other rows, and make its
+ * collectives themselves. Those rows may then end in kernels, which follow the rest. */
+typedef enum {
+    TCC_STEP_KERNEL = 1,
+    TCC_STEP_MATMUL,
+    TCC_STEP_COLLECTIVE,
+    TCC_STEP_HOPPER,
+    TCC_JOINED = 16
+} tcc_step_kind;
 
 typedef struct {
     const char *name;
     int kind;
-    const void *what; /* a tcc_kernel, tcc_matmul or tcc_collective, which steps may share */
+    const void *what; /* a tcc_kernel, tcc_matmul, tcc_collective or tcc_hopper_kernel */
     int buffers[TCC_MAX_STEP_BUFFERS];
 } tcc_step;
 

@@ -59,10 +59,38 @@ tcc_status tcc_add_launch(const tcc_lowering *l, tcc_lane lane, const tcc_kernel
     action->launch.threads = kernel->threads, action->launch.shared_bytes = kernel->shared_bytes;
     action->launch.pointers = kernel->reads + kernel->writes;
     action->launch.takes_place = kernel->takes_place, action->launch.place = (tcc_place){l->plan->rank, l->microbatch};
-    action->launch.patched = 0, action->launch.last_parameter = NULL;
+    action->launch.first_patch = l->plan->patches.count, action->launch.patch_count = 0;
+    action->launch.last_parameter = NULL;
     if (!last_parameter) return TCC_OK;
-    TRY_HOST_MEMORY(action->launch.last_parameter = malloc(bytes));
+    TRY_HOST_MEMORY(action->launch.last_parameter =
+                        aligned_alloc(sizeof(tcc_tensor_map), tcc_round_up(bytes, sizeof(tcc_tensor_map))));
     memcpy(action->launch.last_parameter, last_parameter, bytes);
+    return TCC_OK;
+}
+
+tcc_status tcc_add_patch(tcc_plan *plan, size_t offset, tcc_span span, const tcc_tensor_shape *shape) {
+    tcc_action *action = tcc_last_action(plan);
+    TCC_APPEND(plan->patches, (tcc_patch){(char *)action->launch.last_parameter + offset, span,
+                                          shape ? *shape : (tcc_tensor_shape){0}, NULL});
+    action->launch.patch_count++;
+    return TCC_OK;
+}
+
+tcc_status tcc_apply_patch(const tcc_plan *plan, tcc_patch *patch) {
+    const char *address = tcc_address(plan, &patch->span);
+    if (address == patch->address) return TCC_OK;
+    if (!patch->shape.element_bytes)
+        *(const char **)patch->at = address;
+    else if (!tcc_platform_encode_map(patch->at, address, &patch->shape))
+        return tcc_fail(TCC_ERROR_CUDA, "cuTensorMapEncodeTiled refused '%s'", patch->span.name);
+    patch->address = address;
+    return TCC_OK;
+}
+
+tcc_status tcc_add_kernel_spans(const tcc_lowering *l, const tcc_step *row) {
+    const tcc_kernel *kernel = row->what;
+    for (int i = 0; i < kernel->reads + kernel->writes; i++)
+        TRY(tcc_add_span(l->plan, tcc_buffer_span(l, row->buffers[i], i >= kernel->reads)));
     return TCC_OK;
 }
 
@@ -132,26 +160,33 @@ void tcc_note_strategy(const tcc_lowering *l, tcc_strategy strategy, const char 
     info->why = strategy == info->asked ? NULL : why;
 }
 
-static tcc_status lower_rows_in_turn(const tcc_lowering *l) {
+tcc_status tcc_lower_in_order(const tcc_lowering *l) {
     for (int i = 0, count; i < l->row_count; i += count) {
         const tcc_step *row = &l->rows[i];
         count = 1;
-        if (tcc_row_kind(row) == TCC_STEP_KERNEL) TRY(tcc_lower_kernel(l, row));
-        if (tcc_row_kind(row) == TCC_STEP_MATMUL) TRY(tcc_lower_matmul(l, row));
-        if (tcc_row_kind(row) != TCC_STEP_COLLECTIVE) continue;
-        while (i + count < l->row_count && tcc_row_kind(row + count) == TCC_STEP_COLLECTIVE) count++;
-        TRY(tcc_lower_collectives(l, row, count));
+        switch (tcc_row_kind(row)) {
+        case TCC_STEP_KERNEL: TRY(tcc_lower_kernel(l, row)); break;
+        case TCC_STEP_MATMUL: TRY(tcc_lower_matmul(l, row)); break;
+        case TCC_STEP_COLLECTIVE:
+            while (i + count < l->row_count && tcc_row_kind(row + count) == TCC_STEP_COLLECTIVE) count++;
+            TRY(tcc_lower_collectives(l, row, count));
+            break;
+        default:
+            return tcc_fail(TCC_ERROR_UNSUPPORTED, "this libtccrt has no row of kind %d: run tcc again", row->kind);
+        }
     }
     return TCC_OK;
 }
 
 static tcc_status lower_step(const tcc_lowering *l) {
-    if (l->plan->steps.items[l->step].asked == TCC_STRATEGY_NONE) return lower_rows_in_turn(l);
-    int first = tcc_row_kind(l->rows), last = tcc_row_kind(&l->rows[l->row_count - 1]);
-    if (first != last) return tcc_lower_overlapped(l);
-    if (first == TCC_STEP_COLLECTIVE && l->row_count == 1) return tcc_lower_peer_reduction(l);
+    if (l->plan->steps.items[l->step].asked == TCC_STRATEGY_NONE)
+        return l->hopper_count ? tcc_lower_hopper_step(l) : tcc_lower_in_order(l);
+    if (tcc_row_kind(l->rows) == TCC_STEP_KERNEL) return tcc_lower_in_order(l);
+    if (l->row_count == 1) return tcc_lower_peer_reduction(l);
+    for (int i = 1; i < l->row_count; i++)
+        if (tcc_row_kind(&l->rows[i]) != tcc_row_kind(l->rows)) return tcc_lower_overlapped(l);
     tcc_note_strategy(l, TCC_STRATEGY_NONE, "the step has no matmul to overlap");
-    return lower_rows_in_turn(l);
+    return tcc_lower_in_order(l);
 }
 
 static tcc_strategy strategy_of(const tcc_step *row) {
@@ -173,7 +208,9 @@ static tcc_status list_steps(tcc_plan *plan, int *step_of_row) {
 
 static tcc_status lower_turn(tcc_plan *plan, tcc_turn turn, const int *step_of_row) {
     for (int row = turn.first, end = turn.first + turn.count; row < end;) {
-        tcc_lowering l = {plan, step_of_row[row], turn.microbatch, &plan->stage->steps[row], 0};
+        tcc_lowering l = {plan, step_of_row[row], turn.microbatch, .hopper_rows = &plan->stage->steps[row]};
+        while (tcc_row_kind(&plan->stage->steps[row]) == TCC_STEP_HOPPER) row++, l.hopper_count++;
+        l.rows = &plan->stage->steps[row];
         while (row < end && step_of_row[row] == l.step) row++, l.row_count++;
         TRY(tcc_in_step(lower_step(&l), l.rows->name));
     }

@@ -10,6 +10,8 @@ typedef struct {
     int step, microbatch;
     const tcc_step *rows;
     int row_count;
+    const tcc_step *hopper_rows; /* which may replace those */
+    int hopper_count;
 } tcc_lowering;
 
 /* One call's worth of a matmul's `slots` and `pieces`. */
@@ -30,7 +32,7 @@ typedef struct {
 typedef struct {
     int team;
     int64_t offset;
-} tcc_site;
+} tcc_flags;
 
 static inline int tcc_row_kind(const tcc_step *row) { return row->kind & ~TCC_JOINED; }
 static inline tcc_action *tcc_last_action(const tcc_plan *plan) {
@@ -53,6 +55,11 @@ tcc_status tcc_add_span(tcc_plan *plan, tcc_span span);
 /* `last_parameter`, if any, is copied. */
 tcc_status tcc_add_launch(const tcc_lowering *l, tcc_lane lane, const tcc_kernel *kernel, const void *last_parameter,
                           size_t bytes);
+/* Keeps the address of `span` at that offset of the last parameter: as a tensor map, or without a shape as a pointer.
+ */
+tcc_status tcc_add_patch(tcc_plan *plan, size_t offset, tcc_span span, const tcc_tensor_shape *shape);
+tcc_status tcc_add_kernel_spans(const tcc_lowering *l, const tcc_step *row); /* its pointers */
+tcc_status tcc_lower_in_order(const tcc_lowering *l);
 tcc_status tcc_add_message(tcc_plan *plan, tcc_message message, tcc_span from, tcc_span to);
 tcc_status tcc_add_transfer(tcc_plan *plan, tcc_collective_kind direction, int team, int peer, tcc_span span);
 tcc_status tcc_lower_collectives(const tcc_lowering *l, const tcc_step *rows, int count);
@@ -65,24 +72,24 @@ tcc_operands tcc_chunk_operands(const tcc_lowering *l, const tcc_step *row, tcc_
 /* Also makes d the addend where that is so, or where there is none. */
 tcc_gemm_shape tcc_shape_of_call(const tcc_lowering *l, const tcc_matmul *matmul, tcc_operands *x);
 
-/* matmul_kernel.c. A scatter passes the slot of its destination that this rank fills. */
-const char *tcc_obstacle_to_kernel(const tcc_lowering *l, const tcc_step *row, int slot_count);
-tcc_status tcc_add_matmul_kernel(const tcc_lowering *l, const tcc_step *row, tcc_site site,
-                                 const tcc_span *scattered_to);
+/* hopper.c. The launch is the last action. `gather` and `scatter` may be NULL. */
+tcc_status tcc_add_hopper_kernel(const tcc_lowering *l, const tcc_step *row, const tcc_gather *gather,
+                                 const tcc_step *scatter);
+tcc_status tcc_lower_hopper_step(const tcc_lowering *l); /* that has no collective */
 
 /* overlap.c */
 tcc_status tcc_lower_overlapped(const tcc_lowering *l);
 
-/* signals.c. Row 0 of the flags says that a member has reached the step; row 1 + i that its piece i has come. */
-tcc_site tcc_new_site(tcc_plan *plan, int team, int pieces);
-tcc_peers tcc_site_peers(const tcc_plan *plan, tcc_site site);
-tcc_span tcc_site_span(const tcc_plan *plan, tcc_site site);
+/* signals.c. Flags have the row TCC_ROW_REACHED, and `rows` more. */
+tcc_flags tcc_new_flags(tcc_plan *plan, int team, int rows);
+tcc_peers tcc_flag_peers(const tcc_plan *plan, tcc_flags flags);
+tcc_span tcc_flag_span(const tcc_plan *plan, tcc_flags flags, int rows); /* the first two words, and so many rows */
 /* The same bytes of a member's symmetric memory. */
 tcc_span tcc_peer_span(const tcc_plan *plan, int team, int member, tcc_span span);
 /* Starts an epoch, once all members have done with the `count` spans, as far as their own actions go. */
-tcc_status tcc_add_barrier(const tcc_lowering *l, tcc_site site, tcc_lane lane, const tcc_span *spans, int count);
-tcc_status tcc_add_flag_copy(const tcc_lowering *l, tcc_site site, tcc_lane lane, int member, int piece);
-tcc_status tcc_add_await(const tcc_lowering *l, tcc_site site, tcc_lane lane, uint32_t members, int piece);
+tcc_status tcc_add_barrier(const tcc_lowering *l, tcc_flags flags, tcc_lane lane, const tcc_span *spans, int count);
+tcc_status tcc_add_flag_copy(const tcc_lowering *l, tcc_flags flags, tcc_lane lane, int member, int piece);
+tcc_status tcc_add_await(const tcc_lowering *l, tcc_flags flags, tcc_lane lane, uint32_t members, int piece);
 /* Where ranks share a device, a kernel must not wait for what is not yet enqueued. Elsewhere this is nothing. */
 tcc_status tcc_add_meeting(const tcc_lowering *l, int team, tcc_lane lane);
 

@@ -1,4 +1,4 @@
-/* A tcc_matmul becomes one cuBLASLt call for each slot, piece and turn of its loops. */
+/* A tcc_matmul becomes one cuBLASLt call for each slot, piece and iteration of its loops. */
 #include "runtime/lower/lower.h"
 
 enum { EMPTY_K = 16 };
@@ -11,9 +11,9 @@ static int element_bytes(const tcc_matmul *matmul, int operand) {
                                                        : matmul->d_dtype);
 }
 
-static void move(tcc_operands *x, const tcc_matmul *matmul, const tcc_loop *loop, int64_t turns, bool first) {
+static void move(tcc_operands *x, const tcc_matmul *matmul, const tcc_loop *loop, int64_t iterations, bool first) {
     const int64_t steps[] = {loop->a, loop->b, loop->d, loop->c, loop->bias, loop->scale_a, loop->scale_b};
-    for (int i = 0; i < MATMUL_OPERANDS; i++) x->offsets[i] += turns * steps[i] * element_bytes(matmul, i);
+    for (int i = 0; i < MATMUL_OPERANDS; i++) x->offsets[i] += iterations * steps[i] * element_bytes(matmul, i);
     x->accumulates |= !first && !loop->d;
 }
 
@@ -69,11 +69,7 @@ static tcc_gemm_shape shape_of(const tcc_lowering *l, const tcc_matmul *matmul, 
                      &shape.leading[TCC_MATMUL_B]);
     shape.leading[TCC_MATMUL_D] = shape.m == 1 ? tcc_max(matmul->d.row, shape.n) : matmul->d.row;
     shape.leading[TCC_MATMUL_C] = shape.m == 1 ? tcc_max(c->row, shape.n) : c->row;
-    const tcc_extent *extent = &matmul->k_extent;
-    if (extent->total) {
-        int64_t before = tcc_position_along(plan->program->signature, plan->rank, extent->axes) * extent->block;
-        shape.k = tcc_max(0, tcc_min(extent->block, extent->total - before));
-    }
+    if (matmul->k_extent.total) shape.k = tcc_true_extent(plan, &matmul->k_extent);
     if (matmul->algorithm && tcc_is_tuned_version(matmul->cublas_version)) shape.algorithm = matmul->algorithm;
     if ((size_t)l->step < plan->options.matmul_algorithm_count)
         shape.algorithm = plan->options.matmul_algorithms[l->step];
@@ -128,7 +124,7 @@ tcc_operands tcc_chunk_operands(const tcc_lowering *l, const tcc_step *row, tcc_
         x.spans[i] = tcc_buffer_span(l, row->buffers[i], i == TCC_MATMUL_D);
         x.offsets[i] *= element_bytes(matmul, i);
     }
-    /* Chunks write apart from each other, though within one buffer. overlap.c orders the side lane as a whole. */
+    /* Chunks write apart from each other, though within one buffer. peer.c orders the side lane as a whole. */
     x.spans[TCC_MATMUL_D].unordered = x.spans[TCC_MATMUL_C].unordered = chunk.lane == LANE_SIDE;
     move(&x, matmul, &matmul->slots, chunk.slot, chunk.first_slot);
     move(&x, matmul, &matmul->pieces, chunk.piece, !chunk.piece);

@@ -1,4 +1,4 @@
-/* The `kernel` strategy. With TCC_SOAK, over more seeds. */
+/* The `kernel` strategy without Hopper. With TCC_SOAK, over more seeds. */
 #include "runtime/testing.cuh"
 
 #include <tcc_matmul.cuh>
@@ -12,7 +12,7 @@ static const tcc_matmul_kernel large_turned = TCC_MATMUL_KERNEL(tcc_bf16, 0, 0, 
 static void use_kernel(test_mlp &mlp, const tcc_matmul_kernel &kernel) {
     for (tcc_matmul *matmul : {mlp.up, mlp.down}) {
         matmul->kernel = &kernel;
-        if (kernel.b_has_k_inner) matmul->b = {0, 1, matmul->k, 0};
+        if (&kernel == &middle_by_columns) matmul->b = {0, 1, matmul->k, 0};
     }
 }
 
@@ -46,18 +46,15 @@ static void weights_may_lie_either_way_on_one_device() {
     CHECK_EQ(tcc_twin_read_counters(0).bank_conflicts, 0);
 }
 
-static void what_the_kernel_cannot_take_goes_to_peer() {
-    test_mlp odd(1, 2, TCC_STRATEGY_KERNEL, 1, TCC_BF16, 3, 8, 5), wide(1, 2, TCC_STRATEGY_KERNEL, 1, TCC_F16, 3, 8, 8);
-    use_kernel(odd, small_by_rows);
+static void a_machine_that_cannot_run_it_falls_back() {
+    test_mlp wide(1, 2, TCC_STRATEGY_KERNEL, 1, TCC_F16, 3, 8, 8);
     use_kernel(wide, middle_by_columns);
-    test_world misaligned(odd), cramped(wide), apart(wide);
+    test_world cramped(wide), apart(wide);
     cramped.config.shared_bytes_per_block = 4096;
     apart.config.without_peer_access = 2;
-    CHECK(misaligned.passes() && cramped.passes() && apart.passes());
-    check_ran_as(misaligned, TCC_STRATEGY_PEER);
+    CHECK(cramped.passes() && apart.passes());
     check_ran_as(cramped, TCC_STRATEGY_PEER);
     check_ran_as(apart, TCC_STRATEGY_RING);
-    CHECK_CONTAINS(misaligned.first_steps[GATHER_STEP].why, "not aligned");
     CHECK_CONTAINS(cramped.first_steps[GATHER_STEP].why, "shared memory");
 }
 
@@ -128,7 +125,7 @@ static void its_activation_is_the_librarys() {
 int main() {
     RUN(one_launch_takes_all_slots);
     RUN(weights_may_lie_either_way_on_one_device);
-    RUN(what_the_kernel_cannot_take_goes_to_peer);
+    RUN(a_machine_that_cannot_run_it_falls_back);
     RUN(edges_batches_and_epilogues);
     RUN(its_activation_is_the_librarys);
     return test_summary();

@@ -10,15 +10,15 @@ typedef struct {
     tcc_span source;
     tcc_peers peers;
     bool signals_itself;
-    tcc_site site;
+    tcc_flags flags;
 } peer_reading;
 
 /* Ranks on one device cannot wait inside a large kernel, and a dry run has no kernels: they get barriers around it. */
 static tcc_status begin_reading(const tcc_lowering *l, peer_reading *r) {
     tcc_plan *plan = l->plan;
     r->signals_itself = !tcc_shares_device(plan) && tcc_platform_runs_kernels();
-    r->site = tcc_new_site(plan, r->team, 1);
-    r->peers = tcc_site_peers(plan, r->site);
+    r->flags = tcc_new_flags(plan, r->team, 1);
+    r->peers = tcc_flag_peers(plan, r->flags);
     for (int member = 0; member < r->peers.size; member++) {
         tcc_span theirs = tcc_peer_span(plan, r->team, member, r->source);
         r->peers.data[member] = tcc_address(plan, &theirs);
@@ -28,20 +28,17 @@ static tcc_status begin_reading(const tcc_lowering *l, peer_reading *r) {
     plan->steps.items[l->step].multimem = multicast != NULL;
     if (r->signals_itself) return TCC_OK;
     r->peers.own_flags = NULL;
-    return tcc_add_barrier(l, r->site, LANE_MAIN, &r->source, 1);
+    return tcc_add_barrier(l, r->flags, LANE_MAIN, &r->source, 1);
 }
 
 static tcc_status end_reading(const tcc_lowering *l, const peer_reading *r) {
-    if (r->signals_itself) return tcc_add_span(l->plan, tcc_site_span(l->plan, r->site));
-    return tcc_add_barrier(l, tcc_new_site(l->plan, r->team, 0), LANE_MAIN, &r->source, 1);
+    if (r->signals_itself) return tcc_add_span(l->plan, tcc_flag_span(l->plan, r->flags, 0));
+    return tcc_add_barrier(l, tcc_new_flags(l->plan, r->team, 0), LANE_MAIN, &r->source, 1);
 }
 
 static tcc_status add_kernel(const tcc_lowering *l, const tcc_step *row, const tcc_peers *peers) {
-    const tcc_kernel *kernel = row->what;
-    TRY(tcc_add_launch(l, LANE_MAIN, kernel, peers, sizeof *peers));
-    for (int i = 0; i < kernel->reads + kernel->writes; i++)
-        TRY(tcc_add_span(l->plan, tcc_buffer_span(l, row->buffers[i], i >= kernel->reads)));
-    return TCC_OK;
+    TRY(tcc_add_launch(l, LANE_MAIN, row->what, peers, sizeof *peers));
+    return tcc_add_kernel_spans(l, row);
 }
 
 static int64_t most_gathered_bytes(const tcc_plan *plan) {

@@ -37,8 +37,12 @@ def row(name: str, folder: str) -> list[str]:
     alone = statistics.median(seconds(TCC, str(workload(name)), "-o", source) for _ in range(21))
     cells = [name, f"{alone * 1e3:.1f} ms", "no nvcc", "not installed" if name in IN_PYTORCH_TOO else ""]
     if nvcc:
-        flags = subprocess.check_output([TCC, "--cflags"], text=True).split()
-        cells[2] = f"{alone + seconds(nvcc, '-arch=sm_90', *flags, '-c', source, '-o', source + '.o'):.1f} s"
+        flags = [
+            word
+            for flag in ("--nvcc-flags", "--cflags")
+            for word in subprocess.check_output([TCC, flag], text=True).split()
+        ]
+        cells[2] = f"{alone + seconds(nvcc, *flags, '-c', source, '-o', source + '.o'):.1f} s"
     if name in IN_PYTORCH_TOO and all(importlib.util.find_spec(module) for module in ("torch", "yaml")):
         environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": f"{folder}/{name}"}
         cells[3] = subprocess.check_output([sys.executable, __file__, name], env=environment, text=True).strip()

@@ -92,15 +92,15 @@ def load(name: str, small: bool) -> tuple[Callable[..., Json], Json]:
     return function, inputs
 
 
-def median_us(function: Callable[[], Any], runs: int = 20) -> float:
-    """On a GPU between events, from a flushed L2, and of the slowest rank. On a CPU by the clock."""
-    flushed = torch.empty(256 << 20 if DEVICE == "cuda" else 0, dtype=torch.uint8, device=DEVICE)
+def median_us(*functions: Callable[[], Any], runs: int = 20) -> list[float]:
+    """Of each in turn. On a GPU between events, from a flushed L2, and of the slowest rank. On a CPU by the clock."""
+    flushed = torch.empty(128 << 20 if DEVICE == "cuda" else 0, dtype=torch.uint8, device=DEVICE)
     times = []
-    for _ in range(runs + 3):
+    for function in functions * (runs + 2):
         if DEVICE == "cuda":
             events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-            flushed.zero_()
-            torch.cuda._sleep(2_000_000)  # so that the host has queued everything before the first event
+            torch.cuda._sleep(10_000_000)  # so that the chip rests, and the host has queued everything
+            flushed.max()  # a read, so that no dirty line is written back during the call
             events[0].record()
             function()
             events[1].record()
@@ -110,10 +110,10 @@ def median_us(function: Callable[[], Any], runs: int = 20) -> float:
             start = time.perf_counter()
             function()
             times.append((time.perf_counter() - start) * 1e6)
-    slowest = torch.tensor(times[3:], device=DEVICE)
+    slowest = torch.tensor(times, device=DEVICE).reshape(-1, len(functions))[2:]
     if torch.distributed.is_initialized():
         torch.distributed.all_reduce(slowest, torch.distributed.ReduceOp.MAX)
-    return float(statistics.median(slowest.tolist()))
+    return [statistics.median(column) for column in slowest.T.tolist()]
 
 
 def difference(a: Tensor, b: Tensor) -> float:

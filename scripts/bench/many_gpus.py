@@ -74,10 +74,10 @@ def row(name: str, rehearse: bool) -> list[str]:
             tensors[port.name] = random_block(ports[port.name], port.local_shape, {})
         blocks: Json = {key: [x] for key, x in tensors.items()}
         outputs: Json = program.run(blocks)
-        times = [median_us(lambda: program.run(blocks, outputs), runs)]
+        times = median_us(lambda: program.run(blocks, outputs), runs=runs)
     compiled = function if rehearse else torch.compile(function, dynamic=False)
     variants = [functools.partial(compiled, tensors, overlapped) for overlapped in (False, True)[: 2 - rehearse]]
-    times += [median_us(variant, runs) for variant in variants]
+    times += median_us(*variants, runs=runs)
     return [
         name,
         *(f"{us:.1f}" for us in times),

@@ -17,12 +17,16 @@ def workload(name: str) -> pathlib.Path:
     return ROOT / "testdata" / "workloads" / f"{name}.yaml"
 
 
+def save(tree: Json, folder: pathlib.Path) -> pathlib.Path:
+    path = folder / "graph.json"
+    path.write_text(json.dumps(tree))
+    return path
+
+
 def report(graph: pathlib.Path | Json, *flags: str) -> Json:
     with tempfile.TemporaryDirectory() as folder:
         if isinstance(graph, dict):
-            path = pathlib.Path(folder, "graph.json")
-            path.write_text(json.dumps(graph))
-            graph = path
+            graph = save(graph, pathlib.Path(folder))
         subprocess.run([TCC, str(graph), "-o", f"{folder}/k.cu", "--report", f"{folder}/r.json", *flags], check=True)
         result: Json = json.loads(pathlib.Path(folder, "r.json").read_text())
         return result

@@ -1,7 +1,9 @@
-/* Green contexts. They are in the driver's API, whose calls are looked up so that libtccrt links without a driver. */
+/* Green contexts and tensor maps. They are in the driver's API, whose calls are looked up so that libtccrt links
+ * without a driver. */
 #include "runtime/platform.h"
 
 #include <cuda.h>
+#include <pthread.h>
 #include <stdlib.h>
 
 enum { DRIVER_VERSION = 12050 };
@@ -51,4 +53,21 @@ void tcc_platform_free_partition(struct tcc_partition *partition) {
     for (int i = 0; i < 2; i++)
         if (partition->contexts[i]) (void)DRIVER(cuGreenCtxDestroy, partition->contexts[i]);
     free(partition);
+}
+
+static __typeof__(cuTensorMapEncodeTiled) *encode_tiled;
+
+static void find_encoder(void) { encode_tiled = (__typeof__(encode_tiled))find("cuTensorMapEncodeTiled"); }
+
+bool tcc_platform_encode_map(tcc_tensor_map *map, const void *address, const tcc_tensor_shape *shape) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, find_encoder);
+    CUtensorMapDataType type = shape->element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                               : shape->element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                           : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+    const cuuint32_t box[] = {TCC_BOX_ROW_BYTES / shape->element_bytes, shape->box_rows, 1, 1}, steps[] = {1, 1, 1, 1};
+    return encode_tiled && !encode_tiled((CUtensorMap *)map, type, 4, (void *)address, (const cuuint64_t *)shape->sizes,
+                                         (const cuuint64_t *)shape->strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                         CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
