@@ -112,7 +112,7 @@ def test_greedy_tokens_for_prompts_of_unequal_length():
 
 def test_a_decode_step_does_not_copy_the_cache(tmp_path):
     """Attention must read each element once; a copy would read and write it again."""
-    model = pretrained(LLAMA)[0]
+    model = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(LLAMA, num_hidden_layers=2)).eval()
     reports = []
     for length in (1024, 2048):
         graph = export_bucket(tcc_torch.Decoder(model, 1, length), 1, 1, ranks=3)

@@ -97,6 +97,14 @@ def test_a_library_that_is_built_again_at_one_path_is_the_new_one(tmp_path):
     assert json.loads((tmp_path / "g.json").read_text())["name"] == "model"
 
 
+def test_a_library_that_build_did_not_make_is_refused(tmp_path):
+    subprocess.run(
+        ["cc", "-shared", "-x", "c", "-", "-o", tmp_path / "lib.so"], input=b"int model_signature;", check=True
+    )
+    with pytest.raises(RuntimeError, match="build it again"):
+        tcc_torch.Library(tmp_path / "lib.so")
+
+
 @pytest.mark.skipif(not os.environ.get("TCC_NVCC"), reason="needs nvcc")
 def test_a_library_for_gpus_has_tccs_architecture_and_all_that_python_calls(tmp_path, monkeypatch):
     nvcc = pathlib.Path(os.environ["TCC_NVCC"])
@@ -118,7 +126,7 @@ def test_a_name_that_the_graph_lacks_is_refused(library):
         ):
             with pytest.raises(ValueError, match="alone has no (in|out)put 'mask'"):
                 call()
-        assert not c.any()
+        assert not c.any() and not program.has_checks
         assert list(program.cut({"c": c, "tied": c.detach()})) == ["c"]
 
 

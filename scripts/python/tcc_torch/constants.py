@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .graph import Builder, ExportError, Value
+from .graph import DTYPES, Builder, ExportError, Value
 
 LISTED_ELEMENTS = 4096
 
@@ -14,7 +14,8 @@ LISTED_ELEMENTS = 4096
 def without_repeats(x: torch.Tensor) -> torch.Tensor:
     """Cuts to size 1 each dim along which nothing changes."""
     for dim in range(x.dim()):
-        if torch.equal(x, x.narrow(dim, 0, 1).expand_as(x)):
+        first = x.narrow(dim, 0, 1).expand_as(x)
+        if torch.equal(x, first) and (x.itemsize == 1 or torch.equal(x.signbit(), first.signbit())):
             x = x.narrow(dim, 0, 1)
     return x
 
@@ -27,7 +28,8 @@ class FoldingBuilder(Builder):
 
     def value(self, x: Any, dtype: torch.dtype | None = None) -> Value:
         if not isinstance(x, Value):
-            x = self.constant(x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=dtype))
+            x = x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=dtype)
+            x = self.constant(x if x.dtype in DTYPES or not dtype else x.to(dtype))
         return self.cast(x, dtype or x.dtype)
 
     def constant(self, x: torch.Tensor) -> Value:
@@ -41,6 +43,6 @@ class FoldingBuilder(Builder):
             iota, first = self.iota(x.shape, core.shape.index(core.numel()), x.dtype), int(core.flatten()[0])
             return self.elementwise("add", iota, first) if first else iota
         if core.numel() > LISTED_ELEMENTS and id(x) in self.recipes:
-            with contextlib.suppress(ExportError):
+            with contextlib.suppress(Exception):  # if the op has no rule for this form, listing is still right
                 return self.value(self.recipes[id(x)][1]())
         return self.expand(self.filled(core.tolist(), x.dtype, core.shape), x.shape)

@@ -10,28 +10,38 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
 from torch.utils import _pytree as pytree
 
 from .constants import FoldingBuilder
 from .graph import ExportError, Graph, Value
+from .lines import model_line
+from .memory import find_overlap
 from .names import find_checkpoint, tensor_names, unwrapped
-from .ops import RULES
+from .ops import EMPTY, RULES
 from .plan import apply_plan, apply_shardings, own_plan
-from .writes import base_of, is_write, op_name, root_of, written_back, written_roots
+from .trace import ADVICE, Trace, decompositions, functional
 
 
 class UnsupportedOp(ExportError):
     def __init__(self, node: fx.Node, reason: str) -> None:
-        frames = re.findall(r'File "(.*)", line (\d+).*\n\s*(.*)', node.meta.get("stack_trace") or "")
-        own = [frame for frame in frames if not frame[0].startswith(os.path.dirname(torch.__file__) + os.sep)] or frames
-        super().__init__("{}:{}: {reason}\n    {}".format(*own[-1], reason=reason) if own else reason)
+        super().__init__(model_line(node.meta.get("stack_trace") or "").says(reason))
         self.target = node.target
 
 
+def op_name(target: Any) -> str:
+    schema = getattr(target, "_schema", None)
+    return str(schema.name.removeprefix("aten::")) if schema else ""
+
+
+def type_of(x: Any) -> Any:
+    return pytree.tree_map(lambda leaf: (leaf.dtype, list(leaf.shape)), list(x) if isinstance(x, tuple) else x)
+
+
 class Walk:
-    def __init__(self, module: nn.Module, graph: Graph, names: dict[int, str]) -> None:
-        self.module, self.graph, self.names = module, graph, names
-        self.builder = FoldingBuilder(graph)
+    def __init__(self, trace: Trace, names: dict[int, str]) -> None:
+        module, self.trace, self.graph, self.names = trace.module, trace, Graph("", {}), names
+        self.builder = FoldingBuilder(self.graph)
         self.builder.recipes = {}
         self.module_names = {id(m): name for name, m in unwrapped(module).named_modules()}
         self.modules = dict(module.named_modules(remove_duplicate=False))
@@ -39,106 +49,104 @@ class Walk:
         self.results: dict[int, Value] = {}  # by the id of a submodule: the last value that it made
 
     def lower(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        name = op_name(node).removesuffix("_") if is_write(node) else op_name(node)
+        name, expected = op_name(node.target), node.meta.get("val")
+        if isinstance(expected, Tensor) and expected.numel() == 0:
+            return torch.empty(expected.shape, dtype=expected.dtype)
         if name not in RULES:
-            raise UnsupportedOp(node, f"tcc cannot express {node.target}")
-        try:
-            return RULES[name](self.builder, node.meta["val"], *args, **kwargs)
-        except (ExportError, TypeError) as error:
-            raise UnsupportedOp(node, f"{node.target}: {error}") from error
+            raise ExportError("tcc cannot express it")
+        result = RULES[name](self.builder, expected, *args, **kwargs)
+        if expected is not None and type_of(result) != type_of(expected):
+            raise ExportError(f"tcc cannot express it: it would give {type_of(result)}, not {type_of(expected)}")
+        return result
 
     def call(self, node: Any, args: Any, kwargs: Any) -> Any:
-        name = getattr(node.target, "__name__", "")
-        if name.startswith(("_assert", "sym_constrain")):
-            return None
-        if name == "wrap_with_set_grad_enabled":
-            results = self.run_inner(args[1], args[2:])
-            frozen = [not args[0] and isinstance(x, Value) and x.dtype.is_floating_point for x in results]
-            return [self.builder.like("stop_gradient", x) if stop else x for x, stop in zip(results, frozen)]
-        if name == "wrap_with_autocast" and not args[2]:
-            return self.run_inner(args[4], args[5:])
-        random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        known = not random and not any(isinstance(leaf, Value) for leaf in pytree.tree_leaves((args, kwargs)))
         if node.target is operator.getitem:
             return args[0][args[1]]
-        if not known:
+        if op_name(node.target) == "_assert_tensor_metadata":
+            return None
+        random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        unset = (
+            op_name(node.target) in EMPTY.split()
+        )  # what PyTorch leaves there would differ from one export to the next
+        if random or unset or any(isinstance(leaf, Value) for leaf in pytree.tree_leaves((args, kwargs))):
             return self.lower(node, args, kwargs)
         on_cpu = pytree.tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, kwargs))
-        if is_write(node):
-            return node.target(args[0].clone(), *on_cpu[0][1:], **on_cpu[1])
         result = node.target(*on_cpu[0], **on_cpu[1])
         if isinstance(result, Tensor) and not any(result is arg for arg in args):
             self.builder.recipes[id(result)] = (result, lambda: self.lower(node, args, kwargs))
         return result
 
-    def write(self, node: fx.Node, values: dict[fx.Node, Any]) -> None:
-        """Carries a write down to the memory's owner, and up again to every view of it."""
-        view = node
-        while base := base_of(view):
-            try:
-                values[base], view = written_back(self.builder, view, values[base], values[view]), base
-            except ExportError as error:
-                raise UnsupportedOp(node, str(error)) from error
-        changed = [view]
-        for base in changed:
-            for user in (user for user in base.users if user in values and base_of(user) is base):
-                args, kwargs = fx.node.map_arg((user.args, user.kwargs), values.__getitem__)
-                values[user] = values[base] if is_write(user) else self.call(user, args, kwargs)
-                changed.append(user)
-
-    def run(self, program: fx.GraphModule, values: dict[fx.Node, Any]) -> list[Any]:
-        """`values` begins with the placeholders', and ends with what they hold after any writes."""
-        for node in program.graph.nodes:
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    def run(self, graph: fx.Graph, values: dict[fx.Node, Any]) -> list[Any]:
+        """`values` begins with the placeholders'."""
+        for node in graph.nodes:
             if node.op == "get_attr":
-                values[node] = getattr(program, node.target)
-            elif node.op == "call_function":
+                raise UnsupportedOp(next(iter(node.users), node), "tcc cannot express control flow or a nested graph")
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            if node.op == "call_function":
                 stack = [id(self.modules.get(path)) for path, _ in node.meta.get("nn_module_stack", {}).values()]
                 self.builder.scope = self.module_names.get(stack[-1], "") if stack else ""
-                values[node] = self.call(node, args, kwargs)
-                if is_write(node):
-                    self.write(node, values)
+                self.builder.stack = node.meta.get("stack_trace") or ""
+                try:
+                    values[node] = self.call(node, args, kwargs)
+                except Exception as error:  # also from a rule that does not take this form of its op
+                    raise UnsupportedOp(node, f"{node.target}: {error}") from error
                 if isinstance(values[node], Value):
                     self.results.update(dict.fromkeys(stack, values[node]))
-        return list(pytree.tree_leaves(args))
-
-    def run_inner(self, program: fx.GraphModule, arguments: Any) -> list[Any]:
-        for node in program.graph.nodes:
-            if is_write(node) and root_of(node).op == "placeholder":
-                raise UnsupportedOp(node, "tcc cannot express a write to an outer tensor under no_grad or autocast")
-        return self.run(program, dict(zip(program.graph.find_nodes(op="placeholder"), arguments)))
+        return list(args[0])
 
     def own_tensor(self, target: str, tensor: Tensor, is_state: bool) -> Value | Tensor:
         """What the checkpoint lacks and nothing writes, such as inv_freq, is folded."""
-        if id(tensor) not in self.names and not is_state and not tensor.is_meta:
-            return tensor.detach().cpu()
+        if not tensor.numel() or (id(tensor) not in self.names and not is_state and not tensor.is_meta):
+            return torch.empty(tensor.shape, dtype=tensor.dtype) if tensor.is_meta else tensor.detach().cpu()
         if id(tensor) not in self.weights:
             value = self.weights[id(tensor)] = self.builder.input(self.names.get(id(tensor), target), tensor)
             self.graph.tensors[value.name] = tensor
         return self.weights[id(tensor)]
 
-    def convert(self, program: ExportedProgram) -> None:
-        written = written_roots(program.graph)
-        own = {**program.constants, **self.module.state_dict(keep_vars=True)}
+    def add_inputs(self, program: ExportedProgram) -> dict[fx.Node, Any]:
+        written = {spec.target for spec in program.graph_signature.output_specs}
+        own = {**program.constants, **self.trace.tensors}
+        placeholders = list(zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder")))
+        used = [
+            (s.target, own[s.target], s.target in written)
+            for s, n in placeholders
+            if s.target and (n.users or s.target in written)
+        ]
+        if pair := find_overlap(used):
+            raise ExportError("forward writes '{}', which shares its memory with '{}'".format(*pair))
+        for target, tensor, is_written in used:
+            if is_written and tensor.untyped_storage() in self.trace.real.frozen:
+                raise ExportError(f"forward writes '{target}', and also takes a Python number from it")
+        is_state = {id(tensor): is_written for _, tensor, is_written in used}
         sources: dict[fx.Node, Any] = {}
-        for spec, node in zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder")):
-            example = node.meta["val"]
-            if spec.target is not None:
-                sources[node] = self.own_tensor(spec.target, own[spec.target], node in written)
-            else:
+        for spec, node in placeholders:
+            example = node.meta.get("val")
+            if spec.target is None:
                 sources[node] = self.builder.input(node.name, example) if isinstance(example, Tensor) else example
-        values = dict(sources)
-        returned = self.run(program.graph_module, values)
+            elif id(own[spec.target]) in is_state:
+                sources[node] = self.own_tensor(spec.target, own[spec.target], is_state[id(own[spec.target])])
+        return sources
+
+    def convert(self, program: ExportedProgram) -> None:
+        sources, signature = self.add_inputs(program), program.graph_signature
+        results = list(zip(signature.output_specs, self.run(program.graph, dict(sources))))
+        returned = [result for spec, result in results if spec.kind == OutputKind.USER_OUTPUT]
         for path, index in pytree.tree_flatten_with_path(
             pytree.tree_unflatten(range(len(returned)), program.call_spec.out_spec)
         )[0]:
             name = ".".join(re.findall(r"\w+", pytree.keystr(path)))
             if isinstance(returned[index], Value | Tensor):
                 name = name if name[:1].isalpha() else f"output.{name}".rstrip(".")
-                self.graph.outputs[name] = (self.builder.value(returned[index]), {})
-        for node, old in sources.items():
-            if node in written:
-                self.graph.outputs[f"{old.name}.next"] = (self.builder.value(values[node]), {"alias": old.name})
+                self.builder.output(name, self.builder.value(returned[index]))
+        placeholders = zip(signature.input_specs, program.graph.find_nodes(op="placeholder"))
+        by_target = {(spec.target is None, spec.target or node.name): node for spec, node in placeholders}
+        for spec, result in results:
+            if spec.target is not None:
+                old = sources[by_target[spec.kind == OutputKind.USER_INPUT_MUTATION, spec.target]]
+                if isinstance(old, Value):
+                    self.builder.output(f"{old.name}.next", self.builder.value(result, old.dtype), alias=old.name)
+        if not self.graph.outputs:
+            raise ExportError("forward returns no tensor, and writes none")
         live = self.graph.live_values()
         for name in [
             x.name for x in self.weights.values() if x not in live and f"{x.name}.next" not in self.graph.outputs
@@ -149,12 +157,37 @@ class Walk:
     def add_gradients(self) -> None:
         outputs = self.graph.outputs
         loss, _ = outputs.get("loss") or next(iter(outputs.values()))
-        if loss.shape:
+        if loss.shape or not loss.dtype.is_floating_point:
             raise ExportError("gradients need a scalar output: the one called 'loss', or else the first")
         self.builder.scope = ""
         for x in self.graph.inputs:
             if x.name in self.graph.tensors and self.graph.tensors[x.name].requires_grad:
-                outputs[f"{x.name}.grad"] = (self.builder.node("grad", [loss, x], x.dtype, x.shape), dict(x.attrs))
+                self.builder.output(f"{x.name}.grad", self.builder.node("grad", [loss, x], x.dtype, x.shape), **x.attrs)
+
+
+def walked(trace: Trace, names: dict[int, str]) -> Walk:
+    program, tried = functional(trace.program, lambda op: op_name(op) not in RULES), set()
+    while True:
+        walk = Walk(trace, names)
+        try:
+            with torch.autocast("cpu", enabled=False), torch.device("cpu"):  # for what is folded
+                walk.convert(program)
+            return walk
+        except UnsupportedOp as error:  # PyTorch may know how to say this form of the op in simpler ones
+            if error.target in tried or error.target not in decompositions():
+                raise
+            tried.add(error.target)
+            program = functional(program, lambda op: op in tried or op_name(op) not in RULES)
+
+
+def check_later_calls(first: Walk, changed: Trace, second: Trace, names: dict[int, str]) -> None:
+    """Forward may keep a table that it has made, or a result for its caller, if each call still does the same."""
+    for path, old, new, _ in second.changes:
+        if not second.is_only_result(old, new):
+            raise ExportError(f"forward changes {path} in every call; {ADVICE}")
+    if not first.graph.computes_like(walked(second, names).graph):
+        paths = ", ".join(change.path for change in changed.changes[:5])
+        raise ExportError(f"forward sets {paths}, and its next call would compute something else; {ADVICE}")
 
 
 def export(
@@ -179,24 +212,13 @@ def export(
     model = unwrapped(module)
     path = pathlib.Path(checkpoint) if checkpoint else find_checkpoint(model)
     names = {**tensor_names(module, path), **tensor_names(model, path)}
-    # torch.export takes one tensor that is given twice, as ids and as labels, for one input.
-    args, kwargs = pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), (args, dict(kwargs or {})))
-    with torch.set_grad_enabled(gradients):
-        program = torch.export.export(module, args, kwargs)
-    decompositions = torch.export.default_decompositions().materialize()
-    while True:
-        walk = Walk(module, Graph(name, dict(mesh or {}), checkpoint=path), names)
-        try:
-            walk.convert(program)
-            break
-        except UnsupportedOp as error:  # PyTorch may know how to say it in simpler ops
-            if error.target not in decompositions or any(
-                root.op == "placeholder" for root in written_roots(program.graph)
-            ):
-                raise
-            program = program.run_decompositions({error.target: decompositions.pop(error.target)})
-
+    call = (module, args, dict(kwargs or {}), gradients)
+    trace = Trace(*call)
+    walk = walked(trace, names)
+    if trace.changes:
+        check_later_calls(walk, trace, Trace(*call, second=True), names)
     graph = walk.graph
+    graph.name, graph.mesh, graph.checkpoint = name, dict(mesh or {}), path
     unmatched = []
     if mesh:
         axis = "tp" if "tp" in mesh else list(mesh)[-1]

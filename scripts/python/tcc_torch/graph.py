@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from .lines import model_line
+
 # In the order of the runtime's tcc_dtype.
 DTYPES = {
     torch.float32: "f32",
@@ -23,6 +25,23 @@ DTYPES = {
     torch.int64: "i64",
     torch.bool: "bool",
 }
+MOST_DIMS, MESSAGE_BYTES = 8, 1024
+# The format's ops that take more than floats.
+MOVES = {
+    "cast",
+    "reshape",
+    "transpose",
+    "expand",
+    "slice",
+    "concat",
+    "pad",
+    "dynamic_update",
+    "take",
+    "gather",
+    "scatter",
+}
+ON_BOOLS = {"and", "or", "not", "where", "eq", "ne", "lt", "le", "gt", "ge", "maximum", "minimum", "max", "min"}
+ON_INTEGERS = {"neg", "abs", "sign", "relu", "add", "sub", "mul", "div", "mod", "clamp", "sum", "argmax"}
 
 
 class ExportError(Exception):
@@ -33,6 +52,29 @@ def dtype_name(dtype: torch.dtype) -> str:
     if dtype not in DTYPES:
         raise ExportError(f"tcc has no dtype {dtype}")
     return DTYPES[dtype]
+
+
+def check_type(dtype: torch.dtype, shape: Sequence[int], what: str) -> None:
+    dtype_name(dtype)
+    if not all(shape) or len(shape) > MOST_DIMS:
+        raise ExportError(f"{what} has shape {list(shape)}, but cannot be empty or have more than {MOST_DIMS} dims")
+
+
+def check_operands(op: str, args: Sequence[Value | float]) -> None:
+    """Refuses here, where the model's line is known, what tcc would refuse."""
+    dtypes = [arg.dtype for arg in args[op == "where" :] if isinstance(arg, Value)]
+    if not dtypes or op in MOVES:
+        return
+    dtype = dtypes[0]
+    if dtype.is_floating_point:
+        fits = dtype.itemsize > 1
+    else:
+        fits = op in ON_BOOLS or (op in ON_INTEGERS and dtype != torch.bool)
+    if not fits or (len(set(dtypes)) > 1 and op not in ("attention", "cross_entropy", "grad")):
+        raise ExportError(f"tcc has no {op} of {' and '.join(sorted({dtype_name(each) for each in dtypes}))}")
+    for number in args if dtype in (torch.int32, torch.int64) else ():
+        if not isinstance(number, Value) and not torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max:
+            raise ExportError(f"{number} does not fit {dtype_name(dtype)}")
 
 
 @dataclass(eq=False, repr=False)
@@ -66,16 +108,32 @@ class Graph:
     """The module's own parameters and state, by the names of the graph's inputs."""
     checkpoint: pathlib.Path | None = None
     """The file whose names the inputs have, if one was found."""
+    checks: dict[Value, str] = field(default_factory=dict)
+    """Conditions that must hold in every run, and the message for each."""
 
     def live_values(self) -> set[Value]:
-        live = {value for value, _ in self.outputs.values()}
+        live = {value for value, _ in self.outputs.values()} | set(self.checks)
         for node in reversed(self.nodes):
             if node in live:
                 live.update(arg for arg in node.args if isinstance(arg, Value))
         return live
 
+    def computes_like(self, other: Graph) -> bool:
+        """Whether the outputs are the same expressions of the inputs."""
+        numbers: dict[str, int] = {}
+
+        def numbered(graph: Graph) -> dict[str, int]:
+            own: dict[Any, int] = {}
+            for x in graph.inputs + graph.nodes:
+                args = [(own[arg],) if isinstance(arg, Value) else arg for arg in x.args]
+                own[x] = numbers.setdefault(repr(x.name if x.op == "input" else (x.op, args, x.attrs)), len(numbers))
+            return {name: own[value] for name, (value, _) in graph.outputs.items()}
+
+        return numbered(self) == numbered(other)
+
     def to_dict(self) -> dict[str, Any]:
         live = self.live_values()
+        checks = [{"name": holds.name, "message": message} for holds, message in self.checks.items()]
         return {
             "version": 1,
             "name": self.name,
@@ -89,6 +147,7 @@ class Graph:
                 if n in live
             ],
             "outputs": [{"name": name, "value": value.name, **keys} for name, (value, keys) in self.outputs.items()],
+            **({"checks": checks} if checks else {}),
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -116,6 +175,7 @@ class Builder:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.scope = ""
+        self.stack = ""  # of the model's call that is being exported
         self.uses: dict[str, int] = {}
         self.known: dict[str, Value] = {}
 
@@ -124,15 +184,26 @@ class Builder:
         return name if self.uses[name] == 1 else self.unique(f"{name}_{self.uses[name]}")
 
     def input(self, name: str, like: torch.Tensor) -> Value:
+        check_type(like.dtype, like.shape, f"'{name}'")
         self.graph.inputs.append(Value(self.unique(name), "input", (), {}, like.dtype, tuple(like.shape)))
         return self.graph.inputs[-1]
+
+    def output(self, name: str, value: Value, **keys: Any) -> None:
+        if name in self.graph.outputs:
+            raise ExportError(f"two outputs would be called '{name}'")
+        self.graph.outputs[name] = (value, keys)
+
+    def check(self, holds: Value, message: str) -> None:
+        """Makes a run fail unless all of `holds` is true. The file's folder would tie the graph to this machine."""
+        line = model_line(self.stack)
+        text = line._replace(file=os.path.basename(line.file)).says(message).replace("\n    ", ", in: ")
+        self.graph.checks.setdefault(holds, " ".join(text.encode()[:MESSAGE_BYTES].decode(errors="ignore").split()))
 
     def node(
         self, op: str, args: Sequence[Value | float], to: torch.dtype, size: Sequence[int], /, **attrs: Any
     ) -> Value:
-        dtype_name(to)
-        if not all(size):
-            raise ExportError("a tensor cannot be empty")
+        check_type(to, size, "a tensor")
+        check_operands(op, args)
         key = repr((op, args, attrs))
         if key not in self.known:
             name = self.unique(f"{self.scope}/{op}" if self.scope else op)

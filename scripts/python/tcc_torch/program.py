@@ -21,7 +21,7 @@ from torch import Tensor
 from .blocks import Blocks, Cut, memory_of, note_write
 from .graph import Graph
 from .memory import find_overlap, identity
-from .signature import FUNCTIONS, CSignature, Orders, Port, declare_functions
+from .signature import FUNCTIONS, CProgram, CSignature, Orders, Port, declare_functions
 
 RankMain = ctypes.CFUNCTYPE(None, c_int, c_void_p)
 
@@ -85,6 +85,8 @@ class Library:
         # For a name that it has seen, dlopen returns what it loaded then, though the file is now another.
         with tempfile.TemporaryDirectory() as directory:
             self.c = ctypes.CDLL(shutil.copy(path, directory))
+        if not all(hasattr(self.c, name) for name in FUNCTIONS):
+            raise RuntimeError(f"{path} was not built by this release of tcc_torch.build; build it again")
         declare_functions(self.c)
         self.c.tcc_last_error.restype = ctypes.c_char_p
         self.on_twin = hasattr(self.c, "tcc_twin_configure")
@@ -112,6 +114,7 @@ class Program:
         self.written = {ports[port.alias].name for port in self.outputs if port.alias is not None}
         order_names = {name for port in ports for name in port.order_names.values()}
         self.order_ports = [port for port in self.inputs if port.name in order_names]
+        self.has_checks = bool(CProgram.in_dll(library.c, f"{name}_program").checks)
         self.size: int = signature.ranks
         self.distributed = self.size > 1 and torch.distributed.is_available() and torch.distributed.is_initialized()
         self.ranks = [torch.distributed.get_rank()] if self.distributed else list(range(self.size))
@@ -213,9 +216,12 @@ class Program:
                 )
         return blocks
 
-    def run(self, inputs: Mapping[str, Blocks], outputs: Mapping[str, Blocks] | None = None) -> dict[str, Blocks]:
+    def run(
+        self, inputs: Mapping[str, Blocks], outputs: Mapping[str, Blocks] | None = None, *, wait: bool = True
+    ) -> dict[str, Blocks]:
         """Runs on the blocks' own memory: on PyTorch's current stream, or on the twin. Returns the outputs' blocks,
-        which are new unless `outputs` has them."""
+        which are new unless `outputs` has them. If the graph has checks it waits, and raises if one fails, unless the
+        caller is to call `wait` later."""
         outputs = outputs or {}
         # Graphs that share their state need not each read all of it.
         shared = {name for name, x in inputs.items() if isinstance(x, Cut) and x.port.name == name}
@@ -238,22 +244,30 @@ class Program:
         if written and (pair := find_overlap((name, x, w) for name, blocks, w in given for x in memory_of(blocks))):
             raise ValueError("'{}' is written, but shares memory with '{}'".format(*pair))
         try:
-            self.launch(slots)
+            self.launch(slots, wait and self.has_checks)
         finally:
             for blocks in written:
                 note_write(blocks)
         return {port.name: blocks for port, blocks in zip(self.outputs, slots[len(self.inputs) :])}
 
-    def launch(self, slots: Sequence[Blocks]) -> None:
-        stream = c_void_p(None if self.library.on_twin else torch.cuda.current_stream(self.device).cuda_stream)
+    def stream(self) -> c_void_p:
+        return c_void_p(None if self.library.on_twin else torch.cuda.current_stream(self.device).cuda_stream)
 
+    def launch(self, slots: Sequence[Blocks], wait: bool) -> None:
         def run_rank(i: int) -> None:
             pointers = [None if (block := blocks[i]) is None else block.data_ptr() for blocks in slots]
-            self.library.check(f"{self.name}_run", self.plans[i], (c_void_p * len(slots))(*pointers), stream)
-            if self.library.on_twin:
-                self.library.check(f"{self.name}_wait", self.plans[i], stream, 0)
+            self.library.check(f"{self.name}_run", self.plans[i], (c_void_p * len(slots))(*pointers), self.stream())
+            if wait or self.library.on_twin:  # PyTorch does not wait for the twin's streams
+                self.wait_for_rank(i)
 
         self.on_each_rank(run_rank)
+
+    def wait_for_rank(self, i: int) -> None:
+        self.library.check(f"{self.name}_wait", self.plans[i], self.stream(), 0)
+
+    def wait(self) -> None:
+        """Waits for the runs on the current stream, and raises RuntimeError if a check has failed in one."""
+        self.on_each_rank(self.wait_for_rank)
 
     def __call__(self, blocks: Mapping[str, Blocks] | None = None, /, **tensors: Tensor) -> dict[str, Tensor]:
         """Runs on `blocks`, from `cut`, and on whole `tensors`. Returns the outputs that are not written in place:

@@ -3,7 +3,7 @@
 import bisect
 import functools
 from collections.abc import Mapping, Sequence
-from ctypes import CDLL, POINTER, Structure, c_bool, c_char_p, c_int, c_int8, c_int64, c_size_t, c_uint64, c_void_p
+from ctypes import CDLL, POINTER, Structure, c_bool, c_char_p, c_int, c_int8, c_int64, c_uint64, c_void_p
 from typing import Any
 
 import torch
@@ -44,7 +44,7 @@ class CTensor(Structure):
 
 class CSignature(Structure):
     _fields_ = (
-        ("size", c_size_t),
+        ("workspace_bytes", c_int64),
         ("name", c_char_p),
         ("fingerprint", c_uint64),
         ("ranks", c_int),
@@ -54,6 +54,19 @@ class CSignature(Structure):
         ("input_count", c_int),
         ("output_count", c_int),
         ("tensors", POINTER(CTensor)),
+    )
+
+
+class CProgram(Structure):
+    _fields_ = (
+        ("tables_version", c_int),
+        ("fingerprint", c_uint64),
+        ("signature", c_void_p),
+        ("arch", c_int),
+        ("stage_count", c_int),
+        ("stages", c_void_p),
+        ("multimem", c_int),
+        ("checks", c_void_p),
     )
 
 
