@@ -7,7 +7,7 @@ fp8_linear.yaml.
 
 import argparse
 import pathlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -32,9 +32,9 @@ def batches(count: int) -> Iterator[tuple[Tensor, Tensor]]:
         yield x, x @ teacher.T
 
 
-def train_with_tcc(steps: int) -> Iterator[tuple[float, Tensor]]:
+def train_with_tcc(steps: int, options: Sequence[str] = ()) -> Iterator[tuple[float, Tensor]]:
     """Yields each step's loss, and the gradient that an earlier layer would get."""
-    with tcc_torch.build(GRAPH, device="host").load("fp8_step") as program:
+    with tcc_torch.build(GRAPH, options=options, device="host").load("fp8_step") as program:
         state = program.cut({**new_state(), "rate": torch.tensor(RATE)}, copy=True)
         for x, target in batches(steps):
             outputs = program(state, x=x, target=target)
