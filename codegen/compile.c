@@ -12,6 +12,8 @@ static const struct {
     {"reduce checks", reduce_checks},
     {"decompose", decompose},
     {"simplify", simplify},
+    {"find matmuls", find_matmuls},
+    {"push slices", push_slices},
     {"propagate", propagate},
     {"partition", partition},
     {"lower collectives", lower_collectives},
@@ -68,6 +70,7 @@ static bool run_graph_passes(Plan *plan, const Graph *given) {
         note_time(plan, graph_passes[i].name, start);
         if (!graph || (options->verify && !graph_verify(graph, graph_passes[i].name, plan->diag))) return false;
         if (graph_passes[i].run == partition) plan->spmd = graph;
+        if (graph_passes[i].run == partition && !blocks_are_within_limit(given, graph, plan->diag)) return false;
         if (before != given && graph != before && before != plan->spmd) graph_release(before);
     }
     plan->lowered = graph;

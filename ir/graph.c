@@ -33,6 +33,14 @@ void graph_release(const Graph *graph) {
     arena_release(graph->arena, graph->outputs.items, (size_t)graph->outputs.capacity * sizeof(Port));
 }
 
+int *graph_count_users(Arena *arena, const Graph *graph) {
+    int *users = arena_array(arena, int, graph->nodes.count);
+    FOR_EACH (node, graph->nodes)
+        for (int k = 0; k < node->arg_count; k++) users[node->args[k]]++;
+    FOR_EACH (port, graph->outputs) users[port->node]++;
+    return users;
+}
+
 int mesh_ranks(const Mesh *mesh) { return mesh_stride(mesh, -1); }
 
 int mesh_stride(const Mesh *mesh, int axis) {

@@ -166,6 +166,7 @@ void graph_set_root(Graph *graph, int index); /* for a pass that renumbers nodes
 Graph *graph_like(Arena *arena, const Graph *graph);
 /* Frees the lists of a graph that a pass has replaced. What its nodes point to stays, since the new ones share it. */
 void graph_release(const Graph *graph);
+int *graph_count_users(Arena *arena, const Graph *graph); /* by node; an output is one too */
 static inline Node *graph_node(const Graph *graph, int index) { return &graph->nodes.items[index]; }
 static inline Node *graph_arg(const Graph *graph, const Node *node, int i) { return graph_node(graph, node->args[i]); }
 static inline int64_t node_bytes(const Node *node) { return shape_elements(&node->shape) * dtype_bytes(node->dtype); }

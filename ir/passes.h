@@ -21,10 +21,17 @@ typedef struct {
 Graph *decompose(PassContext *context, const Graph *graph);
 /* Merges equal nodes, folds trivial ones and drops those that no output needs. Inputs all stay. */
 Graph *simplify(PassContext *context, const Graph *graph);
+/* Each returns its operand if it finds nothing to do. The first turns sums of broadcast products into contractions, and
+ * the second moves slices up through the work that makes their operands. */
+Graph *find_matmuls(PassContext *context, const Graph *graph);
+Graph *push_slices(PassContext *context, const Graph *graph);
 /* Chooses a sharding for every value of a global graph, and settles the `auto` ports. */
 Graph *propagate(PassContext *context, const Graph *graph);
 /* One rank's program: a manual-mode graph. One that is manual already passes through. */
 Graph *partition(PassContext *context, const Graph *graph);
+/* The reader admits tensors past MAX_ELEMENTS if ranks and microbatches could share them out. Reports one that they do
+ * not. */
+bool blocks_are_within_limit(const Graph *given, const Graph *program, Diag *diag);
 /* Leaves collectives only in the forms that NCCL has, none of them over a group of one:
  *   all_gather      [1, ...] to [p, ...] along dim 0
  *   reduce_scatter  [p, ...] to [1, ...] along dim 0

@@ -7,8 +7,9 @@
 /* In the order of the runtime's tcc_dtype. */
 typedef enum { DT_F32, DT_BF16, DT_F16, DT_F8E4M3, DT_F8E5M2, DT_I32, DT_I64, DT_BOOL, DT_COUNT } Dtype;
 
-enum { MAX_FILE_DIMS = 8, MAX_DIMS = 16 }; /* passes split dims, so the IR allows more than a file does */
-#define MAX_ELEMENTS ((int64_t)1 << 40)
+enum { MAX_FILE_DIMS = 8, MAX_DIMS = 16 };    /* passes split dims, so the IR allows more than a file does */
+#define MAX_ELEMENTS ((int64_t)1 << 40)       /* of a tensor that a rank holds, and of one dim */
+#define MAX_WHOLE_ELEMENTS ((int64_t)1 << 52) /* of one that ranks and microbatches share out */
 
 typedef struct {
     int rank;

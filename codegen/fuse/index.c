@@ -4,15 +4,6 @@
 
 enum { LOCAL_TERMS = 24 };
 
-int64_t gcd64(int64_t a, int64_t b) {
-    while (b) {
-        int64_t rest = a % b;
-        a = b;
-        b = rest;
-    }
-    return llabs(a);
-}
-
 static int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
 
 IndexPool index_pool(Arena *arena, Arena *scratch) {

@@ -74,6 +74,4 @@ typedef enum { LANES_UNIFORM, LANES_CONSECUTIVE /* and aligned */, LANES_SCATTER
 /* `varies` says for each value of the body whether it differs between the lanes. */
 Lanes index_lanes(const Index *a, int variable, int width, const bool *varies);
 
-int64_t gcd64(int64_t a, int64_t b);
-
 #endif

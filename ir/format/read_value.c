@@ -128,11 +128,15 @@ bool read_dtype(Reader *reader, const Doc *doc, Dtype *dtype) {
 
 bool check_elements(Reader *reader, Pos pos, const Shape *shape, int max_rank) {
     if (shape->rank > max_rank) return error_at(reader->diag, pos, "past the limit of %d dims in a tensor", max_rank);
-    int64_t elements = 1;
+    const Graph *graph = reader->graph;
+    int64_t shares = mesh_ranks(&graph->mesh) * max64(1, graph->pipeline.microbatches), elements = 1;
+    int64_t most = MAX_ELEMENTS * min64(shares, MAX_WHOLE_ELEMENTS / MAX_ELEMENTS);
     for (int d = 0; d < shape->rank; d++)
-        if (__builtin_mul_overflow(elements, shape->dims[d], &elements) || elements > MAX_ELEMENTS)
-            return error_at(reader->diag, pos, "%s is past the limit of 2^40 elements in a tensor",
-                            shape_text(reader->scratch, shape));
+        if (shape->dims[d] > MAX_ELEMENTS || __builtin_mul_overflow(elements, shape->dims[d], &elements) ||
+            elements > most)
+            return error_at(reader->diag, pos, "%s is past the limit of 2^40 elements in a tensor%s",
+                            shape_text(reader->scratch, shape),
+                            shares > 1 ? " on a rank or along a dim, or of 2^52 in all" : "");
     return true;
 }
 

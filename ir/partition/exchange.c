@@ -1,8 +1,6 @@
 /* The reshards that are grouped sends: each piece of a new block comes straight from the rank that has it. */
 #include "ir/partition/partitioner.h"
 
-enum { PIECES_A_MEMBER = 16 };
-
 static int member_at(const Mesh *mesh, const AxisList *axes, const int *coordinates) {
     int position = 0;
     for (int i = 0; i < axes->count; i++)

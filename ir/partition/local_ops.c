@@ -182,23 +182,35 @@ static int with_pad_value(Local *l, int x, const Sharding *cuts) {
     return build_where(b, inside, x, build_node(b, OP_CONSTANT, l->node->dtype, (Shape){0}, 0, NULL, &fill));
 }
 
+static int within_blocks(Local *l, const Sharding *cuts) {
+    Attrs attrs = *l->node->attrs;
+    AxisList axes = axes_of_cuts(cuts);
+    int64_t phase = l->node->op == OP_SLICE ? attrs.start % (cut_span(cuts->cuts) * attrs.step) : 0;
+    attrs.start = (attrs.start - phase) / axes_size(&l->b->graph->mesh, &axes) + phase;
+    return build_node(l->b, l->node->op, l->node->dtype, l->shape, l->node->arg_count, l->args, &attrs);
+}
+
 /* A slice, pad or concat. */
 static int shifting(Local *l) {
     const Node *node = l->node;
     int dim = node->attrs->dim;
     Sharding result = sharding_at(l, RESULT), cuts = sharding_on(&result, 1u << dim);
     if (!cuts.count) return as_it_is(l);
+    int axis = cuts.cuts[0].axis;
+    if (!label_shifts(l->shardings, l->index, axis, &l->shardings->labels[axis][l->index]))
+        return within_blocks(l, &cuts);
     Piece *pieces = arena_array(l->p->scratch, Piece, node->arg_count);
     int64_t place = node->op == OP_PAD ? node->attrs->start : 0;
     for (int i = 0; i < node->arg_count; place += pieces[i++].count) {
         int64_t size = whole_shape(l, i)->dims[dim];
-        pieces[i] = node->op == OP_SLICE ? (Piece){l->args[i], node->attrs->start, node->shape.dims[dim], 0, false}
-                                         : (Piece){l->args[i], 0, size, place, size == 1};
+        pieces[i] = node->op == OP_SLICE
+                        ? (Piece){l->args[i], node->attrs->start, node->attrs->step, node->shape.dims[dim], 0, false}
+                        : (Piece){l->args[i], 0, 1, size, place, size == 1};
     }
     const char *why = arena_printf(l->p->scratch, "the %s '%s' moves rows along a sharded dim of %s (from line %d)",
                                    op_table[node->op].name, node->name,
                                    sharding_text(l->p->scratch, &l->b->graph->mesh, &result, &node->shape),
-                                   l->shardings->labels[cuts.cuts[0].axis][l->index].line);
+                                   l->shardings->labels[axis][l->index].line);
     int x = shift_rows(l->p, pieces, node->arg_count, &cuts.cuts[0], why);
     return node->op == OP_PAD ? with_pad_value(l, x, &cuts) : x;
 }

@@ -2,7 +2,8 @@
  *
  * The cut spreads forwards from the inputs that have a `microbatch_dim`, and then backwards into whatever only its
  * users need, such as a mask made from the row's index. A pending sum over this axis is accumulated, what it does not
- * cut is done once, and any other reshard is refused: a microbatch cannot see the ones that come after it. */
+ * cut is done once, and any other reshard is refused: a microbatch cannot see the ones that come after it. Only what
+ * takes no matmul or attention to make, such as a count of the labels, is made from the whole batch beforehand. */
 #include "ir/partition/partitioner.h"
 #include "ir/partition/pipeline.h"
 
@@ -10,8 +11,10 @@ typedef struct {
     PassContext *context;
     const Graph *graph; /* with time as its one axis */
     Shardings *shardings;
-    Role *roles;   /* an input's is only a wish: it can be read in any cut */
-    bool *is_late; /* the value needs every microbatch */
+    Role *roles;     /* an early value's is only a wish: it can be read in any cut */
+    bool *is_early;  /* it is there, whole, before the first microbatch */
+    bool *is_late;   /* it needs every microbatch */
+    bool *is_costly; /* a matmul or attention on microbatches leads to it */
 } Cutter;
 
 /* Inputs with one batch size are cut alike, within the smallest of their blocks. */
@@ -46,22 +49,40 @@ static bool refuse(const Cutter *cutter, const Node *node, const char *reason, i
                     graph_arg(cutter->graph, node, operand)->name);
 }
 
-/* The operand whose cut a node takes, or -1. Only an input's gives way to another's. */
+/* The operand whose cut a node takes, or -1. Only an early value's gives way to another's. */
 static int leading_operand(const Cutter *cutter, const Node *node) {
     int leader = -1;
     for (int k = node->arg_count - 1; k >= 0; k--)
-        if (cutter->roles[node->args[k]].kind == ROLE_CUT &&
-            (leader < 0 || graph_arg(cutter->graph, node, k)->op != OP_INPUT))
+        if (cutter->roles[node->args[k]].kind == ROLE_CUT && (leader < 0 || !cutter->is_early[node->args[k]]))
             leader = k;
     return leader;
+}
+
+static void make_early(Cutter *cutter, int value) {
+    IntVec pending = {0};
+    vec_push(cutter->context->arena, &pending, value);
+    while (pending.count) {
+        int index = pending.items[--pending.count];
+        const Node *node = graph_node(cutter->graph, index);
+        Role *role = &cutter->roles[index];
+        if (cutter->is_early[index] || (role->kind == ROLE_WHOLE && !cutter->is_late[index])) continue;
+        cutter->is_early[index] = true;
+        cutter->is_late[index] = false;
+        cutter->shardings->labels[0][index] = (Label){.kind = ROLE_WHOLE};
+        if (role->kind != ROLE_CUT) role->kind = ROLE_WHOLE;
+        for (int k = 0; k < node->arg_count; k++) vec_push(cutter->context->arena, &pending, node->args[k]);
+    }
 }
 
 static bool cut_forwards(Cutter *cutter, int index) {
     const Node *node = graph_node(cutter->graph, index);
     Label *label = &cutter->shardings->labels[0][index];
-    if (node->op == OP_INPUT) return true;
-    for (int k = 0; k < node->arg_count; k++) cutter->is_late[index] |= cutter->is_late[node->args[k]];
+    cutter->is_early[index] = node->op == OP_INPUT;
     int leader = leading_operand(cutter, node);
+    for (int k = 0; k < node->arg_count; k++) {
+        cutter->is_late[index] |= cutter->is_late[node->args[k]];
+        cutter->is_costly[index] |= cutter->is_costly[node->args[k]] || (leader >= 0 && is_heavy(node));
+    }
     if (leader < 0) return true;
     cutter->roles[index] = cutter->roles[node->args[0]];
     if (node->op == OP_RESULT) return true;
@@ -69,9 +90,10 @@ static bool cut_forwards(Cutter *cutter, int index) {
     if (!fits) return refuse(cutter, node, "mixes the rows of", leader);
     for (int k = 0; k < node->arg_count; k++) {
         int value = node->args[k];
-        if (cutter->is_late[value]) return refuse(cutter, node, "needs all of them for", k);
+        if (cutter->is_late[value] && cutter->is_costly[value]) return refuse(cutter, node, "needs all of them for", k);
+        if (cutter->is_late[value]) make_early(cutter, value);
         Role wanted = role_under(cutter->shardings, index, 0, label, k);
-        bool is_cut = cutter->roles[value].kind == ROLE_CUT && graph_node(cutter->graph, value)->op != OP_INPUT;
+        bool is_cut = cutter->roles[value].kind == ROLE_CUT && !cutter->is_early[value];
         if (is_cut && !role_equal(&wanted, &cutter->roles[value]))
             return refuse(cutter, node, "needs other rows of", k);
     }
@@ -127,17 +149,18 @@ static void release_balanced_cuts(Arena *arena, const Cutter *cutter, const Mesh
 Graph *cut_microbatches(PassContext *context, const Graph *given) {
     int count = given->nodes.count;
     Cutter cutter = {.context = context, .graph = over_time(context->arena, given)};
-    cutter.shardings = shardings_begin(context->arena, cutter.graph);
+    cutter.shardings = shardings_begin(context->arena, cutter.graph, true);
     cutter.shardings->labels[0] = arena_array(context->arena, Label, count);
-    cutter.shardings->over_time = true;
     cutter.roles = arena_array(context->arena, Role, count);
+    cutter.is_early = arena_array(context->arena, bool, count);
     cutter.is_late = arena_array(context->arena, bool, count);
+    cutter.is_costly = arena_array(context->arena, bool, count);
     if (given->pipeline.microbatches > 1 && !cut_inputs(&cutter, given)) return NULL;
     for (int i = 0; i < count; i++)
         if (!cut_forwards(&cutter, i)) return NULL;
     cut_backwards(&cutter);
     release_balanced_cuts(context->arena, &cutter, &given->mesh);
-    Graph *graph = write_rank_program(context, cutter.shardings, true);
+    Graph *graph = write_rank_program(context, cutter.shardings);
     graph->mesh = given->mesh;
     for (int i = 0; i < graph->inputs.count; i++) graph->inputs.items[i].sharding = given->inputs.items[i].sharding;
     for (int i = 0; i < graph->outputs.count; i++) graph->outputs.items[i].sharding = given->outputs.items[i].sharding;

@@ -27,6 +27,38 @@ static void weights_move_once_a_step_and_masks_are_cut(void) {
     CHECK_EQ(count_ops(outcome.spmd, OP_ACCUMULATE), 5);
 }
 
+#define MASKED_MEAN                                                                                                    \
+    "{name: valid, op: gt, args: [t, 0]}, {name: ones, op: cast, args: [valid], dtype: f32}, "                         \
+    "{name: kept, op: mul, args: [h, ones], stage: 1}, {name: total, op: sum, args: [kept]}, "                         \
+    "{name: count, op: sum, args: [ones]}, {name: loss, op: div, args: [total, count]}, {name: dw, op: grad, args: "   \
+    "[loss, w]}"
+
+static void a_count_of_the_labels_is_taken_first_and_the_rest_is_cut(void) {
+    Outcome outcome = run_passes(&arena, pipelined(MASKED_MEAN, "[loss, dw]"), NULL);
+    FOR_EACH (node, outcome.spmd->nodes) {
+        if (!strcmp(node->name, "count")) CHECK_EQ(node->section, SECTION_BEFORE);
+        if (node->op == OP_CONTRACT) CHECK(in_microbatch_loop(node->section));
+    }
+}
+
+/* Each stage is a node of eight ranks. */
+static void a_replicated_value_crosses_between_stages_in_shares(void) {
+    const char *sources[] = {"shape: [4, 8*N, N]", "shape: [4, 8*N - 1, N + 1]", "shape: [4, 8*N, N], partial: [d]",
+                             "shape: [4, 8*N, N], sharding: [null, null, e]"};
+    for (int i = 0; i < COUNT(sources); i++) {
+        const char *text = arena_printf(
+            &arena,
+            "dims: {N: 1024}\nx-small: {N: 2}\nmesh: [{name: pp, size: 2}, {name: d, size: 4}, {name: e, size: 2}]\n"
+            "pipeline: {axis: pp, microbatches: 2}\ninputs: [{name: x, dtype: f32, microbatch_dim: 0, %s}]\n"
+            "nodes: [{name: h, op: mul, args: [x, 0.5]}, {name: y, op: sin, args: [h], stage: 1}]\noutputs: [y]",
+            sources[i]);
+        Outcome outcome = run_passes(&arena, text, NULL);
+        FOR_EACH (node, outcome.spmd->nodes)
+            if (node->op == OP_SEND) CHECK(node_bytes(node) <= 2 * 8192 * 1028 * 4 / 4);
+        CHECK(passes_keep_values(text, &(Setting){"tiny", .read.small = true}));
+    }
+}
+
 static void results_are_those_without_a_pipeline(void) {
     static const char *const rows[][2] = {
         {"{name: e, op: exp, args: [t]}, {name: y, op: mul, args: [h, e], stage: 2}", "[y]"},
@@ -39,6 +71,11 @@ static void results_are_those_without_a_pipeline(void) {
          " {name: dw, op: grad, args: [loss, w]}, {name: dx, op: grad, args: [loss, x]}, {name: next, op: sub, args: "
          "[w, dw], stage: 1}",
          "[loss, dx, {name: next, sharding: [d, null], alias: w}]"},
+        {MASKED_MEAN, "[loss, dw]"},
+        {"{name: n, op: var, args: [t], dims: [0]}, {name: m, op: mean, args: [t], dims: [0]}, {name: c, op: sub, "
+         "args: [t, m]}, "
+         "{name: s, op: div, args: [c, n]}, {name: y, op: mul, args: [s, h], stage: 2}",
+         "[y, n]"},
     };
     for (int r = 0; r < COUNT(rows); r++) CHECK(passes_keep_values(pipelined(rows[r][0], rows[r][1]), NULL));
 }
@@ -61,6 +98,8 @@ static void what_cannot_be_cut_is_refused_by_name(void) {
 
 int main(void) {
     RUN(weights_move_once_a_step_and_masks_are_cut);
+    RUN(a_count_of_the_labels_is_taken_first_and_the_rest_is_cut);
+    RUN(a_replicated_value_crosses_between_stages_in_shares);
     RUN(results_are_those_without_a_pipeline);
     RUN(what_cannot_be_cut_is_refused_by_name);
     arena_free(&arena);

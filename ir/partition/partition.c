@@ -14,6 +14,7 @@ typedef struct Version {
 
 typedef struct {
     Partitioner p;
+    const Target *target;
     const Graph *graph;
     const Shardings *shardings;
     int *local;         /* each value's block, in the sharding that its node gives it */
@@ -101,16 +102,6 @@ static int fetch_generated(Writer *w, const Node *node, const Want *want) {
     return reshard(&w->p, x, &request);
 }
 
-/* In a pipeline, the smaller of the two forms is the one that crosses between stages. */
-static void place_reshard(Writer *w, const Node *node, const Want *want, const Sharding *own) {
-    Node *tags = &w->p.b.origin;
-    Shape before = local_shape(own, &node->shape), after = local_shape(&want->sharding, &node->shape);
-    bool grows = shape_elements(&after) > shape_elements(&before);
-    *tags = *node;
-    tags->backward |= want->user->backward;
-    if (node->op == OP_INPUT || grows) tags->stage = want->user->stage;
-}
-
 static int resharded(Writer *w, int value, const Want *want, const Version *from, const Sharding *to) {
     const Node *node = graph_node(w->graph, value);
     Reshard request = {node->shape, node->dtype, *from->sharding, *to, NULL};
@@ -118,12 +109,10 @@ static int resharded(Writer *w, int value, const Want *want, const Version *from
     return add_version(w, value, to, reshard(&w->p, from->node, &request))->node;
 }
 
-static int fetch(Writer *w, int value, const Want *want) {
-    const Node *node = graph_node(w->graph, value);
-    if (is_generated(node)) return fetch_generated(w, node, want);
+/* On the stage of the builder's origin. */
+static int fetch_here(Writer *w, int value, const Want *want) {
     Sharding sharding = own_sharding(w, value);
     if (sharding_equal(&sharding, &want->sharding)) return w->local[value];
-    place_reshard(w, node, want, &sharding);
     const Version own = {.sharding = &sharding, .node = w->local[value]};
     const Version *source = &own, *widest = NULL;
     for (const Version *version = w->others[value]; version; version = version->next) {
@@ -140,6 +129,38 @@ static int fetch(Writer *w, int value, const Want *want) {
         source = w->others[value];
     }
     return resharded(w, value, want, source, &want->sharding);
+}
+
+static int fetch_in_shares(Writer *w, int value, const Want *want, const Sharding *shares) {
+    const Node *node = graph_node(w->graph, value);
+    for (const Version *version = w->others[value]; version; version = version->next)
+        if (version->node != NO_NODE && version->stage == want->user->stage &&
+            sharding_equal(version->sharding, &want->sharding))
+            return version->node;
+    int share = fetch_here(w, value, &(Want){*shares, want->user, want->user_index, NULL});
+    w->p.b.origin.stage = want->user->stage;
+    const char *why = arena_printf(
+        w->p.scratch, "'%s' comes from stage %d as %s, so that ranks with the same value share the sending", node->name,
+        node->stage, described(w, shares, &node->shape, 0));
+    Reshard request = {node->shape, node->dtype, *shares, want->sharding, why};
+    return add_version(w, value, &want->sharding, reshard(&w->p, share, &request))->node;
+}
+
+/* In a pipeline, the smaller of the two forms is the one that crosses between stages, or else shares of it. */
+static int fetch(Writer *w, int value, const Want *want) {
+    const Node *node = graph_node(w->graph, value);
+    if (is_generated(node)) return fetch_generated(w, node, want);
+    Sharding own = own_sharding(w, value);
+    Shape before = local_shape(&own, &node->shape), after = local_shape(&want->sharding, &node->shape);
+    bool grows = shape_elements(&after) > shape_elements(&before);
+    w->p.b.origin = *node;
+    w->p.b.origin.backward |= want->user->backward;
+    Sharding crossing = grows ? own : want->sharding;
+    bool crosses = node->op != OP_INPUT && node->stage != want->user->stage && !w->p.over_microbatches;
+    if (crosses && cut_into_shares(w->target, w->graph, node, &crossing))
+        return fetch_in_shares(w, value, want, &crossing);
+    if (node->op == OP_INPUT || grows) w->p.b.origin.stage = want->user->stage;
+    return fetch_here(w, value, want);
 }
 
 static void write_node(Writer *w, int index) {
@@ -193,14 +214,14 @@ static void announce_all(Writer *w) {
     }
 }
 
-Graph *write_rank_program(const PassContext *context, const Shardings *shardings, bool over_microbatches) {
+Graph *write_rank_program(const PassContext *context, const Shardings *shardings) {
     Arena scratch = {0};
     const Graph *graph = shardings->graph;
     int count = graph->nodes.count;
-    Writer w = {.graph = graph, .shardings = shardings};
+    Writer w = {.target = context->target, .graph = graph, .shardings = shardings};
     w.p = (Partitioner){.b = build_begin(context->arena, graph),
                         .scratch = &scratch,
-                        .over_microbatches = over_microbatches,
+                        .over_microbatches = shardings->over_time,
                         .reordering_of = {.arena = &scratch}};
     w.local = arena_array(&scratch, int, count);
     w.second = arena_array(&scratch, int, count);
@@ -226,7 +247,20 @@ Graph *write_rank_program(const PassContext *context, const Shardings *shardings
 Graph *partition(PassContext *context, const Graph *graph) {
     if (graph->manual) return (Graph *)graph;
     const Shardings *shardings = context->shardings;
-    Graph *program = write_rank_program(context, shardings ? shardings : shardings_begin(context->arena, graph), false);
+    Graph *program = write_rank_program(context, shardings ? shardings : shardings_begin(context->arena, graph, false));
     program->manual = true;
     return graph->pipeline.enabled ? connect_stages(context, program) : program;
+}
+
+static const Node *first_past_limit(const Graph *graph) {
+    FOR_EACH (node, graph->nodes)
+        if (shape_elements(&node->shape) > MAX_ELEMENTS) return node;
+    return NULL;
+}
+
+bool blocks_are_within_limit(const Graph *given, const Graph *program, Diag *diag) {
+    const Node *node = first_past_limit(given) ? first_past_limit(program) : NULL;
+    return !node || error_at(diag, node->pos,
+                             "a rank would hold %s of '%s', which is past the limit of 2^40 elements in a tensor",
+                             shape_text(program->arena, &node->shape), node->name);
 }

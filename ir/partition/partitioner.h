@@ -23,7 +23,7 @@ typedef struct {
     Map reordering_of; /* by node */
 } Partitioner;
 
-Graph *write_rank_program(const PassContext *context, const Shardings *shardings, bool over_microbatches);
+Graph *write_rank_program(const PassContext *context, const Shardings *shardings);
 
 /* blocks.c: index arithmetic. `size` is the dim's global size. */
 int rank_position(Partitioner *p, AxisList axes);
@@ -57,10 +57,11 @@ int exchange_dim(Partitioner *p, int x, int dim, int64_t size, const Sharding *f
 /* Blocks that only change hands: the two have the same cuts, with the axes in another order. */
 int permute_blocks(Partitioner *p, int x, const Sharding *from, const Sharding *to, const char *why);
 
-/* shift.c. Rows [start, start + count) of an operand along some dim, which become those from `place` on. */
+/* shift.c. `count` rows of an operand along some dim, `step` apart from `start` on, which become those from `place` on.
+ */
 typedef struct {
     int x;
-    int64_t start, count, place;
+    int64_t start, step, count, place;
     bool is_whole; /* else x is a block of an even cut */
 } Piece;
 

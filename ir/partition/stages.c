@@ -2,6 +2,7 @@
  *
  * Every stage can read an input. Any other value is sent to each stage that reads it, once and directly. */
 #include "ir/build.h"
+#include "ir/cost.h"
 #include "ir/partition/pipeline.h"
 #include "lib/map.h"
 
@@ -18,6 +19,49 @@ void assign_sections(Graph *graph) {
             node->section = (Section)max64(node->section, section_of_value(graph_arg(graph, node, k)));
         if (node->section == SECTION_FORWARD && node->backward && !ends_loop) node->section = SECTION_BACKWARD;
     }
+}
+
+/* A further cut: of the first dim whose blocks it divides, or else of the longest that has none. */
+static bool find_share(const Sharding *sharding, const Shape *shape, Cut *cut) {
+    int longest = -1;
+    for (cut->dim = 0; cut->dim < shape->rank; cut->dim++) {
+        Sharding cuts = sharding_on(sharding, 1u << cut->dim);
+        int64_t run = cuts.count ? cuts.cuts[cuts.count - 1].stride : shape->dims[cut->dim];
+        cut->stride = run / cut->size;
+        if (run % cut->size == 0 && sharding_admits(sharding, cut)) return true;
+        if (!cuts.count && run > (longest < 0 ? cut->size : shape->dims[longest])) longest = cut->dim;
+    }
+    cut->dim = longest;
+    if (longest >= 0) cut->stride = ceil_div(shape->dims[longest], cut->size);
+    return longest >= 0;
+}
+
+static int64_t block_bytes(const Node *value, const Sharding *sharding) {
+    Shape block = local_shape(sharding, &value->shape);
+    return shape_elements(&block) * dtype_bytes(value->dtype);
+}
+
+bool cut_into_shares(const Target *target, const Graph *graph, const Node *value, Sharding *sharding) {
+    const Mesh *mesh = &graph->mesh;
+    Group stages = group_over(mesh, axes_of_set(1u << graph->pipeline.axis));
+    Link between = group_link(target, mesh, &stages);
+    int64_t whole = block_bytes(value, sharding), least = transfer_ns(between, whole);
+    AxisSet sharers = 0, taken = sharding->partial | set_of_axes(axes_of_cuts(sharding)) | 1u << graph->pipeline.axis;
+    for (int axis = mesh->count - 1; axis >= 0; axis--) {
+        Cut cut = {.axis = axis, .size = mesh->axes[axis].size};
+        if (taken >> axis & 1 || cut.size == 1 || !find_share(sharding, &value->shape, &cut)) continue;
+        Sharding shared = *sharding;
+        sharding_add(&shared, cut);
+        Group group = group_over(mesh, axes_of_set(sharers | 1u << axis));
+        int64_t share = block_bytes(value, &shared);
+        int64_t ns = memory_ns(target, 2 * share) + transfer_ns(between, share) +
+                     transfer_ns(group_link(target, mesh, &group), (group.size - 1) * share);
+        if (ns >= least) continue;
+        least = ns;
+        *sharding = shared;
+        sharers |= 1u << axis;
+    }
+    return sharers;
 }
 
 static int on_stage(Builder *b, Map *sent, int value, const Node *user) {

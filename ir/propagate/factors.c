@@ -6,6 +6,7 @@
 typedef struct {
     const Graph *graph;
     const Node *node;
+    bool over_time;
     Rule rule;
     Factor factors[3 * MAX_DIMS];
 } Draft;
@@ -15,7 +16,7 @@ static const Shape *shape_at(const Draft *draft, int operand) {
 }
 
 static int new_factor(Draft *draft, int64_t size, FactorKind kind) {
-    draft->factors[draft->rule.factor_count] = (Factor){size, 1, kind};
+    draft->factors[draft->rule.factor_count] = (Factor){size, 1, kind, 0};
     return draft->rule.factor_count++;
 }
 
@@ -157,17 +158,27 @@ static void dynamic_slice(Draft *draft) {
 static void shifting(Draft *draft) {
     int dim = draft->node->attrs->dim;
     beside_dim(draft);
-    draft->factors[dim].kind = FACTOR_SHIFTED;
-    for (int i = RESULT; i < draft->node->arg_count; i++) use(draft, i, dim, dim);
+    Factor *factor = &draft->factors[dim];
+    factor->kind = FACTOR_SHIFTED;
+    factor->period = draft->node->attrs->start;
+    for (int i = RESULT; i < draft->node->arg_count; i++) {
+        use(draft, i, dim, dim);
+        factor->period = gcd64(factor->period, shape_at(draft, i)->dims[dim]);
+    }
 }
 
 /* A few rows are summed from those who have them, since they are seldom wanted sharded. */
 static void slice(Draft *draft) {
     int dim = draft->node->attrs->dim;
-    if (draft->node->attrs->step == 1 && draft->node->shape.dims[dim] > max64(shape_at(draft, 0)->dims[dim] / 64, 1))
-        shifting(draft);
-    else
+    int64_t step = draft->node->attrs->step, rows = draft->node->shape.dims[dim], size = shape_at(draft, 0)->dims[dim];
+    int64_t few = step == 1 ? size / 64 : min64(size / 64, mesh_ranks(&draft->graph->mesh) - 1);
+    if (rows <= max64(few, 1) || (step > 1 && draft->over_time)) {
         dynamic_slice(draft);
+        return;
+    }
+    shifting(draft);
+    draft->factors[dim].size = size;
+    draft->rule.dims[RESULT][dim].inner = step;
 }
 
 static void gather(Draft *draft) {
@@ -279,10 +290,11 @@ static void (*const by_class[CLASS_COMPOSITE + 1])(Draft *) = {
     [CLASS_ATTENTION] = attention,
 };
 
-static Rule rule_of(Arena *arena, const Graph *graph, const Node *node) {
+Rule rule_of(Arena *arena, const Graph *graph, const Node *node, bool over_time) {
     Draft draft;
     draft.graph = graph;
     draft.node = node;
+    draft.over_time = over_time;
     draft.rule = (Rule){.dims = arena_array(arena, DimUse *, node->arg_count + 1) + 1};
     for (int i = RESULT; i < node->arg_count; i++) {
         int rank = shape_at(&draft, i)->rank;
@@ -296,9 +308,11 @@ static Rule rule_of(Arena *arena, const Graph *graph, const Node *node) {
     return draft.rule;
 }
 
-Shardings *shardings_begin(Arena *arena, const Graph *graph) {
+Shardings *shardings_begin(Arena *arena, const Graph *graph, bool over_time) {
     Shardings *shardings = arena_new(arena, Shardings);
-    *shardings = (Shardings){.graph = graph, .rules = arena_array(arena, Rule, graph->nodes.count)};
-    for (int i = 0; i < graph->nodes.count; i++) shardings->rules[i] = rule_of(arena, graph, graph_node(graph, i));
+    *shardings =
+        (Shardings){.graph = graph, .rules = arena_array(arena, Rule, graph->nodes.count), .over_time = over_time};
+    for (int i = 0; i < graph->nodes.count; i++)
+        shardings->rules[i] = rule_of(arena, graph, graph_node(graph, i), over_time);
     return shardings;
 }

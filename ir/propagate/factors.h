@@ -11,13 +11,14 @@ typedef enum {
     FACTOR_PARALLEL, /* the result has it */
     FACTOR_SUMMED,   /* cut, it leaves a pending sum */
     FACTOR_COMBINED, /* cut, the node combines a few numbers across ranks itself */
-    FACTOR_SHIFTED,  /* each operand has its own even blocks, and the node exchanges the rows that change hands */
+    FACTOR_SHIFTED,  /* of a slice, pad or concat: see label_shifts */
 } FactorKind;
 
 typedef struct {
     int64_t size;
     int64_t grain; /* what one step of its outermost dims is worth */
     FactorKind kind;
+    int64_t period; /* of a pad or concat: it divides the size and the place of every piece */
 } Factor;
 
 enum { NO_FACTOR = -1, RESULT = -1, EVERY_OPERAND = -1 };
@@ -57,7 +58,8 @@ typedef struct Shardings {
     bool over_time;          /* the one axis is that of microbatches, which cannot exchange rows */
 } Shardings;
 
-Shardings *shardings_begin(Arena *arena, const Graph *graph);
+Shardings *shardings_begin(Arena *arena, const Graph *graph, bool over_time);
+Rule rule_of(Arena *arena, const Graph *graph, const Node *node, bool over_time);
 
 static inline bool role_equal(const Role *a, const Role *b) {
     return a->kind == b->kind &&
@@ -70,11 +72,17 @@ static inline int producer_of(const Graph *graph, int value) {
     const Node *node = graph_node(graph, value);
     return node->op == OP_RESULT ? node->args[0] : value;
 }
+static inline bool is_heavy(const Node *node) {
+    return op_table[node->op].class == CLASS_CONTRACTION || op_table[node->op].class == CLASS_ATTENTION;
+}
 /* An iota or a constant of one value, which a rank makes in whatever sharding is wanted. */
 static inline bool is_generated(const Node *node) {
     return node->op == OP_IOTA || (node->op == OP_CONSTANT && !node->attrs->values);
 }
 
+/* A slice, pad or concat works within each block where the rows that it keeps stay on their ranks. Under any other cut
+ * of its dim it shifts: each operand has its own even blocks, and it exchanges the rows that change hands. */
+bool label_shifts(const Shardings *shardings, int node, int axis, const Label *label);
 /* The role that a label gives to an operand or the RESULT. */
 Role role_under(const Shardings *shardings, int node, int axis, const Label *label, int operand);
 /* The label that gives it this role, if there is one that agrees with the node's labels on the other axes. */
@@ -86,6 +94,8 @@ Sharding sharding_under(const Shardings *shardings, int node, int operand);
 
 /* A reshape that both merges and splits a run of dims becomes two, so that a reshard can stand between them. */
 Graph *split_reshapes(Arena *arena, const Graph *graph);
+/* The graph with work on a flattened dim done on its parts, where these axes may cut one unevenly; NULL if none is. */
+Graph *unflatten_uneven_dims(Arena *arena, const Graph *graph, AxisList axes);
 /* The graph with key and value heads repeated where these labels leave ranks idle in attention; NULL if none do. */
 Graph *repeat_key_heads(Arena *arena, const Shardings *shardings);
 /* The graph with additions regrouped where these labels reduce several addends of one sum; NULL if none do. */

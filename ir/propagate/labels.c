@@ -33,6 +33,18 @@ static bool is_linear_in(const Graph *graph, const Node *node, int operand) {
     return operand_role(node->op, operand) == 'v';
 }
 
+bool label_shifts(const Shardings *shardings, int index, int axis, const Label *label) {
+    const Rule *rule = &shardings->rules[index];
+    if (label->kind != ROLE_CUT || rule->factors[label->dim].kind != FACTOR_SHIFTED) return false;
+    const Node *node = graph_node(shardings->graph, index);
+    int64_t parts = shardings->graph->mesh.axes[axis].size, span = label->stride * parts;
+    if (node->op != OP_SLICE) return rule->factors[label->dim].period % span;
+    int64_t step = node->attrs->step, rows = node->shape.dims[node->attrs->dim];
+    if (label->stride % step || node->attrs->start % span >= step) return true;
+    int64_t padding = round_up(rows, span / step) - rows;
+    return label->unit ? step > 1 || padding : padding >= parts;
+}
+
 /* A cut of a factor lands in the dim whose digits it takes: WHOLE if the operand lacks the factor, and UNKNOWN if the
  * cut straddles two dims or would pad an inner one. */
 static Role cut_role(const Shardings *shardings, int index, int axis, const Label *label, int operand) {
@@ -44,9 +56,9 @@ static Role cut_role(const Shardings *shardings, int index, int axis, const Labe
         if (dims[d].factor != label->dim) continue;
         role.kind = ROLE_UNKNOWN;
         int64_t stride = label->stride, unit = label->unit, inner = dims[d].inner;
-        if (shardings->rules[index].factors[label->dim].kind == FACTOR_SHIFTED)
+        if (label_shifts(shardings, index, axis, label)) {
             stride = ceil_div(shape->dims[d], graph->mesh.axes[axis].size);
-        if (inner > 1) {
+        } else if (inner > 1) {
             if (stride % inner || unit % inner) continue;
             stride /= inner;
             unit /= inner;
@@ -80,16 +92,18 @@ static bool cut_fits(const Shardings *shardings, int index, int axis, const Labe
     const Node *node = graph_node(shardings->graph, index);
     const Factor *factor = &shardings->rules[index].factors[label->dim];
     if (label->unit && node->op == OP_ARGMAX && factor->kind == FACTOR_COMBINED) return false; /* ties go by order */
-    bool shifts = factor->kind == FACTOR_SHIFTED;
-    if (shifts && (label->unit || shardings->over_time)) return false;
+    bool shifts = label_shifts(shardings, index, axis, label);
+    if ((shifts && label->unit) || (factor->kind == FACTOR_SHIFTED && shardings->over_time)) return false;
     Cut cut = cut_of(shardings, axis, label);
     /* Even masked keys must have finite values, which padding has not. */
     bool of_keys = op_table[node->op].class == CLASS_ATTENTION && label->dim == FACTOR_OF_KEYS;
     if (of_keys && (factor->size % cut_span(&cut) || shardings->over_time)) return false;
     for (int other = 0; other < shardings->graph->mesh.count; other++) {
         if (!(shardings->settled >> other & 1) || shardings->labels[other][index].kind != ROLE_CUT) continue;
-        Cut theirs = cut_of(shardings, other, &shardings->labels[other][index]);
-        if (!cuts_nest(&cut, &theirs) || (shifts && theirs.dim == cut.dim)) return false;
+        const Label *their_label = &shardings->labels[other][index];
+        Cut theirs = cut_of(shardings, other, their_label);
+        if (theirs.dim != cut.dim) continue;
+        if (!cuts_nest(&cut, &theirs) || shifts || label_shifts(shardings, index, other, their_label)) return false;
     }
     for (int i = RESULT; i < node->arg_count && factor->grain > 1; i++)
         if (cut_role(shardings, index, axis, label, i).kind == ROLE_UNKNOWN) return false;
@@ -110,7 +124,8 @@ bool label_for(const Shardings *shardings, int index, int axis, int operand, con
     label->stride = role->stride * dim->inner;
     label->unit = role->unit * dim->inner;
     const Factor *factor = &shardings->rules[index].factors[dim->factor];
-    if (factor->kind == FACTOR_SHIFTED) label->stride = ceil_div(factor->size, shardings->graph->mesh.axes[axis].size);
+    if (label_shifts(shardings, index, axis, label))
+        label->stride = ceil_div(factor->size, shardings->graph->mesh.axes[axis].size);
     Role back = cut_role(shardings, index, axis, label, operand);
     return role_equal(&back, role) && cut_fits(shardings, index, axis, label);
 }

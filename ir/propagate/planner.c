@@ -91,6 +91,7 @@ Planner planner_begin(const PassContext *context, Arena *scratch, Shardings *sha
     Planner planner = {.context = context, .graph = graph, .shardings = shardings, .scratch = scratch};
     planner.sites = arena_array(scratch, Site, graph->nodes.count);
     planner.order = arena_array(scratch, int, graph->nodes.count);
+    planner.keeping = arena_array(scratch, Label, graph->nodes.count);
     order_nodes(&planner);
     link_uses(&planner);
     find_weights(&planner);
@@ -131,10 +132,36 @@ static int64_t work_ns(const Planner *planner, int index) {
     return ns;
 }
 
+/* A value that is collected could have been resharded in parts, behind later microbatches. */
 static int64_t repeated(const Graph *graph, const Node *node, int64_t ns) {
+    if (graph_node(graph, node->root)->op == OP_COLLECT) return ns + ns / 4;
     bool in_loop = node->section == SECTION_FORWARD || node->section == SECTION_BACKWARD;
-    if (!in_loop || node->op == OP_ACCUMULATE || node->op == OP_COLLECT) return ns;
+    if (!in_loop || node->op == OP_ACCUMULATE) return ns;
     return min64(saturating_product(ns, graph->pipeline.microbatches), MAX_COST_NS);
+}
+
+/* About the most rows that a rank receives in a slice, pad or concat. They move furthest at the ends of each piece. */
+static int64_t shifted_rows(const Graph *graph, const Node *node, int64_t parts) {
+    const Attrs *attrs = node->attrs;
+    int64_t size = node->shape.dims[attrs->dim], place = attrs->start, rows = parts;
+    if (node->op == OP_SLICE) {
+        int64_t beyond = graph_arg(graph, node, 0)->shape.dims[attrs->dim] - place - size * attrs->step;
+        return rows + max64(place, beyond) / attrs->step;
+    }
+    for (int i = 0; i < node->arg_count; i++) {
+        int64_t count = graph_arg(graph, node, i)->shape.dims[attrs->dim];
+        rows += min64(count, max64(place, size - place - count));
+        place += count;
+    }
+    return rows;
+}
+
+/* A little less than moving the result afterwards, at most. */
+static int64_t shift_bytes(const Graph *graph, const Node *node, int64_t bytes, int64_t parts) {
+    if (node->op != OP_SLICE && node->op != OP_PAD && node->op != OP_CONCAT) return 0;
+    int64_t size = node->shape.dims[node->attrs->dim],
+            moved = collective_bytes_sent(OP_ALL_TO_ALL, (int)parts, bytes / parts);
+    return min64(bytes / size * min64(size, shifted_rows(graph, node, parts)), moved - moved / 16);
 }
 
 void planner_price(Planner *planner, int axis) {
@@ -154,10 +181,11 @@ void planner_price(Planner *planner, int axis) {
         int64_t sent = collective_bytes_sent(OP_ALL_GATHER, group.size, bytes);
         /* An all-reduce comes after the other axes' scatters, and before their gathers. */
         int64_t reduced = collective_bytes_sent(OP_ALL_REDUCE, group.size, node_bytes(node) / max64(made_in, used_in));
-        site->gather_ns = repeated(graph, node, transfer_ns(link, sent));
+        site->gather_ns = site->scatter_ns = repeated(graph, node, transfer_ns(link, sent));
         site->move_ns = repeated(graph, node, transfer_ns(link, sent / group.size));
         site->reduce_ns = repeated(graph, node, transfer_ns(link, reduced));
         site->zero_fill_ns = repeated(graph, node, memory_ns(planner->context->target, bytes));
+        site->shift_ns = repeated(graph, node, transfer_ns(link, shift_bytes(graph, node, bytes, group.size)));
         site->work_ns = repeated(graph, node, work_ns(planner, i));
         site->combine_ns = site->reduce_ns * (1 + op_table[node->op].extra_results);
     }
@@ -175,13 +203,17 @@ static int64_t reshards_ns(const Planner *planner, int value) {
         if (!demand->count || role_equal(&demand->role, &site->role)) continue;
         whole |= demand->role.kind == ROLE_WHOLE;
         cuts += demand->role.kind == ROLE_CUT;
+        /* Blocks that would meet in too many pieces are gathered, and sliced again. */
+        whole |= demand->role.kind == ROLE_CUT && site->role.kind == ROLE_CUT && demand->role.dim == site->role.dim &&
+                 max64(demand->role.stride, site->role.stride) / min64(demand->role.stride, site->role.stride) >=
+                     PIECES_A_MEMBER;
         if (demand->role.kind == ROLE_PARTIAL && !is_zero(graph_node(planner->graph, value)))
             ns += demand->role.strict ? FORBIDDEN_NS : site->zero_fill_ns;
     }
     if (site->role.kind == ROLE_WHOLE) return ns;
     if (site->role.kind == ROLE_CUT) return ns + (whole ? site->gather_ns : cuts * site->move_ns);
     if (whole || site->is_auto_output) return ns + site->reduce_ns;
-    return ns + (cuts ? site->gather_ns + (cuts - 1) * site->move_ns : 0);
+    return ns + (cuts ? site->scatter_ns + (cuts - 1) * site->move_ns : 0);
 }
 
 static int64_t reprice(Planner *planner, int value) {
@@ -191,16 +223,28 @@ static int64_t reprice(Planner *planner, int value) {
     return site->cost_ns - before;
 }
 
+void planner_hide_scatters(Planner *planner) {
+    const Graph *graph = planner->graph;
+    Group group = group_over(&graph->mesh, axes_of_set(1u << planner->axis));
+    int64_t latency = group_link(planner->context->target, &graph->mesh, &group).latency_ns;
+    for (int i = 0; i < graph->nodes.count; i++) {
+        Site *site = &planner->sites[i];
+        site->scatter_ns = (site->gather_ns + repeated(graph, graph_node(graph, i), latency)) / 2;
+        reprice(planner, i);
+    }
+}
+
 static int64_t node_ns(const Planner *planner, int index, const Label *label) {
     const Site *site = &planner->sites[index];
     /* The collectives of a matmul that keeps its weight can hide behind it, so leaving that has to gain more. */
-    int64_t ns = site->keeps_weight && !role_equal(label, &site->chosen) ? site->work_ns : 0;
+    int64_t ns =
+        planner->keeping[index].kind == ROLE_CUT && !role_equal(label, &planner->keeping[index]) ? site->work_ns : 0;
     if (label->kind != ROLE_CUT) return ns + site->work_ns;
     const Factor *factor = &planner->shardings->rules[index].factors[label->dim];
     int64_t parts = planner->graph->mesh.axes[planner->axis].size;
     int64_t block = min64(ceil_div(factor->size, label->stride * parts) * label->stride, factor->size);
     ns += site->work_ns * (1024 * block / factor->size) / 1024;
-    if (factor->kind == FACTOR_SHIFTED) return ns + site->move_ns;
+    if (label_shifts(planner->shardings, index, planner->axis, label)) return ns + site->shift_ns;
     return factor->kind == FACTOR_COMBINED ? ns + site->combine_ns : ns;
 }
 
@@ -258,7 +302,7 @@ void planner_reset(Planner *planner) {
         planner->labels[i] = site->role = (Role){.kind = ROLE_UNKNOWN};
         site->demands.count = 0;
         site->cost_ns = 0;
-        site->keeps_weight = false;
+        planner->keeping[i].kind = ROLE_WHOLE;
     }
     FOR_EACH (port, graph->outputs)
         if (!port->sharding.is_auto)
@@ -269,6 +313,19 @@ void planner_reset(Planner *planner) {
     for (int i = 0; i < graph->nodes.count; i++) {
         const Node *node = graph_node(graph, i);
         if (node->sharding) planner_relabel(planner, i, declared_role(planner, node->sharding, i, node->pos));
+    }
+}
+
+Labelling planner_save(const Planner *planner) {
+    size_t bytes = sizeof(Label) * (size_t)planner->graph->nodes.count;
+    return (Labelling){arena_copy(planner->scratch, planner->labels, bytes),
+                       arena_copy(planner->scratch, planner->keeping, bytes)};
+}
+
+void planner_restore(Planner *planner, const Labelling *saved) {
+    for (int i = 0; i < planner->graph->nodes.count; i++) {
+        planner->keeping[i] = saved->keeping[i];
+        if (graph_node(planner->graph, i)->op != OP_RESULT) planner_relabel(planner, i, saved->labels[i]);
     }
 }
 

@@ -30,11 +30,9 @@ typedef struct {
     /* On the current axis. */
     Role role;
     Vec(Demand) demands;
-    int64_t work_ns, combine_ns;                         /* the node's, if the axis cuts nothing */
-    int64_t gather_ns, move_ns, reduce_ns, zero_fill_ns; /* the value's reshards */
-    int64_t cost_ns;                                     /* of those that it needs now */
-    bool keeps_weight;                                   /* the label was chosen so as not to gather a weight */
-    Label chosen;
+    int64_t work_ns, combine_ns, shift_ns;                           /* the node's, if the axis cuts nothing */
+    int64_t gather_ns, scatter_ns, move_ns, reduce_ns, zero_fill_ns; /* the value's reshards */
+    int64_t cost_ns;                                                 /* of those that it needs now */
 } Site;
 
 typedef struct {
@@ -46,17 +44,22 @@ typedef struct {
     int *order; /* by depth, then by name: unlike the graph's own, it does not follow the file's */
     int axis;
     Label *labels;
+    Label *keeping; /* by node: the cut that was chosen so as not to gather a weight, if one was */
 } Planner;
 
-static inline bool is_heavy(const Node *node) {
-    return op_table[node->op].class == CLASS_CONTRACTION || op_table[node->op].class == CLASS_ATTENTION;
-}
+typedef struct {
+    const Label *labels, *keeping;
+} Labelling;
 
 Planner planner_begin(const PassContext *context, Arena *scratch, Shardings *shardings);
 /* Turns to an axis, and prices its reshards under the other axes' labels. */
 void planner_price(Planner *planner, int axis);
+/* Prices the axis's reduce-scatters anew, as if half of their bytes travelled behind other work. */
+void planner_hide_scatters(Planner *planner);
 /* Forgets the axis's labels, but for the pinned ones. */
 void planner_reset(Planner *planner);
+Labelling planner_save(const Planner *planner);
+void planner_restore(Planner *planner, const Labelling *saved);
 /* Returns how much the estimate grows. */
 int64_t planner_relabel(Planner *planner, int node, Label label);
 /* Communication, and work that ranks repeat. */
@@ -68,6 +71,8 @@ int64_t planner_matmul_ns(const Planner *planner);
 bool spread_labels(Planner *planner, bool gather_weights);
 /* Moves reshards to where they cost less. */
 void improve_labels(Planner *planner);
+/* Shards the work that ranks repeat between an all-reduce and the matmuls after it, where that is quicker. */
+void scatter_sums(Planner *planner);
 /* False for a label of attention that --context-parallel rules out. */
 bool context_parallel_allows(const Planner *planner, int node, const Label *label);
 

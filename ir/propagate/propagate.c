@@ -3,8 +3,9 @@
  * Each axis is planned by itself: cuts spread from the annotations (spread.c), and then the reshards between them move
  * to where they are cheapest (improve.c). Where a weight's cut meets an activation's in a matmul, the axis is planned
  * twice, keeping the weights and gathering them. Gathering wins if it halves the communication, or makes that and the
- * matmuls together a fifth faster. That is what tells a tensor-parallel axis from one of fully sharded weights. An
- * axis's costs depend on how the others cut the tensors, so with several axes a rough round goes first. */
+ * matmuls together a fifth faster. That is what tells a tensor-parallel axis from one of fully sharded weights. Last,
+ * the work between all-reduces and matmuls is sharded (scatter.c). An axis's costs depend on how the others cut the
+ * tensors, so with several axes a rough round goes first. */
 #include "ir/partition/pipeline.h"
 #include "ir/propagate/planner.h"
 #include "lib/map.h"
@@ -33,12 +34,12 @@ static void plan_axis(Planner *planner, int axis, bool roughly) {
     if (!met_weight) return;
 
     int64_t keeping = planner_overhead_ns(planner);
-    const Label *kept = arena_copy(planner->scratch, *labels, bytes);
+    Labelling kept = planner_save(planner);
     spread_labels(planner, true);
     if (!roughly) improve_labels(planner);
     int64_t gathering = planner_overhead_ns(planner);
     bool gathers = gathering < keeping / 2 || keeping - gathering > (keeping + planner_matmul_ns(planner)) / 5;
-    if (!gathers) memcpy(*labels, kept, bytes);
+    if (!gathers) planner_restore(planner, &kept);
     if (!roughly && planner->context->notes)
         text_printf(
             planner->context->notes,
@@ -108,11 +109,12 @@ static void note_shardings(const PassContext *context, Arena *scratch, const Gra
 
 static void plan_axes(PassContext *context, const Graph *graph, AxisList axes) {
     Arena scratch = {0};
-    context->shardings = shardings_begin(context->arena, graph);
+    context->shardings = shardings_begin(context->arena, graph, false);
     Planner planner = planner_begin(context, &scratch, context->shardings);
     for (int i = 0; i < axes.count && axes.count > 1; i++) plan_axis(&planner, axes.axes[i], true);
     for (int i = 0; i < axes.count; i++) {
         plan_axis(&planner, axes.axes[i], false);
+        scatter_sums(&planner);
         context->shardings->settled |= 1u << axes.axes[i];
     }
     if (context->notes) note_shardings(context, &scratch, graph);
@@ -139,9 +141,10 @@ Graph *propagate(PassContext *context, const Graph *given) {
     if (given->manual) return (Graph *)given;
     if (given->pipeline.enabled) given = cut_microbatches(context, given);
     if (!given) return NULL;
-    Graph *graph = split_reshapes(context->arena, given);
+    AxisList axes = annotated_axes(given);
+    const Graph *unflattened = unflatten_uneven_dims(context->arena, given, axes);
+    Graph *graph = split_reshapes(context->arena, unflattened ? simplify(context, unflattened) : given);
     settle_bound_inputs(context, graph);
-    AxisList axes = annotated_axes(graph);
     if (axes.count) graph = plan_and_rewrite(context, graph, axes);
     settle_auto_ports(context, graph);
     return graph;

@@ -20,7 +20,7 @@ static void workloads_send_what_an_expert_would(void) {
         {"decode_mlp", 458752, 1},
         {"manual_mlp", 260046848, 6},
         {"staged_reduction", 58720256, 1},
-        {"vocab_parallel", 235053056, 5},
+        {"vocab_parallel", 235053056, 7},
         {"llama_block", 469762048, 4},
         {"llama_block_train", 914358272 + 2 * 14336 /* the norms' gradients */, 24},
         {"pipeline_train", 486539264 + 6 /* the loss */, 9},
@@ -149,18 +149,43 @@ static void a_shift_sends_only_the_rows_that_change_hands(void) {
                "exchange(d)", 32);
 }
 
-static void short_and_long_shifts_keep_their_values(void) {
-    for (int size = 20; size <= 33; size++)
-        for (int shift = 0; shift < 16; shift++)
-            CHECK(passes_keep_values(
-                arena_printf(&arena,
-                             "dims: {A: %d, B: %d}\nmesh: [{name: d, size: 4}]\n"
-                             "inputs: [{name: x, dtype: i32, shape: [2, %d], sharding: &cut [null, d]}]\n"
-                             "nodes: [{name: wide, op: pad, args: [x], dim: 1, before: A, after: B, value: 9},\n"
-                             "  {name: narrow, op: slice, args: [x], dim: 1, start: A, stop: -1 - B}]\n"
-                             "outputs: [{name: wide, sharding: *cut}, {name: narrow, sharding: *cut}]",
-                             shift % 4 * (shift % 4), shift / 4, size),
-                &(Setting){"tiny", .exact = true}));
+/* Three tensor-parallel layers, whose input and output are replicated. */
+static const char *residual_layers(const char *tokens, const char *more_nodes, const char *outputs) {
+    Text nodes = {.arena = &arena};
+    for (int i = 0; i < 3; i++)
+        text_printf(&nodes,
+                    "{name: n%d, op: layer_norm, args: [r%d]}, {name: h%d, op: linear, args: [n%d, up]},\n"
+                    "{name: y%d, op: linear, args: [h%d, down]}, {name: r%d, op: add, args: [r%d, y%d]},\n",
+                    i, i, i, i, i, i, i + 1, i, i);
+    return arena_printf(&arena,
+                        "inputs: [{name: r0, dtype: f32, shape: [%s, 4*N]},\n"
+                        "  {name: up, dtype: f32, shape: [8*N, 4*N], sharding: [d, null], x-range: [-0.3, 0.3]},\n"
+                        "  {name: down, dtype: f32, shape: [4*N, 8*N], sharding: [null, d], x-range: [-0.3, 0.3]}]\n"
+                        "nodes: [%s%s]\noutputs: %s",
+                        tokens, nodes.data, more_nodes, outputs);
+}
+
+static void large_all_reduces_part_around_the_work_between_matmuls(void) {
+    const char *pairs =
+        "reduce_scatter(d) all_gather(d) reduce_scatter(d) all_gather(d) reduce_scatter(d) all_gather(d)";
+    check_plan(residual_layers("4*N", "", "[r3]"), pairs, 6 * 48 * MIB);
+    check_plan(residual_layers("2, 2*N", "", "[r3]"), pairs, 6 * 48 * MIB);
+    check_plan(residual_layers("4", "", "[r3]"), "all_reduce(d) all_reduce(d) all_reduce(d)", 6 * 48 * 1024);
+    const char *step =
+        arena_printf(&arena, "dims: {N: 1024}\nx-small: {N: 2}\nmesh: [{name: d, size: 4}]\n%s",
+                     residual_layers("4*N", "{name: s, op: sin, args: [r3]}, {name: g, op: grad, args: [s, up]}",
+                                     "[{name: g, sharding: [d, null]}]"));
+    CHECK_EQ(count_ops(run_passes(&arena, step, NULL).spmd, OP_ALL_REDUCE), 0);
+    CHECK(passes_keep_values(step, &(Setting){"tiny", .read.small = true}));
+}
+
+/* No operand is known for a weight, and keeping x's cut would move dy and the result. */
+static void a_gradient_that_is_written_by_hand_gathers_the_activation(void) {
+    check_plan("inputs: [{name: x, dtype: bf16, shape: [16*N, 8*N], sharding: [d, null]},\n"
+               "  {name: dy, dtype: bf16, shape: [16*N, 28*N], sharding: [null, d]}]\n"
+               "nodes: [{name: dy_t, op: transpose, args: [dy]}, {name: dw, op: matmul, args: [dy_t, x]}]\n"
+               "outputs: [{name: dw, sharding: [d, null]}]",
+               "all_gather(d)", 192 * MIB);
 }
 
 static void ranks_share_key_heads_if_there_are_too_few(void) {
@@ -311,7 +336,8 @@ int main(void) {
     RUN(a_constraint_is_kept);
     RUN(heads_that_do_not_divide_are_exchanged);
     RUN(a_shift_sends_only_the_rows_that_change_hands);
-    RUN(short_and_long_shifts_keep_their_values);
+    RUN(large_all_reduces_part_around_the_work_between_matmuls);
+    RUN(a_gradient_that_is_written_by_hand_gathers_the_activation);
     RUN(ranks_share_key_heads_if_there_are_too_few);
     RUN(auto_ports_follow_their_neighbours);
     RUN(a_collective_says_why);

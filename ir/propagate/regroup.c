@@ -27,9 +27,6 @@ static bool is_alike(const Node *a, const Node *b) {
 
 static void find_inner_additions(Regrouper *r) {
     const Graph *graph = r->graph;
-    FOR_EACH (node, graph->nodes)
-        for (int k = 0; k < node->arg_count; k++) r->uses[node->args[k]]++;
-    FOR_EACH (port, graph->outputs) r->uses[port->node]++;
     for (int i = 0; i < graph->nodes.count; i++) {
         const Node *node = graph_node(graph, i);
         for (int k = 0; k < node->arg_count && is_whole_addition(r, i); k++) {
@@ -86,7 +83,7 @@ static Graph *regrouped(Regrouper *r, Arena *arena) {
 
 Graph *regroup_sums(Arena *arena, const Shardings *shardings) {
     Regrouper r = {.shardings = shardings, .graph = shardings->graph};
-    r.uses = arena_array(&r.scratch, int, r.graph->nodes.count);
+    r.uses = graph_count_users(&r.scratch, r.graph);
     r.is_inner = arena_array(&r.scratch, bool, r.graph->nodes.count);
     find_inner_additions(&r);
     bool any = false;

@@ -19,6 +19,8 @@ typedef struct {
 
 typedef unsigned AxisSet;
 
+enum { PIECES_A_MEMBER = 16 }; /* about the most in which an exchange sends a block */
+
 typedef struct {
     AxisSet partial;
     int count;

@@ -130,7 +130,8 @@ static void find_candidates(const Planner *planner, int index, Candidates *candi
 }
 
 /* Where just one operand of a matmul is a weight, and it is cut, the matmul keeps that cut; or, to gather weights, the
- * other operand's. */
+ * other operand's. Keeping a cut of the contracted dim against the other's would take two collectives, so there the
+ * estimate decides. */
 static bool label_by_weight(Spreader *spreader, int index, Label *label) {
     Planner *planner = spreader->planner;
     const Node *node = graph_node(planner->graph, index);
@@ -148,9 +149,9 @@ static bool label_by_weight(Spreader *spreader, int index, Label *label) {
             *label = rival;
             return true;
         }
+        if (planner->shardings->rules[index].factors[label->dim].kind == FACTOR_SUMMED) return false;
     }
-    planner->sites[index].keeps_weight = true;
-    planner->sites[index].chosen = *label;
+    planner->keeping[index] = *label;
     return true;
 }
 

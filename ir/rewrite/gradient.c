@@ -138,13 +138,16 @@ static int slice(Derivation *step, int i) {
     const Attrs *attrs = step->node.attrs;
     Shape shape = step->node.shape;
     int dim = attrs->dim, spaced = step->d;
-    int64_t room = operand_shape(step, i).dims[dim] - attrs->start;
+    /* The zeros before each row count as part of its run, so that runs begin where blocks do. */
+    int64_t phase = shape.dims[dim] > 1 ? attrs->start % attrs->step : 0, start = attrs->start - phase;
+    int64_t room = operand_shape(step, i).dims[dim] - start;
     if (attrs->step > 1 && shape.dims[dim] > 1) {
-        spaced = build_pad(b, build_reshape(b, spaced, shape_insert(shape, dim + 1, 1)), dim + 1, 0, attrs->step - 1);
+        spaced = build_reshape(b, spaced, shape_insert(shape, dim + 1, 1));
+        spaced = build_pad(b, spaced, dim + 1, phase, attrs->step - 1 - phase);
         int64_t length = shape.dims[dim] * attrs->step;
         spaced = build_slice(b, build_reshape(b, spaced, shape_with(shape, dim, length)), dim, 0, min64(length, room));
     }
-    return build_pad(b, spaced, dim, attrs->start, room - shape_of(b, spaced).dims[dim]);
+    return build_pad(b, spaced, dim, start, room - shape_of(b, spaced).dims[dim]);
 }
 
 static int concat(Derivation *step, int i) {

@@ -9,6 +9,8 @@
 
 #include <math.h>
 
+enum { MOST_PIECES_SEARCHED = 64 };
+
 typedef struct {
     Builder b;
     Arena scratch;
@@ -185,21 +187,61 @@ static int transposed(Simplifier *s, int x, const int8_t *perm) {
     return result == x ? x : merged(s, result);
 }
 
+/* A slice that lies within one operand of a concat is a slice of that. */
+static int sliced(Simplifier *s, int x, Attrs attrs, Shape shape) {
+    int dim = attrs.dim;
+    const Node *inner = at(s, x);
+    if (inner->op == OP_CONCAT && inner->attrs->dim == dim && inner->arg_count <= MOST_PIECES_SEARCHED) {
+        int64_t start = attrs.start;
+        const int *piece = inner->args;
+        while (start >= at(s, *piece)->shape.dims[dim]) start -= at(s, *piece++)->shape.dims[dim];
+        if (start + (shape.dims[dim] - 1) * attrs.step < at(s, *piece)->shape.dims[dim]) {
+            attrs.start = start;
+            inner = at(s, x = *piece);
+        }
+    }
+    if (shape_equal(&inner->shape, &shape)) return x;
+    if (inner->op == OP_PAD && inner->attrs->dim == dim && inner->attrs->start == attrs.start && attrs.step == 1 &&
+        shape_equal(&at(s, inner->args[0])->shape, &shape))
+        return inner->args[0];
+    return merged(s, build_node(&s->b, OP_SLICE, inner->dtype, shape, 1, &x, &attrs));
+}
+
+static int reshaped(Simplifier *s, int x, Shape shape) {
+    if (at(s, x)->op == OP_RESHAPE && !at(s, x)->sharding) x = at(s, x)->args[0];
+    int result = build_reshape(&s->b, x, shape);
+    return result == x ? x : merged(s, result);
+}
+
 static int view(Simplifier *s, const Node *node, const int *map) {
     int x = map[node->args[0]];
     const Node *inner = at(s, x);
     if (is_fill(inner)) return refilled(s, x, node->shape);
     if (node->op == OP_TRANSPOSE) return transposed(s, x, node->attrs->perm);
     if (shape_equal(&inner->shape, &node->shape)) return x;
-    if (node->op == OP_SLICE) {
-        bool undoes_pad = inner->op == OP_PAD && inner->attrs->start == node->attrs->start && node->attrs->step == 1 &&
-                          shape_equal(&at(s, inner->args[0])->shape, &node->shape);
-        return undoes_pad ? inner->args[0] : merged(s, build_copy(&s->b, node, map));
+    if (node->op == OP_SLICE) return sliced(s, x, *node->attrs, node->shape);
+    if (node->op == OP_RESHAPE) return reshaped(s, x, node->shape);
+    return expanded(s, inner->op == OP_EXPAND && !inner->sharding ? inner->args[0] : x, node->shape);
+}
+
+/* Slices that follow each other in one value are joined by views of it: one slice, and if the concat is along another
+ * dim, a transpose. NO_NODE for other operands. */
+static int rejoined(Simplifier *s, const Node *node, const int *map) {
+    const Node first = *at(s, map[node->args[0]]);
+    int from = first.attrs->dim, to = node->attrs->dim;
+    int64_t rows = 0;
+    for (int i = 0; i < node->arg_count; i++) {
+        const Node *piece = at(s, map[node->args[i]]);
+        if (piece->op != OP_SLICE || piece->args[0] != first.args[0] || piece->attrs->dim != from ||
+            piece->attrs->step != 1 || piece->attrs->start != first.attrs->start + rows || first.shape.rank == MAX_DIMS)
+            return NO_NODE;
+        rows += piece->shape.dims[from];
     }
-    if (inner->op == node->op && !inner->sharding) x = inner->args[0];
-    if (node->op == OP_EXPAND) return expanded(s, x, node->shape);
-    int result = build_reshape(&s->b, x, node->shape);
-    return result == x ? x : merged(s, result);
+    int x = sliced(s, first.args[0], *first.attrs, shape_with(first.shape, from, rows));
+    if (from == to) return x;
+    x = reshaped(s, x, shape_insert(first.shape, from, node->arg_count));
+    int moved = build_move_dim(&s->b, x, from, to);
+    return reshaped(s, merged(s, moved), node->shape);
 }
 
 static int simplify_node(Simplifier *s, const Node *node, const int *map) {
@@ -208,7 +250,8 @@ static int simplify_node(Simplifier *s, const Node *node, const int *map) {
     if (op_table[node->op].class == CLASS_ELEMENTWISE) return elementwise(s, node, map);
     if (op_table[node->op].class == CLASS_VIEW) return view(s, node, map);
     if (node->op == OP_CONCAT && node->arg_count == 1) return map[node->args[0]];
-    return merged(s, build_copy(&s->b, node, map));
+    int joined = node->op == OP_CONCAT ? rejoined(s, node, map) : NO_NODE;
+    return joined != NO_NODE ? joined : merged(s, build_copy(&s->b, node, map));
 }
 
 static bool *needed_nodes(Arena *scratch, const Graph *graph) {

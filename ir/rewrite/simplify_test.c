@@ -3,6 +3,8 @@
 
 static Arena arena;
 
+#define HALVES "{name: a, op: slice, args: [x], dim: 0, stop: 1}, {name: b, op: slice, args: [x], dim: 0, start: 1}, "
+
 static void folds_only_what_keeps_the_result(void) {
     static const struct {
         const char *nodes, *left;
@@ -29,6 +31,12 @@ static void folds_only_what_keeps_the_result(void) {
         {"{name: a, op: sum, args: [x], dims: [0], keepdim: true}, {name: b, op: sum, args: [x], dims: [1], keepdim: "
          "true}, {name: y, op: add, args: [a, b]}",
          "sum sum add"},
+        {HALVES "{name: y, op: concat, args: [a, b], dim: 0}", ""},
+        {HALVES "{name: y, op: concat, args: [b, a], dim: 0}", "slice slice concat"},
+        {HALVES "{name: y, op: concat, args: [a, b], dim: 1}", "reshape transpose reshape"},
+        {"{name: a, op: exp, args: [x]}, {name: b, op: concat, args: [x, a], dim: 1}, {name: y, op: slice, args: [b], "
+         "dim: 1, start: 3, step: 2}",
+         "exp slice"},
         {"{name: unused, op: exp, args: [x]}, {name: y, op: abs, args: [x]}", "abs"},
     };
     for (int r = 0; r < COUNT(rows); r++) {
@@ -44,6 +52,34 @@ static void folds_only_what_keeps_the_result(void) {
             if (node->op != OP_INPUT) text_printf(&left, "%s%s", left.length ? " " : "", op_table[node->op].name);
         if (!CHECK(!strcmp(text_string(&left), rows[r].left)))
             fprintf(stderr, "  %s leaves '%s'\n", rows[r].nodes, text_string(&left));
+    }
+}
+
+static void a_product_that_is_only_summed_is_a_matmul(void) {
+    static const struct {
+        const char *a, *b, *nodes;
+        int matmuls;
+    } rows[] = {
+        {"16, 1, 17", "1, 18, 17", "{name: y, op: sum, args: [p], dims: [2]}", 1},
+        {"2, 16, 17, 1", "2, 1, 17, 18", "{name: y, op: mean, args: [p], dims: [2], keepdim: true}", 1},
+        {"16, 1, 4, 4", "18, 4, 4", "{name: y, op: sum, args: [p], dims: [2, 3]}", 1},
+        {"16, 1, 17", "18, 17",
+         "{name: s, op: sum, args: [p], dims: [2]}, {name: t, op: sin, args: [s]}, {name: y, op: grad, args: [t, b]}",
+         2},
+        {"16, 1, 17", "1, 18, 17", "{name: y, op: sum, args: [p], dims: [1]}", 0},
+        {"2, 1, 17", "1, 18, 17", "{name: y, op: sum, args: [p], dims: [2]}", 0},
+        {"16, 1, 17", "1, 18, 17",
+         "{name: s, op: sum, args: [p], dims: [2], keepdim: true}, {name: y, op: sub, args: [p, s]}", 0},
+    };
+    for (int r = 0; r < COUNT(rows); r++) {
+        const char *text =
+            arena_printf(&arena,
+                         "inputs: [{name: a, dtype: bf16, shape: [%s]}, {name: b, dtype: bf16, shape: [%s]}]\n"
+                         "nodes: [{name: p, op: mul, args: [a, b]}, %s]\noutputs: [y]",
+                         rows[r].a, rows[r].b, rows[r].nodes);
+        if (CHECK(passes_keep_values(text, NULL)) &&
+            !CHECK_EQ(count_ops(run_passes(&arena, text, NULL).lowered, OP_CONTRACT), rows[r].matmuls))
+            fprintf(stderr, "%s\n", text);
     }
 }
 
@@ -63,6 +99,7 @@ static void collectives_are_merged_and_dropped(void) {
 
 int main(void) {
     RUN(folds_only_what_keeps_the_result);
+    RUN(a_product_that_is_only_summed_is_a_matmul);
     RUN(collectives_are_merged_and_dropped);
     arena_free(&arena);
     return test_summary();

@@ -34,7 +34,8 @@ Outcome run_passes(Arena *arena, const char *source, const Setting *setting) {
     Outcome outcome = {0};
     if (target_load(arena, setting->target ? setting->target : "h100", &target, &diag))
         outcome.core = AFTER(decompose, graph);
-    outcome.spmd = AFTER(simplify, AFTER(partition, AFTER(propagate, AFTER(simplify, outcome.core))));
+    const Graph *rewritten = AFTER(push_slices, AFTER(find_matmuls, AFTER(simplify, outcome.core)));
+    outcome.spmd = AFTER(simplify, AFTER(partition, AFTER(propagate, rewritten)));
     outcome.lowered = AFTER(simplify, AFTER(lower_attention, AFTER(lower_collectives, outcome.spmd)));
     outcome.notes = text_string(&notes);
     outcome.error = outcome.lowered ? NULL : text_string(&diag.messages);

@@ -13,18 +13,24 @@ namespace {
 namespace shapes {
 
 const tcc_group group_tp = {{1, {0}}, 8, nullptr};
-const tcc_collective all_reduce_x = {
-    TCC_ALL_REDUCE, &group_tp, TCC_BF16, 33554432, TCC_SUM, 0, TCC_STRATEGY_NONE, 0};
-/* [8192, 4096] x [4096, 6283] */
-const tcc_matmul matmul_logits = {TCC_BF16, TCC_BF16, TCC_BF16, 8192, 6283, 4096, 1,
+const tcc_collective reduce_scatter_x = {
+    TCC_REDUCE_SCATTER, &group_tp, TCC_BF16, 4194304, TCC_SUM, 0, TCC_STRATEGY_NONE, 0};
+const tcc_collective all_gather_h = {
+    TCC_ALL_GATHER, &group_tp, TCC_BF16, 4194304, TCC_SUM, 0, TCC_STRATEGY_PEER, 1};
+/* [1024, 4096] x [4096, 6283] for each of 8 slots */
+const tcc_matmul matmul_logits = {TCC_BF16, TCC_BF16, TCC_BF16, 1024, 6283, 4096, 1,
     {0, 4096, 1, 0}, {0, 1, 4096, 0}, {0, 6288, 1, 0}, {},
-    TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {}, {}, {}};
+    TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {8, 4194304, 0, 6438912}, {}, {}};
 const tcc_collective all_reduce_losses = {
     TCC_ALL_REDUCE, &group_tp, TCC_I32, 8192, TCC_MAX, 0, TCC_STRATEGY_NONE, 0};
-/* [8192, 6283] x [6283, 4096] */
-const tcc_matmul matmul_logits_2 = {TCC_BF16, TCC_BF16, TCC_BF16, 8192, 4096, 6283, 1,
+/* [1024, 6283] x [6283, 4096] for each of 8 slots */
+const tcc_matmul matmul_logits_2 = {TCC_BF16, TCC_BF16, TCC_BF16, 1024, 4096, 6283, 1,
     {0, 6288, 1, 0}, {0, 4096, 1, 0}, {0, 4096, 1, 0}, {},
-    TCC_NO_ACTIVATION, TCC_NO_SCALES, {50257, 6283, {1, {0}}}, {}, {}, {}};
+    TCC_NO_ACTIVATION, TCC_NO_SCALES, {50257, 6283, {1, {0}}}, {8, 6438912, 0, 4194304}, {}, {}};
+const tcc_collective reduce_scatter_logits = {
+    TCC_ALL_TO_ALL, &group_tp, TCC_BF16, 4194304, TCC_SUM, 0, TCC_STRATEGY_KERNEL, 0};
+const tcc_collective all_gather_h_2 = {
+    TCC_ALL_GATHER, &group_tp, TCC_BF16, 4194304, TCC_SUM, 0, TCC_STRATEGY_NONE, 0};
 /* [6283, 8192] x [8192, 4096] */
 const tcc_matmul matmul_logits_3 = {TCC_BF16, TCC_BF16, TCC_BF16, 6283, 4096, 8192, 1,
     {0, 1, 6288, 0}, {0, 4096, 1, 0}, {0, 4096, 1, 0}, {},
@@ -78,7 +84,7 @@ __global__ void __launch_bounds__(256) ge_div_mod_x(
 const tcc_kernel ge_div_mod_x_launch = {
     TCC_KERNEL(ge_div_mod_x), 8192, 256, 0, 2, 1, 1, nullptr, 0, 0xadd6100c};
 
-/* h: 8192 x 4096 elements */
+/* h: 1024 x 4096 elements */
 __global__ void __launch_bounds__(256) sum_div_rsqrt_h(
     const tcc_bf16 *__restrict__ x,
     const tcc_bf16 *__restrict__ norm,
@@ -131,7 +137,7 @@ __global__ void __launch_bounds__(256) sum_div_rsqrt_h(
     }
 }
 const tcc_kernel sum_div_rsqrt_h_launch = {
-    TCC_KERNEL(sum_div_rsqrt_h), 4096, 256, 48, 2, 2, 0, nullptr, 0, 0xe95a3749};
+    TCC_KERNEL(sum_div_rsqrt_h), 512, 256, 48, 2, 2, 0, nullptr, 0, 0x7502a475};
 
 /* losses: 8192 x 6283 elements */
 __global__ void __launch_bounds__(256) sum_max_sum_exp_order_key_losses(
@@ -370,108 +376,219 @@ __global__ void __launch_bounds__(256) from_key_exp_div_losses(
 const tcc_kernel from_key_exp_div_losses_launch = {
     TCC_KERNEL(from_key_exp_div_losses), 25132, 256, 0, 5, 1, 1, nullptr, 0, 0x13631a7a};
 
-/* h: 8192 x 4096 elements */
-__global__ void __launch_bounds__(256) mul_sum_h(
+/* logits */
+struct matmul_scatter_logits_problem {
+    const tcc_bf16 *losses;
+    const tcc_bf16 *table;
+    uint32_t *counters;
+    typedef tcc_bf16 A;
+    typedef tcc_bf16 B;
+    typedef tcc_results<2> outputs;
+    static constexpr int m = 1024, n = 4096, k = 6283, batch = 1, slots = 8;
+    static constexpr int a = TCC_PLAIN | TCC_SLOTTED, b = TCC_TRANSPOSED;
+    static constexpr int role = TCC_SCATTERS, products = 1, tile_columns = 256;
+    TCC_METHOD uint32_t *claims() const { return counters + 1; }
+    struct totals {};
+    TCC_METHOD auto at_row([[maybe_unused]] const tcc_tile_place &tile, [[maybe_unused]] unsigned line) const {
+        return [=, *this]([[maybe_unused]] uint64_t column, [[maybe_unused]] bool inside, float (&sums)[products][2],
+                          [[maybe_unused]] outputs::pairs &results, [[maybe_unused]] totals &kept) TCC_EPILOGUE {
+            tcc_set_result(results[0], tcc_repack<tcc_bf16>(sums[0]));
+        };
+    }
+    TCC_METHOD void finish(totals &) const {}
+};
+
+__global__ void TCC_HOPPER_BOUNDS(384) matmul_scatter_logits(
+    const tcc_bf16 *__restrict__ losses,
+    const tcc_bf16 *__restrict__ table,
+    uint32_t *__restrict__ counters,
+    const __grid_constant__ tcc_hopper_launch<10> launch) {
+    tcc_hopper_matmul(matmul_scatter_logits_problem{losses, table, counters}, launch);
+}
+/* buffer, offset, {element bytes, rows of a box, sizes, strides} */
+const tcc_map matmul_scatter_logits_maps[] = {
+    {0, 0, {2, 64, {6283, 1024, 1, 8}, {12576, 16, 12877824}}, 0, 0, {50257, 6283, {1, {0}}}},
+    {1, 0, {2, 64, {4096, 6283, 1, 1}, {8192, 16, 16}}, 0, 1, {50257, 6283, {1, {0}}}},
+    {0, 0, {2, 64, {4096, 1024, 1, 1}, {8192, 16, 16}}, 1},
+};
+const tcc_hopper_kernel matmul_scatter_logits_launch = {
+    {TCC_KERNEL(matmul_scatter_logits), 1024, 384, 230528, 2, 1, 0, nullptr, 0, 0xb06d76b0}, 3, matmul_scatter_logits_maps};
+
+/* logits, h: 1024 x 4096 elements */
+__global__ void __launch_bounds__(512) sum_div_rsqrt_h_2(
     const tcc_bf16 *__restrict__ logits,
-    const tcc_bf16 *__restrict__ norm,
     const tcc_bf16 *__restrict__ x,
-    float *__restrict__ h) {
-    [[maybe_unused]] const unsigned across = threadIdx.x % 128;
-    const unsigned first_row = blockIdx.x * 2;
-    [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 128;
+    const tcc_bf16 *__restrict__ norm,
+    const float *__restrict__ h,
+    tcc_bf16 *__restrict__ h_2) {
+    [[maybe_unused]] const unsigned across = threadIdx.x;
+    const unsigned first_row = blockIdx.x;
+    [[maybe_unused]] const unsigned row = first_row;
     tcc_sum<float> h_total;
-#pragma unroll
-    for (unsigned step = 0; step < 4; step++) {
-        [[maybe_unused]] const unsigned column = (step * 128 + across) * 8;
+    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row = {tcc_shared() + 80, {}};
+    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row_2 = {tcc_shared() + 8272, {}};
+    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row_3 = {tcc_shared() + 16464, {}};
+    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row_4 = {tcc_shared() + 24656, {}};
+    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row_5 = {tcc_shared() + 32848, {}};
+    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row_6 = {tcc_shared() + 41040, {}};
+    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row_7 = {tcc_shared() + 49232, {}};
+    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row_8 = {tcc_shared() + 57424, {}};
+    tcc_held_row<tcc_bf16, 8, 0, 512> x_row = {tcc_shared() + 65616, {}};
+    {
+        [[maybe_unused]] const unsigned step = 0;
+        [[maybe_unused]] const unsigned column = across * 8;
+        logits_row.keep(step, tcc_fetch<8>(&logits[row * 4096 + column]));
+        logits_row_2.keep(step, tcc_fetch<8>(&logits[row * 4096 + column + 4194304]));
+        logits_row_3.keep(step, tcc_fetch<8>(&logits[row * 4096 + column + 8388608]));
+        logits_row_4.keep(step, tcc_fetch<8>(&logits[row * 4096 + column + 12582912]));
+        logits_row_5.keep(step, tcc_fetch<8>(&logits[row * 4096 + column + 16777216]));
+        logits_row_6.keep(step, tcc_fetch<8>(&logits[row * 4096 + column + 20971520]));
+        logits_row_7.keep(step, tcc_fetch<8>(&logits[row * 4096 + column + 25165824]));
+        logits_row_8.keep(step, tcc_fetch<8>(&logits[row * 4096 + column + 29360128]));
+        x_row.keep(step, tcc_fetch<8>(&x[row * 4096 + column]));
+    }
+    {
+        [[maybe_unused]] const unsigned step = 0;
+        [[maybe_unused]] const unsigned column = across * 8;
         float logits_2[8];
-        tcc_unpack(tcc_fetch<8>(&logits[row * 4096 + column]), logits_2);
+        tcc_unpack(logits_row.at(step), logits_2);
+        float logits_3[8];
+        tcc_unpack(logits_row_2.at(step), logits_3);
+        float logits_4[8];
+        tcc_unpack(logits_row_3.at(step), logits_4);
+        float logits_5[8];
+        tcc_unpack(logits_row_4.at(step), logits_5);
+        float logits_6[8];
+        tcc_unpack(logits_row_5.at(step), logits_6);
+        float logits_7[8];
+        tcc_unpack(logits_row_6.at(step), logits_7);
+        float logits_8[8];
+        tcc_unpack(logits_row_7.at(step), logits_8);
+        float logits_9[8];
+        tcc_unpack(logits_row_8.at(step), logits_9);
         float norm_2[8];
         tcc_unpack(tcc_fetch<8>(&norm[column]), norm_2);
         float x_2[8];
-        tcc_unpack(tcc_fetch<8>(&x[row * 4096 + column]), x_2);
+        tcc_unpack(x_row.at(step), x_2);
 #pragma unroll
         for (unsigned lane = 0; lane < 8; lane++) {
-            const float h_2 = __fmul_rn(logits_2[lane], norm_2[lane]);
-            const float h_3 = __fmul_rn(h_2, x_2[lane]);
-            h_total = h_total.add(h_3);
+            const auto logits_10 = tcc_sum<float>().add(logits_2[lane]);
+            const auto logits_11 = logits_10.add(logits_3[lane]);
+            const auto logits_12 = logits_11.add(logits_4[lane]);
+            const auto logits_13 = logits_12.add(logits_5[lane]);
+            const auto logits_14 = logits_13.add(logits_6[lane]);
+            const auto logits_15 = logits_14.add(logits_7[lane]);
+            const auto logits_16 = logits_15.add(logits_8[lane]);
+            const auto logits_17 = logits_16.add(logits_9[lane]);
+            const float logits_18 = logits_17.first();
+            const float h_3 = __fmul_rn(logits_18, norm_2[lane]);
+            const float h_4 = __fmul_rn(h_3, x_2[lane]);
+            h_total = h_total.add(h_4);
         }
     }
-    h_total = tcc_reduce_row<128, 256>(h_total);
-    if (across == 0) {
-        const float h_4 = h_total.first();
-        tcc_put(&h[row], h_4);
+    h_total = tcc_reduce_row<512, 512>(h_total);
+    const float h_5 = h_total.first();
+    const float h_6 = tcc_fetch_one(&h[row]);
+    const float h_7 = tcc_div(h_6, 4096.0f);
+    const float h_8 = h_7 + 1e-06f;
+    const float h_9 = rsqrtf(h_8);
+    const float h_10 = __fmul_rn(h_9, h_9);
+    const float h_11 = __fmul_rn(h_9, (-0.5f));
+    const float h_12 = __fmul_rn(h_10, h_11);
+    const float h_13 = __fmul_rn(h_5, h_12);
+    const float h_14 = tcc_div(h_13, 4096.0f);
+    {
+        [[maybe_unused]] const unsigned step = 0;
+        [[maybe_unused]] const unsigned column = across * 8;
+        float logits_19[8];
+        tcc_unpack(logits_row.at(step), logits_19);
+        float logits_20[8];
+        tcc_unpack(logits_row_2.at(step), logits_20);
+        float logits_21[8];
+        tcc_unpack(logits_row_3.at(step), logits_21);
+        float logits_22[8];
+        tcc_unpack(logits_row_4.at(step), logits_22);
+        float logits_23[8];
+        tcc_unpack(logits_row_5.at(step), logits_23);
+        float logits_24[8];
+        tcc_unpack(logits_row_6.at(step), logits_24);
+        float logits_25[8];
+        tcc_unpack(logits_row_7.at(step), logits_25);
+        float logits_26[8];
+        tcc_unpack(logits_row_8.at(step), logits_26);
+        float norm_3[8];
+        tcc_unpack(tcc_fetch<8>(&norm[column]), norm_3);
+        float x_3[8];
+        tcc_unpack(x_row.at(step), x_3);
+        float h_out[8];
+#pragma unroll
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const auto logits_27 = tcc_sum<float>().add(logits_19[lane]);
+            const auto logits_28 = logits_27.add(logits_20[lane]);
+            const auto logits_29 = logits_28.add(logits_21[lane]);
+            const auto logits_30 = logits_29.add(logits_22[lane]);
+            const auto logits_31 = logits_30.add(logits_23[lane]);
+            const auto logits_32 = logits_31.add(logits_24[lane]);
+            const auto logits_33 = logits_32.add(logits_25[lane]);
+            const auto logits_34 = logits_33.add(logits_26[lane]);
+            const float logits_35 = logits_34.first();
+            const float h_15 = __fmul_rn(logits_35, norm_3[lane]);
+            const float h_16 = __fmul_rn(h_15, h_9);
+            const float h_17 = __fmul_rn(h_14, x_3[lane]);
+            const float h_18 = h_16 + h_17;
+            const float h_19 = h_18 + h_17;
+            h_out[lane] = h_19;
+        }
+        tcc_store(&h_2[row * 4096 + column], tcc_repack<tcc_bf16>(h_out));
     }
 }
-const tcc_kernel mul_sum_h_launch = {
-    TCC_KERNEL(mul_sum_h), 4096, 256, 48, 3, 1, 0, nullptr, 0, 0x42ee7ef6};
+const tcc_kernel sum_div_rsqrt_h_2_launch = {
+    TCC_KERNEL(sum_div_rsqrt_h_2), 1024, 512, 73808, 4, 1, 0, nullptr, 0, 0xd0e7a281};
 
-/* x, losses, h: 8192 x 4096 elements */
-__global__ void __launch_bounds__(256) div_mod_rsqrt_x(
+/* x, losses: 8192 x 4096 elements */
+__global__ void __launch_bounds__(256) ge_div_mod_x_2(
     const int64_t *__restrict__ tokens,
-    const float *__restrict__ h,
-    const float *__restrict__ h_2,
-    const tcc_bf16 *__restrict__ logits,
-    const tcc_bf16 *__restrict__ norm,
-    const tcc_bf16 *__restrict__ x,
-    float *__restrict__ x_2,
+    const tcc_bf16 *__restrict__ h,
+    float *__restrict__ x,
     const tcc_place place) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
     const unsigned first_column = (blockIdx.x % 4) * 1024;
     const int32_t losses = (int32_t)((unsigned)place.rank);
-    const int64_t x_3 = tcc_convert<int64_t>(losses);
+    const int64_t x_2 = tcc_convert<int64_t>(losses);
     for (unsigned row = 0; row < 8192; row++) {
         const int64_t tokens_2 = tcc_fetch_one(&tokens[row]);
-        const bool x_4 = tokens_2 >= int64_t(0);
-        const bool x_5 = tokens_2 < int64_t(50257);
-        const bool x_6 = x_4 && x_5;
-        const int64_t x_7 = tcc_floor_div(tokens_2, int64_t(6283));
-        const bool x_8 = x_7 == x_3;
-        const bool x_9 = x_6 && x_8;
-        const int64_t x_10 = tcc_floor_mod(tokens_2, int64_t(6283));
-        const int64_t x_11 = x_9 ? x_10 : int64_t(-1);
-        if ((unsigned)x_11 % 264 != (blockIdx.x / 4)) continue;
-        const unsigned x_12 = (unsigned)tcc_min(tcc_max((int64_t)x_11, 0), 6282);
-        const bool x_13 = x_11 >= int64_t(0);
-        const bool x_14 = x_11 < int64_t(6283);
-        const bool x_15 = x_13 && x_14;
-        const float h_3 = tcc_fetch_one(&h[row]);
-        const float h_4 = tcc_div(h_3, 4096.0f);
-        const float h_5 = h_4 + 1e-06f;
-        const float h_6 = rsqrtf(h_5);
-        const float h_7 = tcc_fetch_one(&h_2[row]);
-        const float h_8 = __fmul_rn(h_6, h_6);
-        const float h_9 = __fmul_rn(h_6, (-0.5f));
-        const float h_10 = __fmul_rn(h_8, h_9);
-        const float h_11 = __fmul_rn(h_7, h_10);
-        const float h_12 = tcc_div(h_11, 4096.0f);
+        const bool x_3 = tokens_2 >= int64_t(0);
+        const bool x_4 = tokens_2 < int64_t(50257);
+        const bool x_5 = x_3 && x_4;
+        const int64_t x_6 = tcc_floor_div(tokens_2, int64_t(6283));
+        const bool x_7 = x_6 == x_2;
+        const bool x_8 = x_5 && x_7;
+        const int64_t x_9 = tcc_floor_mod(tokens_2, int64_t(6283));
+        const int64_t x_10 = x_8 ? x_9 : int64_t(-1);
+        if ((unsigned)x_10 % 264 != (blockIdx.x / 4)) continue;
+        const unsigned x_11 = (unsigned)tcc_min(tcc_max((int64_t)x_10, 0), 6282);
+        const bool x_12 = x_10 >= int64_t(0);
+        const bool x_13 = x_10 < int64_t(6283);
+        const bool x_14 = x_12 && x_13;
         {
             [[maybe_unused]] const unsigned step = 0;
             [[maybe_unused]] const unsigned column = first_column + across * 4;
-            float logits_2[4];
-            tcc_unpack(tcc_fetch<4>(&logits[row * 4096 + column]), logits_2);
-            float norm_2[4];
-            tcc_unpack(tcc_fetch<4>(&norm[column]), norm_2);
-            float x_16[4];
-            tcc_unpack(tcc_fetch<4>(&x[row * 4096 + column]), x_16);
-            float x_17[4];
-            tcc_unpack(x_15 ? tcc_load<4>(&x_2[x_12 * 4096 + column]) : tcc_pack<float, 4>(), x_17);
+            float h_2[4];
+            tcc_unpack(tcc_fetch<4>(&h[row * 4096 + column]), h_2);
+            float x_15[4];
+            tcc_unpack(x_14 ? tcc_load<4>(&x[x_11 * 4096 + column]) : tcc_pack<float, 4>(), x_15);
             float x_out[4];
 #pragma unroll
             for (unsigned lane = 0; lane < 4; lane++) {
-                const float h_13 = __fmul_rn(logits_2[lane], norm_2[lane]);
-                const float h_14 = __fmul_rn(h_13, h_6);
-                const float h_15 = __fmul_rn(h_12, x_16[lane]);
-                const float h_16 = h_14 + h_15;
-                const float h_17 = h_16 + h_15;
-                const float x_18 = x_17[lane] + h_17;
-                x_out[lane] = x_18;
+                const float x_16 = x_15[lane] + h_2[lane];
+                x_out[lane] = x_16;
             }
-            if (x_15) tcc_store(&x_2[x_12 * 4096 + column], tcc_repack<float>(x_out));
+            if (x_14) tcc_store(&x[x_11 * 4096 + column], tcc_repack<float>(x_out));
         }
     }
 }
-const tcc_kernel div_mod_rsqrt_x_launch = {
-    TCC_KERNEL(div_mod_rsqrt_x), 1056, 256, 0, 6, 1, 1, nullptr, 0, 0x337f58fe};
+const tcc_kernel ge_div_mod_x_2_launch = {
+    TCC_KERNEL(ge_div_mod_x_2), 1056, 256, 0, 2, 1, 1, nullptr, 0, 0xe0825c2b};
 
 /* logits, dtable */
 struct matmul_dtable_problem {
@@ -565,6 +682,7 @@ enum {
     b_norm,
     b_h,
     b_h_2,
+    b_h_3,
     b_logits,
     b_labels,
     b_losses,
@@ -582,7 +700,8 @@ enum {
     b_losses_9,
     b_logits_2,
     b_logits_3,
-    b_h_3,
+    b_h_4,
+    b_h_5,
     b_logits_4,
     b_dtable,
 };
@@ -593,38 +712,42 @@ const tcc_buffer buffers[] = {
     {"tokens", TCC_ARGUMENT, 0, 65536, 0},
     {"table", TCC_ARGUMENT, 0, 51470336, 2},
     {"x", TCC_WORKSPACE, 0, 67108864},
-    {"x", TCC_WORKSPACE, 67108864, 67108864},
+    {"x", TCC_WORKSPACE, 67108864, 8388608},
     {"norm", TCC_ARGUMENT, 0, 8192, 3},
-    {"h", TCC_WORKSPACE, 0, 32768},
-    {"h", TCC_WORKSPACE, 134217728, 67108864},
-    {"logits", TCC_WORKSPACE, 201326592, 103022582},
+    {"h", TCC_WORKSPACE, 0, 4096},
+    {"h", TCC_WORKSPACE, 4096, 8388608},
+    {"h", TCC_SYMMETRIC, 0, 67108864},
+    {"logits", TCC_WORKSPACE, 75497472, 103022582},
     {"labels", TCC_ARGUMENT, 0, 65536, 1},
-    {"losses", TCC_SYMMETRIC, 0, 32768},
-    {"losses", TCC_WORKSPACE, 32768, 32768},
-    {"losses", TCC_WORKSPACE, 65536, 32768},
-    {"losses", TCC_WORKSPACE, 98304, 32768},
-    {"losses", TCC_WORKSPACE, 131072, 32768},
-    {"x", TCC_WORKSPACE, 304349184, 102940672},
-    {"losses", TCC_SYMMETRIC, 32768, 32768},
-    {"losses", TCC_WORKSPACE, 32768, 32768},
+    {"losses", TCC_SYMMETRIC, 67108864, 32768},
+    {"losses", TCC_WORKSPACE, 4096, 32768},
+    {"losses", TCC_WORKSPACE, 36864, 32768},
+    {"losses", TCC_WORKSPACE, 69632, 32768},
+    {"losses", TCC_WORKSPACE, 102400, 32768},
+    {"x", TCC_WORKSPACE, 178520064, 102940672},
+    {"losses", TCC_SYMMETRIC, 67141632, 32768},
+    {"losses", TCC_WORKSPACE, 4096, 32768},
     {"loss", TCC_ARGUMENT, 0, 4, 4},
-    {"losses", TCC_WORKSPACE, 65536, 32768},
-    {"losses partials", TCC_WORKSPACE, 98304, 8},
+    {"losses", TCC_WORKSPACE, 36864, 32768},
+    {"losses partials", TCC_WORKSPACE, 69632, 8},
     {"counters", TCC_COUNTERS, 0, 128},
-    {"losses", TCC_WORKSPACE, 407289856, 103022582},
-    {"logits", TCC_WORKSPACE, 201326592, 67108864},
-    {"logits", TCC_WORKSPACE, 510312448, 67108864},
-    {"h", TCC_WORKSPACE, 32768, 32768},
-    {"logits", TCC_WORKSPACE, 201326592, 51470336},
+    {"losses", TCC_WORKSPACE, 281460736, 103022582},
+    {"logits", TCC_WORKSPACE, 75497472, 67108864},
+    {"logits", TCC_SYMMETRIC, 67108864, 67108864},
+    {"h", TCC_WORKSPACE, 4096, 8388608},
+    {"h", TCC_WORKSPACE, 8392704, 67108864},
+    {"logits", TCC_WORKSPACE, 0, 51470336},
     {"dtable", TCC_ARGUMENT, 0, 51470336, 5},
 };
 
 const tcc_step steps[] = {
     {"x", TCC_STEP_KERNEL, &kernels::ge_div_mod_x_launch, {b_tokens, b_table, b_x}},
-    /* all_reduce over tp */
-    {"x", TCC_STEP_COLLECTIVE, &shapes::all_reduce_x, {b_x, b_x_2}},
+    /* reduce_scatter over tp */
+    {"x", TCC_STEP_COLLECTIVE, &shapes::reduce_scatter_x, {b_x, b_x_2}},
     {"h", TCC_STEP_KERNEL, &kernels::sum_div_rsqrt_h_launch, {b_x_2, b_norm, b_h_2, b_h}},
-    {"logits", TCC_STEP_MATMUL, &shapes::matmul_logits, {b_h_2, b_table, b_logits}},
+    /* all_gather over tp, hidden by peer */
+    {"h", TCC_STEP_COLLECTIVE, &shapes::all_gather_h, {b_h_2, b_h_3}},
+    {"logits", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_logits, {b_h_3, b_table, b_logits}},
     {"losses", TCC_STEP_KERNEL, &kernels::sum_max_sum_exp_order_key_losses_launch, {b_labels, b_logits, b_losses, b_losses_2, b_losses_3, b_losses_4}},
     /* all_reduce over tp */
     {"losses", TCC_STEP_COLLECTIVE, &shapes::all_reduce_losses, {b_losses_4, b_losses_5}},
@@ -633,13 +756,16 @@ const tcc_step steps[] = {
     {"losses", TCC_STEP_KERNEL, &kernels::all_reduce_losses_launch, {b_losses_6, b_losses_7}},
     {"losses", TCC_STEP_KERNEL, &kernels::log_sum_div_losses_launch, {b_losses, b_labels, b_losses_5, b_losses_7, b_losses_8, b_losses_partials, b_counters, b_loss}},
     {"losses", TCC_STEP_KERNEL, &kernels::from_key_exp_div_losses_launch, {b_losses_5, b_losses_8, b_losses_7, b_labels, b_logits, b_losses_9}},
-    {"logits", TCC_STEP_MATMUL, &shapes::matmul_logits_2, {b_losses_9, b_table, b_logits_2}},
-    /* all_reduce over tp */
-    {"logits", TCC_STEP_COLLECTIVE, &shapes::all_reduce_x, {b_logits_2, b_logits_3}},
-    {"h", TCC_STEP_KERNEL, &kernels::mul_sum_h_launch, {b_logits_3, b_norm, b_x_2, b_h_3}},
-    {"x", TCC_STEP_KERNEL, &kernels::div_mod_rsqrt_x_launch, {b_tokens, b_h, b_h_3, b_logits_3, b_norm, b_x_2, b_x_3}},
-    {"dtable", TCC_STEP_HOPPER, &kernels::matmul_dtable_launch, {b_losses_9, b_h_2, b_x_3, b_dtable, b_counters}},
-    {"logits", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_logits_3, {b_losses_9, b_h_2, b_logits_4}},
+    /* reduce_scatter over tp, hidden by kernel */
+    {"logits", TCC_STEP_HOPPER, &kernels::matmul_scatter_logits_launch, {b_losses_9, b_table, b_counters}},
+    {"logits", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_logits_2, {b_losses_9, b_table, b_logits_2}},
+    {"logits", TCC_STEP_COLLECTIVE | TCC_JOINED, &shapes::reduce_scatter_logits, {b_logits_2, b_logits_3}},
+    {"h", TCC_STEP_KERNEL, &kernels::sum_div_rsqrt_h_2_launch, {b_logits_3, b_x_2, b_norm, b_h, b_h_4}},
+    /* all_gather over tp */
+    {"h", TCC_STEP_COLLECTIVE, &shapes::all_gather_h_2, {b_h_4, b_h_5}},
+    {"x", TCC_STEP_KERNEL, &kernels::ge_div_mod_x_2_launch, {b_tokens, b_h_5, b_x_3}},
+    {"dtable", TCC_STEP_HOPPER, &kernels::matmul_dtable_launch, {b_losses_9, b_h_3, b_x_3, b_dtable, b_counters}},
+    {"logits", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_logits_3, {b_losses_9, b_h_3, b_logits_4}},
     {"dtable", TCC_STEP_KERNEL | TCC_JOINED, &kernels::add_dtable_launch, {b_logits_4, b_x_3, b_dtable}},
 };
 
@@ -647,7 +773,7 @@ const tcc_step steps[] = {
 
 /* buffers, steps, and the bytes of workspace, of symmetric memory and of counters */
 const tcc_stage stages[] = {
-    {28, stage0::buffers, 18, stage0::steps, 577421312, 65536, 256},
+    {30, stage0::buffers, 21, stage0::steps, 384483328, 134217728, 256},
 };
 
 const tcc_axis axes[] = {
@@ -665,9 +791,9 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    577421312, "vocab_parallel", vocab_parallel_FINGERPRINT, 8, 1, axes, -1, 4, 2, tensors};
+    384483328, "vocab_parallel", vocab_parallel_FINGERPRINT, 8, 1, axes, -1, 4, 2, tensors};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x0efb9d04ef2e86daull, &signature, 80, 1, stages, 0, nullptr};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x27efb55f7ce7f324ull, &signature, 80, 1, stages, 0, nullptr};
 
 } // namespace
 

@@ -1,0 +1,22 @@
+/* Part of a dim's index, followed from one operand of a node to the others by the node's factors. */
+#ifndef TCC_IR_DIGITS_H
+#define TCC_IR_DIGITS_H
+
+#include "ir/propagate/factors.h"
+
+enum { NO_DIM = -1 };
+
+/* i / inner % size, for the index i along `dim`. */
+typedef struct {
+    int dim;
+    int64_t inner, size;
+} Digits;
+
+/* The factor that these digits of an operand or the RESULT belong to, if the node treats every value of them alike;
+ * else NO_FACTOR. */
+int factor_of_digits(const Node *node, const Rule *rule, int operand, const Digits *digits);
+/* Where the same digits are in `to`: in NO_DIM if it lacks them. False if they straddle its dims. */
+bool follow_digits(const Graph *graph, const Node *node, const Rule *rule, int from, const Digits *digits, int to,
+                   Digits *found);
+
+#endif
