@@ -49,6 +49,13 @@ static bool is_on_device(const void *pointer) {
     return allocation && allocation->device != TWIN_HOST;
 }
 
+/* Such a copy starved on an H100. Those between devices, and memsets, are reported to take no SM. */
+static bool is_within_a_device(const copy_work *copy) {
+    const twin_allocation *to = twin_find_allocation((uintptr_t)copy->to);
+    const twin_allocation *from = twin_find_allocation((uintptr_t)copy->from);
+    return copy->to_device && copy->from_device && (!to || !from || to->device == from->device);
+}
+
 static cudaError_t enqueue_copy(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind, cudaStream_t stream,
                                 bool wait) {
     if (!bytes) return cudaSuccess;
@@ -63,6 +70,7 @@ static cudaError_t enqueue_copy(void *to, const void *from, size_t bytes, enum c
     twin_op *op = twin_new_op(&copy_kind, sizeof copy + (copy.staged ? bytes : 0));
     memcpy(op->work, &copy, sizeof copy);
     if (copy.staged) memcpy(op->work + offsetof(copy_work, data), from, bytes);
+    op->needs_an_sm = is_within_a_device(&copy);
     twin_enqueue(stream, op);
     return wait ? twin_finish_stream("cudaMemcpy", stream) : cudaSuccess;
 }

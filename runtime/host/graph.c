@@ -1,5 +1,6 @@
 /* Stream capture. A graph is the list of what was enqueued, each on a lane: lane 0 is the stream that began the
- * capture, and the others joined through events. A launch enqueues the list again, on streams of the graph's own. */
+ * capture, and the others joined through events. A launch enqueues the nodes again, on streams of the graph's own, in
+ * any order that their edges allow. Every other launch or so also runs them one at a time. */
 #include "runtime/host/stream.h"
 
 /* An operation, a wait for the node `awaited`, or else a recorded event. */
@@ -51,6 +52,7 @@ static graph_node *add_node(cudaStream_t stream) {
 }
 
 void twin_capture_op(cudaStream_t stream, twin_op *op) {
+    op->needs_an_sm = true; /* a graph may make a kernel of any copy */
     add_node(stream)->op = op;
     twin_clock_set(lane_clock(stream), stream->lane, twin_clock_at(lane_clock(stream), stream->lane) + 1);
 }
@@ -162,25 +164,56 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t *executable, cudaGraph_t graph,
     return cudaSuccess;
 }
 
+typedef struct {
+    cudaGraph_t graph;
+    cudaStream_t *streams;
+    int *next;         /* each lane's first node that is not enqueued */
+    twin_mark **marks; /* by node */
+    bool serial;
+    twin_mark *last_op_over;
+} replay;
+
+/* The lane's next node, if all that it waits for is enqueued; or -1. */
+static int ready_node(const replay *r, int lane) {
+    const graph_node *nodes = r->graph->nodes.items;
+    int *next = &r->next[lane];
+    while (*next < r->graph->nodes.count && nodes[*next].lane != lane) ++*next;
+    return *next < r->graph->nodes.count && (nodes[*next].awaited < 0 || r->marks[nodes[*next].awaited]) ? *next : -1;
+}
+
+static void enqueue_node(replay *r, int i) {
+    const graph_node *node = &r->graph->nodes.items[i];
+    cudaStream_t lane = r->streams[node->lane];
+    r->next[node->lane]++;
+    if (node->op) {
+        if (r->last_op_over) twin_enqueue_delay(lane, r->last_op_over);
+        twin_enqueue(lane, twin_copy_op(node->op));
+        twin_release_mark(r->last_op_over);
+        r->last_op_over = r->serial ? twin_enqueue_mark(lane) : NULL;
+    } else if (node->awaited >= 0) {
+        twin_enqueue_wait(lane, r->marks[node->awaited]);
+    } else {
+        r->marks[i] = twin_enqueue_mark(lane);
+    }
+}
+
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
     CUDA_CALL;
     cudaGraph_t graph = executable->graph;
     executable->streams[0] = twin_stream(stream);
     if (executable->streams[0]->capture) return twin_refuse_in_capture(__func__, stream);
-    twin_mark **marks = twin_zeroed(sizeof(twin_mark *) * (size_t)graph->nodes.count);
-    for (int i = 0; i < graph->nodes.count; i++) {
-        const graph_node *node = &graph->nodes.items[i];
-        cudaStream_t lane = executable->streams[node->lane];
-        if (node->op) {
-            twin_enqueue(lane, twin_copy_op(node->op));
-        } else if (node->awaited >= 0) {
-            twin_enqueue_wait(lane, marks[node->awaited]);
-        } else {
-            marks[i] = twin_enqueue_mark(lane);
-        }
+    replay r = {graph, executable->streams, .serial = twin_random(2)};
+    r.next = twin_zeroed(sizeof(int) * (size_t)graph->lanes);
+    r.marks = twin_zeroed(sizeof(twin_mark *) * (size_t)graph->nodes.count);
+    for (int done = 0, lane = 0; done < graph->nodes.count; done++) {
+        if (twin_random(4) == 0) lane = (int)twin_random((uint32_t)graph->lanes);
+        while (ready_node(&r, lane) < 0) lane = (lane + 1) % graph->lanes;
+        enqueue_node(&r, ready_node(&r, lane));
     }
-    for (int i = 0; i < graph->nodes.count; i++) twin_release_mark(marks[i]);
-    free(marks);
+    for (int i = 0; i < graph->nodes.count; i++) twin_release_mark(r.marks[i]);
+    twin_release_mark(r.last_op_over);
+    free(r.marks);
+    free(r.next);
     return cudaSuccess;
 }
 

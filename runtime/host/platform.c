@@ -41,8 +41,10 @@ struct tcc_partition *tcc_platform_partition(int device, int reserved, int *othe
 
 cudaError_t tcc_platform_partition_stream(struct tcc_partition *partition, bool reserved, cudaStream_t *stream) {
     cudaError_t error = cudaStreamCreateWithFlags(stream, cudaStreamNonBlocking);
-    if (!error) (*stream)->sms = reserved ? partition->reserved : partition->others;
-    return error;
+    if (error) return error;
+    (*stream)->partition = reserved ? TWIN_RESERVED_SMS : TWIN_OTHER_SMS;
+    (*stream)->sms = reserved ? partition->reserved : partition->others;
+    return cudaSuccess;
 }
 
 void tcc_platform_free_partition(struct tcc_partition *partition) { free(partition); }

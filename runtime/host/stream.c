@@ -58,6 +58,7 @@ static void pop(cudaStream_t stream) {
     twin_op *op = stream->first;
     stream->first = op->next;
     twin.devices[stream->device].finished++;
+    twin.devices[stream->device].fillers -= op->fills_the_sms, stream->fillers -= op->fills_the_sms;
     twin_free_op(op);
 }
 
@@ -74,6 +75,7 @@ static void free_if_over(cudaStream_t stream) {
 static void append(cudaStream_t stream, twin_op *op) {
     op->stream = stream;
     op->sequence = twin.devices[stream->device].enqueued++;
+    twin.devices[stream->device].fillers += op->fills_the_sms, stream->fillers += op->fills_the_sms;
     twin_clock_join(&op->host, &twin.self->clock);
     *(stream->first ? &stream->last->next : &stream->first) = op;
     stream->last = op;
@@ -102,6 +104,9 @@ static twin_progress wait_for_mark(twin_op *op) {
     return TWIN_DONE;
 }
 
+static twin_progress delay(twin_op *op) { return ((twin_mark *)op->state)->reached ? TWIN_DONE : TWIN_STUCK; }
+
+static const twin_op_kind delay_kind = {"another branch of its graph", delay, release_mark};
 static const twin_op_kind mark_kind = {"an event", reach_mark, release_mark};
 static const twin_op_kind wait_kind = {"a wait for an event", wait_for_mark, release_mark};
 
@@ -129,6 +134,7 @@ static void order_with_default_stream(cudaStream_t stream) {
 }
 
 void twin_enqueue(cudaStream_t stream, twin_op *op) {
+    if (stream->partition) op->partition = stream->partition;
     if (stream->capture) {
         twin_capture_op(stream, op);
         return;
@@ -147,10 +153,28 @@ twin_mark *twin_enqueue_mark(cudaStream_t stream) {
 
 void twin_enqueue_wait(cudaStream_t stream, twin_mark *mark) { twin_enqueue(stream, mark_op(&wait_kind, mark)); }
 
+void twin_enqueue_delay(cudaStream_t stream, twin_mark *mark) { twin_enqueue(stream, mark_op(&delay_kind, mark)); }
+
+/* The running kernel that keeps the operation from starting, or NULL. */
+static const twin_op *starver_of(const twin_op *op) {
+    if (op->started || !op->needs_an_sm || !twin.devices[op->stream->device].fillers) return NULL;
+    for (int id = 0; id < slots.count; id++) {
+        const twin_op *other = slots.items[id].stream ? slots.items[id].stream->first : NULL;
+        if (other && other->started && other->fills_the_sms && other->stream->device == op->stream->device &&
+            (other->partition == TWIN_ALL_SMS || other->partition == op->partition))
+            return other;
+    }
+    return NULL;
+}
+
+static bool gives_way(const twin_op *op) {
+    return !op->started && op->needs_an_sm && !op->stream->fillers && twin.devices[op->stream->device].fillers;
+}
+
 static void begin(twin_op *op) {
     cudaStream_t stream = op->stream;
     twin_clock_join(&stream->clock, &op->host);
-    if (op->kind != &mark_kind && op->kind != &wait_kind) {
+    if (op->kind != &mark_kind && op->kind != &wait_kind && op->kind != &delay_kind) {
         twin_clock_copy(&stream->before_earlier_work, &stream->before_work);
         twin_clock_copy(&stream->before_work, &stream->clock);
     }
@@ -158,32 +182,43 @@ static void begin(twin_op *op) {
     op->started = true;
 }
 
-static bool advance(cudaStream_t stream) {
+static bool advance(cudaStream_t stream, bool fillers_first) {
     twin_op *op = stream->first;
     const twin_device *device = &twin.devices[stream->device];
     if (!op || twin.failed || (device->one_queue && op->sequence != device->finished)) return false;
+    if ((fillers_first && gives_way(op)) || starver_of(op)) return false;
     if (!op->started) begin(op);
     twin_progress progress = op->kind->advance(op);
     if (progress == TWIN_DONE) pop(stream);
     return progress != TWIN_STUCK;
 }
 
-bool twin_advance_a_stream(bool held_back_too) {
+static bool advance_any(bool held_back_too, bool fillers_first) {
     for (int i = 0, first = (int)twin_random((uint32_t)slots.count); i < slots.count; i++) {
         cudaStream_t stream = slots.items[(first + i) % slots.count].stream;
         if (!stream || (!held_back_too && twin_has_bit(twin.config.held_back, stream->device))) continue;
-        if (!advance(stream)) continue;
-        while (twin_random(4) && advance(stream)) continue;
+        if (!advance(stream, fillers_first)) continue;
+        while (twin_random(4) && advance(stream, fillers_first)) continue;
         free_if_over(stream);
         return true;
     }
     return false;
 }
 
+bool twin_advance_a_stream(bool held_back_too) {
+    bool any_fillers = false;
+    for (int i = 0; twin.fillers_first && i < twin.config.devices; i++) any_fillers |= twin.devices[i].fillers > 0;
+    return (any_fillers && advance_any(held_back_too, true)) || advance_any(held_back_too, false);
+}
+
 void twin_describe_streams(char *message) {
     for (int id = 0; id < slots.count; id++) {
         const twin_op *op = slots.items[id].stream ? slots.items[id].stream->first : NULL;
-        if (!op || !op->started || op->kind == &wait_kind) continue;
+        const twin_op *starver = op ? starver_of(op) : NULL;
+        if (starver)
+            twin_append(message, "; on device %d %s needs an SM, and '%s' may fill them all", op->stream->device,
+                        op->kind->name, twin_op_name(starver));
+        if (!op || !op->started || op->kind == &wait_kind || op->kind == &delay_kind) continue;
         twin_append(message, "; device %d waits in %s", op->stream->device, op->kind->name);
         if (op->step) twin_append(message, " of '%s'", op->step);
     }

@@ -8,6 +8,8 @@ typedef struct twin_op twin_op;
 typedef struct twin_capture twin_capture;
 typedef enum { TWIN_STUCK, TWIN_MOVED, TWIN_DONE } twin_progress;
 
+typedef enum { TWIN_ALL_SMS, TWIN_RESERVED_SMS, TWIN_OTHER_SMS } twin_partition;
+
 typedef struct {
     const char *name;
     twin_progress (*advance)(twin_op *op);
@@ -21,6 +23,9 @@ struct twin_op {
     cudaStream_t stream;
     int64_t sequence; /* on its device */
     bool started;
+    /* While a kernel that may fill its partition waits, nothing that needs one of those SMs can start. */
+    bool needs_an_sm, fills_the_sms;
+    twin_partition partition;
     twin_clock host; /* what the thread that enqueued it had waited for */
     void *state;
     const char *step;
@@ -36,7 +41,9 @@ struct CUstream_st {
     uint32_t tick; /* of the last operation that began */
     twin_clock clock;
     twin_clock before_work, before_earlier_work; /* as its last two operations began, not counting events and waits */
-    int sms;                                     /* of its partition, or 0 */
+    twin_partition partition;
+    int sms;     /* of its partition, or 0 */
+    int fillers; /* queued kernels that may fill them */
     twin_capture *capture;
     int lane; /* in the capture */
 };
@@ -73,6 +80,8 @@ void twin_enqueue(cudaStream_t stream, twin_op *op);
 /* The caller owns a reference to the new mark. */
 twin_mark *twin_enqueue_mark(cudaStream_t stream);
 void twin_enqueue_wait(cudaStream_t stream, twin_mark *mark);
+/* Only delays the stream, as the hardware may choose to: it orders no access. */
+void twin_enqueue_delay(cudaStream_t stream, twin_mark *mark);
 void twin_release_mark(twin_mark *mark);
 
 /* These also order this thread after the work that they waited for. */

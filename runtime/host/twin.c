@@ -92,6 +92,7 @@ void twin_start(const tcc_twin_config *config) {
     twin.config = with_defaults(config ? *config : from_environment());
     twin.random = twin.config.seed;
     twin.failed = twin.ignores_races = twin.spans_processes = false;
+    twin.fillers_first = twin.config.seed % 2 == 0;
     twin.devices = twin_zeroed(sizeof(twin_device) * (size_t)twin.config.devices);
     for (int i = 0; i < twin.config.devices; i++) {
         twin.devices[i].one_queue = twin_random(4) == 0;

@@ -42,6 +42,7 @@ typedef struct {
     tcc_twin_counters counters;
     int64_t allocated_bytes;
     int64_t enqueued, finished; /* operations, over all its streams */
+    int fillers;                /* queued kernels that may fill its SMs */
     bool one_queue;             /* its streams share one hardware queue */
     bool *maps_peer;
     cudaStream_t default_stream;
@@ -54,6 +55,7 @@ typedef struct {
     uint64_t random, flag_writes;
     twin_thread *self; /* on whose behalf the lock is held */
     bool failed, spans_processes;
+    bool fillers_first; /* a kernel that may fill the SMs starts before other work for them, if it can */
     bool ignores_races; /* between streams: clocks do not cross processes, and a wait that is given up orders nothing */
     char error[TWIN_MESSAGE_BYTES];
 } twin_state;

@@ -252,6 +252,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
     if (!fault && handle->device != twin_stream(stream)->device) fault = "a stream of another device";
     if (fault) return CUBLAS_REFUSE(CUBLAS_STATUS_INVALID_VALUE, "cuBLASLt does not take %s", fault);
     twin_op *op = twin_new_op(&matmul_kind, sizeof gemm);
+    op->needs_an_sm = true;
     memcpy(op->work, &gemm, sizeof gemm);
     twin_enqueue(twin_stream(stream), op);
     return CUBLAS_STATUS_SUCCESS;

@@ -150,6 +150,7 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *fu
     twin_launch_work *work = memcpy(op->work, &described, sizeof described);
     for (int i = 0; i < work->kernel->parameter_count; i++)
         memcpy(work->parameters + work->offsets[i], parameters[i], work->kernel->parameter_bytes[i]);
+    op->needs_an_sm = true, op->fills_the_sms = work->blocks >= sure_to_fit(work, stream);
     twin_enqueue(stream, op);
     return cudaSuccess;
 }

@@ -118,6 +118,7 @@ static ncclResult_t end_group(ncclResult_t error) {
     }
     size_t bytes = sizeof(twin_call) * (size_t)group->calls.count;
     group->deferred = twin_new_op(&group_kind, sizeof(group_work) + bytes);
+    group->deferred->needs_an_sm = true;
     group_work *work = (void *)group->deferred->work;
     work->count = group->calls.count;
     memcpy(work->calls, group->calls.items, bytes);
