@@ -100,7 +100,7 @@ def row(case: Case, ours: tcc_torch.Library, theirs: tcc_torch.Library) -> list[
     graph = graph_of(case, bare=False)
     inputs = {port["name"]: random_block(port, port["shape"], {}) for port in graph["inputs"]}
     with ours.load() as own, theirs.load() as peer:
-        blocks = own.cut(inputs)
+        blocks = own.cut(inputs, copy=True)
         results = [list(program(blocks).values()) for program in (own, peer)]
         runs = [functools.partial(program.run, blocks, program.run(blocks)) for program in (own, peer)]
         times = median_us(*runs, runs=1 if REHEARSE else 15)

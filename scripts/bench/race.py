@@ -45,13 +45,13 @@ def from_module(name: str) -> tuple[tcc_torch.Program, Any, Callable[[Any], Run]
     def call(f: Any) -> Run:
         return (lambda: (loss := f(*args), torch.autograd.grad(loss, trained))) if train else lambda: f(*args)
 
-    return program, program.cut({**tensors, **dict(zip(given, args, strict=True))}), call, module
+    return program, program.cut({**tensors, **dict(zip(given, args, strict=True))}, copy=True), call, module
 
 
 def from_workload(name: str) -> tuple[tcc_torch.Program, Any, Callable[[Any], Run], Any]:
     function, inputs = load(name, small=contests.SMALL)
     program = tcc_torch.build(workload(name), options=["--small"] * contests.SMALL).load(name)
-    return program, program.cut(inputs), lambda f: lambda: f(**inputs), function
+    return program, program.cut(inputs, copy=True), lambda f: lambda: f(**inputs), function
 
 
 def replayed(run: Run) -> Run:
@@ -68,7 +68,7 @@ def prepare(name: str, compiles: bool) -> tuple[list[Run], float]:
     pairs = zip(program(blocks).values(), pytree.tree_leaves(peers[-1]()), strict=True)
     worst = max(difference(a.flatten()[: 1 << 24], b.detach().flatten()[: 1 << 24]) for a, b in pairs)
     outputs = program.run(blocks)
-    return [lambda: program.run(blocks, outputs), *peers], worst
+    return [lambda: program.run(blocks, outputs, wait=False), *peers], worst
 
 
 def time_runs(name: str, runs: list[Run]) -> list[float]:
