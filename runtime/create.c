@@ -9,6 +9,8 @@ static tcc_status read_options(tcc_plan *plan, const tcc_options *options) {
                         "set the options' size to sizeof(tcc_options), and compile against this release's header");
     if (options) plan->options = *options;
     if (plan->options.timeout_ms <= 0) plan->options.timeout_ms = DEFAULT_TIMEOUT_MS;
+    if (plan->options.replay_graph < 0 || plan->options.replay_graph > TCC_REPLAY_TOGETHER)
+        return tcc_fail(TCC_ERROR_ARGUMENT, "replay_graph must be 0, 1 or TCC_REPLAY_TOGETHER");
     if (plan->options.replay_graph && tcc_shares_device(plan))
         return tcc_fail(TCC_ERROR_ARGUMENT, "ranks that share a device cannot replay graphs");
     return TCC_OK;
@@ -140,55 +142,18 @@ static tcc_status prepare_actions(tcc_plan *plan) {
     return tcc_allocate(plan, BASE_CUBLAS, cublas_lanes * plan->cublas_bytes, false);
 }
 
-/* Gives each buffer of an action's messages a place in `scratch`, or only counts if that is NULL. */
-static int64_t place_in_scratch(const tcc_plan *plan, const tcc_action *action, char *scratch) {
-    int64_t used = 0;
-    for (int i = 0; action->kind == ACTION_MESSAGES && i < action->span_count; i++) {
-        tcc_message *message = &plan->messages.items[action->messages.first + i / 2];
-        if (scratch) *(i % 2 ? &message->to : &message->from) = scratch + used;
-        used += tcc_round_up(plan->spans.items[action->first_span + i].bytes + 1, TCC_ALIGNMENT);
-    }
-    return used;
-}
-
-/* NCCL connects peers and allocates at a collective's first use, which a run must not. It is given scratch memory, as
- * there are no arguments yet, and a shared workspace may be in use. */
-static tcc_status warm_up(tcc_plan *plan, char *scratch) {
-    for (const tcc_action *action = plan->actions.items; action < plan->actions.items + plan->actions.count; action++) {
-        if (!place_in_scratch(plan, action, scratch)) continue;
-        const char *name = plan->steps.items[action->step].name;
-        tcc_platform_begin_step(name, NULL, 0, false);
-        tcc_status status = plan->transport->exchange(plan, &plan->messages.items[action->messages.first],
-                                                      action->messages.count, plan->streams[LANE_COMM]);
-        tcc_platform_end_step(false);
-        TRY(tcc_in_step(status, name));
-    }
-    return TCC_OK;
-}
-
-static tcc_status allocate_scratch(tcc_plan *plan) {
-    int64_t bytes = 0;
-    for (int i = 0; i < plan->actions.count && plan->transport == &tcc_nccl_transport; i++)
-        bytes = tcc_max(bytes, place_in_scratch(plan, &plan->actions.items[i], NULL));
-    if (bytes) TRY_CUDA(cudaMalloc((void **)&plan->scratch, (size_t)bytes));
-    return TCC_OK;
-}
-
 static tcc_status build(tcc_plan *plan, const tcc_options *options) {
     TRY(read_options(plan, options));
     TRY(find_rank(plan));
     TRY(prepare_to_vote(plan));
+    TRY(tcc_find_processes(plan));
     TRY(agree_on_program(plan, prepare_memory(plan)));
     for (int i = 1; i < plan->teams.count; i++) TRY(plan->transport->open(plan, &plan->teams.items[i]));
     TRY(tcc_map_peers(plan));
     TRY(tcc_choose_forms(plan));
     tcc_status status = prepare_actions(plan);
-    TRY(tcc_agree(plan, status ? status : allocate_scratch(plan), NULL, NULL, 0));
-    if (plan->scratch) TRY(warm_up(plan, plan->scratch));
-    TRY(tcc_await_stream(plan, plan->streams[LANE_COMM], plan->options.timeout_ms));
-    if (plan->scratch) cudaFree(plan->scratch);
-    plan->scratch = NULL;
-    return TCC_OK;
+    TRY(tcc_agree(plan, status ? status : tcc_warm_up_alone(plan), NULL, NULL, 0));
+    return tcc_warm_up_together(plan);
 }
 
 tcc_status tcc_plan_create(tcc_plan **result, const tcc_program *program, ncclComm_t world,
@@ -235,21 +200,14 @@ void tcc_plan_destroy(tcc_plan *plan) {
         tcc_break_plan(plan);
     tcc_free_graphs(plan);
     tcc_release_symmetric(plan);
+    tcc_leave_threads(plan);
     if (plan->transport) plan->transport->close(plan);
     free_device_objects(plan);
     for (int i = 0; i < plan->actions.count; i++)
         if (plan->actions.items[i].kind == ACTION_LAUNCH) free(plan->actions.items[i].launch.last_parameter);
     for (int i = 0; i < plan->teams.count; i++) free(plan->teams.items[i].ranks);
-    void *const owned[] = {plan->teams.items,
-                           plan->bases,
-                           plan->constant_offsets,
-                           plan->actions.items,
-                           plan->spans.items,
-                           plan->messages.items,
-                           plan->patches.items,
-                           plan->steps.items,
-                           plan->regions,
-                           (void *)plan->events,
-                           plan};
+    void *const owned[] = {plan->teams.items,   plan->bases,       plan->homes,          plan->constant_offsets,
+                           plan->actions.items, plan->spans.items, plan->messages.items, plan->patches.items,
+                           plan->steps.items,   plan->regions,     (void *)plan->events, plan};
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) free(owned[i]);
 }

@@ -144,6 +144,21 @@ static void a_missing_rank_ends_the_others_with_a_timeout() {
         }
 }
 
+/* The survivors' queues then hold calls on two communicators, the second behind the first, which is stuck. */
+static void a_missing_rank_ends_the_others_on_any_mesh_and_from_a_graph() {
+    for (int first = 0; first < 2; first++)
+        for (int replay = 0; replay < 2; replay++) {
+            test_mlp mlp(2, 2, TCC_STRATEGY_NONE);
+            for (int i = 0, seen = 0; i < mlp.stage.step_count; i++)
+                if ((mlp.steps[i].kind & ~TCC_JOINED) == TCC_STEP_COLLECTIVE && seen++ == first)
+                    mlp.whats[i].collective.group = &mlp.outer_group;
+            deserted_world world(mlp, 1);
+            world.options.replay_graph = replay;
+            CHECK(!world.play() && !tcc_twin_error());
+            for (int rank : {0, 2, 3}) CHECK_EQ(world.statuses[rank], TCC_ERROR_TIMEOUT);
+        }
+}
+
 static void check_refused(test_world &world, tcc_status status, const char *message) {
     CHECK(!world.play() && !tcc_twin_error());
     for (int rank = 0; rank < world.test.signature.ranks; rank++) {
@@ -223,6 +238,7 @@ int main() {
     RUN(a_thousand_cycles_hold_memory_flat);
     RUN(two_plans_run_side_by_side);
     RUN(a_missing_rank_ends_the_others_with_a_timeout);
+    RUN(a_missing_rank_ends_the_others_on_any_mesh_and_from_a_graph);
     RUN(create_refuses_what_cannot_work);
     RUN(options_must_have_this_size);
     RUN(run_refuses_bad_pointers_and_goes_on);

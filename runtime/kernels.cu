@@ -28,7 +28,7 @@ template <class T, int N> TCC_INLINE void fold_pack(T *to, const tcc_fold &fold,
     int owner = fold.part ? (int)(i / fold.part) : -1;
     if (owner == fold.peers.position) return;
     if constexpr (N > 1) {
-        if (fold.peers.multicast && fold.reduce == TCC_SUM && owner < 0)
+        if (fold.peers.multicast && fold.reduce == TCC_SUM)
             return tcc_store(to + i, tcc_sum_in_switch<T>(fold.peers, i));
     }
     /* All loads are in flight before the first is needed. */

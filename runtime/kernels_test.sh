@@ -29,4 +29,8 @@ for arch in $archs; do
     [ "$arch" -lt 90 ] || grep -qF multimem.ld_reduce "$work/all.ptx" || { echo "no multimem for sm_$arch" && exit 1; }
     passed=$((passed + 1))
 done
+
+# PyTorch may have loaded an older NCCL, in which a program must find every symbol that it needs.
+needed=$(nm -u "$TCC_BUILD/lib/libtccrt.a" | grep ' U nccl')
+! echo "$needed" | grep -E 'Window|DevComm' || exit 1
 echo "$passed passed, 0 failed"

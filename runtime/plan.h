@@ -143,6 +143,10 @@ typedef struct {
     struct tcc_held_memory *held;
 } tcc_peer_mapping;
 
+typedef struct {
+    uint64_t machine, process, serial;
+} tcc_home;
+
 struct tcc_plan {
     const tcc_program *program;
     const tcc_stage *stage;
@@ -154,9 +158,14 @@ struct tcc_plan {
 
     const tcc_transport *transport;
     ncclComm_t world;
+    bool nonblocking;           /* as `world` has shown itself to be */
+    bool in_callers_graph;      /* which may outlive the plan */
     tcc_local_world *own_world; /* of a single rank */
     TCC_LIST(tcc_team) teams;   /* the first is of all ranks */
     char *votes, *scratch;      /* on the device, for create */
+    tcc_home *homes;            /* by rank */
+    int threads, meetings;      /* the ranks of this process, and how often they have met */
+    struct tcc_meeting_place *meeting_place;
 
     uintptr_t *bases;
     void *allocations[BASE_ARGUMENTS];
@@ -203,6 +212,15 @@ tcc_status tcc_agree(tcc_plan *plan, tcc_status status, const void *mine, void *
 tcc_status tcc_all_agree(tcc_plan *plan, bool here, bool *everywhere);
 tcc_status tcc_await_stream(tcc_plan *plan, cudaStream_t stream, int timeout_ms);
 
+/* processes.c. Finding is collective. */
+tcc_status tcc_find_processes(tcc_plan *plan);
+tcc_status tcc_meet_threads(tcc_plan *plan);
+void tcc_leave_threads(tcc_plan *plan);
+
+/* warm_up.c */
+tcc_status tcc_warm_up_alone(tcc_plan *plan);
+tcc_status tcc_warm_up_together(tcc_plan *plan);
+
 /* memory.c */
 tcc_status tcc_allocate(tcc_plan *plan, int base, int64_t bytes, bool zeroed);
 tcc_status tcc_allocate_buffers(tcc_plan *plan);
@@ -234,6 +252,7 @@ tcc_status tcc_finish_runs(tcc_plan *plan, cudaStream_t stream, int timeout_ms);
 tcc_status tcc_take_verdict(tcc_plan *plan, cudaStream_t stream);
 
 /* replay.c */
+tcc_status tcc_check_replay(const tcc_plan *plan);
 tcc_status tcc_replay(tcc_plan *plan, cudaStream_t stream);
 void tcc_free_graphs(tcc_plan *plan);
 

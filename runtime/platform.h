@@ -28,6 +28,12 @@ void tcc_platform_end_step(bool for_profiler);
 /* Polls until `ready`, which another thread may be the one to call. False after `timeout_ms`, unless that is 0. */
 bool tcc_platform_await(bool (*ready)(void *), void *context, int timeout_ms);
 
+/* Runs `work` on another thread, with this one's device, and waits for it no longer than `patience_ms`. */
+void tcc_platform_detach(void (*work)(void *), void *context, int patience_ms);
+
+/* While this is set, nothing will read the results of this thread's matmuls. */
+void tcc_platform_rehearse(bool rehearses);
+
 /* More about this thread's last failure, or "". */
 const char *tcc_platform_detail(void);
 

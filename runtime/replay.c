@@ -16,9 +16,25 @@ static tcc_status capture(tcc_plan *plan, cudaGraphExec_t *executable) {
     tcc_status status = tcc_enqueue(plan, 0, plan->actions.count, stream);
     cudaError_t ended = cudaStreamEndCapture(stream, &graph);
     if (!status) status = tcc_check_cuda(ended, "cudaStreamEndCapture");
-    if (!status) status = tcc_check_cuda(cudaGraphInstantiate(executable, graph, 0), "cudaGraphInstantiate");
+    if (!status)
+        status = tcc_check_cuda(cudaGraphInstantiate(executable, graph, cudaGraphInstantiateFlagUseNodePriority),
+                                "cudaGraphInstantiate");
     if (graph) cudaGraphDestroy(graph);
     return status;
+}
+
+/* NCCL's calls must come from captures that all ranks made together, and no rank knows whether the others' pointers
+ * have moved. */
+tcc_status tcc_check_replay(const tcc_plan *plan) {
+    if (!plan->graphs || !plan->messages.count || plan->ranks == 1 || plan->options.replay_graph == TCC_REPLAY_TOGETHER)
+        return TCC_OK;
+    for (int i = 0; i < plan->tensor_count; i++)
+        if (plan->graphs->arguments[i] != plan->bases[BASE_ARGUMENTS + i])
+            return tcc_fail(TCC_ERROR_ARGUMENT,
+                            "the argument '%s' has moved since the graph was captured. Keep it in place, or move "
+                            "arguments on all ranks alike and set replay_graph to TCC_REPLAY_TOGETHER",
+                            plan->program->signature->tensors[i].name);
+    return TCC_OK;
 }
 
 tcc_status tcc_replay(tcc_plan *plan, cudaStream_t stream) {

@@ -77,11 +77,41 @@ static tcc_status act_in_step(tcc_plan *plan, tcc_action *action, cudaStream_t s
     return tcc_in_step(status, name);
 }
 
+static bool may_wait_for_peers(const tcc_plan *plan, const tcc_action *action) {
+    if (action->kind == ACTION_NOTHING) return false;
+    return action->kind == ACTION_MESSAGES || plan->steps.items[action->step].strategy >= TCC_STRATEGY_PEER;
+}
+
+typedef struct {
+    const tcc_action *last[LANES];           /* that may wait for peers */
+    const tcc_action *follows[LANES][LANES]; /* of each other lane's */
+} meetings;
+
+/* A graph's branches may run one at a time, and in another order on each rank. So in a graph, steps that wait for
+ * peers follow each other. Streams keep the order in which they were filled. */
+static tcc_status follow_earlier_meetings(const tcc_plan *plan, meetings *met, const tcc_action *action,
+                                          const cudaStream_t *streams) {
+    for (int lane = 0; lane < LANES; lane++) {
+        const tcc_action *last = met->last[lane];
+        if (lane == (int)action->lane || last == met->follows[action->lane][lane] || last->step == action->step)
+            continue;
+        TRY(tcc_order_streams(plan, streams[lane], streams[action->lane]));
+        met->follows[action->lane][lane] = last;
+    }
+    met->last[action->lane] = action;
+    return TCC_OK;
+}
+
 tcc_status tcc_enqueue(tcc_plan *plan, int first, int end, cudaStream_t main_stream) {
+    const cudaStream_t streams[LANES] = {main_stream, plan->streams[LANE_COMM], plan->streams[LANE_SIDE]};
+    enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    if (plan->ranks > 1) TRY_CUDA(cudaStreamIsCapturing(main_stream, &capture));
+    meetings met = {0};
     for (tcc_action *action = plan->actions.items + first; action < plan->actions.items + end; action++) {
-        cudaStream_t stream = action->lane == LANE_MAIN ? main_stream : plan->streams[action->lane];
+        cudaStream_t stream = streams[action->lane];
         for (int lane = 0; lane < LANES; lane++)
             if (action->waits[lane] >= 0) TRY_CUDA(cudaStreamWaitEvent(stream, plan->events[action->waits[lane]], 0));
+        if (capture && may_wait_for_peers(plan, action)) TRY(follow_earlier_meetings(plan, &met, action, streams));
         if (action->kind != ACTION_NOTHING) TRY(act_in_step(plan, action, stream));
         if (action->event >= 0) TRY_CUDA(cudaEventRecord(plan->events[action->event], stream));
     }
@@ -129,6 +159,8 @@ tcc_status tcc_bind_arguments(tcc_plan *plan, const void *const *args) {
 void tcc_break_plan(tcc_plan *plan) {
     plan->broken = true;
     if (plan->alarm) *(volatile uint32_t *)plan->alarm = 1;
+    tcc_leave_threads(plan);
+    tcc_free_graphs(plan);
     if (plan->transport) plan->transport->close(plan);
 }
 
@@ -140,9 +172,6 @@ tcc_status tcc_order_streams(const tcc_plan *plan, cudaStream_t first, cudaStrea
 }
 
 static tcc_status enqueue_run(tcc_plan *plan, cudaStream_t stream) {
-    enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    if (plan->options.replay_graph) TRY_CUDA(cudaStreamIsCapturing(stream, &capture));
-    if (plan->options.replay_graph && capture == cudaStreamCaptureStatusNone) return tcc_replay(plan, stream);
     if (!plan->partition) return tcc_enqueue(plan, 0, plan->actions.count, stream);
     TRY(tcc_order_streams(plan, stream, plan->streams[LANE_MAIN]));
     TRY(tcc_enqueue(plan, 0, plan->actions.count, plan->streams[LANE_MAIN]));
@@ -151,7 +180,12 @@ static tcc_status enqueue_run(tcc_plan *plan, cudaStream_t stream) {
 
 tcc_status tcc_plan_run(tcc_plan *plan, const void *const *args, cudaStream_t stream) {
     TRY(tcc_bind_arguments(plan, args));
-    tcc_status status = enqueue_run(plan, stream);
+    enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    tcc_status status = tcc_check_cuda(cudaStreamIsCapturing(stream, &capture), "cudaStreamIsCapturing");
+    bool replays = plan->options.replay_graph && !capture;
+    plan->in_callers_graph |= capture != cudaStreamCaptureStatusNone;
+    if (!status && replays) TRY(tcc_check_replay(plan));
+    if (!status) status = replays ? tcc_replay(plan, stream) : enqueue_run(plan, stream);
     if (status) tcc_break_plan(plan);
     return status;
 }

@@ -4,6 +4,7 @@
 
 #include <sys/wait.h>
 #include <unistd.h>
+#include <utility>
 
 static const tcc_strategy strategies[] = {TCC_STRATEGY_NONE, TCC_STRATEGY_RING, TCC_STRATEGY_PEER};
 
@@ -35,27 +36,58 @@ static void a_captured_run_replays_between_plain_ones() {
         }
 }
 
-/* Each rank has allocated differently before it creates, and rank 1 moves its arguments before every run. */
+/* The ranks in `movers` take other arguments in each run, from more sets than a plan keeps graphs for. */
 struct moving_world : test_world {
-    using test_world::test_world;
-    tcc_status create(test_rank &me, ncclComm_t comm) override {
-        for (int i = 0; i < me.rank; i++) me.allocate();
-        return test_world::create(me, comm);
+    enum { SETS = 5 };
+    unsigned movers;
+    moving_world(const test_program &program, unsigned moving, int replay) : test_world(program), movers(moving) {
+        options.replay_graph = replay, options.timeout_ms = 5000, runs = 7, back_to_back = false;
+    }
+    void *sets[MOST_RANKS][SETS][MOST_TENSORS] = {};
+
+    tcc_status rank_main(test_rank &me, ncclComm_t comm) override {
+        for (auto &set : sets[me.rank])
+            for (int t = 0; t < me.tensor_count(); t++) cudaMalloc(&set[t], (size_t)test.tensors[t].bytes);
+        tcc_status status = test_world::rank_main(me, comm);
+        for (auto &set : sets[me.rank])
+            for (void *arg : set) cudaFree(arg);
+        return status;
     }
     tcc_status run(test_rank &me, int number) override {
-        if (me.rank == 1) me.allocate(), me.upload(number);
+        if (movers >> me.rank & 1) std::swap(me.args, sets[me.rank][number % SETS]), me.upload(number);
         return test_world::run(me, number);
     }
 };
 
-static void arguments_may_move_with_or_without_graphs() {
-    for (tcc_strategy strategy : strategies)
-        for (int replay = 0; replay < 2; replay++) {
-            test_mlp mlp(1, 3, strategy);
-            moving_world world(mlp);
-            world.options.replay_graph = replay, world.runs = 7, world.back_to_back = false;
-            CHECK(world.passes());
+static void arguments_may_move_unless_that_would_recapture_nccl_alone() {
+    for (tcc_strategy strategy : strategies) {
+        test_mlp mlp(1, 3, strategy);
+        CHECK(moving_world(mlp, 2, 0).passes());
+        CHECK(moving_world(mlp, 7, TCC_REPLAY_TOGETHER).passes());
+        CHECK_EQ(tcc_twin_read_counters(0).lost_priorities, 0);
+        moving_world alone(mlp, 2, 1), lying(mlp, 2, TCC_REPLAY_TOGETHER);
+        CHECK_EQ(alone.play(), strategy == TCC_STRATEGY_PEER);
+        CHECK(!tcc_twin_error());
+        if (strategy == TCC_STRATEGY_PEER) continue;
+        CHECK_CONTAINS(alone.messages[1], "'x' has moved");
+        CHECK(!lying.play());
+        CHECK_CONTAINS(tcc_twin_error(), "from capture 2");
+    }
+}
+
+static void a_callers_graph_may_outlive_the_plan() {
+    struct keeping_world : test_world {
+        using test_world::test_world;
+        tcc_status rank_main(test_rank &me, ncclComm_t comm) override {
+            cudaGraph_t graph = nullptr;
+            CHECK(!create(me, comm) && !cudaStreamBeginCapture(me.stream, cudaStreamCaptureModeThreadLocal));
+            CHECK(!run(me, 0) && !cudaStreamEndCapture(me.stream, &graph));
+            tcc_plan_destroy(std::exchange(me.plan, nullptr));
+            cudaGraphDestroy(graph);
+            return TCC_OK;
         }
+    };
+    CHECK(keeping_world(test_mlp(1, 2, TCC_STRATEGY_RING)).passes());
 }
 
 static void other_options_change_no_value() {
@@ -64,7 +96,7 @@ static void other_options_change_no_value() {
     test_world world(mlp);
     world.options.nvtx_ranges = 1, world.options.communication_sms = 8;
     world.options.matmul_algorithms = algorithms, world.options.matmul_algorithm_count = sizeof algorithms;
-    CHECK(world.passes());
+    for (bool blocking : {false, true}) world.blocking = blocking, CHECK(world.passes());
     world.options.communication_sms = 132;
     CHECK(!world.play());
     CHECK_CONTAINS(world.messages[0], "132 of 132 SMs");
@@ -173,7 +205,8 @@ static void a_process_that_dies_ends_the_others() {
 
 int main() {
     RUN(a_captured_run_replays_between_plain_ones);
-    RUN(arguments_may_move_with_or_without_graphs);
+    RUN(arguments_may_move_unless_that_would_recapture_nccl_alone);
+    RUN(a_callers_graph_may_outlive_the_plan);
     RUN(other_options_change_no_value);
     RUN(plans_share_a_callers_workspace);
     RUN(each_step_is_timed_alone);

@@ -129,7 +129,7 @@ static bool live(Rank *self) {
                            .timeout_ms = self->timeout_ms,
                            .local_rank = self->rank,
                            .local_world = job->local_world,
-                           .replay_graph = (int)setting(job, "replay", 0)};
+                           .replay_graph = setting(job, "replay", 0) ? TCC_REPLAY_TOGETHER : 0};
     if (!CUDA(cudaSetDevice(job->local_world ? 0 : (int)setting(job, "local_rank", self->rank) % job->devices)) ||
         !join_world(self) || !CUDA(cudaStreamCreateWithFlags(&self->stream, cudaStreamNonBlocking)) ||
         !meet_ranks(self) || !tcc_ok(self, tcc_plan_create(&self->plan, job->program, self->world, &options)) ||

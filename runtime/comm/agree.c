@@ -40,6 +40,7 @@ static tcc_status gather_votes(tcc_plan *plan, const vote *mine, vote *all) {
     size_t bytes = sizeof(vote) * (size_t)plan->ranks;
     tcc_message gather = {.kind = TCC_ALL_GATHER, .dtype = TCC_BOOL, .count = sizeof(vote)};
     gather.from = plan->votes + bytes, gather.to = plan->votes;
+    TRY(tcc_meet_threads(plan));
     TRY_CUDA(cudaMemcpyAsync(gather.from, mine, sizeof(vote), cudaMemcpyHostToDevice, stream));
     TRY(plan->transport->exchange(plan, &gather, 1, stream));
     TRY(tcc_await_stream(plan, stream, plan->options.timeout_ms));

@@ -155,9 +155,35 @@ static void the_switch_reduces_on_request_where_every_rank_can() {
             world.on_one_device = obstacle == 4;
             CHECK(world.passes());
             CHECK_EQ(world.first_steps[1].strategy, strategy);
-            CHECK_EQ(world.first_steps[1].multimem, !obstacle);
-            CHECK_EQ(tcc_twin_read_counters(0).multicast_loads > 0, !obstacle);
+            bool in_switch = !obstacle && strategy == TCC_STRATEGY_PEER; /* in one shot, replicas could differ */
+            CHECK_EQ(world.first_steps[1].multimem, in_switch);
+            CHECK_EQ(tcc_twin_read_counters(0).multicast_loads > 0, in_switch);
         }
+}
+
+/* 2^30 + 1 - 2^30 is 0 or 1 in f32, by the order of the sum. */
+static void replicas_are_equal_though_the_switch_answers_each_rank_in_its_own_way() {
+    struct cancelling : one_collective {
+        explicit cancelling(tcc_strategy strategy) : one_collective(3, TCC_ALL_REDUCE, strategy, 96) {}
+        double input(int, int rank, int, int64_t) const override { return rank == 1 ? 1 : (rank - 1) * 0x1p30; }
+    };
+    struct comparing_world : test_world {
+        using test_world::test_world;
+        uint16_t results[3][96] = {};
+        tcc_status rank_main(test_rank &me, ncclComm_t comm) override {
+            tcc_status status = test_world::rank_main(me, comm);
+            cudaMemcpy(results[me.rank], me.args[1], sizeof results[0], cudaMemcpyDeviceToHost);
+            wrong = 0;
+            return status;
+        }
+    };
+    for (tcc_strategy strategy : {TCC_STRATEGY_PEER, TCC_STRATEGY_KERNEL}) {
+        cancelling program(strategy);
+        program.program.multimem = 1;
+        comparing_world world(program);
+        CHECK(world.passes());
+        for (int rank : {1, 2}) CHECK(!memcmp(world.results[0], world.results[rank], sizeof world.results[0]));
+    }
 }
 
 /* No value may be taken for "not yet arrived". */
@@ -303,6 +329,7 @@ int main() {
     RUN(peers_reduce_in_one_shot_or_two);
     RUN(two_shots_send_less_than_one);
     RUN(the_switch_reduces_on_request_where_every_rank_can);
+    RUN(replicas_are_equal_though_the_switch_answers_each_rank_in_its_own_way);
     RUN(special_values_pass_through_every_all_reduce);
     RUN(a_generated_kernel_reads_its_peers);
     RUN(reading_too_soon_or_reusing_too_early_is_caught);

@@ -38,14 +38,29 @@ static ncclComm_t *lasting_slot(void) {
     return &slots[atomic_fetch_add(&next, 1) % SLOTS];
 }
 
-static tcc_status open_team(tcc_plan *plan, tcc_team *team) {
+static tcc_status split(tcc_plan *plan, tcc_team *team, ncclConfig_t *config) {
     ncclComm_t parent = team == plan->teams.items ? plan->world : plan->teams.items[0].comm, *result = lasting_slot();
-
     *result = NULL;
-    TRY_NCCL(ncclCommSplit(parent, team->ranks[0], team->position, result, NULL));
+    ncclResult_t began = ncclCommSplit(parent, team->ranks[0], team->position, result, config);
+    plan->nonblocking |= began == ncclInProgress || !*(volatile ncclComm_t *)result;
+    TRY(tcc_check_nccl(began, "ncclCommSplit"));
     tcc_status status = settle(plan, parent, result, "ncclCommSplit");
     team->comm = *result;
     return status ? status : settle(plan, team->comm, NULL, "ncclCommSplit");
+}
+
+/* The other teams inherit from the first. NCCL's blocks wait for each other, so all must fit on the SMs that are kept
+ * for them. A config that says so inherits nothing, and only a split without one shows whether `world` blocks. */
+static tcc_status open_team(tcc_plan *plan, tcc_team *team) {
+    TRY(split(plan, team, NULL));
+    if (team != plan->teams.items || !plan->partition) return TCC_OK;
+    ncclComm_t unlimited = team->comm;
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = !plan->nonblocking, config.maxCTAs = plan->options.communication_sms;
+    team->comm = NULL;
+    tcc_status status = split(plan, team, &config);
+    ncclCommAbort(unlimited);
+    return status;
 }
 
 static tcc_status call(const tcc_plan *plan, const tcc_message *message, cudaStream_t stream) {
@@ -90,14 +105,41 @@ static tcc_status check(tcc_plan *plan) {
     return TCC_OK;
 }
 
+typedef struct {
+    bool aborts;
+    int count;
+    ncclComm_t comms[];
+} closing;
+
+/* An abort waits for its communicator's calls, which may be queued behind another's stuck one: all go at once. */
+static void close_all(void *owned) {
+    closing *all = owned;
+    if (all->aborts) ncclGroupStart();
+    for (int i = 0; i < all->count; i++) (all->aborts ? ncclCommAbort : ncclCommDestroy)(all->comms[i]);
+    if (all->aborts) ncclGroupEnd();
+    free(all);
+}
+
+/* NCCL ends no communicator while a graph has its calls, and the caller may keep such a graph for as long as it likes.
+ */
 static void close_teams(tcc_plan *plan) {
-    for (int i = plan->teams.count - 1; i >= 0; i--) {
+    enum { PATIENCE_MS = 5000 };
+    closing *all = calloc(1, sizeof *all + sizeof(ncclComm_t) * (size_t)plan->teams.count);
+    for (int i = plan->teams.count - 1; all && i >= 0; i--) {
         ncclComm_t comm = plan->teams.items[i].comm;
         if (!comm) continue;
-        plan->broken = plan->broken || tcc_check_nccl(ncclCommFinalize(comm), "ncclCommFinalize") ||
-                       settle(plan, comm, NULL, "ncclCommFinalize");
-        (plan->broken ? ncclCommAbort : ncclCommDestroy)(comm);
+        if (!plan->broken && !plan->in_callers_graph)
+            plan->broken = tcc_check_nccl(ncclCommFinalize(comm), "ncclCommFinalize") ||
+                           settle(plan, comm, NULL, "ncclCommFinalize");
+        all->comms[all->count++] = comm;
         plan->teams.items[i].comm = NULL;
+    }
+    if (!all) return;
+    all->aborts = plan->broken;
+    if (plan->in_callers_graph && all->count) {
+        tcc_platform_detach(close_all, all, PATIENCE_MS);
+    } else {
+        close_all(all);
     }
 }
 

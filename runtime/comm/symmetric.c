@@ -3,11 +3,11 @@
 #include "runtime/plan.h"
 
 #include <pthread.h>
-#include <stdio.h>
-#include <unistd.h>
+
+enum { IPC_UNIT = 2 << 20 }; /* less would expose the allocations beside it */
 
 typedef struct {
-    uint64_t machine, process, serial;
+    uint64_t serial;
     char *memory;
     int device;
     bool exported;
@@ -83,7 +83,8 @@ static int64_t count_flag_bytes(const tcc_stage *stage) {
 
 tcc_status tcc_allocate_symmetric(tcc_plan *plan) {
     plan->flag_bytes = count_flag_bytes(plan->stage);
-    TRY(tcc_allocate(plan, BASE_SYMMETRIC, plan->flag_bytes + plan->stage->symmetric_bytes, false));
+    int64_t bytes = plan->flag_bytes + plan->stage->symmetric_bytes;
+    TRY(tcc_allocate(plan, BASE_SYMMETRIC, plan->threads < plan->ranks ? tcc_round_up(bytes, IPC_UNIT) : bytes, false));
     plan->bases[BASE_SYMMETRIC] += (uintptr_t)plan->flag_bytes;
     if (!plan->flag_bytes) return TCC_OK;
     TRY(hold_new(plan));
@@ -93,22 +94,6 @@ tcc_status tcc_allocate_symmetric(tcc_plan *plan) {
     TRY_CUDA(cudaHostAlloc((void **)&plan->alarm, sizeof *plan->alarm, cudaHostAllocMapped));
     *plan->alarm = 0;
     return TCC_OK;
-}
-
-static uint64_t hash_text(uint64_t hash, const char *text) {
-    while (*text) hash = (hash ^ (unsigned char)*text++) * 0x100000001b3;
-    return hash;
-}
-
-/* Containers may share a host name or a process id, so each is hashed with something that they do not. */
-static void identify(peer_offer *offer) {
-    char name[256] = "", boot[64] = "", pid_space[64] = "";
-    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
-    if (!file || !fgets(boot, sizeof boot, file)) gethostname(name, sizeof name - 1);
-    if (file) fclose(file);
-    if (readlink("/proc/self/ns/pid", pid_space, sizeof pid_space - 1) < 0) gethostname(name, sizeof name - 1);
-    offer->machine = hash_text(hash_text(1, name), boot);
-    offer->process = hash_text(offer->machine, pid_space) + (uint64_t)getpid();
 }
 
 /* A refusal here is a reason to fall back, not an error. */
@@ -121,11 +106,11 @@ static bool map_rank(tcc_plan *plan, const peer_offer *offers, int rank) {
     const peer_offer *mine = &offers[plan->rank], *theirs = &offers[rank];
     tcc_peer_mapping *mapping = &plan->peers[rank];
     if (mapping->memory || !mine->memory) return true;
-    if (theirs->process == mine->process) {
+    if (plan->homes[rank].process == plan->homes[plan->rank].process) {
         if (theirs->device == mine->device || succeeds(cudaDeviceEnablePeerAccess(theirs->device, 0)))
             mapping->held = hold(theirs->serial);
         if (mapping->held) mapping->memory = theirs->memory;
-    } else if (theirs->machine == mine->machine && theirs->exported) {
+    } else if (plan->homes[rank].machine == plan->homes[plan->rank].machine && theirs->exported) {
         void *memory = NULL;
         mapping->imported = succeeds(cudaIpcOpenMemHandle(&memory, theirs->handle, cudaIpcMemLazyEnablePeerAccess));
         if (mapping->imported) mapping->memory = memory;
@@ -136,14 +121,10 @@ static bool map_rank(tcc_plan *plan, const peer_offer *offers, int rank) {
 static tcc_status map_teams(tcc_plan *plan, peer_offer *offers) {
     peer_offer mine = {.memory = plan->allocations[BASE_SYMMETRIC], .device = plan->device};
     mine.serial = plan->symmetric ? plan->symmetric->serial : 0;
-    identify(&mine);
+    plan->peers_in_other_processes = plan->threads < plan->ranks;
+    mine.exported =
+        plan->peers_in_other_processes && plan->flag_bytes && succeeds(cudaIpcGetMemHandle(&mine.handle, mine.memory));
     TRY(tcc_agree(plan, TCC_OK, &mine, offers, sizeof mine));
-    for (int rank = 0; rank < plan->ranks; rank++)
-        plan->peers_in_other_processes |= offers[rank].process != mine.process;
-    if (plan->peers_in_other_processes) {
-        mine.exported = plan->flag_bytes && succeeds(cudaIpcGetMemHandle(&mine.handle, mine.memory));
-        TRY(tcc_agree(plan, TCC_OK, &mine, offers, sizeof mine));
-    }
     for (tcc_team *team = plan->teams.items; team < plan->teams.items + plan->teams.count; team++) {
         if (!team->wants_peers) continue;
         bool all_mine = true;

@@ -1,7 +1,9 @@
 #include "runtime/platform.h"
 
 #include <nvtx3/nvToolsExt.h>
+#include <pthread.h>
 #include <sched.h>
+#include <stdlib.h>
 #include <time.h>
 
 enum { EAGER_MS = 2, PAUSE_NS = 50000 };
@@ -33,6 +35,36 @@ bool tcc_platform_await(bool (*ready)(void *), void *context, int timeout_ms) {
     }
     return true;
 }
+
+typedef struct {
+    void (*work)(void *);
+    void *context;
+    int device;
+} detached_work;
+
+static void *work_apart(void *owned) {
+    detached_work job = *(detached_work *)owned;
+    free(owned);
+    cudaSetDevice(job.device);
+    job.work(job.context);
+    return NULL;
+}
+
+static bool has_joined(void *thread) { return !pthread_tryjoin_np(*(pthread_t *)thread, NULL); }
+
+void tcc_platform_detach(void (*work)(void *), void *context, int patience_ms) {
+    pthread_t thread;
+    detached_work *job = malloc(sizeof *job);
+    if (job) *job = (detached_work){work, context, 0};
+    if (!job || cudaGetDevice(&job->device) || pthread_create(&thread, NULL, work_apart, job)) {
+        free(job);
+        work(context);
+    } else if (!tcc_platform_await(has_joined, &thread, patience_ms)) {
+        pthread_detach(thread);
+    }
+}
+
+void tcc_platform_rehearse(bool rehearses) { (void)rehearses; }
 
 const char *tcc_platform_detail(void) { return ""; }
 

@@ -6,6 +6,12 @@
 #if NCCL_VERSION_CODE >= 22800
 #include <nccl_device.h>
 
+/* The process may have loaded an older NCCL, as PyTorch brings one. None of these is called then. */
+#pragma weak ncclCommWindowRegister
+#pragma weak ncclCommWindowDeregister
+#pragma weak ncclDevCommCreate
+#pragma weak ncclDevCommDestroy
+
 struct tcc_window {
     ncclComm_t comm;
     ncclWindow_t window;

@@ -11,7 +11,9 @@ typedef struct {
 } graph_node;
 
 struct CUgraph_st {
+    cudaGraph_t next;
     int references, device, lanes;
+    bool has_priorities;
     TWIN_LIST(graph_node) nodes;
 };
 
@@ -36,6 +38,16 @@ struct twin_capture {
 };
 
 static twin_capture *captures;
+static cudaGraph_t graphs;
+
+int64_t twin_capture_id(cudaStream_t stream) { return stream->capture ? stream->capture->id : 0; }
+
+bool twin_any_captured_op(twin_op_test *test, const void *context) {
+    for (cudaGraph_t graph = graphs; graph; graph = graph->next)
+        for (int i = 0; i < graph->nodes.count; i++)
+            if (graph->nodes.items[i].op && test(graph->nodes.items[i].op, context)) return true;
+    return false;
+}
 
 static void add_lane(twin_capture *capture, cudaStream_t stream) {
     stream->capture = capture;
@@ -54,6 +66,7 @@ static graph_node *add_node(cudaStream_t stream) {
 void twin_capture_op(cudaStream_t stream, twin_op *op) {
     op->needs_an_sm = true; /* a graph may make a kernel of any copy */
     add_node(stream)->op = op;
+    stream->capture->graph->has_priorities |= stream->priority != 0;
     twin_clock_set(lane_clock(stream), stream->lane, twin_clock_at(lane_clock(stream), stream->lane) + 1);
 }
 
@@ -101,6 +114,7 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMo
     *capture = (twin_capture){.next = captures, .id = ++last_id, .thread = twin.self, .mode = mode};
     capture->graph = twin_zeroed(sizeof *capture->graph);
     capture->graph->references = 1, capture->graph->device = stream->device;
+    capture->graph->next = graphs, graphs = capture->graph;
     add_lane(captures = capture, stream);
     return cudaSuccess;
 }
@@ -115,6 +129,9 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureSta
 
 static void release_graph(cudaGraph_t graph) {
     if (--graph->references) return;
+    cudaGraph_t *link = &graphs;
+    while (*link != graph) link = &(*link)->next;
+    *link = graph->next;
     for (int i = 0; i < graph->nodes.count; i++) {
         if (graph->nodes.items[i].op) twin_free_op(graph->nodes.items[i].op);
         twin_clock_clear(&graph->nodes.items[i].clock);
@@ -153,8 +170,9 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
 }
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t *executable, cudaGraph_t graph, unsigned long long flags) {
-    (void)flags;
     CUDA_CALL;
+    if (graph->has_priorities && !(flags & cudaGraphInstantiateFlagUseNodePriority))
+        twin.devices[graph->device].counters.lost_priorities++;
     cudaStream_t *streams = twin_zeroed(sizeof(cudaStream_t) * (size_t)graph->lanes);
     for (int lane = 1; lane < graph->lanes; lane++) streams[lane] = twin_new_stream(graph->device);
     *executable = twin_zeroed(sizeof **executable);

@@ -30,7 +30,7 @@ fields() {
     fields 'struct cudaFuncAttributes' maxThreadsPerBlock ptxVersion binaryVersion maxDynamicSharedSizeBytes
     fields cudaLaunchAttribute id val val.cooperative val.clusterDim.z val.programmaticStreamSerializationAllowed
     fields cublasLtMatmulHeuristicResult_t algo workspaceSize state wavesCount reserved
-    fields ncclConfig_t size magic version blocking
+    fields ncclConfig_t size magic version blocking maxCTAs
     fields ncclUniqueId internal
     fields cudaIpcMemHandle_t reserved
     echo '}'

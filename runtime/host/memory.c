@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 /* An allocation begins this far into its mapping, so that it is aligned no better than CUDA promises. */
-enum { ALIGNMENT = 256, BACKED_BYTES = 1 << 20, POISON = 0xff /* a NaN in every float type */ };
+enum { ALIGNMENT = 256, BACKED_BYTES = 1 << 20, IPC_UNIT = 2 << 20, POISON = 0xff /* a NaN in every float type */ };
 
 static TWIN_LIST(twin_allocation *) allocations; /* by address */
 
@@ -97,6 +97,7 @@ static cudaError_t allocate(void **pointer, size_t bytes, int device) {
 cudaError_t cudaMalloc(void **pointer, size_t bytes) {
     CUDA_CALL;
     CUDA_OUTSIDE_CAPTURE(NULL);
+    twin_stall_for_peers(__func__, twin.self->device);
     return allocate(pointer, bytes, twin.self->device);
 }
 
@@ -117,6 +118,7 @@ static cudaError_t release(const char *call, void *pointer, bool host, bool impo
     if (twin_refuse_in_capture(call, NULL)) return cudaErrorStreamCaptureUnsupported;
     int device = host || imported || allocation->device >= twin.config.devices ? twin.self->device : allocation->device;
     twin_finish_device(call, device);
+    twin_stall_for_peers(call, device);
     if (!host && !imported) twin.devices[device].allocated_bytes -= allocation->bytes;
     twin_let_go(allocation);
     return cudaSuccess;
@@ -170,6 +172,8 @@ cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t *handle, void *pointer) {
     twin_allocation *allocation = twin_find_allocation((uintptr_t)pointer);
     if (!allocation || allocation->begin != pointer || allocation->device == TWIN_HOST)
         return CUDA_REFUSE(cudaErrorInvalidValue, "only the start of a device allocation can be exported");
+    if (allocation->bytes % IPC_UNIT)
+        return CUDA_REFUSE(cudaErrorInvalidValue, "exporting part of a 2 MiB page exposes other allocations");
     if (allocation->file < 0 && !share(allocation)) return CUDA_REFUSE(cudaErrorNotSupported, "no shared memory");
     exported_memory exported = {allocation->bytes, getpid(), allocation->file, allocation->device};
     memset(handle, 0, sizeof *handle);

@@ -48,3 +48,17 @@ cudaError_t tcc_platform_partition_stream(struct tcc_partition *partition, bool 
 }
 
 void tcc_platform_free_partition(struct tcc_partition *partition) { free(partition); }
+
+void tcc_platform_rehearse(bool rehearses) {
+    TWIN_LOCKED;
+    twin.self->rehearses = rehearses;
+}
+
+/* What would hold up only that thread returns at once. */
+void tcc_platform_detach(void (*work)(void *), void *context, int patience_ms) {
+    (void)patience_ms;
+    TWIN_LOCKED;
+    twin.self->detached = true;
+    work(context);
+    twin.self->detached = false;
+}

@@ -263,6 +263,18 @@ cudaError_t twin_finish_device(const char *where, int device) {
     return cudaSuccess;
 }
 
+void twin_stall_for_peers(const char *where, int device) {
+    for (twin_device *peer = twin.devices; peer < twin.devices + twin.config.devices; peer++)
+        if (peer->maps_peer[device] && !is_idle(peer)) twin_await(where, is_idle, peer, 0);
+}
+
+bool twin_any_queued_op(twin_op_test *test, const void *context) {
+    for (int id = 0; id < slots.count; id++)
+        for (const twin_op *op = slots.items[id].stream ? slots.items[id].stream->first : NULL; op; op = op->next)
+            if (test(op, context)) return true;
+    return false;
+}
+
 static cudaError_t create(cudaStream_t *stream, unsigned flags) {
     *stream = twin_new_stream(twin.self->device);
     (*stream)->waits_for_default = !(flags & cudaStreamNonBlocking);
@@ -280,9 +292,10 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned int flags) 
 }
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned int flags, int priority) {
-    (void)priority;
     CUDA_CALL;
-    return create(stream, flags);
+    create(stream, flags);
+    (*stream)->priority = priority;
+    return cudaSuccess;
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {

@@ -36,6 +36,7 @@ struct twin_op {
 
 struct CUstream_st {
     int id, device; /* `id` is its place in clocks */
+    int priority;
     bool waits_for_default, destroyed;
     twin_op *first, *last;
     uint32_t tick; /* of the last operation that began */
@@ -88,6 +89,14 @@ void twin_release_mark(twin_mark *mark);
 cudaError_t twin_finish_mark(const char *where, twin_mark *mark);
 cudaError_t twin_finish_stream(const char *where, cudaStream_t stream);
 cudaError_t twin_finish_device(const char *where, int device);
+/* Changing a device's memory or loading its kernels may wait for every device that maps it. That orders nothing. */
+void twin_stall_for_peers(const char *where, int device);
+
+typedef bool twin_op_test(const twin_op *op, const void *context);
+bool twin_any_queued_op(twin_op_test *test, const void *context);
+bool twin_any_captured_op(twin_op_test *test, const void *context);
+/* 0 if the stream is not being captured. */
+int64_t twin_capture_id(cudaStream_t stream);
 
 bool twin_advance_a_stream(bool held_back_too);
 void twin_describe_streams(char *message);

@@ -17,7 +17,7 @@
 
 typedef struct twin_thread {
     int depth, device;
-    bool takes_turns;
+    bool takes_turns, rehearses, detached;
     pthread_cond_t turn_came;
     twin_clock clock; /* the device work that it has waited for */
 

@@ -17,17 +17,16 @@ template <class T> TCC_INLINE const T *tcc_peer(const tcc_peers &peers, int memb
     return (const T *)peers.data[member];
 }
 
-/* The members' elements from i on, summed by the switch and rounded to T. Only where `peers.multicast` is set. */
+/* The members' elements from i on, summed by the switch and rounded to T. Only where `peers.multicast` is set.
+ * Two ranks that ask may get different bits, so only one may. */
 template <class T> TCC_INLINE tcc_pack<T, 16 / sizeof(T)> tcc_sum_in_switch(const tcc_peers &peers, int64_t i) {
     tcc_pack<T, 16 / sizeof(T)> pack;
     tcc_multicast_sum<T>((const T *)peers.multicast + i, pack.words);
     return pack;
 }
 
-/* The same for N elements, with or without the switch. The members are added in order, so all get the same bits. */
+/* The same for N elements, without the switch. The members are added in order, so all get the same bits. */
 template <class T, int N, int MEMBERS> TCC_INLINE tcc_pack<T, N> tcc_sum_over_peers(const tcc_peers &peers, int64_t i) {
-    if constexpr (N * sizeof(T) == 16)
-        if (peers.multicast) return tcc_sum_in_switch<T>(peers, i);
     float total[N], addend[N];
     tcc_unpack(tcc_load_coherent<N>(tcc_peer<T>(peers, 0) + i), total);
 #pragma unroll

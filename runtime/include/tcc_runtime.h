@@ -32,6 +32,10 @@ typedef struct tcc_local_world tcc_local_world;
 tcc_status tcc_local_world_create(tcc_local_world **world, int ranks);
 void tcc_local_world_destroy(tcc_local_world *world);
 
+/* For `replay_graph`: a promise that whenever one rank's arguments are new, or those of an earlier run, so are all's.
+ */
+enum { TCC_REPLAY_TOGETHER = 2 };
+
 /* Set `size` to sizeof(tcc_options). A zero field means the default. */
 typedef struct {
     size_t size;
@@ -42,7 +46,7 @@ typedef struct {
      * never run at the same time may share it. */
     void *workspace;
     size_t workspace_bytes;
-    int replay_graph;      /* run launches one CUDA graph, and makes a new one for arguments that it has not seen */
+    int replay_graph;      /* run launches one CUDA graph; with NCCL, 1 refuses arguments that have moved */
     int nvtx_ranges;       /* a range for each step, with its name */
     int communication_sms; /* keeps so many SMs for NCCL, with green contexts */
     /* For each step, which of cuBLASLt's suggestions its matmuls take: 0 is the first, and one too high the last. */

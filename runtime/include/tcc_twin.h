@@ -54,6 +54,7 @@ typedef struct {
     int64_t bytes_requested, sector_bytes; /* their ratio is the sector efficiency */
     int64_t shared_requests, bank_conflicts;
     int64_t multicast_loads;
+    int64_t lost_priorities; /* graphs that were instantiated without their streams' */
     int64_t nccl_bytes_sent; /* the part of bytes_sent that NCCL moves */
     int64_t mma_instructions;
 } tcc_twin_counters;

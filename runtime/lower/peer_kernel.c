@@ -10,6 +10,7 @@ typedef struct {
     tcc_span source;
     tcc_peers peers;
     bool signals_itself;
+    bool sums_alone; /* no other member sums the same elements, so the switch may: it answers each in its own way */
     tcc_flags flags;
 } peer_reading;
 
@@ -23,9 +24,9 @@ static tcc_status begin_reading(const tcc_lowering *l, peer_reading *r) {
         tcc_span theirs = tcc_peer_span(plan, r->team, member, r->source);
         r->peers.data[member] = tcc_address(plan, &theirs);
     }
-    const char *multicast = plan->teams.items[r->team].multicast;
+    const char *multicast = r->sums_alone ? plan->teams.items[r->team].multicast : NULL;
     r->peers.multicast = multicast ? multicast + plan->flag_bytes + r->source.offset : NULL;
-    plan->steps.items[l->step].multimem = multicast != NULL;
+    plan->steps.items[l->step].multimem |= multicast != NULL;
     if (r->signals_itself) return TCC_OK;
     r->peers.own_flags = NULL;
     return tcc_add_barrier(l, r->flags, LANE_MAIN, &r->source, 1);
@@ -98,14 +99,14 @@ static tcc_span read_by_fold(const tcc_fold *fold, tcc_span source, int member, 
     return tcc_part(source, first * element_bytes, count * element_bytes);
 }
 
-static tcc_status add_fold(const tcc_lowering *l, tcc_span from, tcc_span to, tcc_fold fold) {
+static tcc_status add_fold(const tcc_lowering *l, tcc_span from, tcc_span to, tcc_fold fold, bool sums_alone) {
     tcc_plan *plan = l->plan;
     const tcc_collective *collective = l->rows->what;
     int size = tcc_element_bytes(collective->dtype);
     int64_t block_bytes = 16 * (int64_t)TCC_FOLD_THREADS, blocks = (fold.count * size + block_bytes - 1) / block_bytes;
     tcc_kernel kernel = {tcc_fold_kernels[collective->dtype], tcc_max(1, tcc_min(plan->sms, blocks)), TCC_FOLD_THREADS,
                          .writes = 1};
-    peer_reading r = {.team = tcc_team_of(plan, collective->group), .source = from};
+    peer_reading r = {.team = tcc_team_of(plan, collective->group), .source = from, .sums_alone = sums_alone};
     TRY(begin_reading(l, &r));
     fold.peers = r.peers, fold.reduce = collective->reduce;
     TRY(tcc_add_launch(l, LANE_MAIN, &kernel, &fold, sizeof fold));
@@ -134,11 +135,11 @@ tcc_status tcc_lower_peer_reduction(const tcc_lowering *l) {
     if (collective->kind == TCC_REDUCE || collective->strategy == TCC_STRATEGY_KERNEL || to.base != BASE_SYMMETRIC) {
         tcc_note_strategy(l, TCC_STRATEGY_KERNEL, "two shots need an all-reduce into symmetric memory");
         bool idle = collective->kind == TCC_REDUCE && collective->root != team->position;
-        return add_fold(l, from, to, (tcc_fold){.count = idle ? 0 : count});
+        return add_fold(l, from, to, (tcc_fold){.count = idle ? 0 : count}, collective->kind == TCC_REDUCE);
     }
     int64_t part = tcc_round_up(tcc_max(1, (count + team->size - 1) / team->size), 16),
             first = tcc_min(team->position * part, count);
-    TRY(add_fold(l, from, to, (tcc_fold){.first = first, .count = tcc_min(part, count - first)}));
+    TRY(add_fold(l, from, to, (tcc_fold){.first = first, .count = tcc_min(part, count - first)}, true));
     from = to, from.written = false;
-    return add_fold(l, from, to, (tcc_fold){.count = count, .part = part});
+    return add_fold(l, from, to, (tcc_fold){.count = count, .part = part}, false);
 }

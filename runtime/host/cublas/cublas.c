@@ -251,6 +251,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
     if (!fault && c == d && c_layout != d_layout) fault = "C in the place of D, with a layout of its own";
     if (!fault && handle->device != twin_stream(stream)->device) fault = "a stream of another device";
     if (fault) return CUBLAS_REFUSE(CUBLAS_STATUS_INVALID_VALUE, "cuBLASLt does not take %s", fault);
+    if (!desc->is_loaded) twin_stall_for_peers("cublasLtMatmul, which loads its kernel", handle->device);
+    desc->is_loaded = true;
+    if (twin.self->rehearses) return CUBLAS_STATUS_SUCCESS;
     twin_op *op = twin_new_op(&matmul_kind, sizeof gemm);
     op->needs_an_sm = true;
     memcpy(op->work, &gemm, sizeof gemm);

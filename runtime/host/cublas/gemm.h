@@ -16,6 +16,7 @@ struct cublasLtMatmulDescOpaque {
     int32_t transposed[2], scale_mode[2], epilogue, sms;
     const void *bias;
     const float *scales[2];
+    bool is_loaded;
 };
 
 enum { GEMM_A, GEMM_B, GEMM_C, GEMM_D, GEMM_OPERANDS };

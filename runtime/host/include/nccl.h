@@ -51,11 +51,11 @@ typedef struct {
 typedef struct ncclConfig_v22800 {
     size_t size;
     unsigned int magic, version;
-    int blocking;
+    int blocking, cgaClusterSize, minCTAs, maxCTAs;
 } ncclConfig_t;
 
 #define NCCL_CONFIG_INITIALIZER                                                                                        \
-    { sizeof(ncclConfig_t), 0xcafebeef, 22809, INT32_MIN }
+    { sizeof(ncclConfig_t), 0xcafebeef, 22809, INT32_MIN, INT32_MIN, INT32_MIN, INT32_MIN }
 
 const char *ncclGetErrorString(ncclResult_t result);
 const char *ncclGetLastError(ncclComm_t comm);

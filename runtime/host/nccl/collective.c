@@ -65,14 +65,14 @@ static void describe(char *message, const twin_post *post) {
     const twin_call *call = &post->call;
     twin_append(message, "rank %d calls %s (count %lld, type %d, op %d, peer %d)", call->rank, names[call->kind],
                 (long long)call->count, call->type, call->reduce, call->peer);
-    if (call->captured) twin_append(message, " from a graph");
+    if (call->capture) twin_append(message, " from capture %d", call->capture);
     if (post->op) twin_append(message, " in '%s'", twin_op_name(post->op));
 }
 
 static bool check_match(const twin_post *a, const twin_post *b) {
     const twin_call *x = &a->call, *y = &b->call;
     bool same_kind = x->kind >= CALL_SEND || (x->kind == y->kind && x->reduce == y->reduce && x->peer == y->peer);
-    if (same_kind && x->count == y->count && x->type == y->type && x->captured == y->captured) return true;
+    if (same_kind && x->count == y->count && x->type == y->type && x->capture == y->capture) return true;
     char message[TWIN_MESSAGE_BYTES] = "";
     describe(message, a);
     twin_append(message, ", but ");

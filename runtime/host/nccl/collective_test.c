@@ -59,7 +59,7 @@ static void one_captures(int rank, ncclComm_t comm, float *x) {
 }
 
 static void mismatches_are_reported(void) {
-    CHECK_CONTAINS(fault_of(one_captures), "from a graph");
+    CHECK_CONTAINS(fault_of(one_captures), "from capture 1");
     CHECK_CONTAINS(fault_of(other_counts), "mismatched collectives");
     CHECK_CONTAINS(fault_of(other_ops), "mismatched collectives");
     CHECK_CONTAINS(fault_of(other_roots), "mismatched collectives");

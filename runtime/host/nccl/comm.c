@@ -13,9 +13,9 @@ static twin_clique *new_clique(uint64_t key, int size) {
     return cliques = clique;
 }
 
-static ncclComm_t open_member(twin_clique *clique, int rank, int device, bool blocking) {
+static ncclComm_t open_member(twin_clique *clique, int rank, int device, twin_comm_mode mode) {
     ncclComm_t comm = &clique->members[rank];
-    comm->device = device, comm->blocking = blocking;
+    comm->device = device, comm->mode = mode;
     comm->is_open = true, comm->is_remote = false;
     clique->arrived++, clique->open++;
     twin_count_object(TWIN_COMM, 1);
@@ -51,12 +51,16 @@ bool twin_comm_is_ready(ncclComm_t comm) {
 static bool is_ready(void *comm) { return twin_comm_is_ready(comm); }
 
 static ncclResult_t finish_making(const char *call, ncclComm_t comm) {
-    if (!comm->blocking) return ncclInProgress;
+    if (!comm->mode.blocking) return ncclInProgress;
     return twin_await(call, is_ready, comm, 0) ? ncclSuccess : ncclSystemError;
 }
 
-static bool blocks(const ncclConfig_t *config, bool inherited) {
-    return config && config->blocking != INT32_MIN ? config->blocking : inherited;
+static const twin_comm_mode usual_mode = {true, 32};
+
+/* With a config, even its unset fields are not inherited. */
+static twin_comm_mode mode_of(const ncclConfig_t *config, twin_comm_mode inherited) {
+    if (!config) return inherited;
+    return (twin_comm_mode){config->blocking != 0, config->maxCTAs > 0 ? config->maxCTAs : usual_mode.most_blocks};
 }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
@@ -99,7 +103,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int size, ncclUniqueId id,
     if (clique->size != size || clique->members[rank].is_open)
         return NCCL_REFUSE(ncclInvalidUsage, "the ranks disagree on the size, or two are rank %d", rank);
     if (has_device(clique, twin.self->device)) return NCCL_REFUSE(ncclInvalidUsage, "two ranks on one device");
-    *comm = open_member(clique, rank, twin.self->device, blocks(config, true));
+    *comm = open_member(clique, rank, twin.self->device, mode_of(config, usual_mode));
     return finish_making(__func__, *comm);
 }
 
@@ -117,7 +121,7 @@ ncclResult_t ncclCommInitAll(ncclComm_t *comms, int size, const int *devices) {
     }
     twin_clique *clique = new_clique(0, size);
     for (int rank = 0; rank < size; rank++)
-        comms[rank] = open_member(clique, rank, devices ? devices[rank] : rank, true);
+        comms[rank] = open_member(clique, rank, devices ? devices[rank] : rank, usual_mode);
     return ncclSuccess;
 }
 
@@ -142,7 +146,7 @@ static void split_color(twin_clique *parent, int color) {
         if (offer(parent, rank)->color != color) continue;
         ncclComm_t old = &parent->members[rank], member = &clique->members[rank_after_split(parent, rank)];
         member->is_remote = old->is_remote, member->process = old->process;
-        if (!old->is_remote) *old->split_result = open_member(clique, member->rank, old->device, old->split_blocks);
+        if (!old->is_remote) *old->split_result = open_member(clique, member->rank, old->device, old->split_mode);
         old->split_result = NULL;
     }
 }
@@ -162,7 +166,7 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *co
     if (!twin_comm_is_ready(parent) || parent->collectives || parent->transfers)
         return NCCL_REFUSE(ncclInvalidUsage, "a split of a communicator that has work outstanding");
     parent->split = (twin_post){.call = {.kind = CALL_SPLIT, .rank = parent->rank, .color = color, .key = key}};
-    parent->split_result = comm, parent->split_blocks = blocks(config, parent->blocking);
+    parent->split_result = comm, parent->split_mode = mode_of(config, parent->mode);
     twin_post_call(parent, &parent->split);
     return finish_making(__func__, parent);
 }
@@ -175,14 +179,25 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
     return ncclSuccess;
 }
 
+static twin_call name_of(ncclComm_t comm) { return (twin_call){.clique = comm->clique->serial, .rank = comm->rank}; }
+
+static void outlive_graphs(const char *call, ncclComm_t comm) {
+    twin_call name = name_of(comm);
+    if (!twin.self->detached && twin_any_captured_op(twin_op_uses_comm, &name))
+        twin_fault("deadlock in %s on device %d, which waits until no graph has the communicator's calls", call,
+                   comm->device);
+}
+
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
     TWIN_LOCKED;
-    return comm->blocking ? ncclSuccess : ncclInProgress;
+    outlive_graphs(__func__, comm);
+    return comm->mode.blocking ? ncclSuccess : ncclInProgress;
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
     TWIN_LOCKED;
     if (!comm) return ncclSuccess;
+    outlive_graphs(__func__, comm);
     twin_finish_device(__func__, comm->device);
     close_member(comm);
     return ncclSuccess;
@@ -191,8 +206,11 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
     TWIN_LOCKED;
     if (!comm) return ncclSuccess;
+    twin_call name = name_of(comm);
     twin_settle_group(false);
+    outlive_graphs(__func__, comm);
     close_member(comm);
+    twin_drain_aborted(name);
     return ncclSuccess;
 }
 

@@ -29,7 +29,7 @@ typedef struct {
     ncclDataType_t type;
     ncclRedOp_t reduce;
     int color, key;
-    bool captured;
+    int capture; /* which of its communicator's captures it is from, or 0 */
 } twin_call;
 
 typedef struct twin_post {
@@ -41,15 +41,23 @@ typedef struct twin_post {
     size_t mapped_bytes; /* of `from`, if it came from another process */
 } twin_post;
 
+typedef struct {
+    bool blocking;
+    int most_blocks; /* of a launch, each of which takes a whole SM */
+} twin_comm_mode;
+
 struct ncclComm {
     struct twin_clique *clique;
     int rank, device;
     int process; /* its end of the links */
-    bool blocking, is_remote, is_open;
+    twin_comm_mode mode;
+    bool is_remote, is_open;
+    int captures;
+    int64_t last_capture_id;
     twin_post *collectives, *transfers;
     twin_post split;
     ncclComm_t *split_result; /* while a split is in progress */
-    bool split_blocks;
+    twin_comm_mode split_mode;
     void *window_memory;
 };
 
@@ -85,6 +93,10 @@ void twin_reduce(void *to, const void *const *sources, int source_count, int64_t
 
 /* group.c: a nonblocking communicator's calls reach their stream only when it is polled. */
 void twin_settle_group(bool keep);
+/* Whether an operation has a call on the communicator that `call` names. */
+twin_op_test twin_op_uses_comm;
+/* An abort waits for the communicator's queued calls: at once, or in a group when that ends. */
+void twin_drain_aborted(twin_call call);
 
 /* link.c */
 struct twin_links *twin_open_links(uint64_t key, int rank, int size);

@@ -6,7 +6,7 @@ struct twin_group {
     ncclResult_t error;
     bool nonblocking;
     cudaStream_t stream;
-    TWIN_LIST(twin_call) calls;
+    TWIN_LIST(twin_call) calls, aborted;
     twin_op *deferred;
 };
 
@@ -82,15 +82,36 @@ static void release_group(twin_op *op) {
 
 static const twin_op_kind group_kind = {"an NCCL call", advance_group, release_group};
 
+bool twin_op_uses_comm(const twin_op *op, const void *call) {
+    const group_work *work = (const void *)op->work;
+    const twin_call *name = call;
+    for (int i = 0; op->kind == &group_kind && i < work->count; i++)
+        if (work->calls[i].clique == name->clique && work->calls[i].rank == name->rank) return true;
+    return false;
+}
+
+static bool is_drained(void *call) { return !twin_any_queued_op(twin_op_uses_comm, call); }
+
+void twin_drain_aborted(twin_call call) {
+    if (twin.self->group && twin.self->group->depth) {
+        *TWIN_PUSH(twin.self->group->aborted) = call;
+    } else if (!is_drained(&call)) {
+        twin_await("ncclCommAbort", is_drained, &call, 0);
+    }
+}
+
 static void forget_group(void) {
-    free(twin.self->group->calls.items);
-    free(twin.self->group);
+    struct twin_group *group = twin.self->group;
+    TWIN_CLEAR(group->calls);
+    if (group->depth || group->deferred) return;
+    free(group);
     twin.self->group = NULL;
 }
 
 void twin_settle_group(bool keep) {
     if (!twin.self->group || !twin.self->group->deferred) return;
     struct twin_group group = *twin.self->group;
+    twin.self->group->deferred = NULL;
     forget_group();
     if (keep) {
         twin_enqueue(group.stream, group.deferred);
@@ -99,11 +120,9 @@ void twin_settle_group(bool keep) {
     }
 }
 
-static ncclResult_t start_group(void) {
+static void start_group(void) {
     if (!twin.self->group) twin.self->group = twin_zeroed(sizeof(struct twin_group));
-    if (twin.self->group->deferred) return NCCL_REFUSE(ncclInvalidUsage, "the last call is still in progress");
     twin.self->group->depth++;
-    return ncclSuccess;
 }
 
 static ncclResult_t end_group(ncclResult_t error) {
@@ -111,8 +130,10 @@ static ncclResult_t end_group(ncclResult_t error) {
     if (!group || !group->depth) return NCCL_REFUSE(ncclInvalidUsage, "no group has begun");
     if (error) group->error = error;
     if (--group->depth) return error;
-    if (group->error || !group->calls.count) {
-        error = group->error;
+    for (int i = 0; i < group->aborted.count; i++) twin_drain_aborted(group->aborted.items[i]);
+    TWIN_CLEAR(group->aborted);
+    if (group->error || !group->calls.count || group->deferred) {
+        error = group->error, group->error = ncclSuccess;
         forget_group();
         return error;
     }
@@ -128,8 +149,9 @@ static ncclResult_t end_group(ncclResult_t error) {
 }
 
 ncclResult_t ncclGroupStart(void) {
-    NCCL_CALL;
-    return start_group();
+    TWIN_LOCKED;
+    start_group();
+    return ncclSuccess;
 }
 
 ncclResult_t ncclGroupEnd(void) {
@@ -140,6 +162,7 @@ ncclResult_t ncclGroupEnd(void) {
 static ncclResult_t add_call(twin_call call, ncclComm_t comm, cudaStream_t stream) {
     struct twin_group *group = twin.self->group;
     bool reduces = call.kind == CALL_ALL_REDUCE || call.kind == CALL_REDUCE_SCATTER || call.kind == CALL_REDUCE;
+    if (group->deferred) return NCCL_REFUSE(ncclInvalidUsage, "the last call is still in progress");
     if (!comm || !comm->is_open || !twin_comm_is_ready(comm))
         return NCCL_REFUSE(ncclInvalidArgument, "the communicator is not ready");
     if (call.peer < 0 || call.peer >= comm->clique->size)
@@ -149,9 +172,14 @@ static ncclResult_t add_call(twin_call call, ncclComm_t comm, cudaStream_t strea
     if (stream->device != comm->device) return NCCL_REFUSE(ncclInvalidUsage, "the stream is on another device");
     if (group->calls.count && group->stream != stream)
         return NCCL_REFUSE(ncclInvalidUsage, "the twin takes a group on one stream only");
+    if (stream->sms && comm->mode.most_blocks > stream->sms)
+        return NCCL_REFUSE(ncclInvalidUsage, "NCCL may launch %d blocks, which cannot all run at once on %d SMs",
+                           comm->mode.most_blocks, stream->sms);
     if (!call.count && call.kind < CALL_SEND) return ncclSuccess;
-    call.clique = comm->clique->serial, call.rank = comm->rank, call.captured = stream->capture;
-    group->stream = stream, group->nonblocking |= !comm->blocking;
+    if (stream->capture && comm->last_capture_id != twin_capture_id(stream))
+        comm->last_capture_id = twin_capture_id(stream), comm->captures++;
+    call.clique = comm->clique->serial, call.rank = comm->rank, call.capture = stream->capture ? comm->captures : 0;
+    group->stream = stream, group->nonblocking |= !comm->mode.blocking;
     *TWIN_PUSH(group->calls) = call;
     return ncclSuccess;
 }
@@ -159,8 +187,8 @@ static ncclResult_t add_call(twin_call call, ncclComm_t comm, cudaStream_t strea
 static ncclResult_t make_call(const char *name, twin_call call, ncclComm_t comm, cudaStream_t stream) {
     TWIN_LOCKED;
     bool fails = twin_call_fails(name);
-    ncclResult_t error = start_group();
-    return error ? error : end_group(fails ? ncclSystemError : add_call(call, comm, twin_stream(stream)));
+    start_group();
+    return end_group(fails ? ncclSystemError : add_call(call, comm, twin_stream(stream)));
 }
 
 #define MAKE_CALL(what, ...)                                                                                           \

@@ -62,7 +62,7 @@ void tcc_platform_close_window(struct tcc_window *window) {
     free(window);
 }
 
-/* The switch adds in f32, in an order of its own, and rounds once. */
+/* The switch adds in f32, in an order that differs between the devices that ask, and rounds once. */
 void tcc_twin_multicast_sum(uint32_t *out, const void *address, int is_half, int is_bf16) {
     enum { BYTES = 16, MOST = 8 };
     const struct tcc_window *window = windows;
@@ -75,11 +75,12 @@ void tcc_twin_multicast_sum(uint32_t *out, const void *address, int is_half, int
     int count = BYTES / twin_float_bytes(type);
     float sums[MOST], next[MOST];
     twin_access access = twin_access_by(AGENT_THREAD, twin_at.lane->tick, false, VIEW_ALIAS);
-    for (int i = window->size - 1; i >= 0; i--) {
-        const char *theirs = window->members[i]->begin + ((const char *)address - range->begin);
+    for (int i = 0; i < window->size; i++) {
+        const twin_allocation *member = window->members[(window->comm->rank + window->size - i) % window->size];
+        const char *theirs = member->begin + ((const char *)address - range->begin);
         if (tcc_twin_now.watched) twin_touch_global((uintptr_t)theirs, BYTES, BYTES, &access);
         twin_widen(next, theirs, count, type);
-        for (int j = 0; j < count; j++) sums[j] = i == window->size - 1 ? next[j] : sums[j] + next[j];
+        for (int j = 0; j < count; j++) sums[j] = i ? sums[j] + next[j] : next[j];
     }
     twin_narrow(out, sums, count, type);
     twin_counters(twin_at.launch->op)->multicast_loads++;
