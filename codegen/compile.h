@@ -30,7 +30,8 @@ typedef struct {
 
 typedef struct {
     int64_t kernels, matmuls, collectives, kernel_bytes, bytes_sent, workspace_bytes;
-    int64_t matmul_kernels; /* how many fewer a dry run launches, as it leaves tcc's own matmuls to the library */
+    int64_t matmul_kernels; /* how many fewer a dry run launches, as it runs neither Hopper's kernels nor tcc's own
+                               matmuls */
     int64_t estimated_ns, exposed_comm_ns;
     int stage; /* of a pipeline, that these are of */
 } Totals;

@@ -9,6 +9,7 @@
 #define LL(x) ((long long)(x)) /* for %lld */
 
 enum { MAX_STEP_BUFFERS = 24, MAX_MATMUL_LOOPS = 3, MAX_PEERS = 16, NO_BUFFER = 0 };
+enum { HOPPER_SHARED_BYTES = 227 << 10 };
 
 typedef enum { SPACE_NONE, SPACE_ARGUMENT, SPACE_WORKSPACE, SPACE_SYMMETRIC, SPACE_COUNTERS, SPACE_CONSTANT } Space;
 
@@ -25,6 +26,7 @@ typedef struct Step Step;
 typedef struct Site Site;
 typedef struct Nest Nest;
 typedef struct HopperMatmul HopperMatmul;
+typedef struct Attention Attention;
 
 typedef enum {
     MADE_INLINE,    /* computed again inside each kernel that needs it */
@@ -48,14 +50,13 @@ typedef struct {
     int buffer;
     const Layout *layout; /* in its buffer; without one, the order that would suit it */
     int users, last_user;
-    int readers;   /* the nests that read it, before any are fused */
-    int second;    /* the node for its second result, if that is used; else 0 */
-    int lent_by;   /* the use that passed its buffer up to this node, or NO_NODE */
-    int held_by;   /* an operand of attention or of a sum over peers: the node whose buffer has it, laid out as `layout`
-                    */
-    int next_copy; /* a chain of the uses that hold this value in other layouts */
-    bool rounded;  /* a 16-bit value that may not stay in f32, since it is stored or compared */
-    bool unrolled; /* a reduction over so few elements that one thread does it */
+    int readers;     /* the nests that read it, before any are fused */
+    int second;      /* the node for its second result, if that is used; else 0 */
+    int lent_by;     /* the use that passed its buffer up to this node, or NO_NODE */
+    int held_by;     /* the operand of a sum over peers: the node whose buffer has it, laid out as `layout` */
+    int next_copy;   /* a chain of the uses that hold this value in other layouts */
+    bool rounded;    /* a 16-bit value that may not stay in f32, since it is stored or compared */
+    bool unrolled;   /* a reduction over so few elements that one thread does it */
     bool over_peers; /* an all-reduce that a kernel does itself, by reading each member's operand */
     bool alone;      /* fuses with nothing */
     bool updates;    /* writes only some elements of a buffer that already holds the rest */
@@ -124,7 +125,7 @@ typedef struct {
 typedef struct {
     const char *name, *text;
     const char *header; /* that it needs beyond tcc_kernels.cuh, or NULL */
-    const char *maps;   /* Hopper's: the rows of its tcc_map table; else NULL */
+    const char *maps;   /* Hopper's: the rows of its tcc_map table, perhaps none; else NULL */
     Launch launch;      /* the first of its launches; all have its geometry */
 } Kernel;
 
@@ -150,6 +151,7 @@ struct Step {
     int peer_sum;                /* a kernel's all-reduce over peers, or 0 */
     Vec(Nest *) nests;           /* independent of each other; each takes some blocks of the launch */
     Vec(HopperMatmul *) hoppers; /* if any, together they do all its work */
+    Attention *attention;
     Vec(Launch) launches;
     Vec(Launch) fallbacks; /* where the launches are Hopper's: what other GPUs run instead, after the library calls */
     IntVec reads, writes;  /* nodes that have buffers */
@@ -221,6 +223,11 @@ static inline Buffer *plan_buffer(const Plan *plan, int buffer) { return &plan->
 static inline bool replaces_input(const Plan *plan, int buffer) {
     return plan_buffer(plan, buffer)->space == SPACE_ARGUMENT &&
            plan_buffer(plan, buffer)->argument < plan->graph->inputs.count;
+}
+/* Hopper's kernels take nearly all of its shared memory. */
+static inline bool uses_hopper(const Plan *plan) {
+    return plan->target->arch == 90 && plan->target->shared_bytes_per_block >= HOPPER_SHARED_BYTES &&
+           !plan->options.no_hopper && !plan->options.unoptimised;
 }
 static inline bool is_recomputed(const Node *node) { return node->recompute && node->instance; }
 static inline OpClass node_class(const Node *node) { return op_table[node->op].class; }

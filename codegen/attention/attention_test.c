@@ -1,4 +1,4 @@
-/* The flash kernels on the twin, and as nvcc builds them. */
+/* The portable kernels on the twin, and as nvcc builds them. */
 #include "codegen/testing/tool.h"
 #include "lib/test.h"
 #include "runtime/include/tcc_checkpoint.h"
@@ -37,7 +37,7 @@ static const char *graph_of(const Case *cases, int count, int batch_size) {
 }
 
 static const Doc *check_cases(const Case *cases, int count, int batch_size, const char *flags) {
-    const Doc *report = report_of(&arena, graph_of(cases, count, batch_size), "check %s", flags);
+    const Doc *report = report_of(&arena, graph_of(cases, count, batch_size), "check --no-hopper %s", flags);
     CHECK_EQ(count_steps(report, "forms", "attention"), count);
     CHECK_EQ(figure(report, "totals.matmuls"), 0);
     return report;
@@ -79,9 +79,40 @@ static void every_dtype_and_head_size(void) {
 
 static void one_query_shares_a_long_cache_among_blocks(void) {
     static const Case cases[] = {{"bf16", 8, 2, 1, 3001, 32, 32, true, NULL, false},
-                                 {"f32", 2, 2, 1, 9000, 8, 8, false, "[9000]", false}};
-    CHECK_EQ(count_steps(check_cases(cases, COUNT(cases), 1, ""), "forms", "key splits"), 2);
-    check_cases(cases + 1, 1, 2, "--target tiny"); /* more tiles than one survey holds */
+                                 {"f16", 6, 2, 3, 1001, 96, 64, true, "[6, 1, 1001]", false},
+                                 {"f32", 2, 2, 1, 9000, 8, 7, false, "[9000]", false}};
+    const Doc *report = check_cases(cases, COUNT(cases), 1, "--runs 2");
+    CHECK_EQ(count_steps(report, "forms", "key splits"), 3);
+    CHECK_EQ(count_steps(report, "forms", "decode"), 1);
+    CHECK_EQ(figure(report, "totals.kernels"), 3);
+    check_cases(cases + 2, 1, 2, "--target tiny"); /* more tiles than one survey holds */
+}
+
+/* Query i scores 2^30 against key i % 64 and 0 against the others, so it gets that key's value, in every kernel. */
+static void enormous_scores_pick_one_key(void) {
+    static const struct {
+        int queries;
+        const char *flags;
+    } kernels[] = {{128, ""}, {128, "--no-hopper"}, {8, ""}};
+    for (int i = 0; i < COUNT(kernels); i++) {
+        const char *graph = FORMAT(
+            "dims: {S: %d}\nnodes:\n  - {name: row, op: iota, shape: [1, 1, S, 64], dim: 2}\n"
+            "  - {name: v, op: iota, dtype: bf16, shape: [1, 1, 64, 64], dim: 2}\n"
+            "  - {name: column, op: iota, dtype: bf16, shape: [64], dim: 0}\n"
+            "  - {name: big, op: constant, dtype: bf16, value: 32768}\n"
+            "  - {name: wrapped, op: mod, args: [row, 64]}\n  - {name: picked, op: cast, args: [wrapped], dtype: "
+            "bf16}\n"
+            "  - {name: q_hot, op: eq, args: [picked, column]}\n  - {name: q, op: where, args: [q_hot, big, 0]}\n"
+            "  - {name: k_hot, op: eq, args: [v, column]}\n  - {name: k, op: where, args: [k_hot, big, 0]}\n"
+            "  - {name: y, op: attention, args: [q, k, v], scale: 0.77}\n  - {name: dv, op: grad, args: [y, v]}\n"
+            "  - {name: off, op: ne, args: [y, picked]}\n  - {name: wrong, op: cast, args: [off], dtype: f32}\n"
+            "  - {name: wide, op: cast, args: [dv], dtype: f32}\n"
+            "  - {name: mistakes, op: sum, args: [wrong]}\n  - {name: weight, op: sum, args: [wide]}\n"
+            "outputs: [mistakes, weight]",
+            kernels[i].queries);
+        CHECK(*(const float *)run_for(&arena, graph, kernels[i].flags, "mistakes") == 0);
+        CHECK(*(const float *)last_output(&arena, "weight") == 64.0f * (float)kernels[i].queries);
+    }
 }
 
 /* One head of a sequence on `cp` ranks, with documents that start at the listed places. */
@@ -139,7 +170,7 @@ static void nvcc_spills_nothing(void) {
     for (int i = 0; i < (is_soak() ? 9 : 1); i++) /* all of them with TCC_SOAK */
         for (int size = is_soak() ? 64 : 256; size <= 256; size *= 2) {
             Case c = {dtypes[i / 3], 8, 2, 4096, 4096, size, size, true, i % 2 ? "[4096, 4096]" : NULL, true};
-            report_of(&arena, graph_of(&c, 1, 2), "compile --target %s", targets[i % 3].target);
+            report_of(&arena, graph_of(&c, 1, 2), "compile --no-hopper --target %s", targets[i % 3].target);
             const char *faults = nvcc_faults(&arena, targets[i % 3].arch);
             if (!CHECK(!faults))
                 fprintf(stderr, "%s heads of %d on %s: %s\n", c.dtype, size, targets[i % 3].target, faults);
@@ -151,6 +182,7 @@ int main(void) {
     RUN(backward);
     if (is_soak()) RUN(every_dtype_and_head_size);
     RUN(one_query_shares_a_long_cache_among_blocks);
+    RUN(enormous_scores_pick_one_key);
     RUN(wholly_masked_tiles_are_skipped);
     RUN(head_and_tail_balance_causal_attention);
     RUN(the_helpers_order_balances_packed_documents);

@@ -1,105 +1,159 @@
-/* The problem that an attention kernel is instantiated with: sizes, and functions for addresses, positions and mask. */
-#include "codegen/attention/attention.h"
-#include "codegen/emit/writer.h"
+/* The launches of an attend op, and what each kernel's problem has of its own. */
+#include "codegen/attention/problem.h"
 
-static bool rows_are_aligned(const Plan *plan, int node) {
-    const Node *rows = plan_node(plan, node);
-    const Layout *layout = plan->values[node].layout;
-    int64_t moves = layout->offset | rows->shape.dims[3];
-    for (int f = 0; f < layout->count; f++)
-        moves |= layout->factors[f].stride == 1 && rows->shape.dims[3] > 1 ? 0 : layout->factors[f].stride;
-    return moves * dtype_bytes(rows->dtype) % 16 == 0;
+enum { SURVEY_THREADS = 512, JOB_ROWS = 128, STATES_AT_ONCE = 8 };
+
+/* The table that tcc_survey fills in. */
+typedef struct {
+    int buffer; /* NO_BUFFER if there is no survey */
+    int64_t batch, heads, jobs, pitch;
+} Survey;
+
+/* Of a buffer that holds some of its tensors, a kernel moves only those. */
+static int64_t bytes_moved(const Plan *plan, const Attention *a, int buffer) {
+    int64_t bytes = 0, all = plan_buffer(plan, buffer)->bytes;
+    for (const Rows *rows = a->tensors; rows < a->tensors + AT_TENSORS; rows++)
+        if (rows->node != NO_NODE && plan->values[rows->holder].buffer == buffer)
+            bytes += node_bytes(plan_node(plan, rows->node));
+    return plan_buffer(plan, buffer)->space == SPACE_COUNTERS ? 0 : bytes ? min64(bytes, all) : all;
 }
 
-static const char *index_parameters(Writer *w, int count) {
-    Text text = {.arena = w->arena};
-    for (int i = 0; i < count; i++) text_printf(&text, "%s[[maybe_unused]] %s i%d", i ? ", " : "", w->index_type, i);
-    return text_string(&text);
+static Launch finish(Emitter *e, Writer *w, Step *step, const AttentionTiling *t, KernelForm *form,
+                     const char *prefix) {
+    const Node *node = step->attention->node;
+    form->name = phrase(w, "%s%s_%s", prefix, short_op_name(node->op), node->name);
+    form->nodes = (IntVec){&step->node, 1, 1};
+    Launch launch = finish_kernel(e, w, (Launch){t->blocks, 32 * t->warps, .shared_bytes = t->shared_bytes}, form);
+    for (int i = 0; i < launch.buffer_count; i++)
+        *(i < launch.read_count ? &launch.bytes_read : &launch.bytes_written) +=
+            bytes_moved(e->plan, step->attention, launch.buffers[i]);
+    return launch;
 }
 
-static void emit_address(Writer *w, const char *function, int node, int holder, bool written) {
-    begin_body(w, build_address_body(w->arena, w->plan, node), 0);
-    const char *pointer = node_parameter(w, holder, written);
-    open_block(w, "TCC_METHOD auto %s(%s) const", function, index_parameters(w, 3));
-    line(w, "return &%s[%s];", pointer, index_text(w, w->body->stores.items[0].offset, NULL));
-    close_block(w);
+static int add_scratch(Plan *plan, const Attention *a, const char *what, int64_t bytes) {
+    const char *name = arena_printf(plan->arena, "%s %s", a->node->name, what);
+    return plan_add_buffer(plan, (Buffer){name, SPACE_WORKSPACE, bytes, .node = NO_NODE});
 }
 
-/* A mask's dims are the last of (batch, head, query, key). */
-static void emit_element(Writer *w, const char *function, int node, int dims) {
-    const Node *value = plan_node(w->plan, node);
-    Body *body = build_element_body(w->arena, w->plan, node);
-    body->varies = arena_array(w->arena, bool, body->exprs.count);
-    begin_body(w, body, 0);
-    const char *skipped = "";
-    for (int d = value->shape.rank; d < dims; d++)
-        skipped = phrase(w, "%sint%s", skipped, d + 1 < dims || value->shape.rank ? ", " : "");
-    open_block(w, "TCC_METHOD %s %s(%s%s) const", compute_type(value->dtype), function, skipped,
-               index_parameters(w, value->shape.rank));
-    bool *needed = no_exprs(w);
-    needed[body->owner] = true;
-    define_needed(w, needed, LEVEL_LANE);
-    line(w, "return %s;", expr_text(w, body->owner));
-    close_block(w);
+static void emit_splits(Emitter *e, Writer *w, const Attention *a) {
+    const AttentionTiling *t = &a->portable;
+    int64_t rows = t->decodes ? group_queries(a) : 16 * (int64_t)t->warps;
+    int partials = add_scratch(e->plan, a, "partials", t->blocks * rows * (2 + round_up(a->v_size, 2)) * 4);
+    line(w, "TCC_METHOD float *partials() const { return %s; }", buffer_parameter(w, partials, "float", true));
+    line(w, "TCC_METHOD uint32_t *counters() const { return %s; }",
+         buffer_parameter(w, counters_buffer(e, 4 * (t->blocks / t->parts)), "uint32_t", true));
 }
 
-static void emit_sizes(Writer *w, const Step *step, const AttentionTiling *t) {
-    const Plan *plan = w->plan;
-    const Node *node = plan_node(plan, step->node), *q = graph_arg(plan->graph, node, 0),
-               *v = graph_arg(plan->graph, node, 2);
-    int second = second_result(plan, step->node);
-    bool aligned = rows_are_aligned(plan, step->node) &&
-                   (second == NO_NODE || node->op == OP_ATTEND || rows_are_aligned(plan, second));
-    for (int a = 0; a < attention_tensors(node) && a < 4; a++) aligned &= rows_are_aligned(plan, node->args[a]);
-    const char *truth[] = {"false", "true"};
-    line(w, "typedef %s T;", storage_type(q->dtype));
-    line(w, "static constexpr int batch = %lld, heads = %lld, groups = %lld, queries = %lld, keys = %lld;",
-         LL(q->shape.dims[0]), LL(q->shape.dims[1]), LL(v->shape.dims[1]), LL(q->shape.dims[2]), LL(v->shape.dims[2]));
-    line(w, "static constexpr int qk_size = %lld, v_size = %lld;", LL(q->shape.dims[3]), LL(v->shape.dims[3]));
-    line(w, "static constexpr float scale = %s;", scalar_literal(w->arena, DT_F32, (Scalar){.f = node->attrs->scale}));
-    line(w, "static constexpr bool causal = %s, masked = %s, aligned = %s;", truth[node->attrs->causal],
-         truth[node->attrs->masked], truth[aligned]);
-    if (node->op != OP_ATTEND_DQ) line(w, "static constexpr bool has_second_result = %s;", truth[second != NO_NODE]);
-    line(w, "static constexpr int warps = %d, tile_rows = %d, stages = %d, parts = %d, shared_bytes = %d;", t->warps,
-         t->tile_rows, t->stages, t->parts, t->shared_bytes);
+static Launch emit_portable(Emitter *e, Step *step, const Body *scores) {
+    const Attention *a = step->attention;
+    const AttentionTiling *t = &a->portable;
+    Writer writer = new_writer(e->plan), *w = &writer;
+    emit_sizes(w, a);
+    line(w, "static constexpr bool aligned = %s, paged = %s;", truth(a->aligned),
+         truth(a->tensors[AT_K].table != NO_NODE || a->tensors[AT_V].table != NO_NODE));
+    line(w, "static constexpr int parts = %d, shared_bytes = %d;", t->parts, t->shared_bytes);
+    int64_t k_pitch, v_pitch;
+    run_of_rows(e->plan, &a->tensors[AT_K], &k_pitch);
+    run_of_rows(e->plan, &a->tensors[AT_V], &v_pitch);
+    if (t->decodes)
+        line(w, "static constexpr int k_pitch = %lld, v_pitch = %lld;", LL(k_pitch), LL(v_pitch));
+    else
+        line(w, "static constexpr int warps = %d, tile_rows = %d, stages = %d;", t->warps, t->tile_rows, t->stages);
+    for (int i = 0; i < AT_TENSORS; i++) emit_address(w, a, i);
+    if (a->node->op == OP_ATTEND && t->parts > 1) emit_splits(e, w, a);
+    emit_scores(w, scores);
+    KernelForm form = {.solver = t->decodes ? "tcc_decode_attention" : phrase(w, "tcc_%s", short_op_name(a->node->op)),
+                       .header = t->decodes ? "tcc_decode_attention.cuh" : "tcc_attention.cuh"};
+    return finish(e, w, step, t, &form, "");
 }
 
-static Launch emit_problem(Writer *w, const Step *step) {
-    static const char *const tensors[] = {"q", "k", "v", "dout", "lse", "delta"};
-    const Plan *plan = w->plan;
-    const Node *node = plan_node(plan, step->node);
-    AttentionTiling t;
-    tile_attention(plan->target, plan->graph, node, &t);
-    int second = second_result(plan, step->node), a = 0;
-    if (node->op == OP_ATTEND_DKV && second == NO_NODE) {
-        t.blocks /= t.parts;
-        t.parts = 1;
+/* Without a mask, and with positions that rise by one, the kernel works out for itself which tiles are hidden. */
+static Survey plan_survey(Plan *plan, const Attention *a, const Body *scores) {
+    const Store *results = scores->stores.items;
+    int mask = results[SCORE_MASK].value;
+    bool is_regular =
+        !a->node->attrs->causal || (rises_by_one(scores, results[SCORE_QUERY_POSITION].value, LOOP_QUERY) &&
+                                    rises_by_one(scores, results[SCORE_KEY_POSITION].value, LOOP_KEY));
+    if (mask == NO_EXPR && is_regular) return (Survey){.buffer = NO_BUFFER};
+    uint32_t varies = mask == NO_EXPR ? 0 : scores->exprs.items[mask].variables;
+    bool owns_keys = a->node->op == OP_ATTEND_DKV;
+    Survey survey = {.batch = varies >> LOOP_BATCH & 1 ? a->batch : 1, .heads = varies >> LOOP_HEAD & 1 ? a->heads : 1};
+    survey.jobs = ceil_div(owns_keys ? a->keys : a->queries, JOB_ROWS);
+    survey.pitch = round_up(ceil_div(owns_keys ? a->queries : a->keys, a->hopper.tile_rows), STATES_AT_ONCE);
+    survey.buffer = add_scratch(plan, a, "survey", survey.batch * survey.heads * survey.jobs * survey.pitch);
+    return survey;
+}
+
+static Writer begin_hopper_problem(Emitter *e, const Attention *a, const Survey *survey, bool is_survey) {
+    Writer writer = new_writer(e->plan), *w = &writer;
+    Op op = a->node->op;
+    emit_sizes(w, a);
+    line(w, "static constexpr int pass = %s, tile_rows = %d;",
+         op == OP_ATTEND      ? "TCC_FORWARD"
+         : op == OP_ATTEND_DQ ? "TCC_DQ"
+                              : "TCC_DKV",
+         a->hopper.tile_rows);
+    line(w, "static constexpr bool surveyed = %s;", truth(survey->buffer));
+    if (!survey->buffer) return writer;
+    line(w, "static constexpr int surveyed_batch = %lld, surveyed_heads = %lld;", LL(survey->batch), LL(survey->heads));
+    line(w, "TCC_METHOD auto states(int64_t row) const { return &%s[row * %lld]; }",
+         buffer_parameter(w, survey->buffer, "bool", is_survey), LL(survey->pitch));
+    return writer;
+}
+
+static Launch emit_survey(Emitter *e, Step *step, const Body *scores, const Survey *survey) {
+    Writer w = begin_hopper_problem(e, step->attention, survey, true);
+    emit_scores(&w, scores);
+    AttentionTiling t = {.warps = SURVEY_THREADS / 32,
+                         .blocks = min64(INT32_MAX, survey->batch * survey->heads * survey->jobs * survey->pitch / 4)};
+    KernelForm form = {.before_nodes = "The hidden tiles of ",
+                       .solver = "tcc_survey",
+                       .header = "tcc_hopper_attention.cuh",
+                       .map_slots = 1};
+    return finish(e, &w, step, &t, &form, "survey_");
+}
+
+static Launch emit_hopper(Emitter *e, Step *step, const Body *scores, const Survey *survey) {
+    const Attention *a = step->attention;
+    Writer writer = begin_hopper_problem(e, a, survey, false), *w = &writer;
+    KernelForm form = {.solver = "tcc_hopper_attention", .header = "tcc_hopper_attention.cuh"};
+    line(w, "static constexpr int stages = %d, shared_bytes = %d;", a->hopper.stages, a->hopper.shared_bytes);
+    for (int i = 0; i < AT_TENSORS; i++) {
+        const Rows *rows = &a->tensors[i];
+        Boxes boxes;
+        if (i > AT_DOUT || rows->node == NO_NODE) {
+            emit_address(w, a, i);
+            continue;
+        }
+        find_boxes(e->plan, rows, &boxes);
+        emit_corner(w, a, i, &boxes);
+        node_parameter(w, rows->holder, false);
+        TensorMap map = {e->plan->values[rows->holder].buffer, a->dtype, boxes.box_rows, .offset = rows->layout.offset};
+        memcpy(map.sizes, boxes.sizes, sizeof map.sizes);
+        memcpy(map.strides, boxes.strides, sizeof map.strides);
+        vec_push(w->arena, &form.maps, map);
     }
-    emit_sizes(w, step, &t);
-    for (; a < attention_tensors(node); a++)
-        emit_address(w, tensors[a], node->args[a], plan->values[node->args[a]].held_by, false);
-    emit_address(w, "first_result", step->node, step->node, true);
-    if (second != NO_NODE) emit_address(w, "second_result", second, second, true);
-    if (node->attrs->causal) {
-        emit_element(w, "q_position", node->args[a++], 1);
-        emit_element(w, "k_position", node->args[a++], 1);
-    }
-    if (node->attrs->masked) emit_element(w, "mask", node->args[a], 4);
-    return (Launch){t.blocks, 32 * t.warps, .shared_bytes = t.shared_bytes};
+    form.map_slots = form.maps.count;
+    line(w, "TCC_METHOD uint32_t *claims() const { return %s; }",
+         buffer_parameter(w, counters_buffer(e, 4), "uint32_t", true));
+    emit_scores(w, scores);
+    return finish(e, w, step, &a->hopper, &form, "hopper_");
 }
 
 void emit_attention(Emitter *e, Step *step) {
     Plan *plan = e->plan;
-    const Node *node = plan_node(plan, step->node);
-    Writer w = new_writer(plan);
-    Launch launch = emit_problem(&w, step);
-    KernelForm form = {phrase(&w, "%s_%s", short_op_name(node->op), node->name),
-                       {&step->node, 1, 1},
-                       .solver = phrase(&w, "tcc_%s", short_op_name(node->op)),
-                       .header = "tcc_attention.cuh"};
-    launch = finish_kernel(e, &w, launch, &form);
-    for (int i = 0; i < launch.buffer_count; i++)
-        *(i < launch.read_count ? &launch.bytes_read : &launch.bytes_written) +=
-            plan_buffer(plan, launch.buffers[i])->bytes;
+    const Body *scores = build_score_body(&plan->scratch, plan, step->attention);
+    if (!has_hopper_form(step->attention)) {
+        Launch launch = emit_portable(e, step, scores);
+        vec_push(plan->arena, &step->launches, launch);
+        return;
+    }
+    Survey survey = plan_survey(plan, step->attention, scores);
+    if (survey.buffer) {
+        Launch launch = emit_survey(e, step, scores, &survey);
+        vec_push(plan->arena, &step->launches, launch);
+    }
+    Launch launch = emit_hopper(e, step, scores, &survey), fallback = emit_portable(e, step, scores);
     vec_push(plan->arena, &step->launches, launch);
+    vec_push(plan->arena, &step->fallbacks, fallback);
 }

@@ -3,31 +3,70 @@
 #include "codegen/report/describe.h"
 #include "ir/cost.h"
 
-enum { ATTENTION_SPEED = 45 }; /* percent of cuBLASLt's */
+/* Percentages of cuBLASLt's speed. Hopper's were timed on an H100 with the prototypes of its kernels, not with them. */
+enum { PORTABLE_SPEED = 45, HOPPER_SPEED = 84, HOPPER_FORWARD_SPEED_AT_64 = 55, HOPPER_BACKWARD_SPEED_AT_64 = 70 };
 
 static bool accepts(const Node *node) { return node_class(node) == CLASS_ATTENTION; }
 
+static int64_t speed(const Attention *a) {
+    if (!has_hopper_form(a)) return PORTABLE_SPEED;
+    int64_t padded = round_up(a->qk_size, 64) + round_up(a->v_size, 64);
+    int whole = padded > 128               ? HOPPER_SPEED
+                : a->node->op == OP_ATTEND ? HOPPER_FORWARD_SPEED_AT_64
+                                           : HOPPER_BACKWARD_SPEED_AT_64;
+    return whole * (a->qk_size + a->v_size) / padded;
+}
+
 static int64_t compute_ns(const Plan *plan, const Step *step) {
     const Target *target = plan->target;
-    const Node *node = plan_node(plan, step->node);
-    int64_t bytes = 0, ns = matmul_ns(target, graph_arg(plan->graph, node, 0)->dtype, node_flops(plan->graph, node), 0);
-    FOR_EACH (read, step->reads) bytes += node_bytes(plan_node(plan, *read));
-    return target->launch_ns + max64(ns * 100 / ATTENTION_SPEED, memory_ns(target, bytes));
+    const Attention *a = step->attention;
+    int64_t bytes = 0, ns = matmul_ns(target, a->dtype, node_flops(plan->graph, a->node), 0);
+    int tensors = attention_tensors(a->node);
+    for (int i = 0; i < step->reads.count; i++) /* of a tensor's holder it reads only the tensor */
+        bytes += node_bytes(plan_node(plan, i < tensors ? a->tensors[i].node : step->reads.items[i]));
+    return target->launch_ns + max64(ns * 100 / speed(a), memory_ns(target, bytes));
+}
+
+static void describe_portable(const Attention *a, StepFacts *facts, const char *when) {
+    const AttentionTiling *t = &a->portable;
+    sentence(facts, "%s%s in %lld blocks of %d threads", when,
+             t->decodes ? "warps stream the keys that are seen," : "flash attention on mma.sync,", LL(t->blocks),
+             32 * t->warps);
+    if (a->node->op == OP_ATTEND && t->parts > 1)
+        text_printf(&facts->why, "; the last of %d splits merges them", t->parts);
+    if (*when) return;
+    if (t->decodes) list_form(facts, "decode");
+    if (t->parts > 1) list_form(facts, a->node->op == OP_ATTEND ? "key splits" : "dk apart from dv");
 }
 
 static void describe(const Plan *plan, const Step *step, StepFacts *facts) {
-    const Node *node = plan_node(plan, step->node);
-    AttentionTiling t;
-    tile_attention(plan->target, plan->graph, node, &t);
+    const Attention *a = step->attention;
+    const Node *node = a->node;
     describe_launches(plan, step, facts);
+    facts->name = plan->kernels.items[step->launches.items[step->launches.count - 1].kernel].name;
     list_node(facts, plan, step->node);
     facts->flops = node_flops(plan->graph, node);
-    sentence(facts, "flash attention in %lld blocks of %d threads; no score is stored, and masked tiles are skipped",
-             LL(step->launches.items[0].blocks), step->launches.items[0].threads);
     list_form(facts, node->op == OP_ATTEND      ? "attention"
                      : node->op == OP_ATTEND_DQ ? "attention dq"
                                                 : "attention dk dv");
-    if (t.parts > 1) list_form(facts, node->op == OP_ATTEND ? "key splits" : "dk apart from dv");
+    sentence(facts, "no score is stored, and masked tiles are skipped");
+    if (has_hopper_form(a)) {
+        sentence(facts, "flash attention on wgmma, in %lld jobs with tiles of 128 x %d", LL(a->hopper.blocks),
+                 a->hopper.tile_rows);
+        list_form(facts, "wgmma");
+    }
+    if (step->launches.count > 1) {
+        text_add(&facts->why, ", after a launch that surveys the mask");
+        list_form(facts, "survey");
+    }
+    describe_portable(a, facts, has_hopper_form(a) ? "without Hopper, " : "");
+    if (a->no_hopper) sentence(facts, "Hopper's kernel does not apply: %s", a->no_hopper);
+    for (const Rows *rows = a->tensors + AT_K; rows <= a->tensors + AT_V; rows++) {
+        if (rows->table == NO_NODE) continue;
+        sentence(facts, "'%s' is read in place, by the table '%s'", plan_node(plan, rows->holder)->name,
+                 plan_node(plan, rows->table)->name);
+        list_form(facts, "pages");
+    }
     if (node->attrs->causal) list_form(facts, "causal");
     if (node->attrs->masked) list_form(facts, "masked");
 }
@@ -35,7 +74,7 @@ static void describe(const Plan *plan, const Step *step, StepFacts *facts) {
 const StepKindInfo attention_kind = {"kernel",
                                      .accepts = accepts,
                                      .place = place_attention,
-                                     .add_inline_reads = read_mask_sources,
+                                     .add_inline_reads = add_attention_reads,
                                      .compute_ns = compute_ns,
                                      .emit = emit_attention,
                                      .describe = describe};

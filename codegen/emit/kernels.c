@@ -61,7 +61,7 @@ static const char *problem_text(Writer *w, const KernelForm *form, const char *h
     return phrase(w, "struct " OWN_NAME "_problem {\n%s%s%s};\n\n%s {\n    %s(" OWN_NAME "_problem{%s%s}%s);\n}\n",
                   text_string(&fields), w->takes_place ? "    tcc_place place;\n" : "", text_string(&w->text), heading,
                   form->solver, text_string(&values), w->takes_place ? ", place" : "",
-                  form->maps.count ? ", launch" : "");
+                  form->map_slots ? ", launch" : "");
 }
 
 static const char *maps_text(Writer *w, const KernelForm *form, const Launch *launch) {
@@ -79,7 +79,7 @@ static const char *maps_text(Writer *w, const KernelForm *form, const Launch *la
             text_printf(&text, ", 0, %d, %s", map->padded_dim, extent_initializer(w->arena, &map->extent));
         text_add(&text, "},\n");
     }
-    return text.data;
+    return form->map_slots ? text_string(&text) : NULL;
 }
 
 int counters_buffer(Emitter *e, int64_t bytes) {

@@ -298,7 +298,7 @@ static void add_stage(Tables *t, Text *out, Text *list) {
 static void add_kernel(Tables *t, Text *out, const Kernel *kernel) {
     const Launch *launch = &kernel->launch;
     text_add(out, kernel->text);
-    if (kernel->maps)
+    if (kernel->maps && *kernel->maps)
         text_printf(
             out,
             "/* buffer, offset, {element bytes, rows of a box, sizes, strides} */\nconst tcc_map %s_maps[] = {\n%s};\n",
@@ -318,8 +318,8 @@ static void add_kernel(Tables *t, Text *out, const Kernel *kernel) {
     text_printf(out, ", 0x%08x}", (unsigned)hash_bytes(kernel->text, strlen(kernel->text)));
     int maps = 0;
     for (const char *c = kernel->maps; c && *c; c++) maps += *c == '\n';
-    if (maps) text_printf(out, ", %d, %s_maps}", maps, kernel->name);
-    text_add(out, ";\n\n");
+    if (maps) text_printf(out, ", %d, %s_maps", maps, kernel->name);
+    text_add(out, kernel->maps ? "};\n\n" : ";\n\n");
 }
 
 uint64_t emit_stages(Text *out, const Plan *plan) {

@@ -73,6 +73,7 @@ static void every_form_that_ships_is_run_with_values(void) {
     add_forms(&run, report_of(&arena, "decode_mlp", "check --small --overlap kernel"));
     add_forms(&run, report_of(&arena, "llama_mlp", "check --small --overlap kernel --mesh tp=2"));
     add_forms(&run, report_of(&arena, "gpt3_mlp", "check --small --target testdata/hopper/target.yaml --mesh tp=2"));
+    add_forms(&run, report_of(&arena, "context_parallel", "check --small -D E=64 -D S=256 --mesh cp=2"));
     CHECK_CONTAINS(shipped.data, "<row in registers and shared memory>");
     for (char *rest, *form = strtok_r(shipped.data, "\n", &rest); form; form = strtok_r(NULL, "\n", &rest))
         if (!CHECK(strstr(run.data, form))) fprintf(stderr, "  %s is never run\n", form);

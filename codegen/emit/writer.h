@@ -120,7 +120,7 @@ typedef struct {
     const char *before_nodes, *after_nodes;
     /* With a solver, what was written is not a body but a struct, for that function of `header` to take. */
     const char *solver, *header;
-    /* With maps it is a Hopper kernel, whose solver also takes a tcc_hopper_launch of `map_slots`. */
+    /* With slots it is a Hopper kernel, whose solver also takes a tcc_hopper_launch of so many. */
     Vec(TensorMap) maps;
     int map_slots;
 } KernelForm;

@@ -107,7 +107,7 @@ static void add_statement(BodyBuilder *b, const Walk *walk) {
     }
 }
 
-static BodyBuilder begin(Arena *arena, Arena *scratch, const Plan *plan, const Nest *nest, const Tiling *tiling) {
+BodyBuilder new_body_builder(Arena *arena, Arena *scratch, const Plan *plan, const Nest *nest, const Tiling *tiling) {
     Body *body = arena_new(arena, Body);
     *body = (Body){.pool = index_pool(arena, scratch), .owner = NO_EXPR};
     return (BodyBuilder){scratch,
@@ -124,7 +124,7 @@ static BodyBuilder begin(Arena *arena, Arena *scratch, const Plan *plan, const N
     ((vec).items = arena_copy(arena, (vec).items, (size_t)((vec).capacity = (vec).count) * sizeof *(vec).items))
 
 Body *build_body(Arena *arena, Plan *plan, const Nest *nest, const Tiling *tiling) {
-    BodyBuilder b = begin(arena, &plan->scratch, plan, nest, tiling);
+    BodyBuilder b = new_body_builder(arena, &plan->scratch, plan, nest, tiling);
     FOR_EACH (walk, nest->walks)
         if (walk->kind == WALK_DOMAIN) add_statement(&b, walk);
     if (arena == &plan->scratch) return b.body;
@@ -133,26 +133,5 @@ Body *build_body(Arena *arena, Plan *plan, const Nest *nest, const Tiling *tilin
     KEEP(arena, b.body->reductions);
     KEEP(arena, b.body->statement_values);
     arena_reset(&plan->scratch);
-    return b.body;
-}
-
-static Point loop_point(BodyBuilder *b, int node, int loops) {
-    const Shape *shape = &plan_node(b->plan, node)->shape;
-    Point at;
-    for (int d = 0; d < shape->rank; d++) at.dims[d] = index_variable(b->pool, d, d < loops ? shape->dims[d] : 1);
-    return at;
-}
-
-Body *build_element_body(Arena *arena, const Plan *plan, int node) {
-    BodyBuilder b = begin(arena, arena, plan, NULL, NULL);
-    Point at = loop_point(&b, node, MAX_DIMS);
-    b.body->owner = value_at(&b, node, &at, NO_EXPR);
-    return b.body;
-}
-
-Body *build_address_body(Arena *arena, const Plan *plan, int node) {
-    BodyBuilder b = begin(arena, arena, plan, NULL, NULL);
-    Point at = loop_point(&b, node, 3);
-    vec_push(arena, &b.body->stores, (Store){.node = node, .offset = offset_of(&b, node, &at)});
     return b.body;
 }

@@ -69,10 +69,6 @@ typedef struct Body {
 
 /* With a tiling, indices are in its rows and columns and only statements that have buffers are stored. */
 Body *build_body(Arena *arena, Plan *plan, const Nest *nest, const Tiling *tiling);
-/* For attention, with loop d as the index along dim d: a value's element, in `owner`; and the offset of its row, in the
- * only store. */
-Body *build_element_body(Arena *arena, const Plan *plan, int node);
-Body *build_address_body(Arena *arena, const Plan *plan, int node);
 /* The shape over which a statement loops. */
 const Shape *statement_domain(const Plan *plan, int node);
 

@@ -24,6 +24,9 @@ typedef struct {
     int statement, origin;
 } BodyBuilder;
 
+/* The body lives in `arena`. Attention's have no nest and no tiling. */
+BodyBuilder new_body_builder(Arena *arena, Arena *scratch, const Plan *plan, const Nest *nest, const Tiling *tiling);
+
 /* body_expr.c */
 Expr blank_expr(ExprKind kind, Dtype dtype, int first, int second, int third);
 const Index *in_tiling(BodyBuilder *b, const Index *index);
@@ -43,6 +46,7 @@ int make_is_index(BodyBuilder *b, int x, int64_t size);
 const Index *flatten_point(BodyBuilder *b, const Index *const *at, const int64_t *sizes, int count);
 /* The outermost index takes no remainder, so that one which is out of range stays so. */
 void unflatten_point(BodyBuilder *b, const Index *flat, const int64_t *sizes, int count, const Index **at);
+const Index *offset_in(BodyBuilder *b, const Layout *layout, const Shape *shape, const Point *at);
 const Index *offset_of(BodyBuilder *b, int node, const Point *at);
 bool goes_through_tile(const BodyBuilder *b, WalkKind kind, int node, const Index *offset);
 int make_load(BodyBuilder *b, int node, const Point *at, int guard);

@@ -139,9 +139,7 @@ static const Index *add_factors(BodyBuilder *b, const Index *sum, const Index *f
     return sum;
 }
 
-const Index *offset_of(BodyBuilder *b, int node, const Point *at) {
-    const Shape *shape = &plan_node(b->plan, node)->shape;
-    const Layout *layout = b->plan->values[node].layout;
+const Index *offset_in(BodyBuilder *b, const Layout *layout, const Shape *shape, const Point *at) {
     const Index *offset = index_constant(b->pool, layout->offset);
     DimLayout dims;
     if (!layout_by_dim(layout, shape, &dims))
@@ -151,6 +149,10 @@ const Index *offset_of(BodyBuilder *b, int node, const Point *at) {
         offset =
             add_factors(b, offset, at->dims[d], &dims.layout.factors[dims.first[d]], dims.first[d + 1] - dims.first[d]);
     return index_rejoin(b->pool, offset);
+}
+
+const Index *offset_of(BodyBuilder *b, int node, const Point *at) {
+    return offset_in(b, b->plan->values[node].layout, &plan_node(b->plan, node)->shape, at);
 }
 
 bool goes_through_tile(const BodyBuilder *b, WalkKind kind, int node, const Index *offset) {

@@ -6,8 +6,6 @@
 #include "codegen/attention/attention.h"
 #include "ir/build.h"
 
-#include <math.h>
-
 enum { FP8_MULTIPLE = 16, MAX_CONCAT_OPERANDS = 6 };
 
 static int use_of(Builder *b, int x) {
@@ -183,29 +181,6 @@ static int legal_index_add(Builder *b, const Node *node, int *args) {
     return build_soft_cast(b, with_own_base(b, &wide, args), node->dtype);
 }
 
-/* Each split of the keys gives a result of its own; these are then weighed by their sums of exponentials. Returns the
- * output, and sets `lse`. */
-static int attend_in_splits(Builder *b, const Node *node, const int *args, int splits, int *lse) {
-    Node parts = *node;
-    Attrs attrs = *node->attrs;
-    attrs.index = splits;
-    parts.attrs = arena_copy(b->graph->arena, &attrs, sizeof attrs);
-    parts.dtype = DT_F32;
-    parts.shape.dims[0] *= splits;
-    int outputs = with_uses(b, &parts, args, attention_tensors(node));
-    Shape stacked = shape_insert(node->shape, 0, splits);
-    int logs = build_reshape(b, build_second_result(b, outputs), shape_with(stacked, 4, 1));
-    logs = build_where_else(b, build_with_number(b, OP_NE, logs, INFINITY), logs, -INFINITY);
-    int best = build_reduction(b, OP_MAX, logs, NO_NODE, 1, false), sees = build_with_number(b, OP_NE, best, -INFINITY);
-    int weights = build_unary(b, OP_EXP, build_binary(b, OP_SUB, logs, build_where_else(b, sees, best, 0)));
-    int total = build_reduction(b, OP_SUM, weights, NO_NODE, 1, false);
-    int weighed = build_binary(b, OP_MUL, build_reshape(b, outputs, stacked), weights);
-    int mean = build_binary(b, OP_DIV, build_reduction(b, OP_SUM, weighed, NO_NODE, 1, false), total);
-    int whole = build_where_else(b, sees, build_binary(b, OP_ADD, best, build_unary(b, OP_LOG, total)), INFINITY);
-    *lse = build_reshape(b, whole, shape_remove(node->shape, 3));
-    return build_soft_cast(b, build_where_else(b, sees, mean, 0), node->dtype);
-}
-
 static int legal_node(Builder *b, const Target *target, const Node *node, int *args) {
     switch (node->op) {
     case OP_CONTRACT: return legal_contraction(b, target, node, args);
@@ -223,7 +198,6 @@ bool legalize(Plan *plan) {
     const Graph *graph = regather(plan, plan->lowered);
     Builder b = build_begin(plan->arena, graph);
     int *map = arena_array(plan->arena, int, graph->nodes.count);
-    int *seconds = arena_array(plan->arena, int, graph->nodes.count); /* second results that were rewritten */
     IntVec args = {0};
     for (int i = 0; i < graph->nodes.count; i++) {
         const Node *node = graph_node(graph, i);
@@ -231,13 +205,7 @@ bool legalize(Plan *plan) {
         if (node->op == OP_SEND) b.origin.stage = graph_arg(graph, node, 0)->stage;
         args.count = 0;
         for (int a = 0; a < node->arg_count; a++) vec_push(plan->arena, &args, map[node->args[a]]);
-        int splits = node->op == OP_ATTEND ? key_splits(plan->target, graph, node) : 1;
-        if (splits > 1)
-            map[i] = attend_in_splits(&b, node, args.items, splits, &seconds[i]);
-        else if (node->op == OP_RESULT && seconds[node->args[0]])
-            map[i] = seconds[node->args[0]];
-        else
-            map[i] = legal_node(&b, plan->target, node, args.items);
+        map[i] = legal_node(&b, plan->target, node, args.items);
     }
     plan->graph = build_end(&b, map);
     for (int i = 0; i < graph->outputs.count; i++) {

@@ -40,11 +40,6 @@ struct HopperMatmul {
     HopperWork work;
 };
 
-static inline bool uses_hopper(const Plan *plan) {
-    return plan->target->arch == 90 && plan->target->shared_bytes_per_block >= HOPPER_MATMUL_SHARED_BYTES &&
-           !plan->options.no_hopper && !plan->options.unoptimised;
-}
-
 /* Why tcc's own matmul, in the form that the plan uses, cannot take such slots, or such a matmul. NULL if it can. */
 const char *obstacle_in_types(const Plan *plan, const Gemm *slot, const Gemm *whole);
 const char *obstacle_in_layouts(const Plan *plan, const Matmul *matmul);

@@ -123,7 +123,7 @@ static Answer ask(Arena *arena, const char *graph, const char *command, bool rep
     add_split(arena, &words, compiles ? command + strlen("compile") : command);
     ADD_WORDS(arena, &words, path);
     if (reports) ADD_WORDS(arena, &words, "--report", report);
-    if (!compiles) ADD_WORDS(arena, &words, "--device", "host");
+    if (!compiles && strcmp(command, "explain") != 0) ADD_WORDS(arena, &words, "--device", "host");
     if (compiles && !strstr(command, " -o ")) ADD_WORDS(arena, &words, "-o", scratch_file(arena, "kernels.cu"));
     Text said = {.arena = arena};
     Answer answer = {.status = run_program(&words, &said, true)};
@@ -154,6 +154,8 @@ const Doc *report_of(Arena *arena, const char *graph, const char *command, ...) 
         give_up(graph, arena_printf(arena, "tcc %s: status %d\n%s", line.data, answer.status, answer.said));
     return answer.report;
 }
+
+const char *explanation(Arena *arena, const char *graph) { return ask(arena, graph, "explain", false).said; }
 
 const void *run_for(Arena *arena, const char *graph, const char *flags, const char *output) {
     Answer answer = ask(arena, graph, arena_printf(arena, "run -o %s %s", scratch_file(arena, "out"), flags), false);

@@ -15,6 +15,8 @@ Answer ask_tcc(Arena *arena, const char *graph, const char *command, ...) __attr
 /* The same, but a failure ends the test program, with the graph and the message. */
 const Doc *report_of(Arena *arena, const char *graph, const char *command, ...) __attribute__((format(printf, 3, 4)));
 
+const char *explanation(Arena *arena, const char *graph);
+
 /* Runs a graph at full speed, into the scratch file "out". Returns one output's bytes, unless that is NULL. */
 const void *run_for(Arena *arena, const char *graph, const char *flags, const char *output);
 const void *last_output(Arena *arena, const char *output);

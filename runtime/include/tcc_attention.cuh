@@ -1,17 +1,15 @@
-/* Flash attention, forward and backward. No score leaves the chip, and no sum is split among blocks, so bits repeat.
+/* Flash attention on mma.sync, forward and backward. No score leaves the chip, and sums have a fixed order.
  *
  * For one batch entry and one group, the queries of all its heads are the rows of one matrix. A block owns some rows
  * of that or of the keys, 16 for each warp, and walks through the other side's rows a tile at a time. Before it does,
  * it surveys the tiles, so that those wholly masked are never loaded and those wholly visible need no mask.
  *
- * A generated problem P gives the element type T, the sizes, and functions from (batch, head or group, position) to the
- * start of a row; with `causal`, q_position and k_position; with `masked`, mask. */
+ * Beyond what tcc_scores.cuh lists, the problem gives warps, tile_rows, stages and parts. */
 #ifndef TCC_ATTENTION_CUH
 #define TCC_ATTENTION_CUH
 
-#include "tcc_kernels.cuh"
+#include "tcc_splits.cuh"
 
-enum { TCC_TILE_HIDDEN, TCC_TILE_PARTIAL, TCC_TILE_VISIBLE };
 enum { TCC_SURVEYED_TILES = 128 };
 
 /* Rows of SIZE elements in shared memory, with zeros up to a multiple of 16, and 16 bytes more against bank conflicts.
@@ -22,15 +20,16 @@ template <class T, int SIZE> struct tcc_rows {
 
     TCC_METHOD T *at(int row, int column) const { return base + row * pitch + column; }
 
-    /* `source` gives a row's start. Rows from `valid` on are zeros. */
-    template <int ROWS, int THREADS, bool ALIGNED, class Source> TCC_METHOD void fill(int valid, Source source) const {
-        constexpr int width = ALIGNED ? vector : 1, across = padded / width;
+    /* `source` gives a row's start. Rows from `valid` on are zeros, as are those of a page that does not exist. */
+    template <int ROWS, int THREADS, class P, class Source> TCC_METHOD void fill(int valid, Source source) const {
+        constexpr int width = P::aligned ? vector : 1, across = padded / width;
 #pragma unroll 4
         for (int i = threadIdx.x; i < ROWS * across; i += THREADS) {
             const int row = i / across, column = i % across * width;
-            const bool real = row < valid && column < SIZE;
-            const T *from = source(real ? row : 0) + (real ? column : 0);
-            if constexpr (ALIGNED)
+            const T *start = source(row < valid ? row : 0);
+            const bool real = row < valid && column < SIZE && (!P::paged || start);
+            const T *from = start + (real ? column : 0);
+            if constexpr (P::aligned)
                 tcc_copy_async(at(row, column), from, real ? 16 : 0);
             else
                 tcc_store_shared(at(row, column), real ? tcc_load<1>(from) : tcc_pack<T, 1>());
@@ -124,12 +123,8 @@ template <int COUNT> struct tcc_fragments {
 
     template <int SIZE, bool ALIGNED, class U> TCC_METHOD void store_row(int half, U *to, float factor) const {
 #pragma unroll
-        for (int n = 0; n < (SIZE + 7) / 8; n++) {
-            const float pair[2] = {at[n][2 * half] * factor, at[n][2 * half + 1] * factor};
-            if (ALIGNED && column(n, 0) < SIZE) tcc_store(to + column(n, 0), tcc_repack<U>(pair));
-            if (!ALIGNED && column(n, 0) < SIZE) tcc_put(to + column(n, 0), pair[0]);
-            if (!ALIGNED && column(n, 1) < SIZE) tcc_put(to + column(n, 1), pair[1]);
-        }
+        for (int n = 0; n < (SIZE + 7) / 8; n++)
+            tcc_store_pair<SIZE, ALIGNED>(to, column(n, 0), at[n][2 * half] * factor, at[n][2 * half + 1] * factor);
     }
 };
 
@@ -144,7 +139,7 @@ template <class P, bool OWNS_KEYS, bool BACKWARD> struct tcc_attention_walk {
     static constexpr int own_count = OWNS_KEYS ? P::keys : queries, other_count = OWNS_KEYS ? queries : P::keys;
     static constexpr int own_blocks = (own_count + own_rows - 1) / own_rows,
                          tiles = (other_count + tile_rows - 1) / tile_rows;
-    static constexpr float log2_e = 1.44269504f;
+    static constexpr int splits = BACKWARD ? 1 : P::parts; /* which take the tiles in turn */
 
     /* Shared memory: the survey, the own rows, and for each stage the other side's rows and their two statistics. */
     static constexpr int row_bytes = (QkRows::pitch + VRows::pitch) * sizeof(T);
@@ -172,23 +167,21 @@ template <class P, bool OWNS_KEYS, bool BACKWARD> struct tcc_attention_walk {
     static TCC_METHOD float *statistics(int stage) { return (float *)other_v(stage).at(tile_rows, 0); }
 
     template <int ROWS> TCC_METHOD void fill_keys(QkRows k, VRows v, int from) const {
-        k.template fill<ROWS, threads, P::aligned>(P::keys - from,
-                                                   [&](int row) { return p.k(batch, group, from + row); });
-        v.template fill<ROWS, threads, P::aligned>(P::keys - from,
-                                                   [&](int row) { return p.v(batch, group, from + row); });
+        k.template fill<ROWS, threads, P>(P::keys - from, [&](int row) { return p.k(batch, group, from + row); });
+        v.template fill<ROWS, threads, P>(P::keys - from, [&](int row) { return p.v(batch, group, from + row); });
     }
 
     template <int ROWS> TCC_METHOD void fill_queries(QkRows q, [[maybe_unused]] VRows dout, int from) const {
-        q.template fill<ROWS, threads, P::aligned>(
+        q.template fill<ROWS, threads, P>(
             queries - from, [&](int row) { return p.q(batch, head(from + row), (from + row) % P::queries); });
         if constexpr (BACKWARD)
-            dout.template fill<ROWS, threads, P::aligned>(
+            dout.template fill<ROWS, threads, P>(
                 queries - from, [&](int row) { return p.dout(batch, head(from + row), (from + row) % P::queries); });
     }
 
-    /* A query's log-sum-exp in base 2, and its delta. One that does not exist gets weights of zero. */
+    /* A query that does not exist gets weights of zero. */
     TCC_METHOD void read_statistics(int query, float &lse, float &delta) const {
-        lse = query < queries ? log2_e * tcc_get(p.lse(batch, head(query), query % P::queries)) : INFINITY;
+        lse = query < queries ? tcc_get(p.lse(batch, head(query), query % P::queries)) : INFINITY;
         delta = query < queries ? tcc_get(p.delta(batch, head(query), query % P::queries)) : 0;
     }
 
@@ -205,23 +198,29 @@ template <class P, bool OWNS_KEYS, bool BACKWARD> struct tcc_attention_walk {
         }
     }
 
+    /* work(query, key), for rows that may not exist. */
+    template <class Work> TCC_METHOD auto with_pair(int own, int other, Work work) const {
+        const int row = OWNS_KEYS ? other : own, real = min(row, queries - 1);
+        tcc_query<P> query = tcc_query_at<1>(p, batch, head(real), real % P::queries);
+        query.exists = row < queries;
+        return work(query, tcc_key_at<64>(p, batch, head(real), OWNS_KEYS ? own : other));
+    }
+
     TCC_METHOD bool sees(int own, int other) const {
-        [[maybe_unused]] const int query = OWNS_KEYS ? other : own, key = OWNS_KEYS ? own : other;
-        if (own >= own_count || other >= other_count) return false;
-        if constexpr (P::causal)
-            if (p.k_position(key) > p.q_position(query % P::queries)) return false;
-        if constexpr (P::masked) return p.mask(batch, head(query), query % P::queries, key);
-        return true;
+        return with_pair(own, other, [&](const auto &query, const auto &key) { return tcc_sees(p, query, key); });
     }
 
     /* An order in which the own side sees the other where its number is not less. */
     TCC_METHOD int order(int row, bool is_key) const {
         if constexpr (P::causal)
-            return (OWNS_KEYS ? -1 : 1) * (is_key ? p.k_position(row) : p.q_position(row % P::queries));
+            return (OWNS_KEYS ? -1 : 1) *
+                   (is_key ? p.of_key(0, 0, row).position : p.of_query(0, 0, row % P::queries).position);
         return 0;
     }
 
-    TCC_METHOD void survey(int first_tile, int count) const {
+    TCC_METHOD int tile_at(int turn) const { return splits > 1 ? turn * splits + part : turn; }
+
+    TCC_METHOD void survey(int first_turn, int count) const {
         const int lane = threadIdx.x % 32, own_end = tcc_min(first + own_rows, own_count);
         tcc_maximum<int32_t> latest;
         tcc_minimum<int32_t> earliest;
@@ -234,7 +233,7 @@ template <class P, bool OWNS_KEYS, bool BACKWARD> struct tcc_attention_walk {
         for (int tile = threadIdx.x / 32; tile < count; tile += P::warps) {
             bool any = false, all = true;
             for (int row = lane; row < tile_rows; row += 32) {
-                const int other = (first_tile + tile) * tile_rows + row;
+                const int other = tile_at(first_turn + tile) * tile_rows + row;
                 const int place = other < other_count ? order(other, !OWNS_KEYS) : INT32_MAX;
                 all &= place <= earliest.best;
                 any |= !P::masked && place <= latest.best;
@@ -259,31 +258,31 @@ template <class P, bool OWNS_KEYS, bool BACKWARD> struct tcc_attention_walk {
         return tile;
     }
 
-    /* Calls work(scores, stage) for each tile with something to see. Scores are scaled, in base 2, and -inf if masked.
-     */
-    template <class Work> TCC_METHOD void walk(int begin, int end, Work work) const {
+    /* Calls work(scores, stage) for each tile with something to see. A hidden score is -inf. */
+    template <class Work> TCC_METHOD void walk(Work work) const {
         if constexpr (OWNS_KEYS)
             fill_keys<own_rows>(own_qk(), own_v(), first);
         else
             fill_queries<own_rows>(own_qk(), own_v(), first);
-        for (; begin < end; begin += TCC_SURVEYED_TILES) {
+        constexpr int end = (tiles + splits - 1) / splits;
+        for (int begin = 0; begin < end; begin += TCC_SURVEYED_TILES) {
             const int count = tcc_min(end - begin, (int)TCC_SURVEYED_TILES);
             survey(begin, count);
             tcc_sync_block();
             int tile = next_tile(0, count), stage = 0;
-            if (tile < count) fill_tile(begin + tile, 0);
+            if (tile < count) fill_tile(tile_at(begin + tile), 0);
             while (tile < count) {
                 const int next = next_tile(tile + 1, count);
                 tcc_commit_copies();
                 tcc_await_copies<0>();
                 tcc_sync_block();
-                if (P::stages > 1 && next < count) fill_tile(begin + next, stage ^ 1);
+                if (P::stages > 1 && next < count) fill_tile(tile_at(begin + next), stage ^ 1);
                 Scores scores = {};
                 scores.add_dots(own_qk(), other_qk(stage));
-                scores.each([](float &x, int, int) { x = __fmul_rn(x, P::scale * log2_e); });
+                scores.each([](float &x, int, int) { x = __fmul_rn(x, P::scale); });
                 if (state_of(tile) == TCC_TILE_PARTIAL)
                     scores.each([&](float &x, int n, int i) {
-                        if (!sees(first + Scores::row(i / 2), (begin + tile) * tile_rows + Scores::column(n, i)))
+                        if (!sees(first + Scores::row(i / 2), tile_at(begin + tile) * tile_rows + Scores::column(n, i)))
                             x = -INFINITY;
                     });
                 work(scores, stage);
@@ -291,7 +290,7 @@ template <class P, bool OWNS_KEYS, bool BACKWARD> struct tcc_attention_walk {
                     stage ^= 1;
                 } else {
                     tcc_sync_block();
-                    if (next < count) fill_tile(begin + next, 0);
+                    if (next < count) fill_tile(tile_at(begin + next), 0);
                 }
                 tile = next;
             }
@@ -302,47 +301,45 @@ template <class P, bool OWNS_KEYS, bool BACKWARD> struct tcc_attention_walk {
     }
 };
 
-/* With several parts, each block takes a share of the keys and writes a result of its own, in f32. */
 template <class P> TCC_INLINE void tcc_attend(const P &p) {
     typedef tcc_attention_walk<P, false, false> Walk;
     const Walk walk(p);
-    constexpr int share = (Walk::tiles + P::parts - 1) / P::parts;
     tcc_fragments<Walk::VRows::padded / 8> out = {};
-    float best[2] = {-INFINITY, -INFINITY}, total[2] = {0, 0};
-    walk.walk(walk.part * share, tcc_min((walk.part + 1) * share, Walk::tiles),
-              [&](typename Walk::Scores &scores, int stage) {
-                  float raised[2] = {best[0], best[1]}, shift[2], shrink[2];
-                  scores.each([&](float &x, int, int i) { raised[i / 2] = fmaxf(raised[i / 2], x); });
+    float top[2] = {TCC_LEAST_SCORE, TCC_LEAST_SCORE}, total[2] = {0, 0};
+    walk.walk([&](typename Walk::Scores &scores, int stage) {
+        float most[2] = {top[0], top[1]}, shrink[2];
+        scores.each([&](float &x, int, int i) { most[i / 2] = fmaxf(most[i / 2], x); });
 #pragma unroll
-                  for (int half = 0; half < 2; half++) {
-                      raised[half] = tcc_reduce_lanes<1, 4>(tcc_maximum<float>{raised[half]}).best;
-                      shift[half] = raised[half] == -INFINITY ? 0 : raised[half];
-                      shrink[half] = exp2f(best[half] - shift[half]);
-                      total[half] *= shrink[half];
-                      best[half] = raised[half];
-                  }
-                  scores.each([&](float &x, int, int i) { total[i / 2] += x = exp2f(x - shift[i / 2]); });
-                  out.each([&](float &x, int, int i) { x *= shrink[i / 2]; });
-                  out.add_product(scores, Walk::other_v(stage));
-              });
+        for (int half = 0; half < 2; half++) {
+            most[half] = tcc_reduce_lanes<1, 4>(tcc_maximum<float>{most[half]}).best;
+            shrink[half] = tcc_fast_exp(top[half] - most[half]);
+            total[half] *= shrink[half];
+            top[half] = most[half];
+        }
+        scores.each([&](float &x, int, int i) { total[i / 2] += x = tcc_fast_exp(x - top[i / 2]); });
+        out.each([&](float &x, int, int i) { x *= shrink[i / 2]; });
+        out.add_product(scores, Walk::other_v(stage));
+    });
+    [[maybe_unused]] const tcc_splits<P, Walk::own_rows> splits = {p, (int)(blockIdx.x / P::parts), walk.batch,
+                                                                   walk.group, walk.first};
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const float sum = tcc_reduce_lanes<1, 4>(tcc_sum<float>{total[half]}).total;
-        const int query = walk.first + out.row(half), position = query % P::queries,
-                  batch = walk.part * P::batch + walk.batch;
+        const int query = walk.first + out.row(half);
         if (query >= Walk::queries) continue;
-        out.template store_row<P::v_size, P::aligned>(half, p.first_result(batch, walk.head(query), position),
-                                                      sum == 0 ? 0 : 1 / sum);
-        if constexpr (P::has_second_result)
-            if (threadIdx.x % 4 == 0)
-                tcc_put(p.second_result(batch, walk.head(query), position),
-                        sum == 0 ? INFINITY : (best[half] + log2f(sum)) / Walk::log2_e);
+        if constexpr (P::parts > 1) {
+#pragma unroll
+            for (int n = 0; n < (P::v_size + 7) / 8; n++)
+                if (out.column(n, 0) < P::v_size)
+                    splits.put(out.row(half), out.column(n, 0),
+                               {top[half], sum, {out.at[n][2 * half], out.at[n][2 * half + 1]}});
+        } else {
+            const int head = walk.head(query), at = query % P::queries;
+            const float factor = tcc_finish_query(p, walk.batch, head, at, top[half], sum, threadIdx.x % 4 == 0);
+            out.template store_row<P::v_size, P::aligned>(half, p.first_result(walk.batch, head, at), factor);
+        }
     }
-}
-
-/* The gradient of a score, given its weight. A masked one has none, whatever dout * v is. */
-TCC_INLINE float tcc_score_gradient(float weight, float dweight, float delta) {
-    return weight == 0 ? 0 : weight * (dweight - delta);
+    if constexpr (P::parts > 1) splits.merge_if_last();
 }
 
 template <class P> TCC_INLINE void tcc_attend_dq(const P &p) {
@@ -352,11 +349,11 @@ template <class P> TCC_INLINE void tcc_attend_dq(const P &p) {
     float lse[2], delta[2];
     walk.read_statistics(walk.first + dq.row(0), lse[0], delta[0]);
     walk.read_statistics(walk.first + dq.row(1), lse[1], delta[1]);
-    walk.walk(0, Walk::tiles, [&](typename Walk::Scores &scores, int stage) {
+    walk.walk([&](typename Walk::Scores &scores, int stage) {
         typename Walk::Scores dweights = {};
         dweights.add_dots(Walk::own_v(), Walk::other_v(stage));
         scores.each([&](float &x, int n, int i) {
-            x = tcc_score_gradient(exp2f(x - lse[i / 2]), dweights.at[n][i], delta[i / 2]);
+            x = tcc_score_gradient(tcc_weight_of(x, lse[i / 2]), dweights.at[n][i], delta[i / 2]);
         });
         dq.add_product(scores, Walk::other_qk(stage));
     });
@@ -374,11 +371,10 @@ template <bool DK, bool DV, class P> TCC_INLINE void tcc_attend_keys(const P &p)
     const Walk walk(p);
     tcc_fragments<DK ? Walk::QkRows::padded / 8 : 1> dk = {};
     tcc_fragments<DV ? Walk::VRows::padded / 8 : 1> dv = {};
-    walk.walk(0, Walk::tiles, [&](typename Walk::Scores &scores, int stage) {
+    walk.walk([&](typename Walk::Scores &scores, int stage) {
         const float *statistics = Walk::statistics(stage);
-        scores.each([&](float &x, int n, int i) {
-            x = x == -INFINITY ? 0 : exp2f(x - tcc_get_shared(statistics + 2 * dk.column(n, i)));
-        });
+        scores.each(
+            [&](float &x, int n, int i) { x = tcc_weight_of(x, tcc_get_shared(statistics + 2 * dk.column(n, i))); });
         if constexpr (DV) dv.add_product(scores, Walk::other_v(stage));
         if constexpr (DK) {
             typename Walk::Scores dweights = {};

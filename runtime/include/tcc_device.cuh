@@ -19,8 +19,8 @@ struct tcc_f8e5m2 {
 };
 
 /* A coherent read sees what other blocks wrote in this launch. An unchanging one is of a buffer that the launch does
- * not write, and so may be issued ahead of earlier stores. */
-enum tcc_memory { TCC_GLOBAL, TCC_COHERENT, TCC_SHARED, TCC_UNCHANGING };
+ * not write, and so may be issued ahead of earlier stores. A streamed one is too, and takes no room in L1. */
+enum tcc_memory { TCC_GLOBAL, TCC_COHERENT, TCC_SHARED, TCC_UNCHANGING, TCC_STREAMED };
 
 template <class A, class B> constexpr bool tcc_same = false;
 template <class A> constexpr bool tcc_same<A, A> = true;
@@ -120,6 +120,9 @@ template <int N, class T> TCC_INLINE tcc_pack<T, N> tcc_load(const T *from) {
 }
 template <int N, class T> TCC_INLINE tcc_pack<T, N> tcc_fetch(const T *from) {
     return tcc_load_from<TCC_UNCHANGING, N>(from);
+}
+template <int N, class T> TCC_INLINE tcc_pack<T, N> tcc_stream(const T *from) {
+    return tcc_load_from<TCC_STREAMED, N>(from);
 }
 template <int N, class T> TCC_INLINE tcc_pack<T, N> tcc_load_coherent(const T *from) {
     return tcc_load_from<TCC_COHERENT, N>(from);

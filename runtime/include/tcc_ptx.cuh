@@ -43,6 +43,8 @@ template <tcc_memory M, int BYTES> TCC_INLINE void tcc_read_words(const void *fr
         TCC_PTX_READ("ld.shared", "r"(tcc_shared_address(from)))
     } else if constexpr (M == TCC_UNCHANGING) {
         TCC_PTX_READ("ld.global.nc", "l"(from))
+    } else if constexpr (M == TCC_STREAMED) {
+        TCC_PTX_READ("ld.global.nc.L1::no_allocate.L2::128B", "l"(from))
     } else if constexpr (M == TCC_COHERENT) {
         TCC_PTX_READ("ld.global.cg", "l"(from))
     } else {
@@ -98,12 +100,19 @@ TCC_INLINE void tcc_from_e4m3x2(uint32_t bits, float &low, float &high) {
 #endif
 }
 
+/* 2^x within two units in the last place, and 0 where that is under 2^-126. */
+TCC_INLINE float tcc_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 /* Every thread of the block, or of the warp, must reach the same one. */
 TCC_INLINE void tcc_sync_block() { __syncthreads(); }
 TCC_INLINE void tcc_sync_warp() { __syncwarp(); }
 
 TCC_INLINE uint32_t tcc_shuffle_word(uint32_t x, int lane) { return __shfl_sync(~0u, x, lane); }
 TCC_INLINE uint32_t tcc_shuffle_word_xor(uint32_t x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
+TCC_INLINE uint32_t tcc_or_lanes(uint32_t x) { return __reduce_or_sync(~0u, x); }
 
 /* Blocks hand data over by a fence, an atomic on one word, a fence and coherent reads. Atomics return the old value. */
 TCC_INLINE void tcc_fence_device() { __threadfence(); }

@@ -3,6 +3,7 @@
 
 #define TCC_GENERATED_FOR_TABLES 2
 #include <tcc_kernels.cuh>
+#include <tcc_hopper_attention.cuh>
 #include <tcc_attention.cuh>
 
 static_assert(context_parallel_FINGERPRINT == 0xb6337fd4fc4a798dull, "the header is from another version of the graph");
@@ -21,6 +22,191 @@ const tcc_collective all_to_all_k = {
 
 namespace kernels {
 
+/* The hidden tiles of out */
+struct survey_attend_out_problem {
+    bool *out_survey;
+    const int32_t *document;
+    typedef tcc_bf16 T;
+    static constexpr int batch = 1, heads = 4, groups = 1, queries = 65536, keys = 65536;
+    static constexpr int qk_size = 128, v_size = 128;
+    static constexpr float scale = 0.088388346f;
+    static constexpr bool causal = true, masked = true, has_second_result = false;
+    static constexpr int pass = TCC_FORWARD, tile_rows = 128;
+    static constexpr bool surveyed = true;
+    static constexpr int surveyed_batch = 1, surveyed_heads = 1;
+    TCC_METHOD auto states(int64_t row) const { return &out_survey[row * 512]; }
+    struct query_facts { int32_t position; unsigned out; bool out_2; };
+    TCC_METHOD query_facts of_query(unsigned, unsigned, unsigned i2) const {
+        const int32_t out_3 = (int32_t)(i2);
+        const int32_t out_4 = tcc_floor_div(out_3, 4096);
+        const int32_t out_5 = tcc_floor_mod(out_4, 2);
+        const bool out_6 = out_5 == 0;
+        const int32_t out_7 = tcc_floor_div(out_4, 2);
+        const int32_t out_8 = tcc_sub(15, out_7);
+        const int32_t out_9 = out_6 ? out_7 : out_8;
+        const int32_t out_10 = tcc_mul(out_9, 4096);
+        const int32_t out_11 = tcc_floor_mod(out_3, 4096);
+        const int32_t out_12 = tcc_add(out_10, out_11);
+        const unsigned out = (unsigned)tcc_min(tcc_max((int64_t)out_12, 0), 65535);
+        const int64_t out_13 = tcc_convert<int64_t>(out_12);
+        const bool out_14 = out_13 >= int64_t(0);
+        const bool out_15 = out_13 < int64_t(65536);
+        const bool out_2 = out_14 && out_15;
+        const int32_t out_16 = (int32_t)(out);
+        const int32_t out_17 = out_2 ? out_16 : 0;
+        return {out_17, out, out_2};
+    }
+    struct key_facts { int32_t position; unsigned out_18; bool out_19; };
+    TCC_METHOD key_facts of_key(unsigned, unsigned, unsigned i3) const {
+        const int32_t out_20 = (int32_t)(i3);
+        const int32_t out_21 = tcc_floor_div(out_20, 4096);
+        const int32_t out_22 = tcc_floor_mod(out_21, 2);
+        const bool out_23 = out_22 == 0;
+        const int32_t out_24 = tcc_floor_div(out_21, 2);
+        const int32_t out_25 = tcc_sub(15, out_24);
+        const int32_t out_26 = out_23 ? out_24 : out_25;
+        const int32_t out_27 = tcc_mul(out_26, 4096);
+        const int32_t out_28 = tcc_floor_mod(out_20, 4096);
+        const int32_t out_29 = tcc_add(out_27, out_28);
+        const unsigned out_18 = (unsigned)tcc_min(tcc_max((int64_t)out_29, 0), 65535);
+        const int64_t out_30 = tcc_convert<int64_t>(out_29);
+        const bool out_31 = out_30 >= int64_t(0);
+        const bool out_32 = out_30 < int64_t(65536);
+        const bool out_19 = out_31 && out_32;
+        const int32_t out_33 = (int32_t)(out_18);
+        const int32_t out_34 = out_19 ? out_33 : 0;
+        return {out_34, out_18, out_19};
+    }
+    TCC_METHOD bool mask(unsigned, unsigned, unsigned, unsigned, [[maybe_unused]] const query_facts &query,
+                         [[maybe_unused]] const key_facts &key) const {
+        const bool out_35 = key.out_19 && query.out_2;
+        const int32_t document_2 = out_35 ? tcc_fetch_one(&document[query.out]) : 0;
+        const int32_t document_3 = out_35 ? tcc_fetch_one(&document[key.out_18]) : 0;
+        const bool mask_2 = document_2 == document_3;
+        const bool out_36 = query.out_2 ? mask_2 : false;
+        const bool out_37 = key.out_19 ? out_36 : false;
+        return out_37;
+    }
+};
+
+__global__ void TCC_HOPPER_BOUNDS(512) survey_attend_out(
+    const int32_t *__restrict__ document,
+    bool *__restrict__ out_survey,
+    const __grid_constant__ tcc_hopper_launch<1> launch) {
+    tcc_survey(survey_attend_out_problem{out_survey, document}, launch);
+}
+const tcc_hopper_kernel survey_attend_out_launch = {
+    {TCC_KERNEL(survey_attend_out), 65536, 512, 0, 1, 1, 0, nullptr, 0, 0xe0035812}};
+
+/* out */
+struct hopper_attend_out_problem {
+    const bool *out_survey;
+    const tcc_bf16 *q;
+    const tcc_bf16 *k;
+    const tcc_bf16 *v;
+    tcc_bf16 *out;
+    uint32_t *counters;
+    const int32_t *document;
+    typedef tcc_bf16 T;
+    static constexpr int batch = 1, heads = 4, groups = 1, queries = 65536, keys = 65536;
+    static constexpr int qk_size = 128, v_size = 128;
+    static constexpr float scale = 0.088388346f;
+    static constexpr bool causal = true, masked = true, has_second_result = false;
+    static constexpr int pass = TCC_FORWARD, tile_rows = 128;
+    static constexpr bool surveyed = true;
+    static constexpr int surveyed_batch = 1, surveyed_heads = 1;
+    TCC_METHOD auto states(int64_t row) const { return &out_survey[row * 512]; }
+    static constexpr int stages = 2, shared_bytes = 164992;
+    static constexpr int q_box_rows = 64;
+    TCC_METHOD tcc_box q_box(unsigned, unsigned i1, unsigned i2) const {
+        return tcc_box_at(i2 % 8192, i2 / 8192 * 4 + i1, 0);
+    }
+    static constexpr int k_box_rows = 64;
+    TCC_METHOD tcc_box k_box(unsigned, unsigned, unsigned i2) const {
+        return tcc_box_at(i2, 0, 0);
+    }
+    static constexpr int v_box_rows = 64;
+    TCC_METHOD tcc_box v_box(unsigned, unsigned, unsigned i2) const {
+        return tcc_box_at(i2, 0, 0);
+    }
+    TCC_METHOD auto first_result(unsigned, unsigned i1, unsigned i2) const {
+        return &out[i2 / 8192 * 4194304 + i1 * 1048576 + i2 % 8192 * 128];
+    }
+    TCC_METHOD uint32_t *claims() const { return counters; }
+    struct query_facts { int32_t position; unsigned out_2; bool out_3; };
+    TCC_METHOD query_facts of_query(unsigned, unsigned, unsigned i2) const {
+        const int32_t out_4 = (int32_t)(i2);
+        const int32_t out_5 = tcc_floor_div(out_4, 4096);
+        const int32_t out_6 = tcc_floor_mod(out_5, 2);
+        const bool out_7 = out_6 == 0;
+        const int32_t out_8 = tcc_floor_div(out_5, 2);
+        const int32_t out_9 = tcc_sub(15, out_8);
+        const int32_t out_10 = out_7 ? out_8 : out_9;
+        const int32_t out_11 = tcc_mul(out_10, 4096);
+        const int32_t out_12 = tcc_floor_mod(out_4, 4096);
+        const int32_t out_13 = tcc_add(out_11, out_12);
+        const unsigned out_2 = (unsigned)tcc_min(tcc_max((int64_t)out_13, 0), 65535);
+        const int64_t out_14 = tcc_convert<int64_t>(out_13);
+        const bool out_15 = out_14 >= int64_t(0);
+        const bool out_16 = out_14 < int64_t(65536);
+        const bool out_3 = out_15 && out_16;
+        const int32_t out_17 = (int32_t)(out_2);
+        const int32_t out_18 = out_3 ? out_17 : 0;
+        return {out_18, out_2, out_3};
+    }
+    struct key_facts { int32_t position; unsigned out_19; bool out_20; };
+    TCC_METHOD key_facts of_key(unsigned, unsigned, unsigned i3) const {
+        const int32_t out_21 = (int32_t)(i3);
+        const int32_t out_22 = tcc_floor_div(out_21, 4096);
+        const int32_t out_23 = tcc_floor_mod(out_22, 2);
+        const bool out_24 = out_23 == 0;
+        const int32_t out_25 = tcc_floor_div(out_22, 2);
+        const int32_t out_26 = tcc_sub(15, out_25);
+        const int32_t out_27 = out_24 ? out_25 : out_26;
+        const int32_t out_28 = tcc_mul(out_27, 4096);
+        const int32_t out_29 = tcc_floor_mod(out_21, 4096);
+        const int32_t out_30 = tcc_add(out_28, out_29);
+        const unsigned out_19 = (unsigned)tcc_min(tcc_max((int64_t)out_30, 0), 65535);
+        const int64_t out_31 = tcc_convert<int64_t>(out_30);
+        const bool out_32 = out_31 >= int64_t(0);
+        const bool out_33 = out_31 < int64_t(65536);
+        const bool out_20 = out_32 && out_33;
+        const int32_t out_34 = (int32_t)(out_19);
+        const int32_t out_35 = out_20 ? out_34 : 0;
+        return {out_35, out_19, out_20};
+    }
+    TCC_METHOD bool mask(unsigned, unsigned, unsigned, unsigned, [[maybe_unused]] const query_facts &query,
+                         [[maybe_unused]] const key_facts &key) const {
+        const bool out_36 = key.out_20 && query.out_3;
+        const int32_t document_2 = out_36 ? tcc_fetch_one(&document[query.out_2]) : 0;
+        const int32_t document_3 = out_36 ? tcc_fetch_one(&document[key.out_19]) : 0;
+        const bool mask_2 = document_2 == document_3;
+        const bool out_37 = query.out_3 ? mask_2 : false;
+        const bool out_38 = key.out_20 ? out_37 : false;
+        return out_38;
+    }
+};
+
+__global__ void TCC_HOPPER_BOUNDS(384) hopper_attend_out(
+    const bool *__restrict__ out_survey,
+    const tcc_bf16 *__restrict__ q,
+    const tcc_bf16 *__restrict__ k,
+    const tcc_bf16 *__restrict__ v,
+    const int32_t *__restrict__ document,
+    tcc_bf16 *__restrict__ out,
+    uint32_t *__restrict__ counters,
+    const __grid_constant__ tcc_hopper_launch<3> launch) {
+    tcc_hopper_attention(hopper_attend_out_problem{out_survey, q, k, v, out, counters, document}, launch);
+}
+/* buffer, offset, {element bytes, rows of a box, sizes, strides} */
+const tcc_map hopper_attend_out_maps[] = {
+    {1, 0, {2, 64, {128, 8192, 32, 1}, {256, 2097152, 16}}},
+    {2, 0, {2, 64, {128, 65536, 1, 1}, {256, 16, 16}}},
+    {3, 0, {2, 64, {128, 65536, 1, 1}, {256, 16, 16}}},
+};
+const tcc_hopper_kernel hopper_attend_out_launch = {
+    {TCC_KERNEL(hopper_attend_out), 2048, 384, 164992, 5, 2, 0, nullptr, 0, 0xa88d8196}, 3, hopper_attend_out_maps};
+
 /* out */
 struct attend_out_problem {
     const tcc_bf16 *q_2;
@@ -32,99 +218,73 @@ struct attend_out_problem {
     static constexpr int batch = 1, heads = 4, groups = 1, queries = 65536, keys = 65536;
     static constexpr int qk_size = 128, v_size = 128;
     static constexpr float scale = 0.088388346f;
-    static constexpr bool causal = true, masked = true, aligned = true;
-    static constexpr bool has_second_result = false;
-    static constexpr int warps = 4, tile_rows = 64, stages = 2, parts = 1, shared_bytes = 87168;
-    TCC_METHOD auto q([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    static constexpr bool causal = true, masked = true, has_second_result = false;
+    static constexpr bool aligned = true, paged = false;
+    static constexpr int parts = 1, shared_bytes = 87168;
+    static constexpr int warps = 4, tile_rows = 64, stages = 2;
+    TCC_METHOD auto q(unsigned, unsigned i1, unsigned i2) const {
         return &q_2[i2 / 8192 * 4194304 + i1 * 1048576 + i2 % 8192 * 128];
     }
-    TCC_METHOD auto k([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto k(unsigned, unsigned, unsigned i2) const {
         return &k_2[i2 * 128];
     }
-    TCC_METHOD auto v([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto v(unsigned, unsigned, unsigned i2) const {
         return &v_2[i2 * 128];
     }
-    TCC_METHOD auto first_result([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto first_result(unsigned, unsigned i1, unsigned i2) const {
         return &out[i2 / 8192 * 4194304 + i1 * 1048576 + i2 % 8192 * 128];
     }
-    TCC_METHOD int32_t q_position([[maybe_unused]] unsigned i0) const {
-        const int32_t out_2 = (int32_t)(i0);
-        const int32_t out_3 = tcc_floor_div(out_2, 4096);
-        const int32_t out_4 = tcc_floor_mod(out_3, 2);
-        const bool out_5 = out_4 == 0;
-        const int32_t out_6 = tcc_floor_div(out_3, 2);
-        const int32_t out_7 = tcc_sub(15, out_6);
-        const int32_t out_8 = out_5 ? out_6 : out_7;
-        const int32_t out_9 = tcc_mul(out_8, 4096);
-        const int32_t out_10 = tcc_floor_mod(out_2, 4096);
-        const int32_t out_11 = tcc_add(out_9, out_10);
-        const unsigned out_12 = (unsigned)tcc_min(tcc_max((int64_t)out_11, 0), 65535);
-        const int64_t out_13 = tcc_convert<int64_t>(out_11);
-        const bool out_14 = out_13 >= int64_t(0);
-        const bool out_15 = out_13 < int64_t(65536);
-        const bool out_16 = out_14 && out_15;
-        const int32_t out_17 = (int32_t)(out_12);
-        const int32_t out_18 = out_16 ? out_17 : 0;
-        return out_18;
+    struct query_facts { int32_t position; unsigned out_2; bool out_3; };
+    TCC_METHOD query_facts of_query(unsigned, unsigned, unsigned i2) const {
+        const int32_t out_4 = (int32_t)(i2);
+        const int32_t out_5 = tcc_floor_div(out_4, 4096);
+        const int32_t out_6 = tcc_floor_mod(out_5, 2);
+        const bool out_7 = out_6 == 0;
+        const int32_t out_8 = tcc_floor_div(out_5, 2);
+        const int32_t out_9 = tcc_sub(15, out_8);
+        const int32_t out_10 = out_7 ? out_8 : out_9;
+        const int32_t out_11 = tcc_mul(out_10, 4096);
+        const int32_t out_12 = tcc_floor_mod(out_4, 4096);
+        const int32_t out_13 = tcc_add(out_11, out_12);
+        const unsigned out_2 = (unsigned)tcc_min(tcc_max((int64_t)out_13, 0), 65535);
+        const int64_t out_14 = tcc_convert<int64_t>(out_13);
+        const bool out_15 = out_14 >= int64_t(0);
+        const bool out_16 = out_14 < int64_t(65536);
+        const bool out_3 = out_15 && out_16;
+        const int32_t out_17 = (int32_t)(out_2);
+        const int32_t out_18 = out_3 ? out_17 : 0;
+        return {out_18, out_2, out_3};
     }
-    TCC_METHOD int32_t k_position([[maybe_unused]] unsigned i0) const {
-        const int32_t out_19 = (int32_t)(i0);
-        const int32_t out_20 = tcc_floor_div(out_19, 4096);
-        const int32_t out_21 = tcc_floor_mod(out_20, 2);
-        const bool out_22 = out_21 == 0;
-        const int32_t out_23 = tcc_floor_div(out_20, 2);
-        const int32_t out_24 = tcc_sub(15, out_23);
-        const int32_t out_25 = out_22 ? out_23 : out_24;
-        const int32_t out_26 = tcc_mul(out_25, 4096);
-        const int32_t out_27 = tcc_floor_mod(out_19, 4096);
-        const int32_t out_28 = tcc_add(out_26, out_27);
-        const unsigned out_29 = (unsigned)tcc_min(tcc_max((int64_t)out_28, 0), 65535);
-        const int64_t out_30 = tcc_convert<int64_t>(out_28);
-        const bool out_31 = out_30 >= int64_t(0);
-        const bool out_32 = out_30 < int64_t(65536);
-        const bool out_33 = out_31 && out_32;
-        const int32_t out_34 = (int32_t)(out_29);
-        const int32_t out_35 = out_33 ? out_34 : 0;
-        return out_35;
+    struct key_facts { int32_t position; unsigned out_19; bool out_20; };
+    TCC_METHOD key_facts of_key(unsigned, unsigned, unsigned i3) const {
+        const int32_t out_21 = (int32_t)(i3);
+        const int32_t out_22 = tcc_floor_div(out_21, 4096);
+        const int32_t out_23 = tcc_floor_mod(out_22, 2);
+        const bool out_24 = out_23 == 0;
+        const int32_t out_25 = tcc_floor_div(out_22, 2);
+        const int32_t out_26 = tcc_sub(15, out_25);
+        const int32_t out_27 = out_24 ? out_25 : out_26;
+        const int32_t out_28 = tcc_mul(out_27, 4096);
+        const int32_t out_29 = tcc_floor_mod(out_21, 4096);
+        const int32_t out_30 = tcc_add(out_28, out_29);
+        const unsigned out_19 = (unsigned)tcc_min(tcc_max((int64_t)out_30, 0), 65535);
+        const int64_t out_31 = tcc_convert<int64_t>(out_30);
+        const bool out_32 = out_31 >= int64_t(0);
+        const bool out_33 = out_31 < int64_t(65536);
+        const bool out_20 = out_32 && out_33;
+        const int32_t out_34 = (int32_t)(out_19);
+        const int32_t out_35 = out_20 ? out_34 : 0;
+        return {out_35, out_19, out_20};
     }
-    TCC_METHOD bool mask([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2, [[maybe_unused]] unsigned i3) const {
-        const int32_t out_36 = (int32_t)(i3);
-        const int32_t out_37 = tcc_floor_div(out_36, 4096);
-        const int32_t out_38 = tcc_floor_mod(out_37, 2);
-        const bool out_39 = out_38 == 0;
-        const int32_t out_40 = tcc_floor_div(out_37, 2);
-        const int32_t out_41 = tcc_sub(15, out_40);
-        const int32_t out_42 = out_39 ? out_40 : out_41;
-        const int32_t out_43 = tcc_mul(out_42, 4096);
-        const int32_t out_44 = tcc_floor_mod(out_36, 4096);
-        const int32_t out_45 = tcc_add(out_43, out_44);
-        const unsigned out_46 = (unsigned)tcc_min(tcc_max((int64_t)out_45, 0), 65535);
-        const int64_t out_47 = tcc_convert<int64_t>(out_45);
-        const bool out_48 = out_47 >= int64_t(0);
-        const bool out_49 = out_47 < int64_t(65536);
-        const bool out_50 = out_48 && out_49;
-        const int32_t out_51 = (int32_t)(i2);
-        const int32_t out_52 = tcc_floor_div(out_51, 4096);
-        const int32_t out_53 = tcc_floor_mod(out_52, 2);
-        const bool out_54 = out_53 == 0;
-        const int32_t out_55 = tcc_floor_div(out_52, 2);
-        const int32_t out_56 = tcc_sub(15, out_55);
-        const int32_t out_57 = out_54 ? out_55 : out_56;
-        const int32_t out_58 = tcc_mul(out_57, 4096);
-        const int32_t out_59 = tcc_floor_mod(out_51, 4096);
-        const int32_t out_60 = tcc_add(out_58, out_59);
-        const unsigned out_61 = (unsigned)tcc_min(tcc_max((int64_t)out_60, 0), 65535);
-        const int64_t out_62 = tcc_convert<int64_t>(out_60);
-        const bool out_63 = out_62 >= int64_t(0);
-        const bool out_64 = out_62 < int64_t(65536);
-        const bool out_65 = out_63 && out_64;
-        const bool out_66 = out_50 && out_65;
-        const int32_t document_2 = out_66 ? tcc_fetch_one(&document[out_61]) : 0;
-        const int32_t document_3 = out_66 ? tcc_fetch_one(&document[out_46]) : 0;
+    TCC_METHOD bool mask(unsigned, unsigned, unsigned, unsigned, [[maybe_unused]] const query_facts &query,
+                         [[maybe_unused]] const key_facts &key) const {
+        const bool out_36 = key.out_20 && query.out_3;
+        const int32_t document_2 = out_36 ? tcc_fetch_one(&document[query.out_2]) : 0;
+        const int32_t document_3 = out_36 ? tcc_fetch_one(&document[key.out_19]) : 0;
         const bool mask_2 = document_2 == document_3;
-        const bool out_67 = out_65 ? mask_2 : false;
-        const bool out_68 = out_50 ? out_67 : false;
-        return out_68;
+        const bool out_37 = query.out_3 ? mask_2 : false;
+        const bool out_38 = key.out_20 ? out_37 : false;
+        return out_38;
     }
 };
 
@@ -137,7 +297,7 @@ __global__ void __launch_bounds__(128) attend_out(
     tcc_attend(attend_out_problem{q_2, k_2, v_2, out, document});
 }
 const tcc_kernel attend_out_launch = {
-    TCC_KERNEL(attend_out), 4096, 128, 87168, 4, 1, 0, nullptr, 0, 0x9baa2fff};
+    TCC_KERNEL(attend_out), 4096, 128, 87168, 4, 1, 0, nullptr, 0, 0xf1a7fbd5};
 
 } // namespace kernels
 
@@ -153,6 +313,8 @@ enum {
     b_v_2,
     b_document,
     b_out,
+    b_out_survey,
+    b_counters,
     b_out_2,
 };
 
@@ -167,6 +329,8 @@ const tcc_buffer buffers[] = {
     {"v", TCC_WORKSPACE, 83886080, 16777216},
     {"document", TCC_ARGUMENT, 0, 262144, 3},
     {"out", TCC_WORKSPACE, 100663296, 67108864},
+    {"out survey", TCC_WORKSPACE, 167772160, 262144},
+    {"counters", TCC_COUNTERS, 0, 4},
     {"out", TCC_ARGUMENT, 0, 67108864, 4},
 };
 
@@ -177,7 +341,9 @@ const tcc_step steps[] = {
     {"k", TCC_STEP_COLLECTIVE, &shapes::all_to_all_k, {b_k, b_k_2}},
     /* all_to_all over cp */
     {"v", TCC_STEP_COLLECTIVE, &shapes::all_to_all_k, {b_v, b_v_2}},
-    {"out", TCC_STEP_KERNEL, &kernels::attend_out_launch, {b_q_2, b_k_2, b_v_2, b_document, b_out}},
+    {"out", TCC_STEP_HOPPER, &kernels::survey_attend_out_launch, {b_document, b_out_survey}},
+    {"out", TCC_STEP_HOPPER | TCC_JOINED, &kernels::hopper_attend_out_launch, {b_out_survey, b_q_2, b_k_2, b_v_2, b_document, b_out, b_counters}},
+    {"out", TCC_STEP_KERNEL | TCC_JOINED, &kernels::attend_out_launch, {b_q_2, b_k_2, b_v_2, b_document, b_out}},
     /* all_to_all over cp */
     {"out", TCC_STEP_COLLECTIVE, &shapes::all_to_all_q, {b_out, b_out_2}},
 };
@@ -186,7 +352,7 @@ const tcc_step steps[] = {
 
 /* buffers, steps, and the bytes of workspace, of symmetric memory and of counters */
 const tcc_stage stages[] = {
-    {10, stage0::buffers, 5, stage0::steps, 167772160, 0, 0},
+    {12, stage0::buffers, 7, stage0::steps, 168034304, 0, 256},
 };
 
 const tcc_axis axes[] = {
@@ -203,9 +369,9 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    167772160, "context_parallel", context_parallel_FINGERPRINT, 8, 1, axes, -1, 4, 1, tensors};
+    168034304, "context_parallel", context_parallel_FINGERPRINT, 8, 1, axes, -1, 4, 1, tensors};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0xb58e3d8bd618155eull, &signature, 80, 1, stages, 0, nullptr};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x09c8d27d61a894e7ull, &signature, 80, 1, stages, 0, nullptr};
 
 } // namespace
 

@@ -3,6 +3,7 @@
 
 #define TCC_GENERATED_FOR_TABLES 2
 #include <tcc_kernels.cuh>
+#include <tcc_hopper_attention.cuh>
 #include <tcc_attention.cuh>
 #include <tcc_hopper_matmul.cuh>
 
@@ -174,6 +175,67 @@ const tcc_kernel mul_neg_add_k_rope_launch = {
     TCC_KERNEL(mul_neg_add_k_rope), 512, 256, 0, 3, 1, 0, nullptr, 0, 0x7a912ce7};
 
 /* attended */
+struct hopper_attend_attended_problem {
+    const tcc_bf16 *q_rope;
+    const tcc_bf16 *k_rope;
+    const tcc_bf16 *v;
+    tcc_bf16 *attended;
+    uint32_t *counters;
+    typedef tcc_bf16 T;
+    static constexpr int batch = 2, heads = 8, groups = 1, queries = 4096, keys = 4096;
+    static constexpr int qk_size = 128, v_size = 128;
+    static constexpr float scale = 0.088388346f;
+    static constexpr bool causal = true, masked = false, has_second_result = false;
+    static constexpr int pass = TCC_FORWARD, tile_rows = 128;
+    static constexpr bool surveyed = false;
+    static constexpr int stages = 2, shared_bytes = 164992;
+    static constexpr int q_box_rows = 64;
+    TCC_METHOD tcc_box q_box(unsigned i0, unsigned i1, unsigned i2) const {
+        return tcc_box_at(i2 % 512, i2 / 512 * 8192 + i0 * 4096 + i1, 0);
+    }
+    static constexpr int k_box_rows = 64;
+    TCC_METHOD tcc_box k_box(unsigned i0, unsigned, unsigned i2) const {
+        return tcc_box_at(i2 % 512, i2 / 512 * 2 + i0, 0);
+    }
+    static constexpr int v_box_rows = 64;
+    TCC_METHOD tcc_box v_box(unsigned i0, unsigned, unsigned i2) const {
+        return tcc_box_at(i2 % 512, i2 / 512 * 2 + i0, 0);
+    }
+    TCC_METHOD auto first_result(unsigned i0, unsigned i1, unsigned i2) const {
+        return &attended[i2 / 512 * 1048576 + i0 * 524288 + i2 % 512 * 1024 + i1 * 128];
+    }
+    TCC_METHOD uint32_t *claims() const { return counters; }
+    struct query_facts { int32_t position; };
+    TCC_METHOD query_facts of_query(unsigned, unsigned, unsigned i2) const {
+        const int32_t attended_2 = (int32_t)(i2);
+        return {attended_2};
+    }
+    struct key_facts { int32_t position; };
+    TCC_METHOD key_facts of_key(unsigned, unsigned, unsigned i3) const {
+        const int32_t attended_3 = (int32_t)(i3);
+        return {attended_3};
+    }
+};
+
+__global__ void TCC_HOPPER_BOUNDS(384) hopper_attend_attended(
+    const tcc_bf16 *__restrict__ q_rope,
+    const tcc_bf16 *__restrict__ k_rope,
+    const tcc_bf16 *__restrict__ v,
+    tcc_bf16 *__restrict__ attended,
+    uint32_t *__restrict__ counters,
+    const __grid_constant__ tcc_hopper_launch<3> launch) {
+    tcc_hopper_attention(hopper_attend_attended_problem{q_rope, k_rope, v, attended, counters}, launch);
+}
+/* buffer, offset, {element bytes, rows of a box, sizes, strides} */
+const tcc_map hopper_attend_attended_maps[] = {
+    {0, 0, {2, 64, {128, 512, 61448, 1}, {2048, 256, 16}}},
+    {1, 0, {2, 64, {128, 512, 16, 1}, {256, 131072, 16}}},
+    {2, 0, {2, 64, {128, 512, 16, 1}, {256, 131072, 16}}},
+};
+const tcc_hopper_kernel hopper_attend_attended_launch = {
+    {TCC_KERNEL(hopper_attend_attended), 512, 384, 164992, 3, 2, 0, nullptr, 0, 0x2d941d97}, 3, hopper_attend_attended_maps};
+
+/* attended */
 struct attend_attended_problem {
     const tcc_bf16 *q_rope;
     const tcc_bf16 *k_rope;
@@ -183,28 +245,31 @@ struct attend_attended_problem {
     static constexpr int batch = 2, heads = 8, groups = 1, queries = 4096, keys = 4096;
     static constexpr int qk_size = 128, v_size = 128;
     static constexpr float scale = 0.088388346f;
-    static constexpr bool causal = true, masked = false, aligned = true;
-    static constexpr bool has_second_result = false;
-    static constexpr int warps = 4, tile_rows = 64, stages = 2, parts = 1, shared_bytes = 87168;
-    TCC_METHOD auto q([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    static constexpr bool causal = true, masked = false, has_second_result = false;
+    static constexpr bool aligned = true, paged = false;
+    static constexpr int parts = 1, shared_bytes = 87168;
+    static constexpr int warps = 4, tile_rows = 64, stages = 2;
+    TCC_METHOD auto q(unsigned i0, unsigned i1, unsigned i2) const {
         return &q_rope[i2 / 512 * 1048576 + i0 * 524288 + i2 % 512 * 1024 + i1 * 128];
     }
-    TCC_METHOD auto k([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto k(unsigned i0, unsigned, unsigned i2) const {
         return &k_rope[i2 / 512 * 131072 + i0 * 65536 + i2 % 512 * 128];
     }
-    TCC_METHOD auto v([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto v(unsigned i0, unsigned, unsigned i2) const {
         return &v_2[i2 / 512 * 131072 + i0 * 65536 + i2 % 512 * 128];
     }
-    TCC_METHOD auto first_result([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto first_result(unsigned i0, unsigned i1, unsigned i2) const {
         return &attended[i2 / 512 * 1048576 + i0 * 524288 + i2 % 512 * 1024 + i1 * 128];
     }
-    TCC_METHOD int32_t q_position([[maybe_unused]] unsigned i0) const {
-        const int32_t attended_2 = (int32_t)(i0);
-        return attended_2;
+    struct query_facts { int32_t position; };
+    TCC_METHOD query_facts of_query(unsigned, unsigned, unsigned i2) const {
+        const int32_t attended_2 = (int32_t)(i2);
+        return {attended_2};
     }
-    TCC_METHOD int32_t k_position([[maybe_unused]] unsigned i0) const {
-        const int32_t attended_3 = (int32_t)(i0);
-        return attended_3;
+    struct key_facts { int32_t position; };
+    TCC_METHOD key_facts of_key(unsigned, unsigned, unsigned i3) const {
+        const int32_t attended_3 = (int32_t)(i3);
+        return {attended_3};
     }
 };
 
@@ -216,7 +281,7 @@ __global__ void __launch_bounds__(128) attend_attended(
     tcc_attend(attend_attended_problem{q_rope, k_rope, v_2, attended});
 }
 const tcc_kernel attend_attended_launch = {
-    TCC_KERNEL(attend_attended), 1024, 128, 87168, 3, 1, 0, nullptr, 0, 0x947d7062};
+    TCC_KERNEL(attend_attended), 1024, 128, 87168, 3, 1, 0, nullptr, 0, 0xc37047e9};
 
 /* o */
 struct matmul_scatter_o_problem {
@@ -530,10 +595,10 @@ enum {
     b_q_rope,
     b_k_rope,
     b_attended,
+    b_counters,
     b_wo,
     b_o,
     b_o_2,
-    b_counters,
     b_norm2,
     b_stream,
     b_h2,
@@ -567,10 +632,10 @@ const tcc_buffer buffers[] = {
     {"q_rope", TCC_WORKSPACE, 0, 16777216},
     {"k_rope", TCC_WORKSPACE, 16777216, 2097152},
     {"attended", TCC_WORKSPACE, 18874368, 16777216},
+    {"counters", TCC_COUNTERS, 0, 128},
     {"wo", TCC_ARGUMENT, 0, 16777216, 8},
     {"o", TCC_WORKSPACE, 35651584, 134217728},
     {"o", TCC_SYMMETRIC, 0, 134217728},
-    {"counters", TCC_COUNTERS, 0, 128},
     {"norm2", TCC_ARGUMENT, 0, 16384, 4},
     {"stream", TCC_WORKSPACE, 0, 16777216},
     {"h2", TCC_WORKSPACE, 16777216, 16777216},
@@ -595,7 +660,8 @@ const tcc_step steps[] = {
     {"v", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_k, {b_h_2, b_wv, b_v}},
     {"q_rope", TCC_STEP_KERNEL, &kernels::mul_neg_add_q_rope_launch, {b_q, b_cos, b_sin, b_q_rope}},
     {"k_rope", TCC_STEP_KERNEL, &kernels::mul_neg_add_k_rope_launch, {b_k, b_cos, b_sin, b_k_rope}},
-    {"attended", TCC_STEP_KERNEL, &kernels::attend_attended_launch, {b_q_rope, b_k_rope, b_v, b_attended}},
+    {"attended", TCC_STEP_HOPPER, &kernels::hopper_attend_attended_launch, {b_q_rope, b_k_rope, b_v, b_attended, b_counters}},
+    {"attended", TCC_STEP_KERNEL | TCC_JOINED, &kernels::attend_attended_launch, {b_q_rope, b_k_rope, b_v, b_attended}},
     /* reduce_scatter over tp, hidden by kernel */
     {"o", TCC_STEP_HOPPER, &kernels::matmul_scatter_o_launch, {b_attended, b_wo, b_counters}},
     {"o", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_o, {b_attended, b_wo, b_o}},
@@ -618,7 +684,7 @@ const tcc_step steps[] = {
 
 /* buffers, steps, and the bytes of workspace, of symmetric memory and of counters */
 const tcc_stage stages[] = {
-    {33, stage0::buffers, 21, stage0::steps, 209715200, 134217728, 256},
+    {33, stage0::buffers, 22, stage0::steps, 209715200, 134217728, 256},
 };
 
 const tcc_axis axes[] = {
@@ -645,7 +711,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     209715200, "llama_block", llama_block_FINGERPRINT, 8, 1, axes, -1, 12, 1, tensors};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x56baeca21c6d0fabull, &signature, 80, 1, stages, 0, nullptr};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0xc81009e3c0b7f422ull, &signature, 80, 1, stages, 0, nullptr};
 
 } // namespace
 

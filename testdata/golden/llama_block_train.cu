@@ -3,6 +3,7 @@
 
 #define TCC_GENERATED_FOR_TABLES 2
 #include <tcc_kernels.cuh>
+#include <tcc_hopper_attention.cuh>
 #include <tcc_attention.cuh>
 #include <tcc_hopper_matmul.cuh>
 #include <tcc_peers.cuh>
@@ -289,6 +290,72 @@ const tcc_kernel mul_neg_add_k_rope_launch = {
     TCC_KERNEL(mul_neg_add_k_rope), 2048, 256, 0, 3, 1, 0, nullptr, 0, 0x995ba3c1};
 
 /* attended */
+struct hopper_attend_attended_problem {
+    const tcc_bf16 *q_rope;
+    const tcc_bf16 *k_rope;
+    const tcc_bf16 *v;
+    tcc_bf16 *attended;
+    float *attended_2;
+    uint32_t *counters;
+    typedef tcc_bf16 T;
+    static constexpr int batch = 2, heads = 8, groups = 2, queries = 8192, keys = 8192;
+    static constexpr int qk_size = 128, v_size = 128;
+    static constexpr float scale = 0.088388346f;
+    static constexpr bool causal = true, masked = false, has_second_result = true;
+    static constexpr int pass = TCC_FORWARD, tile_rows = 128;
+    static constexpr bool surveyed = false;
+    static constexpr int stages = 2, shared_bytes = 164992;
+    static constexpr int q_box_rows = 64;
+    TCC_METHOD tcc_box q_box(unsigned i0, unsigned i1, unsigned i2) const {
+        return tcc_box_at(i2 % 2048, i2 / 2048 * 32768 + i0 * 16384 + i1, 0);
+    }
+    static constexpr int k_box_rows = 64;
+    TCC_METHOD tcc_box k_box(unsigned i0, unsigned i1, unsigned i2) const {
+        return tcc_box_at(i2 % 2048, i2 / 2048 * 8192 + i0 * 4096 + i1, 0);
+    }
+    static constexpr int v_box_rows = 64;
+    TCC_METHOD tcc_box v_box(unsigned i0, unsigned i1, unsigned i2) const {
+        return tcc_box_at(i2 % 2048, i2 / 2048 * 8192 + i0 * 4096 + i1, 0);
+    }
+    TCC_METHOD auto first_result(unsigned i0, unsigned i1, unsigned i2) const {
+        return &attended[i2 / 2048 * 4194304 + i0 * 2097152 + i2 % 2048 * 1024 + i1 * 128];
+    }
+    TCC_METHOD auto second_result(unsigned i0, unsigned i1, unsigned i2) const {
+        return &attended_2[i0 * 65536 + i1 * 8192 + i2];
+    }
+    TCC_METHOD uint32_t *claims() const { return counters; }
+    struct query_facts { int32_t position; };
+    TCC_METHOD query_facts of_query(unsigned, unsigned, unsigned i2) const {
+        const int32_t attended_3 = (int32_t)(i2);
+        return {attended_3};
+    }
+    struct key_facts { int32_t position; };
+    TCC_METHOD key_facts of_key(unsigned, unsigned, unsigned i3) const {
+        const int32_t attended_4 = (int32_t)(i3);
+        return {attended_4};
+    }
+};
+
+__global__ void TCC_HOPPER_BOUNDS(384) hopper_attend_attended(
+    const tcc_bf16 *__restrict__ q_rope,
+    const tcc_bf16 *__restrict__ k_rope,
+    const tcc_bf16 *__restrict__ v,
+    tcc_bf16 *__restrict__ attended,
+    float *__restrict__ attended_2,
+    uint32_t *__restrict__ counters,
+    const __grid_constant__ tcc_hopper_launch<3> launch) {
+    tcc_hopper_attention(hopper_attend_attended_problem{q_rope, k_rope, v, attended, attended_2, counters}, launch);
+}
+/* buffer, offset, {element bytes, rows of a box, sizes, strides} */
+const tcc_map hopper_attend_attended_maps[] = {
+    {0, 0, {2, 64, {128, 2048, 114696, 1}, {2048, 256, 16}}},
+    {1, 0, {2, 64, {128, 2048, 28674, 1}, {512, 256, 16}}},
+    {2, 0, {2, 64, {128, 2048, 28674, 1}, {512, 256, 16}}},
+};
+const tcc_hopper_kernel hopper_attend_attended_launch = {
+    {TCC_KERNEL(hopper_attend_attended), 1024, 384, 164992, 3, 3, 0, nullptr, 0, 0xb77b3c94}, 3, hopper_attend_attended_maps};
+
+/* attended */
 struct attend_attended_problem {
     const tcc_bf16 *q_rope;
     const tcc_bf16 *k_rope;
@@ -299,31 +366,34 @@ struct attend_attended_problem {
     static constexpr int batch = 2, heads = 8, groups = 2, queries = 8192, keys = 8192;
     static constexpr int qk_size = 128, v_size = 128;
     static constexpr float scale = 0.088388346f;
-    static constexpr bool causal = true, masked = false, aligned = true;
-    static constexpr bool has_second_result = true;
-    static constexpr int warps = 4, tile_rows = 64, stages = 2, parts = 1, shared_bytes = 87168;
-    TCC_METHOD auto q([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    static constexpr bool causal = true, masked = false, has_second_result = true;
+    static constexpr bool aligned = true, paged = false;
+    static constexpr int parts = 1, shared_bytes = 87168;
+    static constexpr int warps = 4, tile_rows = 64, stages = 2;
+    TCC_METHOD auto q(unsigned i0, unsigned i1, unsigned i2) const {
         return &q_rope[i2 / 2048 * 4194304 + i0 * 2097152 + i2 % 2048 * 1024 + i1 * 128];
     }
-    TCC_METHOD auto k([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto k(unsigned i0, unsigned i1, unsigned i2) const {
         return &k_rope[i2 / 2048 * 1048576 + i0 * 524288 + i2 % 2048 * 256 + i1 * 128];
     }
-    TCC_METHOD auto v([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto v(unsigned i0, unsigned i1, unsigned i2) const {
         return &v_2[i2 / 2048 * 1048576 + i0 * 524288 + i2 % 2048 * 256 + i1 * 128];
     }
-    TCC_METHOD auto first_result([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto first_result(unsigned i0, unsigned i1, unsigned i2) const {
         return &attended[i2 / 2048 * 4194304 + i0 * 2097152 + i2 % 2048 * 1024 + i1 * 128];
     }
-    TCC_METHOD auto second_result([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto second_result(unsigned i0, unsigned i1, unsigned i2) const {
         return &attended_2[i0 * 65536 + i1 * 8192 + i2];
     }
-    TCC_METHOD int32_t q_position([[maybe_unused]] unsigned i0) const {
-        const int32_t attended_3 = (int32_t)(i0);
-        return attended_3;
+    struct query_facts { int32_t position; };
+    TCC_METHOD query_facts of_query(unsigned, unsigned, unsigned i2) const {
+        const int32_t attended_3 = (int32_t)(i2);
+        return {attended_3};
     }
-    TCC_METHOD int32_t k_position([[maybe_unused]] unsigned i0) const {
-        const int32_t attended_4 = (int32_t)(i0);
-        return attended_4;
+    struct key_facts { int32_t position; };
+    TCC_METHOD key_facts of_key(unsigned, unsigned, unsigned i3) const {
+        const int32_t attended_4 = (int32_t)(i3);
+        return {attended_4};
     }
 };
 
@@ -336,7 +406,7 @@ __global__ void __launch_bounds__(128) attend_attended(
     tcc_attend(attend_attended_problem{q_rope, k_rope, v_2, attended, attended_2});
 }
 const tcc_kernel attend_attended_launch = {
-    TCC_KERNEL(attend_attended), 2048, 128, 87168, 3, 2, 0, nullptr, 0, 0x2c611da3};
+    TCC_KERNEL(attend_attended), 2048, 128, 87168, 3, 2, 0, nullptr, 0, 0x27321765};
 
 /* o */
 struct matmul_scatter_o_problem {
@@ -940,6 +1010,84 @@ const tcc_kernel mul_sum_attended_launch = {
     TCC_KERNEL(mul_sum_attended), 8192, 256, 48, 2, 1, 0, nullptr, 0, 0x48ab1bf3};
 
 /* attended */
+struct hopper_attend_dq_attended_problem {
+    const tcc_bf16 *q_rope;
+    const tcc_bf16 *k_rope;
+    const tcc_bf16 *v;
+    const tcc_bf16 *o;
+    const float *attended;
+    const float *attended_2;
+    tcc_bf16 *attended_3;
+    uint32_t *counters;
+    typedef tcc_bf16 T;
+    static constexpr int batch = 2, heads = 8, groups = 2, queries = 8192, keys = 8192;
+    static constexpr int qk_size = 128, v_size = 128;
+    static constexpr float scale = 0.088388346f;
+    static constexpr bool causal = true, masked = false, has_second_result = false;
+    static constexpr int pass = TCC_DQ, tile_rows = 128;
+    static constexpr bool surveyed = false;
+    static constexpr int stages = 2, shared_bytes = 197760;
+    static constexpr int q_box_rows = 64;
+    TCC_METHOD tcc_box q_box(unsigned i0, unsigned i1, unsigned i2) const {
+        return tcc_box_at(i2 % 2048, i2 / 2048 * 32768 + i0 * 16384 + i1, 0);
+    }
+    static constexpr int k_box_rows = 64;
+    TCC_METHOD tcc_box k_box(unsigned i0, unsigned i1, unsigned i2) const {
+        return tcc_box_at(i2 % 2048, i2 / 2048 * 8192 + i0 * 4096 + i1, 0);
+    }
+    static constexpr int v_box_rows = 64;
+    TCC_METHOD tcc_box v_box(unsigned i0, unsigned i1, unsigned i2) const {
+        return tcc_box_at(i2 % 2048, i2 / 2048 * 8192 + i0 * 4096 + i1, 0);
+    }
+    static constexpr int dout_box_rows = 64;
+    TCC_METHOD tcc_box dout_box(unsigned i0, unsigned i1, unsigned i2) const {
+        return tcc_box_at(i2 % 2048, i2 / 2048 * 32768 + i0 * 16384 + i1, 0);
+    }
+    TCC_METHOD auto lse(unsigned i0, unsigned i1, unsigned i2) const {
+        return &attended[i0 * 65536 + i1 * 8192 + i2];
+    }
+    TCC_METHOD auto delta(unsigned i0, unsigned i1, unsigned i2) const {
+        return &attended_2[i2 / 2048 * 32768 + i0 * 16384 + i2 % 2048 * 8 + i1];
+    }
+    TCC_METHOD auto first_result(unsigned i0, unsigned i1, unsigned i2) const {
+        return &attended_3[i2 / 2048 * 4194304 + i0 * 2097152 + i2 % 2048 * 1024 + i1 * 128];
+    }
+    TCC_METHOD uint32_t *claims() const { return counters; }
+    struct query_facts { int32_t position; };
+    TCC_METHOD query_facts of_query(unsigned, unsigned, unsigned i2) const {
+        const int32_t attended_4 = (int32_t)(i2);
+        return {attended_4};
+    }
+    struct key_facts { int32_t position; };
+    TCC_METHOD key_facts of_key(unsigned, unsigned, unsigned i3) const {
+        const int32_t attended_5 = (int32_t)(i3);
+        return {attended_5};
+    }
+};
+
+__global__ void TCC_HOPPER_BOUNDS(384) hopper_attend_dq_attended(
+    const tcc_bf16 *__restrict__ q_rope,
+    const tcc_bf16 *__restrict__ k_rope,
+    const tcc_bf16 *__restrict__ v,
+    const tcc_bf16 *__restrict__ o,
+    const float *__restrict__ attended,
+    const float *__restrict__ attended_2,
+    tcc_bf16 *__restrict__ attended_3,
+    uint32_t *__restrict__ counters,
+    const __grid_constant__ tcc_hopper_launch<4> launch) {
+    tcc_hopper_attention(hopper_attend_dq_attended_problem{q_rope, k_rope, v, o, attended, attended_2, attended_3, counters}, launch);
+}
+/* buffer, offset, {element bytes, rows of a box, sizes, strides} */
+const tcc_map hopper_attend_dq_attended_maps[] = {
+    {0, 0, {2, 64, {128, 2048, 114696, 1}, {2048, 256, 16}}},
+    {1, 0, {2, 64, {128, 2048, 28674, 1}, {512, 256, 16}}},
+    {2, 0, {2, 64, {128, 2048, 28674, 1}, {512, 256, 16}}},
+    {3, 0, {2, 64, {128, 2048, 114696, 1}, {2048, 256, 16}}},
+};
+const tcc_hopper_kernel hopper_attend_dq_attended_launch = {
+    {TCC_KERNEL(hopper_attend_dq_attended), 1024, 384, 197760, 6, 2, 0, nullptr, 0, 0xfa905b5e}, 4, hopper_attend_dq_attended_maps};
+
+/* attended */
 struct attend_dq_attended_problem {
     const tcc_bf16 *q_rope;
     const tcc_bf16 *k_rope;
@@ -952,36 +1100,40 @@ struct attend_dq_attended_problem {
     static constexpr int batch = 2, heads = 8, groups = 2, queries = 8192, keys = 8192;
     static constexpr int qk_size = 128, v_size = 128;
     static constexpr float scale = 0.088388346f;
-    static constexpr bool causal = true, masked = false, aligned = true;
-    static constexpr int warps = 4, tile_rows = 32, stages = 2, parts = 1, shared_bytes = 69760;
-    TCC_METHOD auto q([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    static constexpr bool causal = true, masked = false, has_second_result = false;
+    static constexpr bool aligned = true, paged = false;
+    static constexpr int parts = 1, shared_bytes = 69760;
+    static constexpr int warps = 4, tile_rows = 32, stages = 2;
+    TCC_METHOD auto q(unsigned i0, unsigned i1, unsigned i2) const {
         return &q_rope[i2 / 2048 * 4194304 + i0 * 2097152 + i2 % 2048 * 1024 + i1 * 128];
     }
-    TCC_METHOD auto k([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto k(unsigned i0, unsigned i1, unsigned i2) const {
         return &k_rope[i2 / 2048 * 1048576 + i0 * 524288 + i2 % 2048 * 256 + i1 * 128];
     }
-    TCC_METHOD auto v([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto v(unsigned i0, unsigned i1, unsigned i2) const {
         return &v_2[i2 / 2048 * 1048576 + i0 * 524288 + i2 % 2048 * 256 + i1 * 128];
     }
-    TCC_METHOD auto dout([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto dout(unsigned i0, unsigned i1, unsigned i2) const {
         return &o[i2 / 2048 * 4194304 + i0 * 2097152 + i2 % 2048 * 1024 + i1 * 128];
     }
-    TCC_METHOD auto lse([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto lse(unsigned i0, unsigned i1, unsigned i2) const {
         return &attended[i0 * 65536 + i1 * 8192 + i2];
     }
-    TCC_METHOD auto delta([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto delta(unsigned i0, unsigned i1, unsigned i2) const {
         return &attended_2[i2 / 2048 * 32768 + i0 * 16384 + i2 % 2048 * 8 + i1];
     }
-    TCC_METHOD auto first_result([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto first_result(unsigned i0, unsigned i1, unsigned i2) const {
         return &attended_3[i2 / 2048 * 4194304 + i0 * 2097152 + i2 % 2048 * 1024 + i1 * 128];
     }
-    TCC_METHOD int32_t q_position([[maybe_unused]] unsigned i0) const {
-        const int32_t attended_4 = (int32_t)(i0);
-        return attended_4;
+    struct query_facts { int32_t position; };
+    TCC_METHOD query_facts of_query(unsigned, unsigned, unsigned i2) const {
+        const int32_t attended_4 = (int32_t)(i2);
+        return {attended_4};
     }
-    TCC_METHOD int32_t k_position([[maybe_unused]] unsigned i0) const {
-        const int32_t attended_5 = (int32_t)(i0);
-        return attended_5;
+    struct key_facts { int32_t position; };
+    TCC_METHOD key_facts of_key(unsigned, unsigned, unsigned i3) const {
+        const int32_t attended_5 = (int32_t)(i3);
+        return {attended_5};
     }
 };
 
@@ -996,7 +1148,90 @@ __global__ void __launch_bounds__(128) attend_dq_attended(
     tcc_attend_dq(attend_dq_attended_problem{q_rope, k_rope, v_2, o, attended, attended_2, attended_3});
 }
 const tcc_kernel attend_dq_attended_launch = {
-    TCC_KERNEL(attend_dq_attended), 2048, 128, 69760, 6, 1, 0, nullptr, 0, 0x0bf29092};
+    TCC_KERNEL(attend_dq_attended), 2048, 128, 69760, 6, 1, 0, nullptr, 0, 0x642a2ae4};
+
+/* attended */
+struct hopper_attend_dkv_attended_problem {
+    const tcc_bf16 *q_rope;
+    const tcc_bf16 *k_rope;
+    const tcc_bf16 *v;
+    const tcc_bf16 *o;
+    const float *attended;
+    const float *attended_2;
+    tcc_bf16 *attended_3;
+    tcc_bf16 *attended_4;
+    uint32_t *counters;
+    typedef tcc_bf16 T;
+    static constexpr int batch = 2, heads = 8, groups = 2, queries = 8192, keys = 8192;
+    static constexpr int qk_size = 128, v_size = 128;
+    static constexpr float scale = 0.088388346f;
+    static constexpr bool causal = true, masked = false, has_second_result = true;
+    static constexpr int pass = TCC_DKV, tile_rows = 64;
+    static constexpr bool surveyed = false;
+    static constexpr int stages = 4, shared_bytes = 199808;
+    static constexpr int q_box_rows = 64;
+    TCC_METHOD tcc_box q_box(unsigned i0, unsigned i1, unsigned i2) const {
+        return tcc_box_at(i2 % 2048, i2 / 2048 * 32768 + i0 * 16384 + i1, 0);
+    }
+    static constexpr int k_box_rows = 64;
+    TCC_METHOD tcc_box k_box(unsigned i0, unsigned i1, unsigned i2) const {
+        return tcc_box_at(i2 % 2048, i2 / 2048 * 8192 + i0 * 4096 + i1, 0);
+    }
+    static constexpr int v_box_rows = 64;
+    TCC_METHOD tcc_box v_box(unsigned i0, unsigned i1, unsigned i2) const {
+        return tcc_box_at(i2 % 2048, i2 / 2048 * 8192 + i0 * 4096 + i1, 0);
+    }
+    static constexpr int dout_box_rows = 64;
+    TCC_METHOD tcc_box dout_box(unsigned i0, unsigned i1, unsigned i2) const {
+        return tcc_box_at(i2 % 2048, i2 / 2048 * 32768 + i0 * 16384 + i1, 0);
+    }
+    TCC_METHOD auto lse(unsigned i0, unsigned i1, unsigned i2) const {
+        return &attended[i0 * 65536 + i1 * 8192 + i2];
+    }
+    TCC_METHOD auto delta(unsigned i0, unsigned i1, unsigned i2) const {
+        return &attended_2[i2 / 2048 * 32768 + i0 * 16384 + i2 % 2048 * 8 + i1];
+    }
+    TCC_METHOD auto first_result(unsigned i0, unsigned i1, unsigned i2) const {
+        return &attended_3[i2 / 2048 * 1048576 + i0 * 524288 + i2 % 2048 * 256 + i1 * 128];
+    }
+    TCC_METHOD auto second_result(unsigned i0, unsigned i1, unsigned i2) const {
+        return &attended_4[i2 / 2048 * 1048576 + i0 * 524288 + i2 % 2048 * 256 + i1 * 128];
+    }
+    TCC_METHOD uint32_t *claims() const { return counters; }
+    struct query_facts { int32_t position; };
+    TCC_METHOD query_facts of_query(unsigned, unsigned, unsigned i2) const {
+        const int32_t attended_5 = (int32_t)(i2);
+        return {attended_5};
+    }
+    struct key_facts { int32_t position; };
+    TCC_METHOD key_facts of_key(unsigned, unsigned, unsigned i3) const {
+        const int32_t attended_6 = (int32_t)(i3);
+        return {attended_6};
+    }
+};
+
+__global__ void TCC_HOPPER_BOUNDS(384) hopper_attend_dkv_attended(
+    const tcc_bf16 *__restrict__ q_rope,
+    const tcc_bf16 *__restrict__ k_rope,
+    const tcc_bf16 *__restrict__ v,
+    const tcc_bf16 *__restrict__ o,
+    const float *__restrict__ attended,
+    const float *__restrict__ attended_2,
+    tcc_bf16 *__restrict__ attended_3,
+    tcc_bf16 *__restrict__ attended_4,
+    uint32_t *__restrict__ counters,
+    const __grid_constant__ tcc_hopper_launch<4> launch) {
+    tcc_hopper_attention(hopper_attend_dkv_attended_problem{q_rope, k_rope, v, o, attended, attended_2, attended_3, attended_4, counters}, launch);
+}
+/* buffer, offset, {element bytes, rows of a box, sizes, strides} */
+const tcc_map hopper_attend_dkv_attended_maps[] = {
+    {0, 0, {2, 64, {128, 2048, 114696, 1}, {2048, 256, 16}}},
+    {1, 0, {2, 64, {128, 2048, 28674, 1}, {512, 256, 16}}},
+    {2, 0, {2, 64, {128, 2048, 28674, 1}, {512, 256, 16}}},
+    {3, 0, {2, 64, {128, 2048, 114696, 1}, {2048, 256, 16}}},
+};
+const tcc_hopper_kernel hopper_attend_dkv_attended_launch = {
+    {TCC_KERNEL(hopper_attend_dkv_attended), 256, 384, 199808, 6, 3, 0, nullptr, 0, 0x7bbcd3d1}, 4, hopper_attend_dkv_attended_maps};
 
 /* attended */
 struct attend_dkv_attended_problem {
@@ -1012,40 +1247,43 @@ struct attend_dkv_attended_problem {
     static constexpr int batch = 2, heads = 8, groups = 2, queries = 8192, keys = 8192;
     static constexpr int qk_size = 128, v_size = 128;
     static constexpr float scale = 0.088388346f;
-    static constexpr bool causal = true, masked = false, aligned = true;
-    static constexpr bool has_second_result = true;
-    static constexpr int warps = 4, tile_rows = 32, stages = 2, parts = 1, shared_bytes = 70272;
-    TCC_METHOD auto q([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    static constexpr bool causal = true, masked = false, has_second_result = true;
+    static constexpr bool aligned = true, paged = false;
+    static constexpr int parts = 1, shared_bytes = 70272;
+    static constexpr int warps = 4, tile_rows = 32, stages = 2;
+    TCC_METHOD auto q(unsigned i0, unsigned i1, unsigned i2) const {
         return &q_rope[i2 / 2048 * 4194304 + i0 * 2097152 + i2 % 2048 * 1024 + i1 * 128];
     }
-    TCC_METHOD auto k([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto k(unsigned i0, unsigned i1, unsigned i2) const {
         return &k_rope[i2 / 2048 * 1048576 + i0 * 524288 + i2 % 2048 * 256 + i1 * 128];
     }
-    TCC_METHOD auto v([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto v(unsigned i0, unsigned i1, unsigned i2) const {
         return &v_2[i2 / 2048 * 1048576 + i0 * 524288 + i2 % 2048 * 256 + i1 * 128];
     }
-    TCC_METHOD auto dout([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto dout(unsigned i0, unsigned i1, unsigned i2) const {
         return &o[i2 / 2048 * 4194304 + i0 * 2097152 + i2 % 2048 * 1024 + i1 * 128];
     }
-    TCC_METHOD auto lse([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto lse(unsigned i0, unsigned i1, unsigned i2) const {
         return &attended[i0 * 65536 + i1 * 8192 + i2];
     }
-    TCC_METHOD auto delta([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto delta(unsigned i0, unsigned i1, unsigned i2) const {
         return &attended_2[i2 / 2048 * 32768 + i0 * 16384 + i2 % 2048 * 8 + i1];
     }
-    TCC_METHOD auto first_result([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto first_result(unsigned i0, unsigned i1, unsigned i2) const {
         return &attended_3[i2 / 2048 * 1048576 + i0 * 524288 + i2 % 2048 * 256 + i1 * 128];
     }
-    TCC_METHOD auto second_result([[maybe_unused]] unsigned i0, [[maybe_unused]] unsigned i1, [[maybe_unused]] unsigned i2) const {
+    TCC_METHOD auto second_result(unsigned i0, unsigned i1, unsigned i2) const {
         return &attended_4[i2 / 2048 * 1048576 + i0 * 524288 + i2 % 2048 * 256 + i1 * 128];
     }
-    TCC_METHOD int32_t q_position([[maybe_unused]] unsigned i0) const {
-        const int32_t attended_5 = (int32_t)(i0);
-        return attended_5;
+    struct query_facts { int32_t position; };
+    TCC_METHOD query_facts of_query(unsigned, unsigned, unsigned i2) const {
+        const int32_t attended_5 = (int32_t)(i2);
+        return {attended_5};
     }
-    TCC_METHOD int32_t k_position([[maybe_unused]] unsigned i0) const {
-        const int32_t attended_6 = (int32_t)(i0);
-        return attended_6;
+    struct key_facts { int32_t position; };
+    TCC_METHOD key_facts of_key(unsigned, unsigned, unsigned i3) const {
+        const int32_t attended_6 = (int32_t)(i3);
+        return {attended_6};
     }
 };
 
@@ -1061,7 +1299,7 @@ __global__ void __launch_bounds__(128) attend_dkv_attended(
     tcc_attend_dkv(attend_dkv_attended_problem{q_rope, k_rope, v_2, o, attended, attended_2, attended_3, attended_4});
 }
 const tcc_kernel attend_dkv_attended_launch = {
-    TCC_KERNEL(attend_dkv_attended), 512, 128, 70272, 6, 2, 0, nullptr, 0, 0xf4592ca1};
+    TCC_KERNEL(attend_dkv_attended), 512, 128, 70272, 6, 2, 0, nullptr, 0, 0x05e10817};
 
 /* k_cos, k_high, k_sin, k_minus, k_low: 1 x 4194304 elements */
 __global__ void __launch_bounds__(256) mul_neg_add_k_low(
@@ -1415,13 +1653,13 @@ enum {
     b_wo_2,
     b_attended,
     b_attended_2,
+    b_counters,
     b_w_gate,
     b_w_gate_2,
     b_w_up,
     b_w_up_2,
     b_o,
     b_o_2,
-    b_counters,
     b_norm2,
     b_stream,
     b_h2,
@@ -1511,13 +1749,13 @@ const tcc_buffer buffers[] = {
     {"wo", TCC_WORKSPACE, 54542336, 8388608},
     {"attended", TCC_WORKSPACE, 62930944, 33554432},
     {"attended", TCC_WORKSPACE, 96485376, 524288},
+    {"counters", TCC_COUNTERS, 0, 128},
     {"w_gate", TCC_ARGUMENT, 0, 14680064, 9},
     {"w_gate", TCC_WORKSPACE, 109068288, 29360128},
     {"w_up", TCC_ARGUMENT, 0, 14680064, 10},
     {"w_up", TCC_WORKSPACE, 138428416, 29360128},
     {"o", TCC_WORKSPACE, 167788544, 134217728},
     {"o", TCC_SYMMETRIC, 134217728, 134217728},
-    {"counters", TCC_COUNTERS, 0, 128},
     {"norm2", TCC_ARGUMENT, 0, 8192, 4},
     {"stream", TCC_WORKSPACE, 167788544, 33554432},
     {"h2", TCC_WORKSPACE, 97009664, 16384},
@@ -1597,7 +1835,8 @@ const tcc_step steps[] = {
     {"k_rope", TCC_STEP_KERNEL, &kernels::mul_neg_add_k_rope_launch, {b_k, b_cos, b_sin, b_k_rope}},
     /* all_gather over fsdp */
     {"wo", TCC_STEP_COLLECTIVE, &shapes::all_gather_wq, {b_wo, b_wo_2}},
-    {"attended", TCC_STEP_KERNEL, &kernels::attend_attended_launch, {b_q_rope, b_k_rope, b_v, b_attended, b_attended_2}},
+    {"attended", TCC_STEP_HOPPER, &kernels::hopper_attend_attended_launch, {b_q_rope, b_k_rope, b_v, b_attended, b_attended_2, b_counters}},
+    {"attended", TCC_STEP_KERNEL | TCC_JOINED, &kernels::attend_attended_launch, {b_q_rope, b_k_rope, b_v, b_attended, b_attended_2}},
     /* all_gather over fsdp */
     {"w_gate", TCC_STEP_COLLECTIVE, &shapes::all_gather_w_gate, {b_w_gate, b_w_gate_2}},
     /* all_gather over fsdp */
@@ -1652,8 +1891,10 @@ const tcc_step steps[] = {
     /* reduce_scatter over fsdp */
     {"dwo", TCC_STEP_COLLECTIVE, &shapes::reduce_scatter_dwo, {b_dwo, b_dwo_2}},
     {"attended", TCC_STEP_KERNEL, &kernels::mul_sum_attended_launch, {b_o_3, b_attended, b_attended_3}},
-    {"attended", TCC_STEP_KERNEL, &kernels::attend_dq_attended_launch, {b_q_rope, b_k_rope, b_v, b_o_3, b_attended_2, b_attended_3, b_attended_4}},
-    {"attended", TCC_STEP_KERNEL, &kernels::attend_dkv_attended_launch, {b_q_rope, b_k_rope, b_v, b_o_3, b_attended_2, b_attended_3, b_attended_5, b_attended_6}},
+    {"attended", TCC_STEP_HOPPER, &kernels::hopper_attend_dq_attended_launch, {b_q_rope, b_k_rope, b_v, b_o_3, b_attended_2, b_attended_3, b_attended_4, b_counters}},
+    {"attended", TCC_STEP_KERNEL | TCC_JOINED, &kernels::attend_dq_attended_launch, {b_q_rope, b_k_rope, b_v, b_o_3, b_attended_2, b_attended_3, b_attended_4}},
+    {"attended", TCC_STEP_HOPPER, &kernels::hopper_attend_dkv_attended_launch, {b_q_rope, b_k_rope, b_v, b_o_3, b_attended_2, b_attended_3, b_attended_5, b_attended_6, b_counters}},
+    {"attended", TCC_STEP_KERNEL | TCC_JOINED, &kernels::attend_dkv_attended_launch, {b_q_rope, b_k_rope, b_v, b_o_3, b_attended_2, b_attended_3, b_attended_5, b_attended_6}},
     {"k_low", TCC_STEP_KERNEL, &kernels::mul_neg_add_k_low_launch, {b_attended_5, b_cos, b_sin, b_k_split}},
     {"q_low", TCC_STEP_KERNEL, &kernels::mul_neg_add_q_low_launch, {b_attended_4, b_cos, b_sin, b_q_split}},
     {"v", TCC_STEP_MATMUL, &shapes::matmul_v, {b_attended_6, b_wv_2, b_v_2}},
@@ -1682,7 +1923,7 @@ const tcc_step steps[] = {
 
 /* buffers, steps, and the bytes of workspace, of symmetric memory and of counters */
 const tcc_stage stages[] = {
-    {92, stage0::buffers, 76, stage0::steps, 968900608, 566231040, 256},
+    {92, stage0::buffers, 79, stage0::steps, 968900608, 566231040, 256},
 };
 
 const tcc_axis axes[] = {
@@ -1721,7 +1962,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     968900608, "llama_block_train", llama_block_train_FINGERPRINT, 8, 2, axes, -1, 13, 11, tensors};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x8ec7126aa3b30e66ull, &signature, 80, 1, stages, 0, nullptr};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x31d8169dcb5bc409ull, &signature, 80, 1, stages, 0, nullptr};
 
 } // namespace
 

@@ -18,6 +18,7 @@
 #define __grid_constant__
 #define __expf expf
 #define __logf logf
+#define __clzll __builtin_clzll
 
 static const uint3 &threadIdx = tcc_twin_now.thread, &blockIdx = tcc_twin_now.block;
 [[maybe_unused]] static const uint3 &blockDim = tcc_twin_now.block_size, &gridDim = tcc_twin_now.grid_size;
@@ -58,7 +59,7 @@ TCC_INLINE uint32_t tcc_shared_address(const void *p) {
 
 template <tcc_memory M, int BYTES> TCC_INLINE void tcc_read_words(const void *from, uint32_t *words) {
     constexpr tcc_twin_access reads[] = {TCC_TWIN_READ, TCC_TWIN_COHERENT_READ, TCC_TWIN_SHARED_READ,
-                                         TCC_TWIN_UNCHANGING_READ};
+                                         TCC_TWIN_UNCHANGING_READ, TCC_TWIN_UNCHANGING_READ};
     if (tcc_twin_now.watched) from = tcc_twin_touch(from, BYTES, reads[M]);
     words[0] = 0;
     __builtin_memcpy(words, from, BYTES);
@@ -81,10 +82,16 @@ TCC_INLINE void tcc_from_e4m3x2(uint32_t bits, float &low, float &high) {
     low = tcc_soft_from_e4m3(bits), high = tcc_soft_from_e4m3(bits >> 8);
 }
 
+TCC_INLINE float tcc_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+
 TCC_INLINE void tcc_sync_block(int line = __builtin_LINE()) { tcc_twin_sync_block(line); }
 TCC_INLINE void tcc_sync_warp() { tcc_twin_sync_warp(); }
 TCC_INLINE uint32_t tcc_shuffle_word(uint32_t x, int lane) { return tcc_twin_shuffle(x, lane); }
 TCC_INLINE uint32_t tcc_shuffle_word_xor(uint32_t x, int mask) { return tcc_twin_shuffle(x, (int)threadIdx.x ^ mask); }
+TCC_INLINE uint32_t tcc_or_lanes(uint32_t x) {
+    for (int mask = 1; mask < 32; mask *= 2) x |= tcc_shuffle_word_xor(x, mask);
+    return x;
+}
 TCC_INLINE void tcc_fence_system() { tcc_twin_fence(TCC_TWIN_FENCE_SYSTEM); }
 TCC_INLINE void tcc_fence_device() { tcc_twin_fence(TCC_TWIN_FENCE_DEVICE); }
 
