@@ -5,7 +5,7 @@ python=${TCC_VENV:-$TCC_BUILD/venv}/bin/python
 [ -x "$python" ] || python=python3
 export PYTHONPATH="$PWD/scripts/python"
 
-for name in traffic overlap model scaling compile_time; do
+for name in traffic overlap model model_hopper scaling compile_time; do
     "$python" "scripts/bench/$name.py"
 done
 

@@ -10,24 +10,15 @@ import pathlib
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import torch
 from in_torch import difference, median_us, random_block
+from matmul_cases import Case, graph_of
 from plans import Json, print_table, report, save
 
 import tcc_torch
 
 REHEARSE = "--rehearse" in sys.argv
-
-
-class Case(NamedTuple):
-    epilogue: str
-    m: int
-    n: int
-    k: int
-    dtype: str = "bf16"
-    transposed: str = ""  # the operands whose outer dim in memory is k
 
 
 CASES = [
@@ -51,44 +42,6 @@ CASES = [
     Case("relu, residual", 8192, 4096, 4096),
     Case("silu, fp8 and maximum", 8192, 7168, 8192, "f8e4m3"),
 ]
-
-# Each is a list of (name, op, operands and attributes), after the product h and, for a gate, g.
-EPILOGUES: dict[str, list[tuple[str, str, Json]]] = {
-    "none": [("y", "neg", {"args": ["h"]})],
-    "gelu": [("y", "gelu", {"args": ["h"]})],
-    "bias, gelu": [("z", "add", {"args": ["h", "bias"]}), ("y", "gelu", {"args": ["z"]})],
-    "gate": [("z", "silu", {"args": ["h"]}), ("y", "mul", {"args": ["z", "g"]})],
-    "relu, residual": [("z", "relu", {"args": ["h"]}), ("y", "add", {"args": ["z", "residual"]})],
-    "silu, fp8 and maximum": [
-        ("z", "silu", {"args": ["h"]}),
-        ("size", "abs", {"args": ["z"]}),
-        ("amax", "max", {"args": ["size"]}),
-        ("y", "cast", {"args": ["z"], "dtype": "f8e4m3"}),
-    ],
-}
-
-
-def graph_of(case: Case, bare: bool) -> Json:
-    m, n, k = (size % 128 + 64 if REHEARSE else size for size in case[1:4])
-    weight = {"dtype": case.dtype, "shape": [k, n], "layout": [0, 1] if "b" in case.transposed else [1, 0]}
-    inputs: dict[str, Json] = {
-        "a": {"dtype": case.dtype, "shape": [m, k], "layout": [1, 0] if "a" in case.transposed else [0, 1]},
-        "b": weight,
-        "b2": weight,
-        "scale": {"dtype": "f32", "shape": [], "x-range": [0.1, 0.2]},
-        "bias": {"dtype": case.dtype, "shape": [n]},
-        "residual": {"dtype": case.dtype, "shape": [m, n]},
-    }
-    op, scales = ("scaled_matmul", ["scale", "scale"]) if case.dtype == "f8e4m3" else ("matmul", [])
-    steps = [("h", op, {"args": ["a", "b", *scales]})] + [("g", op, {"args": ["a", "b2"]})] * (case.epilogue == "gate")
-    nodes = [{"name": name, "op": op, **rest} for name, op, rest in steps + EPILOGUES[case.epilogue] * (not bare)]
-    used = {arg for node in nodes for arg in node["args"]}
-    return {
-        "name": "model",
-        "inputs": [{"name": name, **port} for name, port in inputs.items() if name in used],
-        "nodes": nodes,
-        "outputs": [node["name"] for node in nodes if node["name"] not in used],
-    }
 
 
 def build(graph: Json, options: list[str]) -> tcc_torch.Library:
@@ -116,7 +69,7 @@ def main() -> int:
     if not REHEARSE and torch.cuda.get_device_capability() != (9, 0):
         print("\nThis GPU is not a Hopper, so tcc's own matmul was not timed.")
         return 0
-    cases = CASES[-6::5] if REHEARSE else CASES
+    cases = [case._replace(m=72, n=144, k=80) for case in CASES[-6::5]] if REHEARSE else CASES
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         # Launches are so dear here that every epilogue goes inside.
         target = save({"name": "eager", "base": "h100", "launch_ns": 10**6}, pathlib.Path(folder))

@@ -68,20 +68,20 @@ ROWS = [
 ]
 
 
-def graph_of(row: Row) -> Json:
-    product = {"name": "y", "op": "linear", "args": ["whole" if row.gathers else "x", "w"]}
+def collective_matmul(gpus: int, gathers: bool, m: int, n: int, k: int) -> Json:
+    product = {"name": "y", "op": "linear", "args": ["whole" if gathers else "x", "w"]}
     moved = {"axes": ["tp"], "dim": 0}
     gather = {"name": "whole", "op": "all_gather", "args": ["x"], **moved}
     scatter = {"name": "part", "op": "reduce_scatter", "args": ["y"], **moved}
     return {
         "mode": "manual",
-        "mesh": [{"name": "tp", "size": row.gpus}],
+        "mesh": [{"name": "tp", "size": gpus}],
         "inputs": [
-            {"name": "x", "dtype": "bf16", "shape": [row.m // row.gpus if row.gathers else row.m, row.k]},
-            {"name": "w", "dtype": "bf16", "shape": [row.n, row.k]},
+            {"name": "x", "dtype": "bf16", "shape": [m // gpus if gathers else m, k]},
+            {"name": "w", "dtype": "bf16", "shape": [n, k]},
         ],
-        "nodes": [gather, product] if row.gathers else [product, scatter],
-        "outputs": [{"name": "y" if row.gathers else "part", "sharding": ["tp", None]}],
+        "nodes": [gather, product] if gathers else [product, scatter],
+        "outputs": [{"name": "y" if gathers else "part", "sharding": ["tp", None]}],
     }
 
 
@@ -94,7 +94,8 @@ def estimates(row: Row) -> tuple[float, float, float]:
     with tempfile.TemporaryDirectory() as folder:
         target = pathlib.Path(folder, "target.yaml")
         target.write_text(text)
-        base, peer = (report(graph_of(row), "--target", str(target), "--overlap", s) for s in ("none", "peer"))
+        graph = collective_matmul(row.gpus, row.gathers, row.m, row.n, row.k)
+        base, peer = (report(graph, "--target", str(target), "--overlap", s) for s in ("none", "peer"))
     matmul = sum(step["estimated_us"] for step in base["steps"] if step["kind"] == "matmul")
     return matmul, base["totals"]["estimated_us"], peer["totals"]["estimated_us"]
 
