@@ -4,6 +4,7 @@
 
 #include "codegen/fuse/body.h"
 #include "codegen/kinds.h"
+#include "ir/attention.h"
 
 /* The operands that lie in memory come first; the kernel works out positions and masks itself. */
 typedef enum {
@@ -17,7 +18,7 @@ typedef enum {
     AT_SECOND_RESULT,
     AT_TENSORS
 } AttendTensor;
-static inline int attention_tensors(const Node *node) { return node->op == OP_ATTEND ? AT_DOUT : AT_FIRST_RESULT; }
+static inline int attention_tensors(const Node *node) { return attend_operands(node).tensors; }
 
 /* Where a tensor lies. One that is a `take` by a table of pages is read in those pages. */
 typedef struct {
@@ -74,10 +75,9 @@ typedef struct {
 } Boxes;
 bool find_boxes(const Plan *plan, const Rows *rows, Boxes *boxes);
 
-/* bodies.c. Loops 0 to 3 are the batch, the heads, the queries and the keys, but for a row loop 2 is its own. Each
+/* bodies.c. Loops are the dims of the scores, but for a row loop 2 is its own. Each
  * store stands for a result: an expression in `value` or an index in `offset`. */
-enum { LOOP_BATCH, LOOP_HEAD, LOOP_QUERY, LOOP_KEY };
-enum { SCORE_QUERY_POSITION, SCORE_KEY_POSITION, SCORE_MASK, SCORE_RESULTS };
+enum { GIVES_QUERY_POSITION, GIVES_KEY_POSITION, GIVES_MASK, SCORE_RESULTS };
 Body *build_score_body(Arena *arena, const Plan *plan, const Attention *a);
 /* The offset of a row, guarded by whether its page exists. With boxes, its place along their last three dims. */
 Body *build_row_body(Arena *arena, const Plan *plan, const Rows *rows, const Boxes *boxes);

@@ -19,7 +19,7 @@ Body *build_score_body(Arena *arena, const Plan *plan, const Attention *a) {
     Shape scores = {4, {a->batch, a->heads, a->queries, a->keys}};
     Point at;
     for (int d = 0; d < scores.rank; d++) at.dims[d] = index_variable(b.pool, d, scores.dims[d]);
-    for (int loop = LOOP_QUERY; loop <= LOOP_KEY; loop++)
+    for (int loop = SCORE_QUERY; loop <= SCORE_KEY; loop++)
         add_result(&b, attrs->causal ? value_at(&b, *next++, &(Point){{at.dims[loop]}}, NO_EXPR) : NO_EXPR, NO_EXPR,
                    NULL);
     add_result(&b, attrs->masked ? operand_at(&b, *next++, &scores, &at, NO_EXPR) : NO_EXPR, NO_EXPR, NULL);

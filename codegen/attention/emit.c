@@ -70,14 +70,15 @@ static Launch emit_portable(Emitter *e, Step *step, const Body *scores) {
 /* Without a mask, and with positions that rise by one, the kernel works out for itself which tiles are hidden. */
 static Survey plan_survey(Plan *plan, const Attention *a, const Body *scores) {
     const Store *results = scores->stores.items;
-    int mask = results[SCORE_MASK].value;
+    int mask = results[GIVES_MASK].value;
     bool is_regular =
-        !a->node->attrs->causal || (rises_by_one(scores, results[SCORE_QUERY_POSITION].value, LOOP_QUERY) &&
-                                    rises_by_one(scores, results[SCORE_KEY_POSITION].value, LOOP_KEY));
+        !a->node->attrs->causal || (rises_by_one(scores, results[GIVES_QUERY_POSITION].value, SCORE_QUERY) &&
+                                    rises_by_one(scores, results[GIVES_KEY_POSITION].value, SCORE_KEY));
     if (mask == NO_EXPR && is_regular) return (Survey){.buffer = NO_BUFFER};
     uint32_t varies = mask == NO_EXPR ? 0 : scores->exprs.items[mask].variables;
     bool owns_keys = a->node->op == OP_ATTEND_DKV;
-    Survey survey = {.batch = varies >> LOOP_BATCH & 1 ? a->batch : 1, .heads = varies >> LOOP_HEAD & 1 ? a->heads : 1};
+    Survey survey = {.batch = varies >> SCORE_BATCH & 1 ? a->batch : 1,
+                     .heads = varies >> SCORE_HEAD & 1 ? a->heads : 1};
     survey.jobs = ceil_div(owns_keys ? a->keys : a->queries, JOB_ROWS);
     survey.pitch = round_up(ceil_div(owns_keys ? a->queries : a->keys, a->hopper.tile_rows), STATES_AT_ONCE);
     survey.buffer = add_scratch(plan, a, "survey", survey.batch * survey.heads * survey.jobs * survey.pitch);

@@ -17,7 +17,7 @@ void emit_sizes(Writer *w, const Attention *a) {
 /* Of a function of some loops, which names those that it uses. */
 static const char *parameters(Writer *w, uint32_t loops, uint32_t used) {
     Text text = {.arena = w->arena};
-    for (int loop = 0; loop <= LOOP_KEY; loop++) {
+    for (int loop = 0; loop <= SCORE_KEY; loop++) {
         if (!(loops >> loop & 1)) continue;
         text_printf(&text, "%s%s", text.length ? ", " : "", w->index_type);
         if (used >> loop & 1) text_printf(&text, " i%d", loop);
@@ -85,13 +85,13 @@ void emit_corner(Writer *w, const Attention *a, AttendTensor tensor, const Boxes
 /* Facts are what depends on one side alone, and is used by what depends on both. A kernel works them out once for a row
  * or a column of scores. What depends on neither counts as the query's. */
 static bool is_fact(const Expr *expr, int loop) {
-    bool of_query = expr->variables >> LOOP_QUERY & 1, of_key = expr->variables >> LOOP_KEY & 1;
-    return expr->kind != EXPR_CONSTANT && (loop == LOOP_KEY ? of_key && !of_query : !of_key);
+    bool of_query = expr->variables >> SCORE_QUERY & 1, of_key = expr->variables >> SCORE_KEY & 1;
+    return expr->kind != EXPR_CONSTANT && (loop == SCORE_KEY ? of_key && !of_query : !of_key);
 }
 
 static void emit_facts(Writer *w, int loop, const bool *used, const char **fields) {
-    const char *side = loop == LOOP_KEY ? "key" : "query";
-    int position = w->body->stores.items[loop == LOOP_KEY ? SCORE_KEY_POSITION : SCORE_QUERY_POSITION].value;
+    const char *side = loop == SCORE_KEY ? "key" : "query";
+    int position = w->body->stores.items[loop == SCORE_KEY ? GIVES_KEY_POSITION : GIVES_QUERY_POSITION].value;
     bool *needed = no_exprs(w);
     Text declarations = {.arena = w->arena}, values = {.arena = w->arena};
     w->known = no_exprs(w);
@@ -102,7 +102,7 @@ static void emit_facts(Writer *w, int loop, const bool *used, const char **field
     Text before = w->text;
     w->text = (Text){.arena = w->arena};
     open_block(w, "TCC_METHOD %s_facts of_%s(%s) const", side, side,
-               parameters(w, loop == LOOP_KEY ? OF_KEY : OF_QUERY, loops));
+               parameters(w, loop == SCORE_KEY ? OF_KEY : OF_QUERY, loops));
     define_needed(w, needed, LEVEL_LANE);
     if (position != NO_EXPR) {
         text_add(&declarations, " int32_t position;");
@@ -146,13 +146,13 @@ void emit_scores(Writer *w, const Body *scores) {
     for (int i = 0; i < scores->exprs.count; i++) {
         const Expr *expr = &scores->exprs.items[i];
         /* An accumulator has no type that could be named. */
-        facts[i] = expr->kind != EXPR_FOLD && (is_fact(expr, LOOP_QUERY) || is_fact(expr, LOOP_KEY));
+        facts[i] = expr->kind != EXPR_FOLD && (is_fact(expr, SCORE_QUERY) || is_fact(expr, SCORE_KEY));
     }
-    for (int result = SCORE_MASK; result < SCORE_RESULTS; result++)
+    for (int result = GIVES_MASK; result < SCORE_RESULTS; result++)
         if (scores->stores.items[result].value != NO_EXPR) used[scores->stores.items[result].value] = true;
     mark_needed(scores, used, facts);
     for (int i = 0; i < scores->exprs.count; i++) used[i] &= facts[i];
-    emit_facts(w, LOOP_QUERY, used, fields);
-    emit_facts(w, LOOP_KEY, used, fields);
-    emit_score_function(w, "bool mask", SCORE_MASK, facts, fields);
+    emit_facts(w, SCORE_QUERY, used, fields);
+    emit_facts(w, SCORE_KEY, used, fields);
+    emit_score_function(w, "bool mask", GIVES_MASK, facts, fields);
 }

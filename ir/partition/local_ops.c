@@ -1,6 +1,6 @@
 /* A node's work on one rank's blocks. Most ops are just themselves at a smaller shape. Those here must keep padding
  * out of a result, turn indices of the whole dim into the block's, or combine a few numbers across ranks. */
-#include "ir/partition/partitioner.h"
+#include "ir/partition/halo.h"
 
 #include <math.h>
 
@@ -276,18 +276,26 @@ static void reorder_operand(Local *l, int operand, Cut cut, int dim) {
     l->args[operand] = reorder(l->p, l->args[operand], &cut, false);
 }
 
+/* The dim of an operand after attention's tensors that follows this one of the scores, or -1. */
+static int dim_along(const Local *l, int operand, ScoreDim of_scores) {
+    ScoreTerm term = score_term(l->shardings->graph, l->node, operand);
+    const int8_t *found = memchr(term.dims, of_scores, sizeof term.dims);
+    return found ? (int)(found - term.dims) : -1;
+}
+
 /* Attention does not mind the order of its queries or keys, if positions and masks follow. So where they have just been
  * gathered and put back from a balanced order, it reads them as they arrived. Returns the cut, or one with no unit. */
 static Cut keep_balanced_order(Local *l, bool of_keys) {
     const Reordering *done = reordering_of(l->p, l->args[of_keys]);
     if (!done || !done->back || done->cut.dim != 2) return (Cut){0};
     Cut cut = done->cut;
-    int tensors = l->node->op == OP_ATTEND ? 3 : 6, mask = l->node->arg_count - 1;
-    for (int i = 0; i < tensors; i++)
-        if ((i == 1 || i == 2) == of_keys) reorder_operand(l, i, cut, 2);
-    if (l->node->attrs->causal) reorder_operand(l, tensors + of_keys, cut, 0);
-    int dim = whole_shape(l, mask)->rank - 2 + of_keys;
-    if (l->node->attrs->masked && dim >= 0 && whole_shape(l, mask)->dims[dim] > 1) reorder_operand(l, mask, cut, dim);
+    int tensors = attend_operands(l->node).tensors;
+    for (int i = 0; i < l->node->arg_count; i++) {
+        int dim = i >= tensors                    ? dim_along(l, i, of_keys ? SCORE_KEY : SCORE_QUERY)
+                  : (i == 1 || i == 2) == of_keys ? 2
+                                                  : -1;
+        if (dim >= 0) reorder_operand(l, i, cut, dim);
+    }
     return cut;
 }
 
@@ -309,6 +317,21 @@ static int combine_attention(Local *l, int local, const Sharding *key_cuts) {
     return build_soft_cast(b, build_where_else(b, any_sees, build_binary(b, OP_DIV, sum, total), 0), l->node->dtype);
 }
 
+/* The mask has keys, since it proves a window, and so hides the rows of the halo that lie outside the sequence. */
+static int attention_with_halo(Local *l, const Halo *halo) {
+    for (int i = 1; i <= 2; i++) {
+        fill_padding(l, i, 1u << 2, 0);
+        l->args[i] = with_halo_rows(halo, l->args[i], i);
+    }
+    for (int i = attend_operands(l->node).tensors; i < l->node->arg_count; i++)
+        if (dim_along(l, i, SCORE_KEY) >= 0) l->args[i] = at_halo_keys(halo, l->args[i], dim_along(l, i, SCORE_KEY));
+    if (l->node->op != OP_ATTEND_DKV) return as_it_is(l);
+    l->shape = shape_of(l->b, l->args[1]);
+    int dk = as_it_is(l);
+    l->second = return_halo_rows(halo, build_second_result(l->b, dk), 2);
+    return return_halo_rows(halo, dk, 1);
+}
+
 static int attention(Local *l) {
     bool of_keys = l->node->op == OP_ATTEND_DKV;
     Cut queries = keep_balanced_order(l, false), keys = keep_balanced_order(l, true);
@@ -316,6 +339,8 @@ static int attention(Local *l) {
     uint32_t summed = 1u << 2 | (whole_shape(l, 1)->dims[1] == 1) << 1;
     for (int i = 0; of_keys && i < COUNT(by_query); i++)
         fill_padding(l, by_query[i], summed, by_query[i] == 4 ? INFINITY : 0);
+    Halo halo;
+    if (find_halo(l->p, l->shardings, l->index, &halo)) return attention_with_halo(l, &halo);
     int result = as_it_is(l);
     Sharding of_k = sharding_at(l, 1), key_cuts = sharding_on(&of_k, 1u << 2);
     if (l->node->op == OP_ATTEND && key_cuts.count) result = combine_attention(l, result, &key_cuts);

@@ -1,6 +1,7 @@
 /* The factors of each op. */
 #include "ir/propagate/factors.h"
 
+#include "ir/attention.h"
 #include "ir/build.h"
 
 typedef struct {
@@ -233,15 +234,26 @@ static void contraction(Draft *draft) {
     for (int i = 2; i < draft->node->arg_count; i++) align(draft, i, labels->result_rank);
 }
 
+/* Within a short window, keys are cut as the queries are, and ranks trade halos. Under a balance, a rank's keys would
+ * have no neighbours. */
+static bool keys_follow_queries(const Draft *draft) {
+    const Mesh *mesh = &draft->graph->mesh;
+    Window window;
+    for (int axis = 0; axis < mesh->count; axis++)
+        if (mesh->axes[axis].balance && mesh->axes[axis].size > 1) return false;
+    return !draft->over_time && find_window(draft->graph, draft->node, &window) &&
+           window.behind + window.ahead <= shape_at(draft, 0)->dims[2] / 4;
+}
+
 /* The factors are the batch, the heads, the queries and the keys. Heads are cut in whole groups, unless all share
  * one. */
 static void attention(Draft *draft) {
     const Node *node = draft->node;
     const Shape *q = shape_at(draft, 0);
-    bool of_keys = node->op == OP_ATTEND_DKV;
+    bool of_keys = node->op == OP_ATTEND_DKV, has_halo = keys_follow_queries(draft);
     int64_t groups = shape_at(draft, 1)->dims[1], group = groups > 1 ? q->dims[1] / groups : 1;
     for (int d = 0; d < 3; d++) {
-        bool keys_lack_it = d == FACTOR_OF_QUERIES || (d == FACTOR_OF_HEADS && groups == 1);
+        bool keys_lack_it = (d == FACTOR_OF_QUERIES && !has_halo) || (d == FACTOR_OF_HEADS && groups == 1);
         new_factor(draft, q->dims[d], of_keys && keys_lack_it ? FACTOR_SUMMED : FACTOR_PARALLEL);
     }
     new_factor(draft, shape_at(draft, 1)->dims[2],
@@ -249,19 +261,17 @@ static void attention(Draft *draft) {
                : node->op == OP_ATTEND ? FACTOR_COMBINED
                                        : FACTOR_SUMMED);
     draft->factors[FACTOR_OF_HEADS].grain = group;
-    int tensors = node->op == OP_ATTEND ? 3 : 6;
+    int tensors = attend_operands(node).tensors;
     for (int i = RESULT; i < tensors; i++) {
         bool by_key = i == 1 || i == 2 || (i == RESULT && of_keys);
-        for (int d = 0; d < 3; d++) use(draft, i, d, by_key && d == 2 ? FACTOR_OF_KEYS : d);
+        for (int d = 0; d < 3; d++) use(draft, i, d, by_key && d == 2 && !has_halo ? FACTOR_OF_KEYS : d);
         if (by_key) draft->rule.dims[i][1].inner = group;
     }
-    if (node->attrs->causal) {
-        use(draft, tensors, 0, FACTOR_OF_QUERIES);
-        use(draft, tensors + 1, 0, FACTOR_OF_KEYS);
-    }
-    if (!node->attrs->masked) return;
-    int mask = node->arg_count - 1, rank = shape_at(draft, mask)->rank;
-    for (int d = 0; d < rank; d++) use(draft, mask, d, 4 - rank + d);
+    for (int i = tensors; i < node->arg_count; i++)
+        for (int d = 0; d < shape_at(draft, i)->rank; d++) {
+            ScoreDim factor = score_dim_of(draft->graph, node, i, d);
+            if (factor != SCORE_KEY || !has_halo) use(draft, i, d, factor);
+        }
 }
 
 static void (*const by_op[OP_COUNT])(Draft *) = {
