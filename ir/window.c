@@ -30,7 +30,7 @@ static Linear linear_sum(Linear a, Linear b, int64_t factor) {
 
 static bool find_linear(Prover *p, const ScoreTerm *term, Linear *result) {
     const Node *node = graph_node(p->graph, term->node);
-    if (++p->visits > MOST_VISITS || !(INTEGERS >> node->dtype & 1)) return false;
+    if (++p->visits > MOST_VISITS || (node->dtype != DT_I32 && node->dtype != DT_I64)) return false;
     Linear args[2] = {{0}, {0}};
     ScoreTerm operand;
     for (int i = 0; i < node->arg_count; i++)
