@@ -13,6 +13,7 @@ typedef enum {
     OP_NEG, OP_ABS, OP_SIGN, OP_RELU, OP_EXP, OP_LOG, OP_SQRT, OP_RSQRT, OP_SIN, OP_COS, OP_TANH, OP_ERF, OP_SIGMOID,
     OP_SILU, OP_FLOOR, OP_CEIL, OP_ROUND, OP_ADD, OP_SUB, OP_MUL, OP_DIV, OP_MOD, OP_POW, OP_MAXIMUM, OP_MINIMUM,
     OP_EQ, OP_NE, OP_LT, OP_LE, OP_GT, OP_GE, OP_AND, OP_OR, OP_NOT, OP_WHERE, OP_CAST,
+    OP_BITWISE_AND, OP_BITWISE_OR, OP_BITWISE_XOR, OP_BITWISE_NOT, OP_SHIFT_LEFT, OP_SHIFT_RIGHT,
     OP_GELU_ERF, OP_GELU_TANH, /* internal: gelu's two forms */
     OP_ORDER_KEY,   /* internal: f32 to an i32 that sorts as it does, NaN greatest, since NCCL's max drops NaN */
     OP_FROM_KEY,    /* internal: the way back */
@@ -90,7 +91,8 @@ typedef uint64_t AttributeSet;
 typedef enum {
     FLOATS = 1 << DT_F32 | 1 << DT_BF16 | 1 << DT_F16,
     FP8 = 1 << DT_F8E4M3 | 1 << DT_F8E5M2,
-    INTEGERS = 1 << DT_I32 | 1 << DT_I64,
+    INDICES = 1 << DT_I32 | 1 << DT_I64,
+    INTEGERS = INDICES | 1 << DT_I8 | 1 << DT_U8,
     BOOLS = 1 << DT_BOOL,
     NUMBERS = FLOATS | INTEGERS,
     ORDERED = NUMBERS | BOOLS,
@@ -109,7 +111,7 @@ typedef const char *TypeRule(const struct Graph *graph, struct Node *node);
 typedef struct {
     const char *name; /* as a file spells it; internal ops begin with "internal." */
     OpClass class;
-    /* A letter an operand, a capital if it is optional. v: a value, all of one dtype that is in `dtypes`; i: integers;
+    /* A letter an operand, a capital if it is optional. v: a value, all of one dtype that is in `dtypes`; i: indices;
      * b: bool; f: f32; q: fp8; x: anything. A last * repeats the letter before it. */
     const char *operands;
     DtypeSet dtypes;

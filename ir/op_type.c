@@ -56,6 +56,7 @@ char operand_role(Op op, int i) {
 static const char *dtypes_text(DtypeSet set) {
     if (set == BOOLS) return "bool";
     if (set == FP8) return "fp8";
+    if (set == INDICES) return "i32 or i64";
     if (set == INTEGERS) return "integers";
     if (!(set & FLOATS)) return "i32";
     if (!(set & INTEGERS)) return set & 1 << DT_F16 ? "f32, bf16 or f16" : "f32";
@@ -76,7 +77,7 @@ static const char *check_dtypes(const Graph *graph, const Node *node, int *first
         char role = operand_role(node->op, i);
         Dtype dtype = graph_arg(graph, node, i)->dtype;
         DtypeSet set = role == 'v'   ? op_table[node->op].dtypes
-                       : role == 'i' ? INTEGERS
+                       : role == 'i' ? INDICES
                        : role == 'b' ? BOOLS
                        : role == 'f' ? 1 << DT_F32
                        : role == 'q' ? FP8

@@ -3,16 +3,34 @@
 #include "lib/text.h"
 #include "runtime/include/tcc_small_float.h"
 
-_Static_assert((int)DT_F8E5M2 == (int)TCC_F8E5M2 && (int)DT_BOOL == (int)TCC_BOOL, "the two lists of dtypes agree");
+_Static_assert((int)DT_F8E5M2 == (int)TCC_F8E5M2 && (int)DT_U8 == (int)TCC_U8, "the two lists of dtypes agree");
 
 static const struct {
     const char *name;
     int bytes;
-} dtypes[DT_COUNT] = {{"f32", 4},    {"bf16", 2}, {"f16", 2}, {"f8e4m3", 1},
-                      {"f8e5m2", 1}, {"i32", 4},  {"i64", 8}, {"bool", 1}};
+    int64_t lowest, highest;
+} dtypes[DT_COUNT] = {
+    {"f32", 4, 0, 0},
+    {"bf16", 2, 0, 0},
+    {"f16", 2, 0, 0},
+    {"f8e4m3", 1, 0, 0},
+    {"f8e5m2", 1, 0, 0},
+    {"i32", 4, INT32_MIN, INT32_MAX},
+    {"i64", 8, INT64_MIN, INT64_MAX},
+    {"bool", 1, 0, 1},
+    {"i8", 1, INT8_MIN, INT8_MAX},
+    {"u8", 1, 0, UINT8_MAX},
+};
 
 const char *dtype_name(Dtype dtype) { return dtypes[dtype].name; }
 int dtype_bytes(Dtype dtype) { return dtypes[dtype].bytes; }
+
+int64_t dtype_lowest(Dtype dtype) { return dtypes[dtype].lowest; }
+int64_t dtype_highest(Dtype dtype) { return dtypes[dtype].highest; }
+
+int64_t dtype_wrap(Dtype dtype, int64_t value) {
+    return dtype == DT_I32 ? (int32_t)value : dtype == DT_I8 ? (int8_t)value : dtype == DT_U8 ? (uint8_t)value : value;
+}
 
 double dtype_round(Dtype dtype, double value) {
     return tcc_decode_float((tcc_dtype)dtype, tcc_encode_float((tcc_dtype)dtype, value));
@@ -28,7 +46,7 @@ Scalar scalar_load(Dtype dtype, const void *element) {
     uint64_t bits = 0;
     memcpy(&bits, element, (size_t)dtype_bytes(dtype));
     if (dtype_is_float(dtype)) return (Scalar){.f = tcc_decode_float((tcc_dtype)dtype, (uint32_t)bits)};
-    return (Scalar){.i = dtype == DT_I32 ? (int32_t)bits : (int64_t)bits};
+    return (Scalar){.i = dtype_wrap(dtype, (int64_t)bits)};
 }
 
 int64_t shape_elements(const Shape *shape) {

@@ -72,4 +72,5 @@ const void *const tcc_fold_kernels[] = {
     TCC_KERNEL(tcc_fold_members<tcc_f16, 8>),    TCC_KERNEL(tcc_fold_members<tcc_f8e4m3, 1>),
     TCC_KERNEL(tcc_fold_members<tcc_f8e5m2, 1>), TCC_KERNEL(tcc_fold_members<int32_t, 1>),
     TCC_KERNEL(tcc_fold_members<int64_t, 1>),    TCC_KERNEL(tcc_fold_members<bool, 1>),
+    TCC_KERNEL(tcc_fold_members<int8_t, 1>),     TCC_KERNEL(tcc_fold_members<uint8_t, 1>),
 };

@@ -22,7 +22,7 @@ typedef struct {
 /* For i in [first, first + count), to[i] is the reduction of the members' elements i, in their order and rounded once.
  * With `part`, it is instead element i of member i / part, and this rank's part is skipped. Takes `to` and a tcc_fold.
  */
-extern const void *const tcc_fold_kernels[TCC_BOOL + 1];
+extern const void *const tcc_fold_kernels[TCC_U8 + 1];
 typedef struct {
     tcc_peers peers;
     int64_t first, count, part;

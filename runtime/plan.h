@@ -35,7 +35,7 @@ static inline int64_t tcc_max(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t tcc_round_up(int64_t x, int64_t unit) { return (x + unit - 1) / unit * unit; }
 
 static inline int tcc_element_bytes(tcc_dtype dtype) {
-    static const int bytes[] = {4, 2, 2, 1, 1, 4, 8, 1};
+    static const int bytes[] = {4, 2, 2, 1, 1, 4, 8, 1, 1, 1};
     return bytes[dtype];
 }
 

@@ -15,7 +15,7 @@
 enum { MOST_RANKS = 8, MOST_ROWS = 48, MOST_TENSORS = 20 };
 
 inline int64_t element_bytes(tcc_dtype dtype) {
-    return dtype == TCC_I64 ? 8 : dtype == TCC_I32 ? 4 : dtype == TCC_BOOL ? 1 : tcc_format_of(dtype)->bits / 8;
+    return dtype == TCC_I64 ? 8 : dtype == TCC_I32 ? 4 : dtype >= TCC_BOOL ? 1 : tcc_format_of(dtype)->bits / 8;
 }
 
 inline void store_element(void *data, tcc_dtype dtype, int64_t i, double value) {

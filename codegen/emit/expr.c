@@ -80,7 +80,8 @@ const char *expr_text(Writer *w, int index) {
 
 const char *accumulator_type(Writer *w, int index) {
     const Node *node = plan_node(w->plan, index), *x = graph_arg(w->plan->graph, node, 0);
-    const char *type = x->dtype == DT_BOOL ? "int32_t" : compute_type(x->dtype);
+    const char *type =
+        x->dtype == DT_BOOL ? "int32_t" : (dtype_is_int8(x->dtype) ? storage_type : compute_type)(x->dtype);
     switch (node->op) {
     case OP_WELFORD: return "tcc_welford";
     case OP_MAX_SUM_EXP: return "tcc_max_sum_exp";
@@ -151,7 +152,8 @@ static const char *definition(Writer *w, int index) {
         return phrase(w, "(%s)(%s) %s 0", is_wide ? "int64_t" : "int32_t", index_text(w, expr->index, column),
                       expr->constant.i ? "<" : ">=");
     case EXPR_LOAD: return load_text(w, index, column);
-    case EXPR_CONVERT: return phrase(w, "tcc_convert<%s>(%s)", compute_type(expr->dtype), x);
+    case EXPR_CONVERT:
+        return phrase(w, "tcc_convert<%s>(%s)", storage_type(dtype_is_float(expr->dtype) ? DT_F32 : expr->dtype), x);
     case EXPR_ROUND: return phrase(w, "tcc_round<%s>(%s)", storage_type(expr->dtype), x);
     case EXPR_BOUND:
         return phrase(w, "(%s)tcc_min(tcc_max((int64_t)%s, 0), %lld)", w->index_type, x, (long long)expr->constant.i);

@@ -10,8 +10,8 @@ static const Port *port_at(const Graph *graph, int i) {
 }
 
 const char *dtype_constant(Dtype dtype) {
-    return (const char *[]){"TCC_F32",    "TCC_BF16", "TCC_F16", "TCC_F8E4M3",
-                            "TCC_F8E5M2", "TCC_I32",  "TCC_I64", "TCC_BOOL"}[dtype];
+    return (const char *[]){"TCC_F32", "TCC_BF16", "TCC_F16",  "TCC_F8E4M3", "TCC_F8E5M2",
+                            "TCC_I32", "TCC_I64",  "TCC_BOOL", "TCC_I8",     "TCC_U8"}[dtype];
 }
 
 const char *axes_initializer(Arena *arena, const AxisList *axes) {

@@ -104,11 +104,13 @@ const char *resolve_names(Writer *w, const char *text) {
 }
 
 const char *storage_type(Dtype dtype) {
-    return (const char *[]){
-        "float", "tcc_bf16", "tcc_f16", "tcc_f8e4m3", "tcc_f8e5m2", "int32_t", "int64_t", "bool"}[dtype];
+    return (const char *[]){"float",   "tcc_bf16", "tcc_f16", "tcc_f8e4m3", "tcc_f8e5m2",
+                            "int32_t", "int64_t",  "bool",    "int8_t",     "uint8_t"}[dtype];
 }
 
-const char *compute_type(Dtype dtype) { return dtype_is_float(dtype) ? "float" : storage_type(dtype); }
+const char *compute_type(Dtype dtype) {
+    return storage_type(dtype_is_float(dtype) ? DT_F32 : dtype_is_int8(dtype) ? DT_I32 : dtype);
+}
 
 static const char *float_literal(Arena *arena, float value) {
     if (isnan(value)) return "NAN";

@@ -180,9 +180,19 @@ int result_of(BodyBuilder *b, int node, int accumulator) {
     return make_with_constant(b, EXPR_RESULT, result->dtype, accumulator, (Scalar){.i = result->op == OP_RESULT});
 }
 
+/* 8-bit integers are computed in 32 bits. */
+static bool may_overflow(const Expr *expr) {
+    Op op = expr->op;
+    return expr->kind == EXPR_INDEX ||
+           (expr->kind == EXPR_OP && (op == OP_NEG || op == OP_ABS || op == OP_ADD || op == OP_SUB || op == OP_MUL ||
+                                      op == OP_DIV || op == OP_BITWISE_NOT || op == OP_SHIFT_LEFT));
+}
+
 int settled_value(BodyBuilder *b, int node, int value) {
     const Value *facts = &b->plan->values[node];
     Dtype dtype = plan_node(b->plan, node)->dtype;
+    if (dtype_is_int8(dtype) && may_overflow(&b->body->exprs.items[value]))
+        return make_expr(b, blank_expr(EXPR_ROUND, dtype, value, NO_EXPR, NO_EXPR));
     bool is_literal = plan_node(b->plan, node)->op == OP_CONSTANT;
     return dtype_is_half(dtype) && !is_literal && (facts->buffer || facts->rounded) ? make_rounded(b, dtype, value)
                                                                                     : value;

@@ -10,10 +10,11 @@ static Scalar draw_value(uint64_t *state, const Port *port) {
     if (hints->value_count) {
         value = hints->values[random_below(state, hints->value_count)];
     } else if (!dtype_is_float(port->dtype)) {
-        double limit = port->dtype == DT_I32 ? 0x1p31 : 0x1p61, floor = port->dtype == DT_BOOL ? 0 : -limit;
-        double ceiling = port->dtype == DT_BOOL ? 2 : limit;
-        int64_t low = (int64_t)fmin(fmax(hints->has_range ? hints->low : 0, floor), ceiling - 1);
-        int64_t high = (int64_t)fmin(fmax(hints->has_range ? hints->high : 8, floor), ceiling);
+        double floor = fmax((double)dtype_lowest(port->dtype), -0x1p61);
+        double ceiling = fmin((double)dtype_highest(port->dtype) + 1, 0x1p61);
+        bool whole = dtype_is_int8(port->dtype); /* any other integer may be an index */
+        int64_t low = (int64_t)fmin(fmax(hints->has_range ? hints->low : whole ? floor : 0, floor), ceiling - 1);
+        int64_t high = (int64_t)fmin(fmax(hints->has_range ? hints->high : whole ? ceiling : 8, floor), ceiling);
         value.i = low + random_below(state, max64(high - low, 1));
     } else if (hints->has_range) {
         value.f = hints->low + (hints->high - hints->low) * random_fraction(state);
@@ -51,8 +52,7 @@ static void split(uint64_t *state, const Port *port, Tensor *input) {
             part.f = !isfinite(part.f) ? 0 : random_below(state, 2) ? part.f : -part.f;
             first->f = dtype_round(port->dtype, first->f - part.f);
         } else {
-            first->i = (int64_t)((uint64_t)first->i - (uint64_t)part.i);
-            if (port->dtype == DT_I32) first->i = (int32_t)first->i;
+            first->i = dtype_wrap(port->dtype, (int64_t)((uint64_t)first->i - (uint64_t)part.i));
         }
         input->elements[i].value = part;
     }

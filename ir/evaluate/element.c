@@ -152,6 +152,12 @@ static int64_t integer_op(Op op, int64_t a, int64_t b) {
     case OP_MUL: return (int64_t)(ua * ub);
     case OP_DIV: return !b ? 0 : b == -1 ? (int64_t)-ua : a / b - rounds_down;
     case OP_MOD: return !b || b == -1 ? 0 : a % b + (rounds_down ? b : 0);
+    case OP_BITWISE_AND: return a & b;
+    case OP_BITWISE_OR: return a | b;
+    case OP_BITWISE_XOR: return a ^ b;
+    case OP_BITWISE_NOT: return ~a;
+    case OP_SHIFT_LEFT: return ub < 64 ? (int64_t)(ua << ub) : 0;
+    case OP_SHIFT_RIGHT: return a >> (ub < 64 ? ub : 63);
     case OP_NOT: return !a;
     case OP_OR:
     case OP_MAXIMUM: return max64(a, b);
@@ -159,14 +165,22 @@ static int64_t integer_op(Op op, int64_t a, int64_t b) {
     }
 }
 
+Element wrapped(Element x, Dtype dtype) {
+    x.value.i = dtype_wrap(dtype, x.value.i);
+    double low = (double)x.value.i - x.error, high = (double)x.value.i + x.error;
+    bool may_wrap =
+        low < fmax((double)dtype_lowest(dtype), -0x1p53) || high > fmin((double)dtype_highest(dtype), 0x1p53);
+    if (x.error && may_wrap && dtype != DT_BOOL) x.error = INFINITY;
+    return x;
+}
+
 static Element integer_element(Op op, Dtype dtype, const Element *a, const Element *b) {
-    int64_t value = integer_op(op, a->value.i, b->value.i);
-    Element result = {.value.i = dtype == DT_I32 ? (int32_t)value : value, .error = a->error + b->error};
+    Element result = {.value.i = integer_op(op, a->value.i, b->value.i), .error = a->error + b->error};
     bool settled = (!a->error && a->value.i == (op == OP_OR)) || (!b->error && b->value.i == (op == OP_OR));
     if ((op == OP_AND || op == OP_OR) && settled) result.error = 0;
-    bool may_wrap = fabs((double)result.value.i) + result.error >= (dtype == DT_I32 ? 0x1p31 : 0x1p53);
-    if (result.error && (op == OP_MUL || op == OP_DIV || op == OP_MOD || may_wrap)) result.error = INFINITY;
-    return result;
+    bool jumps = op == OP_MUL || op == OP_DIV || op == OP_MOD || (op >= OP_BITWISE_AND && op <= OP_SHIFT_RIGHT);
+    if (result.error && jumps) result.error = INFINITY;
+    return wrapped(result, dtype);
 }
 
 static Element comparison(Op op, Dtype dtype, const Element *x, const Element *y) {
@@ -241,16 +255,15 @@ Tensor selected(const Evaluator *e, Tensor condition, Tensor a, Tensor b) {
 }
 
 static int64_t truncated(double x, Dtype dtype) {
-    int64_t most = dtype == DT_I32 ? INT32_MAX : INT64_MAX;
-    return isnan(x) ? 0 : x >= (double)most ? most : x <= -(double)most - 1 ? -most - 1 : (int64_t)x;
+    int64_t least = dtype_lowest(dtype), most = dtype_highest(dtype);
+    return isnan(x) ? 0 : x >= (double)most ? most : x <= (double)least ? least : (int64_t)x;
 }
 
 static Element to_integer(const Element *x, Dtype from, Dtype to) {
     double value = real_value(from, x->value);
     if (to == DT_BOOL)
         return (Element){.value.i = value != 0, .error = isinf(x->error) || (x->error && fabs(value) <= x->error)};
-    if (!dtype_is_float(from))
-        return (Element){.value.i = to == DT_I32 ? (int32_t)x->value.i : x->value.i, .error = x->error};
+    if (!dtype_is_float(from)) return wrapped(*x, to);
     Element result = {.value.i = truncated(value, to)};
     for (int side = -1; side <= 1; side += 2)
         result.error =

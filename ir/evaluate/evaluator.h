@@ -36,6 +36,7 @@ Tensor evaluate_indexing(const Evaluator *e, const Node *node, const Tensor *arg
 
 /* element.c */
 double unit_roundoff(Dtype dtype);
+Element wrapped(Element integer, Dtype dtype);
 /* Allows for one rounding of the value, and `partial_roundings` of its addends. */
 void allow_rounding(Element *element, Dtype dtype, double partial_roundings);
 Tensor elementwise(const Evaluator *e, Op op, const Tensor *args, int count);

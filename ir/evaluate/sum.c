@@ -52,7 +52,7 @@ static Element sum_of(const Evaluator *e, const Element *row, int64_t count, Dty
     }
     terms.size = fmax(terms.size, sqrt(squares));
     if (dtype_is_float(dtype)) finish_sum(e, &sum, terms, dtype);
-    if (dtype == DT_I32) sum.value.i = (int32_t)sum.value.i;
+    if (dtype_is_integer(dtype)) sum = wrapped(sum, dtype);
     return sum;
 }
 
@@ -64,8 +64,7 @@ static bool beats(Op op, Dtype dtype, Scalar a, Scalar b) {
 static Element identity_of(Op op, Dtype dtype) {
     if (op == OP_SUM || op == OP_ARGMAX) return (Element){0};
     if (dtype_is_float(dtype)) return (Element){.value.f = op == OP_MIN ? INFINITY : -INFINITY};
-    int64_t most = dtype == DT_I64 ? INT64_MAX : dtype == DT_I32 ? INT32_MAX : 1;
-    return (Element){.value.i = op == OP_MIN ? most : dtype == DT_BOOL ? 0 : -most - 1};
+    return (Element){.value.i = op == OP_MIN ? dtype_highest(dtype) : dtype_lowest(dtype)};
 }
 
 /* Any element whose bound reaches that of the best may be the winner. `places` are the elements' indices. */

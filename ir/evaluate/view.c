@@ -18,7 +18,8 @@ Tensor real_scalar(const Evaluator *e, double value) {
 }
 
 Element padding_element(Dtype dtype) {
-    Scalar wild = dtype_is_float(dtype) ? (Scalar){.f = NAN} : (Scalar){.i = dtype == DT_BOOL ? 1 : 0x5a5a5a5a};
+    Scalar wild = dtype_is_float(dtype) ? (Scalar){.f = NAN} : (Scalar){.i = 0x5a5a5a5a & dtype_highest(dtype)};
+    if (dtype == DT_BOOL) wild.i = 1;
     return (Element){.value = wild, .error = INFINITY};
 }
 
@@ -123,8 +124,8 @@ Tensor gathered(const Evaluator *e, Tensor x, Tensor indices, int dim) {
 static void add_into(const Evaluator *e, Element *sum, const Element *term, Dtype dtype) {
     sum->error += term->error;
     if (!dtype_is_float(dtype)) {
-        uint64_t wrapped = (uint64_t)sum->value.i + (uint64_t)term->value.i;
-        sum->value.i = dtype == DT_I32 ? (int32_t)wrapped : (int64_t)wrapped;
+        sum->value.i = (int64_t)((uint64_t)sum->value.i + (uint64_t)term->value.i);
+        *sum = wrapped(*sum, dtype);
         return;
     }
     sum->addends = hypot(fmax(sum->addends, fabs(sum->value.f)), fmax(term->addends, fabs(term->value.f)));

@@ -104,14 +104,14 @@ bool read_scalar(Reader *reader, const Doc *doc, Dtype dtype, Scalar *value) {
     if (doc->kind == DOC_FLOAT && (doc->number != floor(doc->number) || isinf(doc->number)))
         return FAIL(doc, "%.64s is not a value of %s; cast to a float first", doc->text, dtype_name(dtype));
     if (!read_integer(reader, doc, &value->i)) return false;
-    bool fits = dtype == DT_I64 || (dtype == DT_I32 ? value->i == (int32_t)value->i : value->i == 0 || value->i == 1);
+    bool fits = value->i >= dtype_lowest(dtype) && value->i <= dtype_highest(dtype);
     return fits || FAIL(doc, "%lld does not fit %s", (long long)value->i, dtype_name(dtype));
 }
 
 bool read_dtype(Reader *reader, const Doc *doc, Dtype *dtype) {
     static const char *const spellings[][DT_COUNT] = {
-        {"float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "int32", "int64", "bool"},
-        {"fp32", "bf16", "fp16", "f8_e4m3", "f8_e5m2", "i32", "long", "bool"},
+        {"float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "int32", "int64", "bool", "int8", "uint8"},
+        {"fp32", "bf16", "fp16", "f8_e4m3", "f8_e5m2", "i32", "long", "bool", "i8", "u8"},
     };
     if (!expect(reader, doc, DOC_STRING, "a dtype")) return false;
     const char *word = doc->text + (strncmp(doc->text, "torch.", 6) ? 0 : 6);

@@ -30,8 +30,8 @@ static const char opening[] =
     "  'sizes': {'type': 'array', 'items': <size>}, 'number': {'type': ['number', 'string', 'boolean']},\n"
     "  'axes': {'anyOf': [{'type': ['string', 'null']}, {'type': 'array', 'items': <name>}]},\n"
     "  'sharding': {'anyOf': [{'enum': ['auto', null]}, {'type': 'array', 'items': <axes>}]},\n"
-    "  'dtype': {'enum': ['f32', 'bf16', 'f16', 'f8e4m3', 'f8e5m2', 'i32', 'i64', 'bool',\n"
-    "   'float32', 'bfloat16', 'float16', 'float8_e4m3fn', 'float8_e5m2', 'int32', 'int64']},\n"
+    "  'dtype': {'enum': ['f32', 'bf16', 'f16', 'f8e4m3', 'f8e5m2', 'i32', 'i64', 'i8', 'u8', 'bool',\n"
+    "   'float32', 'bfloat16', 'float16', 'float8_e4m3fn', 'float8_e5m2', 'int32', 'int64', 'int8', 'uint8']},\n"
     "  'node': {'type': 'object', 'required': ['name', 'op'], 'allOf': [\n";
 
 static const char *attribute_schema(Attribute attribute) {

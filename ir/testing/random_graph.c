@@ -108,7 +108,7 @@ static void draw_output_options(Sketch *sketch, SketchValue *value) {
 int sketch_input(Sketch *sketch, Dtype dtype, Shape shape, const char *hints) {
     SketchValue *value = &sketch->values[sketch->count];
     if (!hints)
-        hints = dtype == DT_BOOL                          ? ""
+        hints = dtype == DT_BOOL || dtype_is_int8(dtype)  ? ""
                 : sketch->exact || !dtype_is_float(dtype) ? ", x-values: [-3, -2, -1, 0, 1, 2, 3]"
                                                           : "";
     *value = (SketchValue){.dtype = dtype, .shape = shape, .is_input = true};

@@ -39,6 +39,7 @@ static int indices(Sketch *sketch, Shape shape, long long size) {
 
 static const char *unary(Sketch *sketch, const Subject *s) {
     if (s->dtype == DT_BOOL) return FORMAT("op: not, args: [v%d]", s->x);
+    if (dtype_is_integer(s->dtype) && !BELOW(4)) return FORMAT("op: bitwise_not, args: [v%d]", s->x);
     const char *op = sketch->exact || !BELOW(3) ? PICK("neg", "abs", "sign", "relu", "floor", "ceil", "round",
                                                        "stop_gradient", "clamp, min: -1, max: 2")
                                                 : PICK("exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf",
@@ -50,6 +51,8 @@ static const char *binary(Sketch *sketch, const Subject *s) {
     const char *op =
         s->dtype == DT_BOOL ? PICK("and", "or") : PICK("add", "add", "sub", "mul", "mul", "maximum", "minimum");
     if (!BELOW(4) && (!sketch->exact || dtype_is_integer(s->dtype))) op = PICK("div", "div", "mod", "pow");
+    if (dtype_is_integer(s->dtype) && !BELOW(3))
+        op = PICK("bitwise_and", "bitwise_or", "bitwise_xor", "shift_left", "shift_right");
     if (!BELOW(8)) op = PICK("eq", "ne", "lt", "le", "gt", "ge");
     const char *other =
         BELOW(5) ? FORMAT("v%d", value_like(sketch, s->dtype, narrower(sketch, s->shape))) : PICK("1", "2", "-3");
@@ -73,7 +76,7 @@ static const char *where(Sketch *sketch, const Subject *s) {
 }
 
 static const char *cast(Sketch *sketch, const Subject *s) {
-    const char *dtype = sketch->exact ? PICK("f32", "i32", "i64", "bool")
+    const char *dtype = sketch->exact ? PICK("f32", "i32", "i64", "i8", "u8", "bool")
                                       : PICK("f32", "f32", "bf16", "f16", "f8e4m3", "f8e5m2", "i32");
     return FORMAT("op: cast, args: [v%d], dtype: %s", s->x, dtype);
 }

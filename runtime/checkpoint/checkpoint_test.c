@@ -178,6 +178,11 @@ static void a_value_converts_or_is_refused(void) {
         {"I64", 16, (int64_t[]){INT32_MIN, 0}, TCC_I32, 0x80000000, NULL},
         {"U64", 16, (uint64_t[]){7, UINT64_MAX}, TCC_I64, 0, "holds 18446744073709551615"},
         {"I8", 2, "\1\xff", TCC_BOOL, 0, "holds -1"},
+        {"I8", 2, "\1\xff", TCC_U8, 0, "holds -1"},
+        {"U8", 2, "\1\x80", TCC_I8, 0, "holds 128"},
+        {"I64", 16, (int64_t[]){-128, 127}, TCC_I8, 0x80, NULL},
+        {"I64", 16, (int64_t[]){255, 0}, TCC_U8, 0xff, NULL},
+        {"I64", 16, (int64_t[]){0, 256}, TCC_U8, 0, "holds 256"},
     };
     for (size_t i = 0; i < sizeof rows / sizeof *rows; i++) {
         char header[100];

@@ -12,8 +12,8 @@ static const struct {
     char kind;
 } dtypes[] = {{"F32", 4, 'f'},     {"BF16", 2, 'f'}, {"F16", 2, 'f'}, {"F8_E4M3", 1, 'f'},
               {"F8_E5M2", 1, 'f'}, {"I32", 4, 'i'},  {"I64", 8, 'i'}, {"BOOL", 1, 'u'},
-              {"F64", 8, 'f'},     {"I16", 2, 'i'},  {"I8", 1, 'i'},  {"U32", 4, 'u'},
-              {"U16", 2, 'u'},     {"U8", 1, 'u'},   {"U64", 8, 'u'}, {"", 0, 0}};
+              {"I8", 1, 'i'},      {"U8", 1, 'u'},   {"F64", 8, 'f'}, {"I16", 2, 'i'},
+              {"U16", 2, 'u'},     {"U32", 4, 'u'},  {"U64", 8, 'u'}, {"", 0, 0}};
 
 static int find_dtype(const char *name) {
     int row = 0;
@@ -53,8 +53,9 @@ static bool convert_integer(const Cut *cut, uint64_t *bits) {
     int unused = 64 - 8 * dtypes[cut->from].bytes;
     if (dtypes[cut->from].kind == 'i') *bits = (uint64_t)((int64_t)(*bits << unused) >> unused);
     bool negative = dtypes[cut->from].kind == 'i' && *bits >> 63;
-    uint64_t most = cut->to == TCC_I64 ? INT64_MAX : cut->to == TCC_I32 ? INT32_MAX : 1;
-    if (negative ? cut->to != TCC_BOOL && ~*bits <= most : *bits <= most) return true;
+    bool takes_sign = dtypes[cut->to].kind == 'i';
+    uint64_t most = cut->to == TCC_BOOL ? 1 : UINT64_MAX >> (64 - 8 * dtypes[cut->to].bytes + takes_sign);
+    if (negative ? takes_sign && ~*bits <= most : *bits <= most) return true;
     return tcc_checkpoint_fail("%s: '%s' holds %s%llu, which does not fit %s", cut->stored->file, cut->stored->name,
                                negative ? "-" : "", (unsigned long long)(negative ? -*bits : *bits),
                                dtypes[cut->to].name);

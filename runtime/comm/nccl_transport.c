@@ -64,8 +64,8 @@ static tcc_status open_team(tcc_plan *plan, tcc_team *team) {
 }
 
 static tcc_status call(const tcc_plan *plan, const tcc_message *message, cudaStream_t stream) {
-    static const ncclDataType_t types[] = {ncclFloat32,    ncclBfloat16, ncclFloat16, ncclFloat8e4m3,
-                                           ncclFloat8e5m2, ncclInt32,    ncclInt64,   ncclUint8};
+    static const ncclDataType_t types[] = {ncclFloat32, ncclBfloat16, ncclFloat16, ncclFloat8e4m3, ncclFloat8e5m2,
+                                           ncclInt32,   ncclInt64,    ncclUint8,   ncclInt8,       ncclUint8};
     static const ncclRedOp_t ops[] = {ncclSum, ncclMax, ncclMin};
     ncclComm_t comm = plan->teams.items[message->team].comm;
     ncclDataType_t type = types[message->dtype];

@@ -32,6 +32,8 @@ template <class T> struct tcc_computed { typedef float type; };
 template <> struct tcc_computed<int32_t> { typedef int32_t type; };
 template <> struct tcc_computed<uint32_t> { typedef uint32_t type; };
 template <> struct tcc_computed<int64_t> { typedef int64_t type; };
+template <> struct tcc_computed<int8_t> { typedef int32_t type; };
+template <> struct tcc_computed<uint8_t> { typedef int32_t type; };
 template <> struct tcc_computed<bool> { typedef bool type; };
 template <class T> using tcc_value = typename tcc_computed<T>::type;
 
@@ -64,7 +66,7 @@ template <class T, int N> TCC_INLINE void tcc_unpack(tcc_pack<T, N> pack, tcc_va
             out[i] = (int64_t)((uint64_t)pack.words[2 * i + 1] << 32 | bits);
         } else if constexpr (tcc_same<T, float>) {
             out[i] = __uint_as_float(bits);
-        } else if constexpr (sizeof(T) == 4) {
+        } else if constexpr (!tcc_same<tcc_value<T>, float>) {
             out[i] = (T)bits;
         } else if constexpr (N == 1) {
             float unused;
@@ -75,7 +77,7 @@ template <class T, int N> TCC_INLINE void tcc_unpack(tcc_pack<T, N> pack, tcc_va
     }
 }
 
-/* Rounds to nearest even. fp8 saturates, and keeps a NaN. */
+/* Rounds to nearest even. fp8 saturates, and keeps a NaN. An integer wraps. */
 template <class T, int N> TCC_INLINE tcc_pack<T, N> tcc_repack(const tcc_value<T> (&in)[N]) {
     tcc_pack<T, N> pack = {};
 #pragma unroll
@@ -83,8 +85,8 @@ template <class T, int N> TCC_INLINE tcc_pack<T, N> tcc_repack(const tcc_value<T
         uint32_t bits = 0;
         if constexpr (tcc_same<T, float>) {
             bits = __float_as_uint(in[i]);
-        } else if constexpr (tcc_same<T, tcc_value<T>>) {
-            bits = (uint32_t)in[i];
+        } else if constexpr (!tcc_same<tcc_value<T>, float>) {
+            bits = sizeof(T) == 1 ? (uint8_t)in[i] : (uint32_t)in[i];
             if constexpr (sizeof(T) == 8) pack.words[2 * i + 1] = (uint32_t)((uint64_t)in[i] >> 32);
         } else if (i % 2 == 0) {
             bits = tcc_narrow_pair<T>(in[i], N > 1 ? in[(i | 1) % N] : 0.0f);

@@ -21,33 +21,33 @@
 /* Accumulators start empty. `add` takes an element and `merge` another accumulator; both return the new one. */
 
 template <class T> struct tcc_sum {
-    T total = 0;
-    TCC_METHOD tcc_sum add(T x) const { return {tcc_add(total, x)}; }
+    tcc_value<T> total = 0;
+    TCC_METHOD tcc_sum add(tcc_value<T> x) const { return {tcc_add(total, x)}; }
     TCC_METHOD tcc_sum merge(tcc_sum other) const { return add(other.total); }
-    TCC_METHOD T first() const { return total; }
+    TCC_METHOD T first() const { return (T)total; }
 };
 
 template <class T> TCC_INLINE constexpr T tcc_lowest() {
     if constexpr (tcc_same<T, float>)
         return -INFINITY;
     else
-        return (T)(sizeof(T) == 8 ? INT64_MIN : INT32_MIN);
+        return (T)(tcc_same<T, uint8_t> ? 0 : INT64_MIN >> (64 - 8 * sizeof(T)));
 }
 
 template <class T> TCC_INLINE constexpr T tcc_highest() {
     if constexpr (tcc_same<T, float>)
         return INFINITY;
     else
-        return (T)(sizeof(T) == 8 ? INT64_MAX : INT32_MAX);
+        return (T)~tcc_lowest<T>();
 }
 
 /* A maximum or a minimum. Its key is greater the more extreme it is, NaN most of all, and is never less than the 0
  * that counters start with. */
 template <class T, bool GREATEST> struct tcc_extreme {
-    T best = GREATEST ? tcc_lowest<T>() : tcc_highest<T>();
-    TCC_METHOD tcc_extreme add(T x) const { return {GREATEST ? tcc_max(best, x) : tcc_min(best, x)}; }
+    tcc_value<T> best = GREATEST ? tcc_lowest<T>() : tcc_highest<T>();
+    TCC_METHOD tcc_extreme add(tcc_value<T> x) const { return {GREATEST ? tcc_max(best, x) : tcc_min(best, x)}; }
     TCC_METHOD tcc_extreme merge(tcc_extreme other) const { return add(other.best); }
-    TCC_METHOD T first() const { return best; }
+    TCC_METHOD tcc_value<T> first() const { return best; }
     TCC_METHOD uint32_t key() const {
         if constexpr (tcc_same<T, float>)
             return (uint32_t)tcc_order_key(GREATEST ? best : -best) ^ 0x80000000u;
@@ -67,9 +67,9 @@ template <class T> using tcc_minimum = tcc_extreme<T, false>;
 
 /* The lowest position wins a tie, and NaN is greatest. */
 template <class T, class Position> struct tcc_argmax {
-    T best = tcc_lowest<T>();
+    tcc_value<T> best = tcc_lowest<T>();
     Position position = tcc_highest<Position>();
-    TCC_METHOD tcc_argmax add(T x, int64_t at) const { return merge({x, (Position)at}); }
+    TCC_METHOD tcc_argmax add(tcc_value<T> x, int64_t at) const { return merge({x, (Position)at}); }
     TCC_METHOD tcc_argmax merge(tcc_argmax other) const {
         bool own_nan = best != best, other_nan = other.best != other.best;
         bool ties = other.best == best || (own_nan && other_nan);
@@ -77,7 +77,7 @@ template <class T, class Position> struct tcc_argmax {
         return {loses ? other.best : best, loses ? other.position : position};
     }
     TCC_METHOD int64_t first() const { return position == tcc_highest<Position>() ? 0 : position; }
-    TCC_METHOD T second() const { return best; }
+    TCC_METHOD tcc_value<T> second() const { return best; }
 };
 
 /* The mean and the sum of squared deviations from it, without the cancellation of summing squares. */

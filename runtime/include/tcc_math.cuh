@@ -31,6 +31,14 @@ template <class T, class U> TCC_MATH T tcc_floor_mod(T a, U divisor) {
     return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
+/* A count that is negative or too large shifts every bit out. */
+template <class T, class U> TCC_MATH T tcc_shift_left(T a, U count) {
+    return (uint64_t)count < 8 * sizeof(T) ? (T)((uint64_t)a << count) : 0;
+}
+template <class T, class U> TCC_MATH T tcc_shift_right(T a, U count) {
+    return a >> ((uint64_t)count < 8 * sizeof(T) ? (int)count : 8 * (int)sizeof(T) - 1);
+}
+
 /* A function, since compilers warn of a division by a literal zero. */
 TCC_MATH float tcc_div(float a, float b) { return a / b; }
 
@@ -68,6 +76,12 @@ template <> __device__ __forceinline__ int32_t tcc_convert<int32_t, float>(float
 }
 template <> __device__ __forceinline__ int64_t tcc_convert<int64_t, float>(float x) {
     return x != x ? 0 : x >= 9223372036854775808.0f ? INT64_MAX : x <= -9223372036854775808.0f ? INT64_MIN : (int64_t)x;
+}
+template <> __device__ __forceinline__ int8_t tcc_convert<int8_t, float>(float x) {
+    return (int8_t)(x != x ? 0 : (int32_t)fminf(fmaxf(x, -128.0f), 127.0f));
+}
+template <> __device__ __forceinline__ uint8_t tcc_convert<uint8_t, float>(float x) {
+    return (uint8_t)(x != x ? 0 : (int32_t)fminf(fmaxf(x, 0.0f), 255.0f));
 }
 
 #endif

@@ -8,7 +8,18 @@
 #define TCC_MAX_DIMS 8
 #define TCC_MAX_AXES 8
 
-typedef enum { TCC_F32, TCC_BF16, TCC_F16, TCC_F8E4M3, TCC_F8E5M2, TCC_I32, TCC_I64, TCC_BOOL } tcc_dtype;
+typedef enum {
+    TCC_F32,
+    TCC_BF16,
+    TCC_F16,
+    TCC_F8E4M3,
+    TCC_F8E5M2,
+    TCC_I32,
+    TCC_I64,
+    TCC_BOOL,
+    TCC_I8,
+    TCC_U8
+} tcc_dtype;
 typedef enum { TCC_BALANCE_NONE, TCC_BALANCE_HEAD_TAIL, TCC_BALANCE_INPUT } tcc_balance;
 
 typedef struct {

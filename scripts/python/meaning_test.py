@@ -80,6 +80,29 @@ def test_numbers():
     agree(function)
 
 
+def test_bits_and_bytes():
+    def function(m, x, i):
+        wide = (x * 1e6).int()
+        u, s = wide.to(torch.uint8), (wide >> 8).to(torch.int8)
+        counts = torch.tensor([0, 3, 8, 31, 32, 100, -1])[:, None, None]
+        results = {
+            "truncated": (x * 100).to(torch.int8),
+            "mixed": u.int() + s,
+            "same_bits": u.view(torch.int8),
+            "bools": (x > 0) ^ (x > 1),
+            "looked_up": m.w.index_select(0, (u[0] & 3).int()),
+        }
+        for name, v in {"u": u, "s": s, "wide": wide, "long": wide.long()}.items():
+            by = counts.to(v.dtype)
+            results[f"{name}_bits"] = torch.stack([v & 15, v | v[0], v ^ 85, ~v, (v << 4) >> 4])
+            results[f"{name}_wraps"] = torch.stack([(v & 15) - 8, v * v, -v, v.abs(), v // 16, v % 16]).float()
+            results[f"{name}_shifts"] = torch.stack([v << by, v >> by]).remainder(101)
+            results[f"{name}_totals"] = torch.stack([v.sum(1), v.amax(1).long(), v.argmax(1)])
+        return results
+
+    agree(function, tolerance=0)
+
+
 def test_attention():
     def function(m, x, i):
         q = m.layer(x * m.w)[None, None]

@@ -24,6 +24,8 @@ DTYPES = {
     torch.int32: "i32",
     torch.int64: "i64",
     torch.bool: "bool",
+    torch.int8: "i8",
+    torch.uint8: "u8",
 }
 MOST_DIMS, MESSAGE_BYTES = 8, 1024
 # The format's ops that take more than floats.
@@ -42,6 +44,7 @@ MOVES = {
 }
 ON_BOOLS = {"and", "or", "not", "where", "eq", "ne", "lt", "le", "gt", "ge", "maximum", "minimum", "max", "min"}
 ON_INTEGERS = {"neg", "abs", "sign", "relu", "add", "sub", "mul", "div", "mod", "clamp", "sum", "argmax"}
+ON_INTEGERS |= {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "shift_left", "shift_right"}
 
 
 class ExportError(Exception):
@@ -72,7 +75,7 @@ def check_operands(op: str, args: Sequence[Value | float]) -> None:
         fits = op in ON_BOOLS or (op in ON_INTEGERS and dtype != torch.bool)
     if not fits or (len(set(dtypes)) > 1 and op not in ("attention", "cross_entropy", "grad")):
         raise ExportError(f"tcc has no {op} of {' and '.join(sorted({dtype_name(each) for each in dtypes}))}")
-    for number in args if dtype in (torch.int32, torch.int64) else ():
+    for number in () if dtype.is_floating_point or dtype == torch.bool else args:
         if not isinstance(number, Value) and not torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max:
             raise ExportError(f"{number} does not fit {dtype_name(dtype)}")
 

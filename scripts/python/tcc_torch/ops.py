@@ -135,10 +135,16 @@ def compare(op: str, b: B, out: Tensor, *xs: Any) -> Value:
     return b.elementwise(op, *(rounded(b, x, dtype) for x in operands(b, dtype, *xs)))
 
 
-@family("", **{f"{kind}_{op}": op for kind in ("logical", "bitwise") for op in ("and", "or", "not")})
+@family("", **{f"{kind}_{op}": op for kind in ("logical", "bitwise") for op in ("and", "or", "xor", "not")})
 def logical(op: str, b: B, out: Tensor, *xs: Any) -> Value:
-    refuse_if(out.dtype != torch.bool, "bitwise ops on integers")
-    return b.elementwise(op, *(b.value(x, torch.bool) for x in xs))
+    if out.dtype != torch.bool:
+        return b.elementwise(f"bitwise_{op}", *operands(b, out.dtype, *xs))
+    return b.elementwise("ne" if op == "xor" else op, *(b.value(x, torch.bool) for x in xs))
+
+
+@family("", __lshift__="left", __rshift__="right", bitwise_left_shift="left", bitwise_right_shift="right")
+def shift(way: str, b: B, out: Tensor, *xs: Any) -> Value:
+    return b.elementwise(f"shift_{way}", *operands(b, out.dtype, *xs))
 
 
 @rule("where")
@@ -160,13 +166,16 @@ def clamp(b: B, out: Tensor, x: Any, low: Any = None, high: Any = None) -> Value
 @rule("_to_copy")
 def convert(b: B, out: Tensor, x: Any, **_: Any) -> Value:
     x = b.value(x)
+    if x.dtype.is_floating_point and out.dtype in (torch.int8, torch.uint8):  # PyTorch wraps where tcc saturates
+        x = b.cast(rounded(b, x, x.dtype), torch.int32)
     return b.cast(x if out.is_floating_point() else rounded(b, x, x.dtype), out.dtype)
 
 
 @rule("view _unsafe_view squeeze unsqueeze clone alias")
 def reshape(b: B, out: Tensor, x: Any, *_: Any, **__: Any) -> Value:
-    refuse_if(x.dtype != out.dtype, "a view of a tensor's bits as another dtype")
-    return b.reshape(b.value(x), out.shape)
+    same_bits = x.dtype == out.dtype or {x.dtype, out.dtype} == {torch.int8, torch.uint8}
+    refuse_if(not same_bits, "a view of a tensor's bits as another dtype")
+    return b.reshape(b.value(x, out.dtype), out.shape)
 
 
 @rule("expand")
@@ -227,14 +236,14 @@ def checked(b: B, indices: Any, size: int, low: int = 0, but: int | None = None,
         wide = indices.long()
         if not ((wide >= low) & (wide < size) | (but is not None and wide == but)).all():
             raise ExportError(message)
-        return b.value(indices)
+        return b.value(wide if indices.itemsize == 1 else indices)
     core = indices
     while core.op in ("expand", "reshape", "transpose"):  # so that many uses share one small check
         core = core.operand
     core = b.cast(core, torch.int64)
     inside = b.elementwise("and", b.elementwise("ge", core, low), b.elementwise("lt", core, size))
     b.check(inside if but is None else b.elementwise("or", inside, b.elementwise("eq", core, but)), message)
-    return b.value(indices)
+    return b.value(indices, torch.int64 if indices.dtype.itemsize == 1 else None)
 
 
 @rule("_assert_async")
@@ -586,6 +595,7 @@ def uniform(number: str, b: B, out: Tensor, *_: Any, **__: Any) -> Tensor:
 RULES.update(
     __and__=RULES["logical_and"],
     __or__=RULES["logical_or"],
+    __xor__=RULES["logical_xor"],
     __invert__=RULES["logical_not"],
     rsub=lambda b, out, x, y, alpha=1: RULES["sub"](b, out, y, x, alpha),
     floor_divide=lambda b, out, x, y: divide(b, out, x, y, "floor"),
