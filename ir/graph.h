@@ -155,7 +155,8 @@ typedef struct Graph {
     Vec(Node) nodes;
     Vec(Port) inputs;
     Vec(Port) outputs;
-    Vec(Port) checks; /* only a node and a message. Passes carry them as outputs: checks.h */
+    Vec(Port) checks;           /* only a node and a message. Passes carry them as outputs: checks.h */
+    Vec(const char *) included; /* the paths of the other files that it was read from */
 } Graph;
 
 /* Appends a node whose type is already set, copying its `args`. NULL attrs become all zeros. Pointers to nodes do not

@@ -10,7 +10,7 @@
 void advance(Pos *pos, const char *from, const char *to) {
     for (; from < to; from++) {
         if (*from == '\n')
-            *pos = (Pos){pos->line + 1, 1};
+            pos->line++, pos->column = 1;
         else
             pos->column += (*from & 0xc0) != 0x80;
     }
@@ -92,7 +92,7 @@ static bool decode_utf16(Diag *diag) {
     iconv_close(converter);
     diag->source = text.data;
     diag->source_length = (size_t)(to - text.data);
-    Pos pos = {1, 1};
+    Pos pos = {1, 1, 0};
     if (left) advance(&pos, text.data, to);
     return !left || error_at(diag, pos, "the UTF-16 is malformed here; save the file as UTF-8");
 }
@@ -119,7 +119,7 @@ static bool decode(const char *bytes, size_t length, Diag *diag) {
     const char *at = diag->source, *end = at + diag->source_length;
     for (size_t size; at < end && *at && (size = utf8_length(at, (size_t)(end - at)));) at += size;
     if (at == end) return true;
-    Pos pos = {1, 1};
+    Pos pos = {1, 1, 0};
     advance(&pos, diag->source, at);
     return error_at(diag, pos, "byte 0x%02x is not text; save the file as UTF-8", (unsigned char)*at);
 }

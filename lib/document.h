@@ -9,8 +9,8 @@ enum { MAX_FILE_BYTES = 256 << 20, MAX_NESTING = 64, MAX_NODES = 1000000, MAX_VA
 typedef enum { DOC_NULL, DOC_BOOL, DOC_INTEGER, DOC_FLOAT, DOC_STRING, DOC_LIST, DOC_MAP } DocKind;
 
 typedef struct Doc {
-    DocKind kind;
-    int count; /* of a list's items or a map's keys */
+    DocKind kind : 4;
+    int count : 28; /* of a list's items or a map's keys */
     Pos pos;
     const char *text; /* a scalar, as written but for quotes and escapes */
     union {

@@ -22,7 +22,7 @@ static const char word_letters[] = "0123456789+-.abcdefghijklmnopqrstuvwxyzABCDE
 
 static Pos position(Json *json, const char *at) {
     int offset = (int)(at - json->text);
-    if (offset < json->reached) json->reached = 0, json->pos = (Pos){1, 1};
+    if (offset < json->reached) json->reached = 0, json->pos = (Pos){1, 1, 0};
     advance(&json->pos, json->diag->source + json->reached, json->diag->source + offset);
     json->reached = offset;
     return json->pos;
@@ -156,7 +156,7 @@ static void explain_failure(Json *json, const char *at) {
 
 const Doc *parse_json(Arena *arena, Diag *diag, bool *bad_syntax) {
     Arena scratch = {0};
-    Json json = {.arena = arena, .scratch = &scratch, .diag = diag, .pos = {1, 1}};
+    Json json = {.arena = arena, .scratch = &scratch, .diag = diag, .pos = {1, 1, 0}};
     json.text = memcpy(arena_alloc(&scratch, diag->source_length + 1, 1), diag->source, diag->source_length);
     int errors = diag->errors;
     Doc *root = arena_new(arena, Doc);

@@ -21,7 +21,7 @@ typedef struct {
     int64_t values;
 } Yaml;
 
-static Pos position(yaml_mark_t mark) { return (Pos){(int)mark.line + 1, (int)mark.column + 1}; }
+static Pos position(yaml_mark_t mark) { return (Pos){(int)mark.line + 1, (int)mark.column + 1, 0}; }
 
 static bool line_is_tabbed(const Diag *diag, int line) {
     const char *at = diag->source, *end = at + diag->source_length;
@@ -36,18 +36,22 @@ static bool next_event(Yaml *yaml) {
     if (yaml_parser_parse(&yaml->parser, &yaml->event)) return true;
     Pos pos = position(parser->problem_mark);
     if (parser->error == YAML_READER_ERROR) {
-        pos = (Pos){1, 1};
+        pos = (Pos){1, 1, 0};
         advance(&pos, yaml->diag->source, yaml->diag->source + parser->problem_offset);
     }
     if (line_is_tabbed(yaml->diag, pos.line))
         return error_at(yaml->diag, pos, "a tab as indentation; YAML needs spaces");
     const char *space = memmem(yaml->diag->source, yaml->diag->source_length, "\xc2\xa0", 2);
     if (space) {
-        Pos at = {1, 1};
+        Pos at = {1, 1, 0};
         advance(&at, yaml->diag->source, space);
         if (at.line == pos.line || at.line + 1 == pos.line)
             return error_at(yaml->diag, at, "a no-break space; YAML needs a plain one");
     }
+    size_t left = 0;
+    const char *here = pos.column > 1 ? diag_text_at(yaml->diag, pos, &left) : NULL;
+    if (left && (*here == '{' || *here == '[') && !strchr(" \t,[]{}\"'", here[-1]))
+        return error_at(yaml->diag, pos, "text with a brace or a bracket needs quotes here");
     if (yaml->diag->source_length >= 3 && !memcmp(yaml->diag->source, "```", 3))
         return error_at(yaml->diag, pos, "a Markdown fence; remove its two lines");
     error_at(yaml->diag, pos, "%s", parser->problem ? parser->problem : "out of memory");

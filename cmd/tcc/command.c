@@ -31,6 +31,8 @@ bool load_plan(Command *command) {
     if (!command->tuning_file ||
         read_tuning(command->tuning_file, &command->target, command->compile.tuning, &about_tuning))
         command->graph = read_graph_file(command->arena, command->file, &command->read, command->diag);
+    for (int i = 0; command->graph && i < command->graph->included.count; i++)
+        if (!claim_input(command, "an included file", command->graph->included.items[i])) return false;
     command->plan = command->graph ? compile(command->arena, command->graph, &command->compile, command->diag) : NULL;
     if (command->plan && command->tuning_file) {
         print_cuda(&(Text){.arena = command->arena}, command->plan, NULL); /* the matmuls' choices are made there */

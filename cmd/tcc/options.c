@@ -32,7 +32,7 @@ typedef struct {
 #define FIELD(name) offsetof(Command, name)
 static const Option options[] = {
     {"-o", TEXT, "FILE", FIELD(output), COMPILING | 1 << RUN | 1 << TUNE, "where to write; - is standard output"},
-    {"-D", DIM, "NAME=SIZE", 0, GRAPHS, "override a named size"},
+    {"-D", DIM, "NAME=SIZE", 0, GRAPHS, "override a dim or a float"},
     {"--mesh", AXIS, "AXIS=SIZE", 0, GRAPHS, "override a mesh axis's size"},
     {"--small", FLAG, NULL, FIELD(read.small), GRAPHS, "use the graph's x-small sizes"},
     {"--name", TEXT, "IDENTIFIER", FIELD(read.name), GRAPHS, "the prefix of the generated symbols"},

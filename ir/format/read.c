@@ -88,13 +88,19 @@ static bool size_axes(Reader *reader) {
 
 /* False if the mesh is unknown, so that nothing after it can be checked. */
 static bool read_sizes(Reader *reader, const Doc *root, const ReadOptions *options) {
-    const Doc *dims = doc_get(root, "dims"), *mesh = doc_get(root, "mesh");
+    const Doc *dims = doc_get(root, "dims"), *floats = doc_get(root, "floats"), *mesh = doc_get(root, "mesh");
     if (dims && !expect(reader, dims, DOC_MAP, "'dims'")) return false;
     for (int i = 0; dims && i < dims->count; i++)
         if (!is_ignored_key(doc_key(dims, i)->text)) define_size(reader, doc_key(dims, i), doc_value(dims, i), false);
+    if (floats && !expect(reader, floats, DOC_MAP, "'floats'")) return false;
+    for (int i = 0; floats && i < floats->count; i++)
+        if (!is_ignored_key(doc_key(floats, i)->text) &&
+            define_size(reader, doc_key(floats, i), doc_value(floats, i), false))
+            reader->sizes.items[reader->sizes.count - 1].is_float = true;
     if (mesh && !declare_axes(reader, mesh)) return false;
     override_sizes(reader, root, options);
     resolve_sizes(reader);
+    resolve_floats(reader);
     return size_axes(reader);
 }
 
@@ -147,16 +153,20 @@ static void read_each(Reader *reader, const Doc *list, void (*read)(Reader *, co
     for (int i = 0; list && i < list->count && !diag_is_full(reader->diag); i++) read(reader, &list->items[i]);
 }
 
+bool check_version(Reader *reader, const Doc *version) {
+    int64_t number = 1;
+    return !version ||
+           (read_integer(reader, version, &number) &&
+            (number == 1 || FAIL(version, "this tcc reads version 1 of the format, not %lld", (long long)number)));
+}
+
 static bool read_header(Reader *reader, const Doc *root, const ReadOptions *options) {
-    static const char *const keys[] = {"version", "name",  "dims",    "mesh",   "mode", "pipeline",
-                                       "inputs",  "nodes", "outputs", "checks", NULL};
+    static const char *const keys[] = {"version", "name",    "dims",   "mesh",   "mode",      "pipeline", "inputs",
+                                       "nodes",   "outputs", "checks", "floats", "functions", "include",  NULL};
     static const char *const modes[] = {"global", "manual", NULL};
     if (root->kind != DOC_MAP) return FAIL(root, "a graph is an object with 'inputs', 'nodes' and 'outputs'");
     const Doc *version = doc_get(root, "version"), *mode = doc_get(root, "mode"), *pipeline = doc_get(root, "pipeline");
-    int64_t number = 1;
-    if (version && !read_integer(reader, version, &number)) return false;
-    if (version && number != 1)
-        return FAIL(version, "this tcc reads version 1 of the format, not %lld", (long long)number);
+    if (!check_version(reader, version)) return false;
     bool known = check_keys(reader, root, keys, "the graph");
     read_graph_name(reader, root, options->name);
     int which = mode ? read_choice(reader, mode, modes, "'mode'") : 0;
@@ -166,9 +176,11 @@ static bool read_header(Reader *reader, const Doc *root, const ReadOptions *opti
     return true;
 }
 
-static void read_body(Reader *reader, const Doc *root) {
+static void read_body(Reader *reader, const Doc *header) {
     Graph *graph = reader->graph;
-    const Doc *inputs = doc_get(root, "inputs"), *nodes = doc_get(root, "nodes"), *mesh = doc_get(root, "mesh");
+    const Doc *root = expand_graph(reader, header);
+    if (!root) return;
+    const Doc *inputs = doc_get(root, "inputs"), *nodes = doc_get(root, "nodes"), *mesh = doc_get(header, "mesh");
     const Doc *outputs = require(reader, root, "outputs", "a graph"), *checks = doc_get(root, "checks");
     if ((inputs && !expect(reader, inputs, DOC_LIST, "'inputs'")) ||
         (nodes && !expect(reader, nodes, DOC_LIST, "'nodes'")) ||
@@ -192,12 +204,14 @@ static void read_body(Reader *reader, const Doc *root) {
 }
 
 /* Frees `scratch`, where the document lives. */
-static Graph *read_document(Arena *arena, Arena *scratch, const Doc *root, const ReadOptions *options, Diag *diag) {
-    Reader reader = {.scratch = scratch, .diag = diag, .graph = arena_new(arena, Graph)};
-    reader.size_names = reader.values = reader.outputs = (Map){.arena = scratch};
+static Graph *read_document(Arena *arena, Arena *scratch, const Doc *root, const ReadOptions *options, Diag *diag,
+                            bool reads_files) {
+    Reader reader = {.scratch = scratch, .diag = diag, .graph = arena_new(arena, Graph), .reads_files = reads_files};
+    reader.size_names = reader.values = reader.outputs = reader.formula_numbers = (Map){.arena = scratch};
     reader.graph->arena = arena;
     reader.needs_hints = options && options->needs_hints;
     int errors = diag->errors;
+    if (root) root = include_files(&reader, root);
     if (root && read_header(&reader, root, options ? options : &(ReadOptions){0})) read_body(&reader, root);
     arena_free(scratch);
     return root && diag->errors == errors ? reader.graph : NULL;
@@ -205,10 +219,10 @@ static Graph *read_document(Arena *arena, Arena *scratch, const Doc *root, const
 
 Graph *read_graph(Arena *arena, const char *text, size_t length, const ReadOptions *options, Diag *diag) {
     Arena scratch = {0};
-    return read_document(arena, &scratch, parse_document(&scratch, text, length, diag), options, diag);
+    return read_document(arena, &scratch, parse_document(&scratch, text, length, diag), options, diag, false);
 }
 
 Graph *read_graph_file(Arena *arena, const char *path, const ReadOptions *options, Diag *diag) {
     Arena scratch = {0};
-    return read_document(arena, &scratch, load_document(&scratch, path, diag), options, diag);
+    return read_document(arena, &scratch, load_document(&scratch, path, diag), options, diag, true);
 }

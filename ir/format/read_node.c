@@ -48,7 +48,7 @@ static bool read_schedule(Reader *reader, const Doc *doc, Node *node) {
     if (instance && !read_bounded(reader, instance, "the instance", 0, INT32_MAX / 2, &number)) return false;
     if (instance) node->instance = (int)number;
     int which = phase ? read_choice(reader, phase, phases, "'phase'") : 0;
-    node->backward = which == 1;
+    if (phase) node->backward = which == 1;
     return which >= 0 && read_bool(reader, doc_get(doc, "recompute"), "'recompute'", &node->recompute);
 }
 
@@ -74,14 +74,22 @@ static int add_number(Reader *reader, const Doc *doc, const Node *user, Dtype dt
     return graph_add(reader->graph, number);
 }
 
+static int add_node(Reader *reader, const Doc *doc, const Node *owner);
+
+static bool is_number(const Reader *reader, const Doc *arg) {
+    if (arg->kind != DOC_STRING) return arg->kind == DOC_BOOL || arg->kind == DOC_INTEGER || arg->kind == DOC_FLOAT;
+    return map_get_string(&reader->size_names, arg->text) != MAP_ABSENT &&
+           map_get_string(&reader->values, arg->text) == MAP_ABSENT;
+}
+
 static bool read_operands(Reader *reader, const Doc *doc, Node *node, int *args) {
     bool valid = true;
     Dtype shared = DT_COUNT;
     for (int i = 0; i < node->arg_count; i++) {
         const Doc *arg = &doc->items[i];
         args[i] = NO_NODE;
-        if (arg->kind == DOC_BOOL || arg->kind == DOC_INTEGER || arg->kind == DOC_FLOAT) continue;
-        valid &= (args[i] = find_value(reader, arg)) != BROKEN;
+        if (is_number(reader, arg)) continue;
+        valid &= (args[i] = arg->kind == DOC_MAP ? add_node(reader, arg, node) : find_value(reader, arg)) != BROKEN;
         if (valid && shared == DT_COUNT && operand_role(node->op, i) == 'v')
             shared = graph_node(reader->graph, args[i])->dtype;
     }
@@ -98,6 +106,13 @@ static bool read_operands(Reader *reader, const Doc *doc, Node *node, int *args)
         valid = (args[i] = add_number(reader, &doc->items[i], node, dtype)) != BROKEN;
     }
     return valid;
+}
+
+static void make_logical(const Graph *graph, Node *node) {
+    static const Op pairs[][2] = {
+        {OP_BITWISE_AND, OP_AND}, {OP_BITWISE_OR, OP_OR}, {OP_BITWISE_XOR, OP_NE}, {OP_BITWISE_NOT, OP_NOT}};
+    for (int i = 0; i < COUNT(pairs); i++)
+        if (node->op == pairs[i][0] && graph_arg(graph, node, 0)->dtype == DT_BOOL) node->op = pairs[i][1];
 }
 
 /* Leaves an operand that does not broadcast to `shape` as it is, for the type rule to report. */
@@ -123,7 +138,7 @@ static bool match_shapes(Reader *reader, const Doc *list, Node *node, int *args)
         args[1] = expanded(reader, node, args[1], &indices);
         if (node->op == OP_SCATTER) args[2] = expanded(reader, node, args[2], &indices);
     } else if ((node->op == OP_GRAD || node->op == OP_INDEX_ADD) && node->arg_count == 3 &&
-               list->items[2].kind != DOC_STRING) {
+               is_number(reader, &list->items[2])) {
         Node like = {.op = node->op == OP_GRAD ? OP_STOP_GRADIENT : OP_TAKE, .args = args, .attrs = node->attrs};
         like.arg_count = node->op == OP_GRAD ? 1 : 2;
         if (infer_type(graph, &like)) return true;
@@ -181,10 +196,12 @@ static bool has_its_operands(const Node *node) {
     return node->arg_count >= least && (!node->arg_count || operand_role(node->op, node->arg_count - 1));
 }
 
-static int add_node(Reader *reader, const Doc *doc) {
+/* A nested node has its owner's name. */
+static int add_node(Reader *reader, const Doc *doc, const Node *owner) {
     static const char *const basic_keys[] = {"name", "op", "args", NULL};
     const Doc *op = doc_get(doc, "op"), *list = doc_get(doc, "args");
-    Node node = {.pos = doc->pos};
+    Node node = owner ? helper(owner, OP_INPUT, DT_F32) : (Node){0};
+    node.pos = doc->pos;
     if (!op && doc->count <= 3 && !check_keys(reader, doc, basic_keys, "a node")) return BROKEN;
     if (!require(reader, doc, "op", "a node") || !read_op(reader, op, &node.op)) return BROKEN;
     const OpInfo *info = &op_table[node.op];
@@ -194,7 +211,7 @@ static int add_node(Reader *reader, const Doc *doc) {
     if (!clashed && reader->saw_internal && reader->saw_grad)
         FAIL(op, "a graph with internal ops cannot have gradients");
     if (!check_node_keys(reader, doc, info, internal) ||
-        !(node.name = read_name(reader, require(reader, doc, "name", "a node"))) ||
+        (!owner && !(node.name = read_name(reader, require(reader, doc, "name", "a node")))) ||
         !read_schedule(reader, doc, &node) || (list && !expect(reader, list, DOC_LIST, "'args'")))
         return BROKEN;
 
@@ -208,14 +225,16 @@ static int add_node(Reader *reader, const Doc *doc) {
     }
     Attrs *attrs = info->needs | info->takes ? arena_new(reader->graph->arena, Attrs) : NULL;
     node.attrs = attrs;
-    if (!read_operands(reader, list, &node, args) || !read_attributes(reader, doc, max_rank, &node, attrs) ||
-        !match_shapes(reader, list, &node, args) || !expand_constant(reader, doc, max_rank, &node, args) ||
-        !check_type(reader, list, internal, &node) || !check_elements(reader, node.pos, &node.shape, max_rank))
+    if (!read_operands(reader, list, &node, args)) return BROKEN;
+    make_logical(reader->graph, &node);
+    if (!read_attributes(reader, doc, max_rank, &node, attrs) || !match_shapes(reader, list, &node, args) ||
+        !expand_constant(reader, doc, max_rank, &node, args) || !check_type(reader, list, internal, &node) ||
+        !check_elements(reader, node.pos, &node.shape, max_rank))
         return BROKEN;
     read_constraint(reader, doc, &node); /* the type is sound either way */
     return graph_add(reader->graph, node);
 }
 
 void read_node(Reader *reader, const Doc *doc) {
-    if (expect(reader, doc, DOC_MAP, "a node")) define_value(reader, doc_get(doc, "name"), add_node(reader, doc));
+    if (expect(reader, doc, DOC_MAP, "a node")) define_value(reader, doc_get(doc, "name"), add_node(reader, doc, NULL));
 }

@@ -4,8 +4,6 @@
 #include <ctype.h>
 #include <math.h>
 
-enum { MAX_EXPRESSION_BYTES = 1024 };
-
 typedef struct {
     Reader *reader;
     const Doc *doc;
@@ -25,19 +23,28 @@ static char peek(Expression *e) {
 
 static bool is_name_byte(char c) { return isalnum((unsigned char)c) || c == '_' || c & 0x80; }
 
+size_t size_name_length(const char *text) {
+    size_t length = 0;
+    while (is_name_byte(text[length])) length++;
+    return length;
+}
+
+bool report_unknown_size(Reader *reader, const Doc *doc, const char *name) {
+    if (diag_is_full(reader->diag)) return false;
+    Suggestion near = {.arena = reader->scratch, .word = name};
+    FOR_EACH (size, reader->sizes) suggest(&near, size->name);
+    return FAIL(doc, "no dim or mesh axis is called '%s'%s", name, suggestion_text(&near));
+}
+
 static bool read_named(Expression *e, int64_t *value) {
     Reader *reader = e->reader;
     const char *name = e->at;
-    while (is_name_byte(*e->at)) e->at++;
+    e->at += size_name_length(name);
     int found = map_get(&reader->size_names, name, (size_t)(e->at - name));
-    if (found == MAP_ABSENT) {
-        if (diag_is_full(reader->diag)) return false;
-        Suggestion near = {.arena = reader->scratch,
-                           .word = arena_printf(reader->scratch, "%.*s", (int)(e->at - name), name)};
-        FOR_EACH (size, reader->sizes) suggest(&near, size->name);
-        return FAIL(e->doc, "no dim or mesh axis is called '%s'%s", near.word, suggestion_text(&near));
-    }
+    if (found == MAP_ABSENT)
+        return report_unknown_size(reader, e->doc, arena_printf(reader->scratch, "%.*s", (int)(e->at - name), name));
     const NamedSize *size = &reader->sizes.items[found];
+    if (size->is_float) return FAIL(e->doc, "'%s' is a float, and an integer is needed here", size->name);
     if (size->state == SIZE_OPEN) return FAIL(e->doc, "'%s' is defined in terms of itself", size->name);
     if (size->state == SIZE_UNSEEN) e->waits_for = found;
     *value = size->value;
@@ -72,10 +79,20 @@ static bool read_factor(Expression *e, int64_t *value) {
 
 static bool read_product(Expression *e, int64_t *value) {
     if (!read_factor(e, value)) return false;
-    while (peek(e) == '*' || *e->at == '/') {
-        bool divides = *e->at++ == '/';
+    while (peek(e) == '*' || *e->at == '/' || *e->at == '%') {
+        bool divides = *e->at != '*', keeps_rest = *e->at++ == '%', floors = e->at[-1] == '/' && *e->at == '/';
         int64_t other = 0;
+        e->at += floors;
         if (!read_factor(e, &other)) return false;
+        if (other && (floors || keeps_rest)) {
+            int64_t rest = other == -1 ? 0 : *value % other;
+            if (rest && (rest < 0) != (other < 0)) rest += other;
+            if (keeps_rest) {
+                *value = rest;
+                continue;
+            }
+            if (__builtin_sub_overflow(*value, rest, value)) return wrong(e, "64 bits overflow");
+        }
         if (!divides || other == -1) {
             if (__builtin_mul_overflow(*value, other, value)) return wrong(e, "64 bits overflow");
         } else if (!other || *value % other) {
@@ -147,7 +164,8 @@ bool define_size(Reader *reader, const Doc *name, const Doc *definition, bool is
 void resolve_sizes(Reader *reader) {
     IntVec waiting = {0};
     for (int i = 0; i < reader->sizes.count; i++) {
-        if (reader->sizes.items[i].state == SIZE_UNSEEN) vec_push(reader->scratch, &waiting, i);
+        if (reader->sizes.items[i].state == SIZE_UNSEEN && !reader->sizes.items[i].is_float)
+            vec_push(reader->scratch, &waiting, i);
         while (waiting.count) {
             NamedSize *size = &reader->sizes.items[waiting.items[waiting.count - 1]];
             size->state = SIZE_OPEN;

@@ -3,7 +3,6 @@
 #include "lib/escape.h"
 
 #include <math.h>
-#include <stdlib.h>
 #include <strings.h>
 
 bool expect(Reader *reader, const Doc *doc, DocKind kind, const char *what) {
@@ -16,7 +15,7 @@ bool expect(Reader *reader, const Doc *doc, DocKind kind, const char *what) {
                 kind == DOC_STRING && doc->text && *doc->text ? "; put it in quotes" : "");
 }
 
-static bool is_among(const char *word, const char *const *words) {
+bool is_among(const char *word, const char *const *words) {
     while (*words && strcmp(*words, word) != 0) words++;
     return *words;
 }
@@ -70,24 +69,6 @@ const char *read_name(Reader *reader, const Doc *doc) {
 bool read_bool(Reader *reader, const Doc *doc, const char *what, bool *value) {
     if (doc && !expect(reader, doc, DOC_BOOL, what)) return false;
     if (doc) *value = doc->integer;
-    return true;
-}
-
-bool read_float(Reader *reader, const Doc *doc, double *value) {
-    if (doc->kind == DOC_STRING && map_get_string(&reader->size_names, doc->text) == MAP_ABSENT) {
-        char *end;
-        *value = strtod(doc->text, &end); /* "inf", "-Infinity", "nan", "1e-5" */
-        if (*doc->text && !*end) return true;
-    }
-    if (doc->kind == DOC_FLOAT) {
-        *value = doc->number;
-        return true;
-    }
-    if (doc->kind != DOC_STRING && doc->kind != DOC_INTEGER)
-        return FAIL(doc, "expected a number, not %s", doc_describe(reader->scratch, doc));
-    int64_t integer;
-    if (!read_integer(reader, doc, &integer)) return false;
-    *value = (double)integer;
     return true;
 }
 
@@ -217,7 +198,7 @@ static void report_unknown(Reader *reader, const Doc *name) {
     }
     bool is_size = map_get_string(&reader->size_names, name->text) != MAP_ABSENT;
     FAIL(name, "no value is called '%.255s'%s", name->text,
-         is_size ? "; to use a size as a number, make it a constant" : suggestion_text(&near));
+         is_size ? "; to use a size as one, make it a constant" : suggestion_text(&near));
 }
 
 int find_value(Reader *reader, const Doc *name) {

@@ -9,17 +9,18 @@
 #include "lib/suggest.h"
 
 enum { MAX_STAGES = 1024, MAX_TURNS = 1 << 20 }; /* the generated tables list each stage's every microbatch */
-enum { MAX_RANKS = 65536, MAX_NAME_BYTES = 255, MAX_MESSAGE_BYTES = 1024, BROKEN = -2 };
+enum { MAX_RANKS = 65536, MAX_NAME_BYTES = 255, MAX_MESSAGE_BYTES = 1024, MAX_EXPRESSION_BYTES = 1024, BROKEN = -2 };
 
 typedef enum { SIZE_UNSEEN, SIZE_OPEN, SIZE_KNOWN, SIZE_BROKEN } SizeState;
 
-/* A name in `dims`, or a mesh axis. */
+/* A name in `dims` or `floats`, or a mesh axis. */
 typedef struct {
     const char *name;
     const Doc *definition;
-    bool is_axis;
+    bool is_axis, is_float;
     SizeState state;
     int64_t value;
+    double number; /* of a float */
 } NamedSize;
 
 typedef struct {
@@ -32,13 +33,34 @@ typedef struct {
     Map values;  /* name to node, or BROKEN */
     Map outputs; /* the names so far */
     bool *aliased;
-    int stage; /* of the last node */
-    bool needs_hints, saw_internal, saw_grad;
+    int stage;           /* of the last node */
+    Map formula_numbers; /* by the address of their text */
+    Vec(const Doc *) formulas;
+    bool reads_files, needs_hints, saw_internal, saw_grad;
 } Reader;
 
 #define FAIL(doc, ...) error_at(reader->diag, (doc)->pos, __VA_ARGS__)
 
+/* read.c */
+bool check_version(Reader *reader, const Doc *version);
+
+/* include.c, expand.c, formula.c. Each gives NULL after an error. */
+const Doc *include_files(Reader *reader, const Doc *root);
+/* A document with plain inputs, nodes, outputs and checks, though nodes may be nested. */
+const Doc *expand_graph(Reader *reader, const Doc *root);
+const Doc *read_formula(Reader *reader, const Doc *doc);
+
+/* read_number.c */
+void resolve_floats(Reader *reader);
+bool read_float(Reader *reader, const Doc *doc, double *value);
+Doc integer_doc(Reader *reader, Pos pos, int64_t value);
+/* These report nothing. A size's or a float's name is a number too. */
+bool as_number(Reader *reader, const Doc *doc, Doc *number);
+bool fold_numbers(Reader *reader, const Doc *op, const Doc *args, int count, Doc *result);
+
 /* read_size.c */
+size_t size_name_length(const char *text);
+bool report_unknown_size(Reader *reader, const Doc *doc, const char *name);
 bool define_size(Reader *reader, const Doc *name, const Doc *definition, bool is_axis);
 void resolve_sizes(Reader *reader);
 bool read_integer(Reader *reader, const Doc *doc, int64_t *value);
@@ -49,12 +71,12 @@ bool expect(Reader *reader, const Doc *doc, DocKind kind, const char *what);
 const Doc *require(Reader *reader, const Doc *map, const char *key, const char *what);
 /* `keys` ends with NULL. */
 bool check_keys(Reader *reader, const Doc *map, const char *const *keys, const char *what);
+bool is_among(const char *word, const char *const *words);
 bool is_ignored_key(const char *key);
 /* The index of the word among `choices`, which end with NULL; or -1. */
 int read_choice(Reader *reader, const Doc *doc, const char *const *choices, const char *what);
 const char *read_name(Reader *reader, const Doc *doc);
 bool read_bool(Reader *reader, const Doc *doc, const char *what, bool *value);
-bool read_float(Reader *reader, const Doc *doc, double *value);
 /* A float is not yet rounded. */
 bool read_scalar(Reader *reader, const Doc *doc, Dtype dtype, Scalar *value);
 bool read_dtype(Reader *reader, const Doc *doc, Dtype *dtype);

@@ -7,32 +7,51 @@
 /* Written with ' for ", and <name> for a reference to a definition. */
 static const char opening[] =
     "{'$schema': 'https://json-schema.org/draft/2020-12/schema', 'title': 'tcc graph, version 1',\n"
-    " 'type': 'object', 'required': ['outputs'], @, 'properties': {\n"
+    " 'type': 'object', 'anyOf': [{'required': ['outputs']}, {'required': ['include']}, {'required': ['functions']}], "
+    "@,\n"
+    " 'properties': {\n"
     "  'version': {'const': 1}, 'name': {'type': 'string', 'pattern': '^[A-Za-z_][A-Za-z0-9_]*$'},\n"
+    "  'include': {'type': ['string', 'array'], 'items': {'type': 'string'}},\n"
     "  'dims': {'type': 'object', 'additionalProperties': <size>}, 'mode': {'enum': ['global', 'manual']},\n"
+    "  'floats': {'type': 'object', 'additionalProperties': <number>},\n"
     "  'mesh': {'type': 'array', 'maxItems': 8, 'items': {'type': 'object', 'required': ['name', 'size'], @,\n"
     "   'properties': {'name': <name>, 'size': <size>, 'balance': {'anyOf': [{'const': 'head_tail'},\n"
     "    {'type': 'object', 'required': ['input'], @, 'properties': {'input': <name>}}]}}}},\n"
     "  'pipeline': {'type': 'object', 'required': ['axis', 'microbatches'], @,\n"
     "   'properties': {'axis': <name>, 'microbatches': <size>, 'schedule': {'enum': ['1f1b', 'gpipe']}}},\n"
-    "  'inputs': {'type': 'array', 'items': {'type': 'object', 'required': ['name', 'dtype', 'shape'], @,\n"
+    "  'functions': {'type': 'object', 'additionalProperties': {'type': 'object', @, 'properties': {\n"
+    "   'params': {'type': 'array', 'items': <name>}, 'expr': {'type': 'string'}, 'inputs': <objects>,\n"
+    "   'nodes': <objects>, 'outputs': {'type': 'array'}, 'checks': <objects>}}},\n"
+    "  'inputs': {'type': 'array', 'items': {'anyOf': [<repeat>, {'type': 'object', @,\n"
+    "   'required': ['name', 'dtype', 'shape'],\n"
     "   'properties': {'name': <name>, 'dtype': <dtype>, 'shape': <sizes>, 'sharding': <sharding>, 'partial': <axes>,\n"
-    "    'layout': <sizes>, 'strides': <sizes>, 'microbatch_dim': <size>}}},\n"
-    "  'outputs': {'type': 'array', 'minItems': 1, 'items': {'anyOf': [<name>, {'type': 'object', 'required': "
-    "['name'], @,\n"
+    "    'layout': <sizes>, 'strides': <sizes>, 'microbatch_dim': <size>}}]}},\n"
+    "  'outputs': {'type': 'array', 'minItems': 1, 'items': {'anyOf': [<name>, <repeat>, {'type': 'object', @,\n"
+    "   'required': ['name'],\n"
     "   'properties': {'name': <name>, 'value': <name>, 'alias': <name>, 'shape': <sizes>, 'sharding': <sharding>,\n"
     "    'partial': <axes>, 'layout': <sizes>}}]}},\n"
-    "  'checks': {'type': 'array', 'items': {'type': 'object', 'required': ['name', 'message'], @,\n"
-    "   'properties': {'name': <name>, 'message': {'type': 'string', 'minLength': 1, 'maxLength': 1024}}}},\n"
-    "  'nodes': {'type': 'array', 'items': <node>}},\n"
+    "  'checks': {'type': 'array', 'items': {'anyOf': [<repeat>, {'type': 'object', 'required': ['name', 'message'], "
+    "@,\n"
+    "   'properties': {'name': <name>, 'message': {'type': 'string', 'minLength': 1, 'maxLength': 1024}}}]}},\n"
+    "  'nodes': {'type': 'array', 'items': {'anyOf': [<repeat>, {'required': ['name'], 'anyOf': [<formula>, "
+    "<node>]}]}}},\n"
+    " 'if': {'anyOf': [{'required': ['functions']}, {'required': ['include']}]},\n"
+    " 'else': {'properties': {'nodes': {'items': {'properties': {'op': <op>}}}}},\n"
     " '$defs': {\n"
+    "  'objects': {'type': 'array', 'items': {'type': 'object'}},\n"
+    "  'repeat': {'type': 'object', 'required': ['repeat'], @, 'properties': {'repeat': <size>, 'index': <name>,\n"
+    "   'carry': {'type': 'object'}, 'name': <name>, 'inputs': <objects>, 'nodes': <objects>, 'checks': <objects>,\n"
+    "   'outputs': {'type': 'array'}, 'stage': <size>, 'recompute': true, 'phase': true}},\n"
+    "  'formula': {'type': 'object', 'required': ['expr'], @, 'properties': {'name': <name>, 'expr': {'type': "
+    "'string'},\n"
+    "   'sharding': <sharding>, 'stage': <size>, 'recompute': true, 'phase': true}},\n"
     "  'name': {'type': 'string', 'minLength': 1, 'maxLength': 255}, 'size': {'type': ['integer', 'string']},\n"
     "  'sizes': {'type': 'array', 'items': <size>}, 'number': {'type': ['number', 'string', 'boolean']},\n"
     "  'axes': {'anyOf': [{'type': ['string', 'null']}, {'type': 'array', 'items': <name>}]},\n"
     "  'sharding': {'anyOf': [{'enum': ['auto', null]}, {'type': 'array', 'items': <axes>}]},\n"
     "  'dtype': {'enum': ['f32', 'bf16', 'f16', 'f8e4m3', 'f8e5m2', 'i32', 'i64', 'i8', 'u8', 'bool',\n"
     "   'float32', 'bfloat16', 'float16', 'float8_e4m3fn', 'float8_e5m2', 'int32', 'int64', 'int8', 'uint8']},\n"
-    "  'node': {'type': 'object', 'required': ['name', 'op'], 'allOf': [\n";
+    "  'node': {'type': 'object', 'required': ['op'], 'allOf': [\n";
 
 static const char *attribute_schema(Attribute attribute) {
     switch (attribute) {
@@ -86,9 +105,11 @@ void print_schema(Text *out) {
     }
     text_printf(
         &draft,
-        "   {'properties': {'name': <name>, 'args': {'type': 'array', 'items': <number>}, 'sharding': <sharding>,\n"
-        "    'recompute': {'type': 'boolean'}, 'phase': {'enum': ['forward', 'backward']}, 'stage': <size>,\n"
-        "    'op': {'enum': [%s]}}}]}}}\n",
+        "   {'properties': {'name': <name>, 'args': {'type': 'array', 'items': {'anyOf': [<number>, {'type': "
+        "['object', 'array']}]}},\n"
+        "    'sharding': <sharding>, 'op': {'type': 'string'},\n"
+        "    'recompute': {'type': 'boolean'}, 'phase': {'enum': ['forward', 'backward']}, 'stage': <size>}}]},\n"
+        "  'op': {'enum': [%s]}}}\n",
         names.data);
     for (const char *at = draft.data; *at; at++) {
         if (*at == '@')
