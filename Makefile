@@ -3,7 +3,7 @@
 # make test         every test; T=ir/format runs those whose path begins so
 # BUILD=dir, CC and CFLAGS choose another build. docs/development.md lists every target.
 
-VERSION := 0.1.0
+VERSION := $(shell sed -n 's/.*TCC_VERSION "\(.*\)"/\1/p' lib/version.h)
 BUILD ?= build
 CFLAGS ?= -O2 -g
 STRICT := -std=c11 -D_GNU_SOURCE -Wall -Wextra -Werror -ffp-contract=off
@@ -44,8 +44,6 @@ $(BUILD)/ir/target.o: $(BUILD)/targets.inc
 $(BUILD)/targets.inc: $(sort $(wildcard configs/*.yaml))
 	@mkdir -p $(@D)
 	for file in $^; do echo "{\"$$(basename $$file .yaml)\","; sed 's/ *#.*//; s/.*/"&\\n"/' $$file; echo '},'; done > $@
-
-$(BUILD)/cmd/tcc/main.o: CPPFLAGS += -DTCC_VERSION='"$(VERSION)"'
 
 $(COMPILER): $(COMPILER_OBJECTS)
 	@rm -f $@

@@ -41,6 +41,9 @@ typedef struct Plan Plan;
 /* NULL after reporting an error. The plan lives in `arena`. */
 Plan *compile(Arena *arena, const Graph *graph, const CompileOptions *options, Diag *diag);
 
+enum { WARN_UNUSED, WARN_ALIAS, WARN_GATHER, WARN_MEMORY, WARNING_KINDS };
+void warn_of_graph(const Graph *given, const Plan *plan, const bool silenced[WARNING_KINDS]);
+
 const Graph *plan_spmd(const Plan *plan); /* the partitioned graph, whose ports have no `auto` left */
 Totals plan_totals(const Plan *plan);
 

@@ -16,4 +16,6 @@ else
 endif
 
 llama_mlp.cu: $(GRAPH)
-	$(TCC) $< --small -o $@
+	$(TCC) $< --small -o $@ --depfile llama_mlp.d $(TCCFLAGS)
+
+-include llama_mlp.d

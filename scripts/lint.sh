@@ -29,7 +29,7 @@ mapfile -t typed < <(printf '%s\n' "${files[@]}" | grep -E "$python" | grep -v '
 [ ${#typed[@]} = 0 ] || "$bin/mypy" --config-file scripts/mypy.ini --no-error-summary "${typed[@]}" || status=1
 
 # Code for GPUs alone needs the toolkit's headers; all the rest builds against the twin's.
-flags=(-std=c11 -D_GNU_SOURCE -Wall -Wextra -DTCC_VERSION='""' -I. "-I$TCC_BUILD" -Itestdata/golden)
+flags=(-std=c11 -D_GNU_SOURCE -Wall -Wextra -I. "-I$TCC_BUILD" -Itestdata/golden)
 tidy() {
     printf '%s\n' "${files[@]}" | grep '\.c$' | grep "$1" -e '^runtime/cuda/' |
         xargs -r -P "$TCC_JOBS" -I{} clang-tidy --quiet {} -- "${flags[@]}" "${@:2}" 2> >(grep -v ' generated\.$' >&2) || status=1

@@ -39,5 +39,8 @@ bool load_plan(Command *command) {
         warn_of_unused(command->compile.tuning, &about_tuning);
     }
     text_add(&command->diag->messages, text_string(&about_tuning.messages));
+    if (command->plan && command->subcommand != DIFF) warn_of_graph(command->graph, command->plan, command->silenced);
+    if (command->plan && command->warnings_are_errors && command->diag->warnings + about_tuning.warnings)
+        return complain(command, "-Werror makes these warnings errors; -Wno-KIND silences one kind");
     return command->plan;
 }

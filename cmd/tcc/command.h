@@ -9,21 +9,24 @@
 
 typedef enum { DEVICE_AUTO, DEVICE_CUDA, DEVICE_HOST } Device;
 typedef enum { EMIT_CUDA, EMIT_SPMD, EMIT_IR, EMIT_DOT, EMIT_TRACE, EMIT_TIMELINE, EMIT_RUNTIME, EMIT_SCHEMA } Emit;
-typedef enum { COMPILE, RUN, CHECK, EXPLAIN, BENCH, TUNE, INSPECT, SUBCOMMAND_COUNT } Subcommand;
+typedef enum { COMPILE, RUN, CHECK, EXPLAIN, BENCH, TUNE, DIFF, INSPECT, SUBCOMMAND_COUNT } Subcommand;
 
 typedef struct {
     Arena *arena;
     Diag *diag;
     Subcommand subcommand;
-    const char *file, *output, *report, *tuning_file;
+    const char *file, *second_file, *output, *report, *tuning_file, *depfile;
     const char *target_name; /* NULL for the default */
-    Words inputs;
+    Words inputs, statistics;
     ReadOptions read;
     CompileOptions compile;
     Emit emit;
     Device device;
     int64_t seed, seeds, runs, timed_runs, held_back, timeout_ms;
     bool diff, dry, time_passes, share_gpu, replay, json, cflags, nvcc_flags, libs, help, version;
+
+    bool warnings_are_errors, silenced[WARNING_KINDS];
+    bool found_differences; /* the outputs are written, and the status is 1 */
 
     /* Under a launcher, `tcc run` is one rank of `processes`. Else that is 0. */
     int processes, rank, local_rank;
@@ -61,12 +64,17 @@ bool write_outputs(Command *command);
 /* At once, in the work directory. */
 bool write_work_file(Command *command, const char *path, const Text *text);
 
+/* depfile.c */
+bool add_depfile(Command *command);
+bool mark_up_to_date(Command *command);
+
 bool command_compile(Command *command);
 bool command_explain(Command *command);
 bool command_run(Command *command);
 bool command_check(Command *command);
 bool command_bench(Command *command);
 bool command_tune(Command *command);
+bool command_diff(Command *command);
 bool command_inspect(Command *command);
 bool command_emit_runtime(Command *command);
 

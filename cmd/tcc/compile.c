@@ -52,5 +52,5 @@ static bool add_emitted(Command *command) {
 bool command_compile(Command *command) {
     if (!load_plan(command) || !add_emitted(command)) return false;
     add_report(command, NULL);
-    return true;
+    return !command->depfile || add_depfile(command);
 }

@@ -1,12 +1,14 @@
 #include "cmd/tcc/command.h"
 #include "ir/format/schema.h"
+#include "lib/version.h"
 
 #include <signal.h>
 #include <stdio.h>
 
 static bool dispatch(Command *command) {
-    static bool (*const subcommands[SUBCOMMAND_COUNT])(Command *) = {
-        command_compile, command_run, command_check, command_explain, command_bench, command_tune, command_inspect};
+    static bool (*const subcommands[SUBCOMMAND_COUNT])(Command *) = {command_compile, command_run,    command_check,
+                                                                     command_explain, command_bench,  command_tune,
+                                                                     command_diff,    command_inspect};
     if (command->help || command->version || command->cflags || command->nvcc_flags || command->libs) {
         command->diff = false;
         if (!command->help && !command->version) return command_flags(command);
@@ -28,7 +30,10 @@ int main(int argc, char **argv) {
     static Arena arena; /* left for the system to free, which is faster */
     Diag diag = {.messages = {.arena = &arena}};
     Command command = {.arena = &arena, .diag = &diag};
-    int status = !parse_options(&command, argv + (argc > 0)) ? 2 : !(dispatch(&command) && write_outputs(&command));
+    int status = !parse_options(&command, argv + (argc > 0))
+                     ? 2
+                     : !(dispatch(&command) && write_outputs(&command) && mark_up_to_date(&command)) ||
+                           command.found_differences;
     fputs(text_string(&diag.messages), stderr);
     return status;
 }

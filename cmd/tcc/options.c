@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const char *const subcommand_names[SUBCOMMAND_COUNT] = {"compile", "run",  "check",  "explain",
-                                                               "bench",   "tune", "inspect"};
+static const char *const subcommand_names[SUBCOMMAND_COUNT] = {"compile", "run",  "check", "explain",
+                                                               "bench",   "tune", "diff",  "inspect"};
 
 enum {
     COMPILING = 1 << COMPILE,
@@ -15,7 +15,8 @@ enum {
     TIMING = 1 << BENCH | 1 << TUNE,
     RUNNING = 1 << RUN | CHECKING | TIMING,
     GRAPHS = COMPILING | RUNNING | 1 << EXPLAIN,
-    ALL = GRAPHS | 1 << INSPECT
+    PLANS = GRAPHS | 1 << DIFF,
+    ALL = PLANS | 1 << INSPECT
 };
 
 typedef enum { FLAG, TEXT, LIST, CHOICE, NUMBER, POSITIVE, DIM, AXIS } Kind;
@@ -31,25 +32,32 @@ typedef struct {
 
 #define FIELD(name) offsetof(Command, name)
 static const Option options[] = {
-    {"-o", TEXT, "FILE", FIELD(output), COMPILING | 1 << RUN | 1 << TUNE, "where to write; - is standard output"},
-    {"-D", DIM, "NAME=SIZE", 0, GRAPHS, "override a dim or a float"},
-    {"--mesh", AXIS, "AXIS=SIZE", 0, GRAPHS, "override a mesh axis's size"},
-    {"--small", FLAG, NULL, FIELD(read.small), GRAPHS, "use the graph's x-small sizes"},
+    {"-o", TEXT, "FILE", FIELD(output), COMPILING | 1 << RUN | 1 << TUNE | 1 << EXPLAIN | 1 << DIFF,
+     "where to write; - is standard output"},
+    {"-D", DIM, "NAME=SIZE", 0, PLANS, "override a dim or a float"},
+    {"--mesh", AXIS, "AXIS=SIZE", 0, PLANS, "override a mesh axis's size"},
+    {"--small", FLAG, NULL, FIELD(read.small), PLANS, "use the graph's x-small sizes"},
     {"--name", TEXT, "IDENTIFIER", FIELD(read.name), GRAPHS, "the prefix of the generated symbols"},
-    {"--target", TEXT, "a100|l40s|h100|h200|b200|tiny|FILE", FIELD(target_name), GRAPHS, "the GPU to plan for (h100)"},
-    {"--overlap", CHOICE, "auto|none|ring|peer|kernel", FIELD(compile.overlap), GRAPHS,
+    {"--target", TEXT, "a100|l40s|h100|h200|b200|tiny|FILE", FIELD(target_name), PLANS, "the GPU to plan for (h100)"},
+    {"--overlap", CHOICE, "auto|none|ring|peer|kernel", FIELD(compile.overlap), PLANS,
      "how collectives overlap with matmuls"},
-    {"--context-parallel", CHOICE, "auto|gather|all-to-all", FIELD(compile.context_parallel), GRAPHS,
+    {"--context-parallel", CHOICE, "auto|gather|all-to-all", FIELD(compile.context_parallel), PLANS,
      "how attention spans a sharded sequence"},
-    {"--multimem", FLAG, NULL, FIELD(compile.multimem), GRAPHS, "allow reduction inside the switch"},
-    {"--no-hopper", FLAG, NULL, FIELD(compile.no_hopper), GRAPHS, "leave out the kernels that only Hopper runs"},
-    {"--memory-limit", POSITIVE, "BYTES", FIELD(compile.memory_limit), GRAPHS,
+    {"--multimem", FLAG, NULL, FIELD(compile.multimem), PLANS, "allow reduction inside the switch"},
+    {"--no-hopper", FLAG, NULL, FIELD(compile.no_hopper), PLANS, "leave out the kernels that only Hopper runs"},
+    {"--memory-limit", POSITIVE, "BYTES", FIELD(compile.memory_limit), PLANS,
      "the most workspace on a rank; K, M and G count by 1024"},
-    {"-O0", FLAG, NULL, FIELD(compile.unoptimised), GRAPHS, "no fusion and no overlap"},
+    {"-O0", FLAG, NULL, FIELD(compile.unoptimised), PLANS, "no fusion and no overlap"},
     {"--time-passes", FLAG, NULL, FIELD(time_passes), GRAPHS, "print each pass's CPU time to standard error"},
     {"--verify", FLAG, NULL, FIELD(compile.verify), GRAPHS, "check the IR after each pass"},
     {"--tuning", TEXT, "FILE", FIELD(tuning_file), GRAPHS & ~(1 << TUNE), "take the choices that tcc tune wrote"},
     {"--report", TEXT, "FILE", FIELD(report), GRAPHS, "write the plan as JSON"},
+    {"-Werror", FLAG, NULL, FIELD(warnings_are_errors), GRAPHS, "fail on any warning"},
+    {"-Wno-unused", FLAG, NULL, FIELD(silenced[WARN_UNUSED]), GRAPHS, "allow unused inputs and nodes"},
+    {"-Wno-alias", FLAG, NULL, FIELD(silenced[WARN_ALIAS]), GRAPHS, "allow updates that are not in place"},
+    {"-Wno-gather", FLAG, NULL, FIELD(silenced[WARN_GATHER]), GRAPHS, "allow gathers of weights and caches"},
+    {"-Wno-memory", FLAG, NULL, FIELD(silenced[WARN_MEMORY]), GRAPHS, "allow a plan that the target cannot hold"},
+    {"--depfile", TEXT, "FILE", FIELD(depfile), COMPILING, "write a rule for Make with the files that were read"},
     {"--emit", CHOICE, "cuda|spmd|ir|dot|trace|timeline|runtime|schema", FIELD(emit), COMPILING, "what to write"},
     {"--diff", FLAG, NULL, FIELD(diff), COMPILING, "print how the outputs would change, and write nothing"},
     {"--device", CHOICE, "auto|cuda|host", FIELD(device), COMPILING | RUNNING, "GPUs or the host twin"},
@@ -65,6 +73,7 @@ static const Option options[] = {
      "check: on the twin, this rank moves only when no other can"},
     {"--dry", FLAG, NULL, FIELD(dry), CHECKING, "check: only the schedule, without values, so at any size"},
     {"--json", FLAG, NULL, FIELD(json), 1 << BENCH, "bench: print JSON"},
+    {"--stats", LIST, "NAME", FIELD(statistics), 1 << INSPECT, "inspect: statistics of this tensor; * and ? match"},
     {"--cflags", FLAG, NULL, FIELD(cflags), COMPILING, "print what nvcc, or with --device host c++, needs to compile"},
     {"--nvcc-flags", FLAG, NULL, FIELD(nvcc_flags), COMPILING,
      "print nvcc's architecture flags: for --target, else for the GPU here"},
@@ -82,6 +91,7 @@ void print_help(Text *out) {
                   "  tcc explain GRAPH                       the plan in words\n"
                   "  tcc bench GRAPH                         time it on GPUs, or else print the estimate\n"
                   "  tcc tune GRAPH -o FILE                  find the fastest choices on these GPUs\n"
+                  "  tcc diff OLD NEW                        how the plans of two graphs or reports differ\n"
                   "  tcc inspect FILE                        list a checkpoint's tensors\n\n"
                   "Options:\n");
     for (const Option *option = options; option < options + COUNT(options); option++) {
@@ -169,6 +179,7 @@ static bool read_words(Command *command, const Words *words) {
         suggest(&near, subcommand_names[s]);
     }
     if (first < words->count) command->file = words->items[first];
+    if (command->subcommand == DIFF && words->count > 2) command->second_file = words->items[++first];
     if (words->count <= first + 1) return true;
     if (!first && !strpbrk(near.word, "./"))
         return complain(command, "unknown command '%s'%s", near.word, suggestion_text(&near));
@@ -179,10 +190,14 @@ static bool check_usage(Command *command) {
     bool compiles = command->subcommand == COMPILE, to_stream = !command->output || descriptor_of(command->output) >= 0;
     if (command->help || command->version || command->cflags || command->nvcc_flags || command->libs) return true;
     if (command->emit == EMIT_RUNTIME)
-        return (!to_stream && !command->diff) ||
+        return (!to_stream && !command->diff && !command->depfile) ||
                complain(command, "--emit runtime needs -o DIRECTORY, and takes no --diff");
     if (!command->file && command->emit != EMIT_SCHEMA)
         return complain(command, "no %s was given; see tcc --help", command->subcommand == INSPECT ? "file" : "graph");
+    if (command->subcommand == DIFF && !command->second_file)
+        return complain(command, "diff needs two graphs or reports");
+    if (command->depfile && (to_stream || command->diff || !command->file))
+        return complain(command, "--depfile needs a graph and -o FILE, and takes no --diff");
     if (command->diff && to_stream) return complain(command, "--diff needs -o FILE, to compare with");
     if (command->subcommand == RUN && !command->output) return complain(command, "run needs -o OUT.safetensors");
     if (command->dry && command->device == DEVICE_CUDA) return complain(command, "--dry runs on the host twin only");

@@ -74,15 +74,15 @@ bool claim_output(Command *command, const char *role, const char *path) {
 bool claim_named_files(Command *command) {
     const char *target =
         command->target_name && !target_is_built_in(command->target_name) ? command->target_name : NULL;
-    bool prints = command->subcommand == CHECK || command->subcommand == EXPLAIN || command->subcommand == BENCH ||
-                  command->subcommand == INSPECT ||
-                  (!command->output && (command->subcommand == TUNE || command->emit != EMIT_CUDA));
+    bool prints = !command->output && (command->subcommand != COMPILE || command->emit != EMIT_CUDA);
     if (command->report && descriptor_of(command->report) >= 0) prints = false; /* the one follows the other */
     return claim_input(command, command->subcommand == INSPECT ? "the checkpoint" : "the graph", command->file) &&
            claim_input(command, "the target file", target) &&
            claim_input(command, "the tuning file", command->tuning_file) &&
            claim_output(command, "standard output", prints ? "-" : NULL) &&
-           claim_output(command, "the output", command->output) && claim_output(command, "the report", command->report);
+           claim_output(command, "the output", command->output) &&
+           claim_output(command, "the report", command->report) &&
+           claim_output(command, "the depfile", command->depfile);
 }
 
 Text *add_output(Command *command, const char *path) {

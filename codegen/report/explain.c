@@ -1,6 +1,10 @@
 /* The plan in words, for `tcc explain`, and as a listing, for `--emit ir`. */
 #include "codegen/report/describe.h"
+#include "codegen/report/memory.h"
+#include "lib/digest.h"
 #include "lib/escape.h"
+
+enum { SUMMARY_ROWS = 4 };
 
 static void add_lines(Text *out, const char *indent, const char *lines) {
     while (*lines) {
@@ -26,9 +30,17 @@ static const char *with_file(Arena *arena, const char *file, const char *words) 
     return text_string(&text);
 }
 
-static void add_ports(Text *out, const Graph *graph, const char *title, const Port *ports, int count) {
+static Digest new_digest(Arena *arena, const Series *series) { return (Digest){series, .numbers = {.arena = arena}}; }
+
+static void add_digest(Text *out, const char *title, const Digest *digest) {
+    if (digest->entries.count) text_printf(out, "%s\n", title);
+    FOR_EACH (entry, digest->entries) add_lines(out, "  ", digest_text(out->arena, entry));
+}
+
+static void add_ports(Text *out, const Graph *graph, const Series *series, const char *title, const Port *ports,
+                      int count) {
     Arena *arena = out->arena;
-    text_printf(out, "\n%s\n", title);
+    Digest digest = new_digest(arena, series);
     for (const Port *port = ports; port < ports + count; port++) {
         Shape local = port_local_shape(&graph->mesh, port);
         const char *type =
@@ -36,61 +48,131 @@ static void add_ports(Text *out, const Graph *graph, const char *title, const Po
         if (graph->mesh.count)
             type = arena_printf(arena, "%s, sharded %s; a rank holds %s", type,
                                 port_sharding_text(arena, &graph->mesh, port), shape_text(arena, &local));
-        add_lines(out, "  ", type);
+        digest_add(&digest, type, 0);
     }
+    add_digest(out, title, &digest);
 }
 
-static void add_step(Text *out, const Plan *plan, const Step *step, int number, const char *file) {
-    Arena arena = {0};
-    StepFacts facts = describe_step(&arena, plan, step);
-    Text title = {.arena = &arena};
-    text_printf(&title, "%d. %s %s (", number, facts.kind, facts.name);
-    if (facts.bytes_sent) text_printf(&title, "sends %s, ", bytes_text(&arena, facts.bytes_sent));
+static const char *step_text(Arena *arena, const Plan *plan, const Step *step, const StepFacts *facts) {
+    Text text = {.arena = arena};
+    text_printf(&text, "%s %s (", facts->kind, facts->name);
+    if (facts->bytes_sent) text_printf(&text, "sends %s, ", bytes_text(arena, facts->bytes_sent));
     if (step->launches.count)
-        text_printf(&title, "moves %s, ", bytes_text(&arena, facts.bytes_read + facts.bytes_written));
-    text_printf(&title, "estimated %s us%s)", time_text(&arena, step->duration_ns),
+        text_printf(&text, "moves %s, ", bytes_text(arena, facts->bytes_read + facts->bytes_written));
+    text_printf(&text, "estimated %s us%s)", time_text(arena, step->duration_ns),
                 step_repeats(plan, step) > 1 ? ", for each microbatch" : "");
-    add_lines(out, "  ", text_string(&title));
-    if (step->launches.count) {
-        Text nodes = {.arena = &arena};
-        FOR_EACH (node, facts.nodes)
-            text_printf(&nodes, "%s%s", nodes.length ? ", " : "computes ", plan_node(plan, *node)->name);
-        add_lines(out, "       ", text_string(&nodes));
+    for (int i = 0; step->launches.count && i < facts->nodes.count; i++)
+        text_printf(&text, "%s%s", i ? ", " : "\n     computes ", plan_node(plan, facts->nodes.items[i])->name);
+    for (const char *at = with_file(arena, plan->diag->file, text_string(&facts->why)); *at; at += *at == '\n') {
+        text_printf(&text, "\n     %.*s", (int)strcspn(at, "\n"), at);
+        at += strcspn(at, "\n");
     }
-    add_lines(out, "       ", with_file(&arena, file, text_string(&facts.why)));
-    arena_free(&arena);
+    return text_string(&text);
+}
+
+static void add_steps(Text *out, const Plan *plan, const Series *series, const Stage *stage) {
+    Digest digest = new_digest(out->arena, series);
+    Arena scratch = {0};
+    FOR_EACH (step, stage->steps) {
+        StepFacts facts = describe_step(&scratch, plan, *step);
+        digest_add(&digest, step_text(&scratch, plan, *step, &facts), 0);
+        arena_reset(&scratch);
+    }
+    arena_free(&scratch);
+    FOR_EACH (entry, digest.entries)
+        add_lines(out, "  ", arena_printf(out->arena, "%d. %s", entry->position + 1, digest_text(out->arena, entry)));
 }
 
 static void add_totals(Text *out, const Totals *totals) {
     Arena *arena = out->arena;
-    text_printf(out, "\nTotals for a rank\n  kernel launches: %lld, moving %s\n", LL(totals->kernels),
-                bytes_text(arena, totals->kernel_bytes));
-    text_printf(out, "  matmuls: %lld\n  collectives: %lld, sending %s\n", LL(totals->matmuls), LL(totals->collectives),
-                bytes_text(arena, totals->bytes_sent));
-    text_printf(out, "  workspace: %s\n", bytes_text(arena, totals->workspace_bytes));
     text_printf(out, "  estimated time: %s us", time_text(arena, totals->estimated_ns));
     if (totals->collectives)
         text_printf(out, ", of which %s us is exposed communication", time_text(arena, totals->exposed_comm_ns));
-    text_add(out, "\n");
+    text_printf(out, "\n  kernel launches: %lld, moving %s\n", LL(totals->kernels),
+                bytes_text(arena, totals->kernel_bytes));
+    text_printf(out, "  matmuls: %lld\n  collectives: %lld, sending %s\n", LL(totals->matmuls), LL(totals->collectives),
+                bytes_text(arena, totals->bytes_sent));
+}
+
+static void add_weighted(Text *out, const char *title, Digest *digest, const char *(*amount)(Arena *, int64_t),
+                         const char *unit) {
+    digest_sort(digest);
+    if (digest->entries.count) text_add(out, title);
+    for (const DigestEntry *entry = digest->entries.items;
+         entry && entry < digest->entries.items + min64(digest->entries.count, SUMMARY_ROWS); entry++)
+        add_lines(out, "    ",
+                  arena_printf(out->arena, "%s%s: %s", amount(out->arena, entry->weight), unit,
+                               digest_text(out->arena, entry)));
+}
+
+static void add_heaviest_steps(Text *out, const Plan *plan, const Series *series, const Stage *stage) {
+    Digest transfers = new_digest(out->arena, series), times = transfers;
+    Arena scratch = {0};
+    FOR_EACH (step, stage->steps) {
+        StepFacts facts = describe_step(&scratch, plan, *step);
+        int repeats = step_repeats(plan, *step);
+        digest_add(&times, arena_printf(&scratch, "%s for '%s'", facts.kind, plan_node(plan, (*step)->node)->name),
+                   repeats * (*step)->duration_ns);
+        if (facts.collective)
+            digest_add(&transfers,
+                       arena_printf(&scratch, "%s %s by %s", facts.collective,
+                                    group_text(&scratch, plan, plan_node(plan, facts.collective_node)),
+                                    facts.strategy ? strategy_name(facts.strategy) : "NCCL"),
+                       repeats * facts.bytes_sent);
+        arena_reset(&scratch);
+    }
+    arena_free(&scratch);
+    add_weighted(out, "", &transfers, bytes_text, "");
+    add_weighted(out, "  the longest steps:\n", &times, time_text, " us");
+}
+
+static void add_memory(Text *out, const Plan *plan, const Series *series, int index) {
+    Arena *arena = out->arena;
+    const Stage *stage = &plan->stages[index];
+    RankMemory memory = rank_memory(plan, index);
+    text_printf(out, "  memory: %s of %s, as %s of inputs, %s of outputs and %s of workspace\n",
+                bytes_text(arena, memory_total(memory)), bytes_text(arena, plan->target->memory_bytes),
+                bytes_text(arena, memory.inputs), bytes_text(arena, memory.outputs),
+                bytes_text(arena, memory.workspace));
+    Digest live = new_digest(arena, series);
+    FOR_EACH (placement, stage->buffers)
+        if (bytes_live_at(plan, placement, memory.peak))
+            digest_add(&live, plan_buffer(plan, placement->buffer)->name, bytes_live_at(plan, placement, memory.peak));
+    add_weighted(out, arena_printf(arena, "  live at the workspace's peak, in step %d:\n", memory.peak + 1), &live,
+                 bytes_text, "");
 }
 
 void print_explanation(Text *out, const Plan *plan) {
     const Graph *graph = plan->graph;
-    Text title = {.arena = out->arena};
+    Arena *arena = out->arena;
+    Series series = series_new(arena);
+    FOR_EACH (node, plan->spmd->nodes) series_add(&series, node->name);
+    FOR_EACH (port, graph->outputs) series_add(&series, port->name);
+    Text title = {.arena = arena};
     text_printf(&title, "%s on %d x %s", graph->name, mesh_ranks(&graph->mesh), plan->target->name);
     for (int i = 0; i < graph->mesh.count; i++)
         text_printf(&title, "%s%s = %d", i ? ", " : ": ", graph->mesh.axes[i].name, graph->mesh.axes[i].size);
     add_lines(out, "", text_string(&title));
-    add_ports(out, graph, "Inputs", graph->inputs.items, graph->inputs.count);
-    add_ports(out, graph, "Outputs", graph->outputs.items, graph->outputs.count);
-    if (plan->notes.length) text_add(out, "\nShardings\n");
-    add_lines(out, "  ", with_file(out->arena, plan->diag->file, text_string(&plan->notes)));
+    text_add(out, graph->pipeline.enabled
+                      ? arena_printf(arena, "\nA rank of stage %d, which sends the most\n", plan->busiest_stage)
+                      : "\nA rank\n");
+    add_totals(out, &plan->stages[plan->busiest_stage].totals);
+    add_heaviest_steps(out, plan, &series, &plan->stages[plan->busiest_stage]);
+    add_memory(out, plan, &series, plan->busiest_stage);
+    add_ports(out, graph, &series, "\nInputs", graph->inputs.items, graph->inputs.count);
+    add_ports(out, graph, &series, "\nOutputs", graph->outputs.items, graph->outputs.count);
+    Digest notes = new_digest(arena, &series);
+    char *lines = arena_strdup(arena, with_file(arena, plan->diag->file, text_string(&plan->notes)));
+    for (const char *line; (line = strsep(&lines, "\n")) && *line;) digest_add(&notes, line, 0);
+    add_digest(out, "\nShardings", &notes);
     for (int s = 0; s < plan->stage_count; s++) {
-        const Stage *stage = &plan->stages[s];
-        text_add(out, graph->pipeline.enabled ? arena_printf(out->arena, "\nSteps of stage %d\n", s) : "\nSteps\n");
-        for (int i = 0; i < stage->steps.count; i++)
-            add_step(out, plan, stage->steps.items[i], i + 1, plan->diag->file);
-        add_totals(out, &stage->totals);
+        if (graph->pipeline.enabled) {
+            text_printf(out, "\nStage %d\n", s);
+            add_totals(out, &plan->stages[s].totals);
+            add_memory(out, plan, &series, s);
+        }
+        text_add(out, graph->pipeline.enabled ? arena_printf(arena, "\nSteps of stage %d\n", s) : "\nSteps\n");
+        add_steps(out, plan, &series, &plan->stages[s]);
     }
 }
 
@@ -114,5 +196,11 @@ void print_plan_ir(Text *out, const Plan *plan) {
              "# value = op operands : type, where it is made, its buffer and layout (size:stride, outermost first)\n");
     for (int i = 0; i < plan->graph->nodes.count; i++) add_value(out, plan, i);
     text_add(out, "\n");
-    FOR_EACH (step, plan->steps) add_step(out, plan, *step, (*step)->id + 1, NULL);
+    FOR_EACH (step, plan->steps) {
+        Arena scratch = {0};
+        StepFacts facts = describe_step(&scratch, plan, *step);
+        add_lines(out, "  ",
+                  arena_printf(&scratch, "%d. %s", (*step)->id + 1, step_text(&scratch, plan, *step, &facts)));
+        arena_free(&scratch);
+    }
 }

@@ -1,5 +1,6 @@
 /* The report: the busiest rank's plan as JSON. docs/report.md has the keys. */
 #include "codegen/report/describe.h"
+#include "codegen/report/memory.h"
 #include "ir/cost.h"
 #include "lib/escape.h"
 
@@ -102,6 +103,9 @@ void print_report(Text *out, const Plan *plan, const Measured *measured) {
                 LL(totals->kernels), LL(totals->matmuls), LL(totals->collectives));
     text_printf(out, "    \"kernel_bytes\": %lld,\n    \"bytes_sent\": %lld,\n    \"workspace_bytes\": %lld,\n",
                 LL(totals->kernel_bytes), LL(totals->bytes_sent), LL(totals->workspace_bytes));
+    RankMemory memory = rank_memory(plan, plan->busiest_stage);
+    text_printf(out, "    \"input_bytes\": %lld,\n    \"output_bytes\": %lld,\n", LL(memory.inputs),
+                LL(memory.outputs));
     text_printf(out, "    \"estimated_us\": %s,\n", time_text(out->arena, totals->estimated_ns));
     text_printf(out, "    \"estimated_exposed_comm_us\": %s\n  }", time_text(out->arena, totals->exposed_comm_ns));
     if (measured) add_measured(out, measured);

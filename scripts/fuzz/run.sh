@@ -8,7 +8,7 @@ for fuzzer in "$@"; do
     seeds=$fuzzer.seeds
     mkdir -p "$fuzzer.corpus" "$seeds"
     case $name in
-    graph) cp testdata/cases/* testdata/workloads/* "$seeds" && csplit -s -f "$seeds/bad" -n 3 testdata/errors.txt '/^=== /' '{*}' &&
+    graph) cp testdata/cases/* testdata/workloads/* examples/llama.yaml "$seeds" && csplit -s -f "$seeds/bad" -n 3 testdata/errors.txt '/^=== /' '{*}' &&
         sed -i '/^=== /d; /^=>$/,$d' "$seeds"/bad* ;;
     target) cp configs/* "$seeds" ;;
     size) printf '(A + 2) * -B / tp - 4.0' > "$seeds/sum" ;;

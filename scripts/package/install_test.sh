@@ -21,6 +21,7 @@ for origin in tarball clone; do
     ok "$prefix/bin/tcc" run examples/mlp_inputs.yaml -o "$user/in.safetensors" --device host
     ok make -C "$user" DEVICE=host TCC="$prefix/bin/tcc" GRAPH="$graph"
     ok "$user/host" "$user/in.safetensors" && said "$expected"
+    ok make -C "$user" -q DEVICE=host TCC="$prefix/bin/tcc" GRAPH="$graph"
     read -r -a flags < <(PKG_CONFIG_PATH=$prefix/lib/pkgconfig pkg-config --cflags --libs tccrt-host)
     ok cc "$user/host.c" "$user/llama_mlp.o" "${flags[@]}" -o "$user/host"
     rm "$user"/llama_mlp.*
@@ -29,19 +30,32 @@ for origin in tarball clone; do
     ok "$user/twin/host" "$user/in.safetensors" && said "$expected"
     ok grep -q 'memory\\-limit' "$prefix/share/man/man1/tcc.1"
     [ -n "$toolkit" ] || continue
-    ok cmake -S "$user" -B "$user/gpu" -DCMAKE_PREFIX_PATH="$prefix" -DGRAPH="$graph" -DCMAKE_CUDA_COMPILER="$toolkit" -DCMAKE_CUDA_ARCHITECTURES=90
+    ok cmake -S "$prefix/share/doc/tensorcc/examples" -B "$user/gpu" -DCMAKE_PREFIX_PATH="$prefix" -DCMAKE_CUDA_COMPILER="$toolkit"
     ok cmake --build "$user/gpu" --verbose && said 'arch=compute_90a,code=[sm_90a]'
     ok make -C "$user" -B TCC="$prefix/bin/tcc" NVCC="$toolkit" GRAPH="$graph"
 done
 
 mkdir "$work/asking"
-for asked in 0:0.1 1:0.0.1 1:0.2; do
+for asked in 0:0.2 1:0.1 1:0.3; do
     printf 'cmake_minimum_required(VERSION 3.20)\nproject(p NONE)\nfind_package(tcc %s REQUIRED)\n' "${asked#*:}" > "$work/asking/CMakeLists.txt"
     exits "${asked%:*}" cmake -S "$work/asking" -B "$work/asking/${asked#*:}" -DCMAKE_PREFIX_PATH="$prefix"
 done
 
 ok "$prefix/bin/tcc" --emit runtime -o "$work/sources"
 ok make -C "$work/sources" -j"${TCC_JOBS:-2}" CFLAGS=-O0 NVCC=
+
+# A changed target file rebuilds a graph, and then nothing does.
+echo '{name: mine, base: h100}' > "$work/asking/mine.yaml"
+printf 'project(p CXX)\ntcc_add_graph(g %s HOST OPTIONS --small --target %s)\n' "$graph" "$work/asking/mine.yaml" >> "$work/asking/CMakeLists.txt"
+sed -i 's/tcc 0.3/tcc/' "$work/asking/CMakeLists.txt"
+ok cmake -S "$work/asking" -B "$work/asking/b" -DCMAKE_PREFIX_PATH="$prefix"
+ok cmake --build "$work/asking/b"
+echo '{name: other, base: a100}' > "$work/asking/mine.yaml"
+ok cmake --build "$work/asking/b" && said Generating
+ok cmake --build "$work/asking/b" && cp "$work/said" "$work/second" && exits 1 grep 'Generating\|Building' "$work/second"
+
+ok make uninstall DESTDIR="$work/clone-root" PREFIX=/opt
+ok test -z "$(find "$work/clone-root" -type f)"
 
 pip=("${PYTHON:-python3}" -m pip -q)
 cp -r scripts/python "$work/package"

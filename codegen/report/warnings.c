@@ -1,0 +1,151 @@
+/* What is legal in a graph or its plan, and probably not meant. */
+#include "codegen/report/describe.h"
+#include "codegen/report/memory.h"
+
+enum { LARGE_BYTES = 1 << 20 };
+
+typedef struct {
+    const Graph *given;
+    const Plan *plan;
+    Arena *arena;
+    bool *trained; /* by input: the graph takes its gradient */
+} Review;
+
+static bool is_update(Op op) { return op == OP_DYNAMIC_UPDATE || op == OP_SCATTER || op == OP_INDEX_ADD; }
+
+/* Only the last of a chain of unused nodes is named. */
+static void warn_of_unused(const Review *r) {
+    const Graph *graph = r->given;
+    int *users = graph_count_users(r->arena, graph);
+    FOR_EACH (check, graph->checks) users[check->node]++;
+    for (const Axis *axis = graph->mesh.axes; axis < graph->mesh.axes + graph->mesh.count; axis++)
+        if (axis->balance == BALANCE_INPUT) users[graph->inputs.items[axis->balance_input].node]++;
+    FOR_EACH (output, graph->outputs)
+        if (output->alias >= 0) users[graph->inputs.items[output->alias].node]++;
+    FOR_EACH (node, graph->nodes)
+        if (!users[node - graph->nodes.items])
+            warning_at(r->plan->diag, node->pos,
+                       node->op == OP_INPUT ? "nothing uses the input '%s'; remove it [-Wunused]"
+                                            : "nothing uses '%s'; remove it, or make it an output [-Wunused]",
+                       node->name);
+}
+
+/* For each node, the input that it is a later state of, or -1: parts were overwritten, or a step of training added. */
+static int *find_states(const Review *r) {
+    const Graph *graph = r->given;
+    int *states = arena_array(r->arena, int, graph->nodes.count), inputs = 0;
+    bool *has_gradient = arena_array(r->arena, bool, graph->nodes.count);
+    for (int i = 0; i < graph->nodes.count; i++) {
+        const Node *node = graph_node(graph, i);
+        states[i] = node->op == OP_INPUT ? inputs++ : is_update(node->op) ? states[node->args[0]] : -1;
+        has_gradient[i] = node->op == OP_GRAD;
+        for (int a = 0; a < node->arg_count; a++) has_gradient[i] |= has_gradient[node->args[a]];
+        bool keeps_state = node->op == OP_ADD || node->op == OP_SUB || node->op == OP_MUL || node->op == OP_CAST;
+        int first = keeps_state ? states[node->args[0]] : -1;
+        if (first >= 0 && r->trained[first]) states[i] = first;
+    }
+    for (int i = 0; i < graph->nodes.count; i++)
+        if (!is_update(graph_node(graph, i)->op) && !has_gradient[i]) states[i] = -1;
+    return states;
+}
+
+static void warn_of_copies(const Review *r) {
+    const Graph *graph = r->plan->graph;
+    const int *states = find_states(r);
+    bool *aliased = arena_array(r->arena, bool, graph->inputs.count);
+    FOR_EACH (output, graph->outputs)
+        if (output->alias >= 0) aliased[output->alias] = true;
+    for (int i = 0; i < r->given->outputs.count; i++) {
+        const Port *output = &graph->outputs.items[i];
+        int state = states[r->given->outputs.items[i].node];
+        const Port *input = state < 0 || aliased[state] ? NULL : &graph->inputs.items[state];
+        if (input && output->alias < 0 && input->dtype == output->dtype && shape_equal(&input->shape, &output->shape) &&
+            port_block_bytes(graph, output) >= LARGE_BYTES)
+            warning_at(r->plan->diag, output->pos,
+                       "'%s' is an updated copy of '%s', and takes %s more on each rank; to update that in place, add "
+                       "'alias: %s' [-Walias]",
+                       output->name, input->name, bytes_text(r->arena, port_block_bytes(graph, output)), input->name);
+    }
+}
+
+/* The input of which a node is a view, a cast or an update; or -1. Input i is node i. */
+static int input_behind(const Graph *graph, int index) {
+    for (const Node *node; (node = graph_node(graph, index))->op != OP_INPUT; index = node->args[0])
+        if (!node->arg_count ||
+            (node->root == index && node->op != OP_CAST && node->op != OP_PAD && !is_update(node->op)))
+            return -1;
+    return index;
+}
+
+/* A product's second operand or a lookup's table, if it is a matrix; an updated input; keys that outnumber queries. */
+static bool *find_weights_and_caches(const Review *r) {
+    const Graph *graph = r->given;
+    bool *found = arena_array(r->arena, bool, graph->inputs.count + 1) + 1;
+    FOR_EACH (node, graph->nodes) {
+        bool is_product =
+            node->op == OP_LINEAR || node->op == OP_MATMUL || node->op == OP_SCALED_MATMUL || node->op == OP_EINSUM;
+        bool is_gradient =
+            is_product && graph_arg(graph, node, 0)->op == OP_TRANSPOSE && graph_arg(graph, node, 0)->shape.rank == 2;
+        if (is_product && !is_gradient && (graph_arg(graph, node, 1)->shape.rank == 2 || node->op == OP_EINSUM))
+            found[input_behind(graph, node->args[1])] = true;
+        if (node->op == OP_TAKE || is_update(node->op)) found[input_behind(graph, node->args[0])] = true;
+        if (node->op == OP_ATTENTION && graph_arg(graph, node, 1)->shape.dims[2] > node->shape.dims[2])
+            found[input_behind(graph, node->args[1])] = found[input_behind(graph, node->args[2])] = true;
+    }
+    return found;
+}
+
+/* Training gathers sharded weights on purpose, and so does a program that is written by hand. */
+static void warn_of_gathers(const Review *r) {
+    const Graph *graph = r->plan->spmd;
+    FOR_EACH (node, r->given->nodes)
+        if (node->op == OP_GRAD || node->backward || r->given->manual) return;
+    bool *candidates = find_weights_and_caches(r);
+    int *inputs = arena_array(r->arena, int, graph->nodes.count);
+    for (int i = 0; i < graph->inputs.count; i++) inputs[graph->inputs.items[i].node] = i;
+    FOR_EACH (node, graph->nodes) {
+        int source =
+            node->op == OP_ALL_GATHER && node_bytes(node) >= LARGE_BYTES ? input_behind(graph, node->args[0]) : -1;
+        if (source < 0 || !candidates[inputs[source]]) continue;
+        candidates[inputs[source]] = false;
+        const Port *input = &r->given->inputs.items[inputs[source]];
+        warning_at(r->plan->diag, input->sharding.pos,
+                   "'%s' is gathered %s in every run, to %s on each rank; shard it as its users need, or replicate it "
+                   "[-Wgather]",
+                   input->name, group_text(r->arena, r->plan, node), bytes_text(r->arena, node_bytes(node)));
+    }
+}
+
+static void warn_of_memory(const Review *r) {
+    const Plan *plan = r->plan;
+    for (int stage = 0; stage < plan->stage_count; stage++) {
+        RankMemory memory = rank_memory(plan, stage);
+        if (memory_total(memory) <= plan->target->memory_bytes) continue;
+        const Port *largest = r->given->outputs.items;
+        FOR_EACH (port, r->given->inputs)
+            if (port_block_bytes(r->given, port) > port_block_bytes(r->given, largest)) largest = port;
+        bool is_workspace = memory.workspace > memory.inputs + memory.outputs;
+        warning_at(plan->diag,
+                   is_workspace ? plan_node(plan, plan->stages[stage].steps.items[memory.peak]->node)->pos
+                                : largest->pos,
+                   "a rank needs %s and the %s has %s: %s of inputs, %s of outputs and %s of workspace; %s [-Wmemory]",
+                   bytes_text(r->arena, memory_total(memory)), plan->target->name,
+                   bytes_text(r->arena, plan->target->memory_bytes), bytes_text(r->arena, memory.inputs),
+                   bytes_text(r->arena, memory.outputs), bytes_text(r->arena, memory.workspace),
+                   is_workspace ? "its peak is here, so try --memory-limit, 'recompute' or smaller sizes"
+                                : "shard over more ranks");
+        return;
+    }
+}
+
+void warn_of_graph(const Graph *given, const Plan *plan, const bool silenced[WARNING_KINDS]) {
+    static void (*const kinds[WARNING_KINDS])(const Review *) = {warn_of_unused, warn_of_copies, warn_of_gathers,
+                                                                 warn_of_memory};
+    Arena arena = {0};
+    Review review = {given, plan, &arena, arena_array(&arena, bool, given->inputs.count)};
+    FOR_EACH (node, given->nodes)
+        if (node->op == OP_GRAD && graph_arg(given, node, 1)->op == OP_INPUT) review.trained[node->args[1]] = true;
+    for (int kind = 0; kind < WARNING_KINDS; kind++)
+        if (!silenced[kind]) kinds[kind](&review);
+    arena_free(&arena);
+}
