@@ -30,7 +30,9 @@ bool load_plan(Command *command) {
     }
     if (!command->tuning_file ||
         read_tuning(command->tuning_file, &command->target, command->compile.tuning, &about_tuning))
-        command->graph = read_graph_file(command->arena, command->file, &command->read, command->diag);
+        command->graph = command->document
+                             ? read_graph_document(command->arena, command->document, &command->read, command->diag)
+                             : read_graph_file(command->arena, command->file, &command->read, command->diag);
     for (int i = 0; command->graph && i < command->graph->included.count; i++)
         if (!claim_input(command, "an included file", command->graph->included.items[i])) return false;
     command->plan = command->graph ? compile(command->arena, command->graph, &command->compile, command->diag) : NULL;

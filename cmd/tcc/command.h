@@ -35,6 +35,8 @@ typedef struct {
     struct Claim *claims;
     Vec(NewFile *) outputs;
 
+    const Doc *document; /* the file, if it has been read already */
+
     /* Set by load_plan. */
     Target target;
     const Graph *graph;

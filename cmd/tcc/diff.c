@@ -23,10 +23,10 @@ static const Doc *report_of(Command *command, const char *path) {
     Arena *arena = command->arena;
     Diag *diag = arena_new(arena, Diag), *usual = command->diag;
     diag->messages.arena = arena;
-    const Doc *report = strcmp(path, "-") ? load_document(arena, path, diag) : NULL;
-    if (!diag->errors && !get(report, "totals")) {
+    const Doc *report = load_document(arena, path, diag);
+    if (report && !get(report, "totals")) {
         Text text = {.arena = arena};
-        command->file = path, command->diag = diag;
+        command->document = report, command->diag = diag;
         if (load_plan(command)) print_report(&text, command->plan, NULL);
         command->diag = usual;
         report = text.length ? parse_document(arena, text.data, text.length, diag) : NULL;
@@ -102,7 +102,7 @@ static void list_surplus(Text *out, char sign, const Doc *steps, const Doc *othe
         if (map_get_string(&counts, step_text(arena, step, false)) <= MAP_ABSENT ||
             map_get_string(&counts, text) <= MAP_ABSENT)
             continue;
-        --*map_slot_string(&counts, text);
+        --*map_slot_string(&counts, text), --*map_slot_string(&counts, step_text(arena, step, false));
         digest_add(&digest, text, max64(0, figure(step, "estimated_us", 1)) % INT32_MAX);
     }
     digest_sort(&digest);

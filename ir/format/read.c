@@ -203,7 +203,7 @@ static void read_body(Reader *reader, const Doc *header) {
     read_each(reader, checks, read_check);
 }
 
-/* Frees `scratch`, where the document lives. */
+/* Frees `scratch`. */
 static Graph *read_document(Arena *arena, Arena *scratch, const Doc *root, const ReadOptions *options, Diag *diag,
                             bool reads_files) {
     Reader reader = {.scratch = scratch, .diag = diag, .graph = arena_new(arena, Graph), .reads_files = reads_files};
@@ -225,4 +225,8 @@ Graph *read_graph(Arena *arena, const char *text, size_t length, const ReadOptio
 Graph *read_graph_file(Arena *arena, const char *path, const ReadOptions *options, Diag *diag) {
     Arena scratch = {0};
     return read_document(arena, &scratch, load_document(&scratch, path, diag), options, diag, true);
+}
+
+Graph *read_graph_document(Arena *arena, const Doc *root, const ReadOptions *options, Diag *diag) {
+    return read_document(arena, &(Arena){0}, root, options, diag, true);
 }

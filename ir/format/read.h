@@ -3,6 +3,7 @@
 #define TCC_IR_READ_H
 
 #include "ir/graph.h"
+#include "lib/document.h"
 
 /* -D NAME=SIZE or --mesh AXIS=SIZE. The size may be an expression. */
 typedef struct {
@@ -20,5 +21,7 @@ typedef struct {
 /* NULL after reporting errors. `options` may be NULL. `diag` goes on quoting `text`, which must stay. */
 Graph *read_graph(Arena *arena, const char *text, size_t length, const ReadOptions *options, Diag *diag);
 Graph *read_graph_file(Arena *arena, const char *path, const ReadOptions *options, Diag *diag);
+/* `root` is from load_document, with the same `diag`. */
+Graph *read_graph_document(Arena *arena, const Doc *root, const ReadOptions *options, Diag *diag);
 
 #endif
