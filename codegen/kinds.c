@@ -1,5 +1,7 @@
 #include "codegen/kinds.h"
 
+#include "ir/cost.h"
+
 const StepKindInfo *const step_kinds[STEP_KINDS] = {
     [STEP_KERNEL] = &kernel_kind,         [STEP_MATMUL] = &matmul_kind,
     [STEP_COLLECTIVE] = &collective_kind, [STEP_COLLECTIVE_MATMUL] = &collective_matmul_kind,
@@ -12,10 +14,41 @@ const StepKindInfo *kind_for(const Node *node) {
     return NULL;
 }
 
+/* A matmul may read only a slice of the buffer. */
+static int64_t bytes_read_of(const Plan *plan, const Step *step, int holder) {
+    int64_t whole = node_bytes(plan_node(plan, holder)), most = 0;
+    FOR_EACH (matmul, step->matmuls)
+        for (int side = MM_A; side <= MM_B; side++)
+            if ((*matmul)->holders[side] == holder)
+                most = max64(most, node_bytes(graph_arg(plan->graph, plan_node(plan, (*matmul)->node),
+                                                        side != (*matmul)->swapped)));
+    return most ? min64(most, whole) : whole;
+}
+
+int64_t library_bytes_read(const Plan *plan, const Step *step) {
+    int64_t bytes = 0;
+    FOR_EACH (node, step->reads) bytes += bytes_read_of(plan, step, *node);
+    return bytes;
+}
+
+int64_t library_bytes_written(const Plan *plan, const Step *step) {
+    int64_t bytes = 0;
+    FOR_EACH (node, step->writes) bytes += node_bytes(plan_node(plan, *node));
+    return bytes;
+}
+
+/* Whatever else bounds a library's calls, their operands must pass through memory. */
+static int64_t least_ns(const Plan *plan, const Step *step) {
+    if (step->hoppers.count || (!step->matmuls.count && !step->collectives.count)) return 0;
+    return memory_ns(plan->target, library_bytes_read(plan, step) + library_bytes_written(plan, step));
+}
+
 int64_t step_compute_ns(const Plan *plan, const Step *step) {
-    return kind_of(step)->compute_ns ? kind_of(step)->compute_ns(plan, step) : 0;
+    if (!kind_of(step)->compute_ns) return 0;
+    return max64(step->collectives.count ? 0 : least_ns(plan, step), kind_of(step)->compute_ns(plan, step));
 }
 
 int64_t step_ns(const Plan *plan, const Step *step) {
-    return kind_of(step)->whole_ns ? kind_of(step)->whole_ns(plan, step) : step_compute_ns(plan, step);
+    return max64(least_ns(plan, step),
+                 kind_of(step)->whole_ns ? kind_of(step)->whole_ns(plan, step) : step_compute_ns(plan, step));
 }

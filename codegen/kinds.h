@@ -35,6 +35,10 @@ static inline bool is_transfer(const Step *step) { return kind_of(step)->is_tran
 /* NULL for a node that generated kernels compute. */
 const StepKindInfo *kind_for(const Node *node);
 
+/* Of a step that only calls libraries. */
+int64_t library_bytes_read(const Plan *plan, const Step *step);
+int64_t library_bytes_written(const Plan *plan, const Step *step);
+
 int64_t step_compute_ns(const Plan *plan, const Step *step);
 int64_t step_ns(const Plan *plan, const Step *step);
 

@@ -77,9 +77,17 @@ typedef struct {
 struct Site {
     bool scatters;
     Strategy strategy;
+    int64_t matmuls_ns; /* were they not cut */
     Step *step;
     const char *why;
 };
+
+/* One way to plan overlap. `auto` tries several: overlap/approach.c. */
+typedef struct {
+    Overlap strategy;          /* for every site that it can serve, or OVERLAP_AUTO for the quickest at each */
+    const int64_t *exposed_ns; /* as in PassContext, or NEVER_OVERLAP */
+} Approach;
+enum { NEVER_OVERLAP = -1 };
 
 typedef enum { MM_A, MM_B, MM_D, MM_C, MM_BIAS, MM_SCALE_A, MM_SCALE_B, MM_OPERANDS } MatmulOperand;
 
@@ -204,6 +212,7 @@ struct Plan {
     Graph *graph;         /* what the values describe */
     Value *values;
     bool *copied_aliases; /* for each output: it cannot be written in place, so it goes through the workspace */
+    Approach approach;
     Thrift thrift;
     bool again;     /* a pass has learnt something that an earlier one needs */
     Map layout_ids; /* equal layouts are kept once */

@@ -31,6 +31,7 @@ static const char *flags_of(Arena *arena, uint64_t number, const char *target) {
     const char *mode = modes[random_below(&random, COUNT(modes))], *parallel = context[random_below(&random, 3)];
     if (family_of(number) == HALF_PRODUCTS && number % 3 == 0) mode = "--overlap kernel";
     if (!target) target = random_below(&random, 3) && family_of(number) != LONG_ROWS ? "tiny" : "h100";
+    if (!strcmp(target, "tiny") && !random_below(&random, 4)) target = "testdata/pairs.yaml";
     return arena_printf(arena, "--target %s %s --context-parallel %s", target, mode, parallel);
 }
 

@@ -69,6 +69,7 @@ int build_node(Builder *b, Op op, Dtype dtype, Shape shape, int arg_count, const
                                       .name = origin->name,
                                       .pos = origin->pos,
                                       .instance = origin->instance,
+                                      .serial = origin->serial,
                                       .stage = origin->stage,
                                       .section = origin->section,
                                       .recompute = origin->recompute,

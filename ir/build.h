@@ -7,7 +7,7 @@
 
 typedef struct {
     Graph *graph;
-    Node origin; /* new nodes take its name, pos, instance, stage, section, recompute and backward */
+    Node origin; /* new nodes take its name, pos, instance, serial, stage, section, recompute and backward */
 } Builder;
 
 enum { MAX_ATTENTION_OPERANDS = 9 }; /* of a backward op: six tensors, two lists of positions and a mask */

@@ -33,6 +33,28 @@ Link group_link(const Target *target, const Mesh *mesh, const Group *group) {
     return (Link){target->link_gb_per_s, target->link_latency_ns};
 }
 
+int axis_within_node(const Target *target, const Mesh *mesh, int axis) {
+    int64_t per_node = max64(target->gpus_per_node, 1), stride = mesh_stride(mesh, axis), size = mesh->axes[axis].size;
+    if (mesh_ranks(mesh) <= per_node || per_node % (stride * size) == 0) return (int)size;
+    return per_node % stride == 0 && stride * size % per_node == 0 ? (int)(per_node / stride) : 1;
+}
+
+int members_within_node(const Target *target, const Mesh *mesh, const Group *group) {
+    int members = 1;
+    for (int i = 0; i < group->axes.count && !group->ranks; i++)
+        members *= axis_within_node(target, mesh, group->axes.axes[i]);
+    return members;
+}
+
+Link collective_link(const Target *target, const Mesh *mesh, const Group *group) {
+    int64_t local = members_within_node(target, mesh, group), nodes = group->size / local;
+    if (local == 1 || nodes == 1) return group_link(target, mesh, group);
+    int64_t near = target->link_gb_per_s, far = target->network_gb_per_s;
+    int64_t rate =
+        saturating_product(near * (group->size - 1), far) / max64(1, (local - 1) * nodes * far + (nodes - 1) * near);
+    return (Link){rate, target->link_latency_ns + target->network_latency_ns};
+}
+
 int64_t collective_bytes_sent(Op op, int members, int64_t bytes) {
     if (op == OP_ALL_REDUCE) bytes *= 2;
     bool in_parts = op == OP_ALL_REDUCE || op == OP_ALL_GATHER || op == OP_REDUCE_SCATTER || op == OP_ALL_TO_ALL;
@@ -66,7 +88,8 @@ int64_t transfer_ns(Link link, int64_t bytes_sent) {
 int64_t collective_ns(const Target *target, const Graph *graph, const Node *node) {
     Group stages = {.axes = {1, {(int8_t)graph->pipeline.axis}}};
     const Group *group = node->op == OP_SEND ? &stages : &node->attrs->group;
-    Link link = group_link(target, &graph->mesh, group);
+    bool combines = node->op == OP_ALL_GATHER || node->op == OP_REDUCE_SCATTER || node->op == OP_ALL_REDUCE;
+    Link link = (combines ? collective_link : group_link)(target, &graph->mesh, group);
     if (node->op == OP_ALL_REDUCE) link.latency_ns += link.latency_ns / 2; /* it goes round twice */
     return transfer_ns(link, node_bytes_sent(graph, node));
 }

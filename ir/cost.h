@@ -17,6 +17,12 @@ typedef struct {
 
 bool group_spans_nodes(const Target *target, const Mesh *mesh, const Group *group);
 Link group_link(const Target *target, const Mesh *mesh, const Group *group);
+/* How many neighbours along an axis, or members of a group, share each node; 1 unless that is the same everywhere. */
+int axis_within_node(const Target *target, const Mesh *mesh, int axis);
+int members_within_node(const Target *target, const Mesh *mesh, const Group *group);
+/* For a gather or a reduction, which can combine a node's part before it crosses the network: the two levels' links as
+ * one, one after the other. */
+Link collective_link(const Target *target, const Mesh *mesh, const Group *group);
 
 /* What one member sends. `bytes` is the larger of the operand and the result. */
 int64_t collective_bytes_sent(Op op, int members, int64_t bytes);

@@ -74,7 +74,7 @@ typedef struct Attrs {
     int concat_dim;                 /* all_to_all */
     uint32_t dims;                  /* reductions, argmax included: a bit for each reduced dim */
     bool keepdim;                   /* reductions */
-    bool soft;                      /* a pass made it: a cast that need not round, or a pad of any values */
+    bool soft;                      /* a pass made it: a cast that need not round, a pad of any values, a chunk */
     bool literal;                   /* constant that was a number in `args`: keeps f32 precision in a 16-bit dtype */
     bool tanh;                      /* gelu */
     bool causal, masked;            /* attention */
@@ -111,6 +111,7 @@ typedef struct Node {
     const char *why;                  /* collectives: the sentence for `explain` */
     int instance;                     /* equal nodes merge only if these are equal too; recomputed copies differ */
     int root;                         /* the node above any chain of views, or this one; graph_add sets it */
+    int serial;                       /* in the lowered program, by which its several plans are compared */
     int stage;
     Section section;
     bool recompute, backward;

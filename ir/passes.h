@@ -15,6 +15,7 @@ typedef struct {
     struct Shardings *shardings; /* from propagate, for partition */
     Text *notes;                 /* if not NULL, passes add lines for `explain` */
     bool must_overlap;           /* a strategy was asked for, so overlap is worth a copy */
+    const int64_t *exposed_ns;   /* by serial: how long a rank waits for each collective; NULL if for all of it */
 } PassContext;
 
 /* Leaves core ops only: gradients are written out, and recomputed values have their copies. */
@@ -39,6 +40,12 @@ bool blocks_are_within_limit(const Graph *given, const Graph *program, Diag *dia
  *   all_reduce, broadcast, exchange, and a reduce whose result is padding off the root
  * `reduce` is a sum, or a max or min of integers. axis_index names axes, never lists of ranks. */
 Graph *lower_collectives(PassContext *context, const Graph *graph);
+/* Each of these rewrites lowered collectives so that they can overlap with matmuls, and returns its operand if none
+ * gains by it. */
+Graph *halve_all_reduces(PassContext *context, const Graph *graph);
+Graph *split_across_nodes(PassContext *context, const Graph *graph);
+Graph *align_scales(PassContext *context, const Graph *graph);
+Graph *chunk_collectives(PassContext *context, const Graph *graph);
 /* Rewrites the attend ops as contractions and a softmax. */
 Graph *lower_attention(PassContext *context, const Graph *graph);
 /* In a pipeline, appends an output for each further stage that reads an aliased input, to write it there too. These are

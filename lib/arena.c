@@ -66,17 +66,24 @@ char *arena_printf(Arena *arena, const char *format, ...) {
     return text;
 }
 
-void arena_free(Arena *arena) {
+Arena *arena_child(Arena *parent) {
+    Arena *child = arena_new(parent, Arena);
+    child->sibling = parent->child;
+    return parent->child = child;
+}
+
+void arena_free(Arena *arena) { /* NOLINT(misc-no-recursion): as deep as arenas are nested */
+    for (Arena *child = arena->child; child; child = child->sibling) arena_free(child);
     while (arena->blocks) {
         ArenaBlock *previous = arena->blocks->previous;
         free(arena->blocks);
         arena->blocks = previous;
     }
-    *arena = (Arena){0};
+    *arena = (Arena){.sibling = arena->sibling};
 }
 
 void arena_reset(Arena *arena) {
-    if (!arena->end || arena->filled > SMALL_BLOCKS) {
+    if (!arena->end || arena->child || arena->filled > SMALL_BLOCKS) {
         arena_free(arena);
         return;
     }

@@ -10,6 +10,7 @@ typedef struct Arena {
     struct ArenaBlock *blocks;
     char *next, *end;
     size_t filled; /* how many blocks `next` has been in */
+    struct Arena *child, *sibling;
 } Arena;
 
 /* Never returns NULL: when memory runs out, the program says so and exits with status 1. */
@@ -18,6 +19,8 @@ void *arena_copy(Arena *arena, const void *data, size_t size);
 char *arena_strdup(Arena *arena, const char *text);
 char *arena_printf(Arena *arena, const char *format, ...) __attribute__((format(printf, 2, 3)));
 void arena_free(Arena *arena);
+/* An arena that may be freed by itself, and otherwise goes with its parent. */
+Arena *arena_child(Arena *parent);
 /* Frees everything, but keeps a block for what comes next: for scratch that is used over and over. */
 void arena_reset(Arena *arena);
 /* Gives one allocation of `size` bytes back early, if it is large enough to matter. */

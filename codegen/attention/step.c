@@ -22,8 +22,12 @@ static int64_t compute_ns(const Plan *plan, const Step *step) {
     const Attention *a = step->attention;
     int64_t bytes = 0, ns = matmul_ns(target, a->dtype, node_flops(plan->graph, a->node), 0);
     int tensors = attention_tensors(a->node);
-    for (int i = 0; i < step->reads.count; i++) /* of a tensor's holder it reads only the tensor */
-        bytes += node_bytes(plan_node(plan, i < tensors ? a->tensors[i].node : step->reads.items[i]));
+    /* Of a tensor's holder it reads only the tensor. A mask may have gaps, and Hopper's survey reads it first. */
+    for (int i = 0; i < step->reads.count; i++)
+        bytes += i < tensors
+                     ? node_bytes(plan_node(plan, a->tensors[i].node))
+                     : plan_buffer(plan, plan->values[step->reads.items[i]].buffer)->bytes * (1 + has_hopper_form(a));
+    bytes += library_bytes_written(plan, step);
     return target->launch_ns + max64(ns * 100 / speed(a), memory_ns(target, bytes));
 }
 

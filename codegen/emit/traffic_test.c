@@ -71,6 +71,7 @@ static void every_form_that_ships_is_run_with_values(void) {
     add_forms(&run, report_of(&arena, "cross_entropy_step", "check --target %s -D T=2", one_sm));
     add_forms(&run, report_of(&arena, "cross_entropy_step", "check --target %s -D T=2 -D V=70000", one_sm));
     add_forms(&run, report_of(&arena, "decode_mlp", "check --small --overlap kernel"));
+    add_forms(&run, report_of(&arena, "decode_mlp", "check --small --overlap peer"));
     add_forms(&run, report_of(&arena, "llama_mlp", "check --small --overlap kernel --mesh tp=2"));
     add_forms(&run, report_of(&arena, "gpt3_mlp", "check --small --target testdata/hopper/target.yaml --mesh tp=2"));
     add_forms(&run, report_of(&arena, "context_parallel", "check --small -D E=64 -D S=256 --mesh cp=2"));

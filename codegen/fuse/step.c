@@ -122,18 +122,19 @@ static bool overwrites_safely(const Plan *plan, const Step *step, int input) {
 }
 
 static int64_t compute_ns(const Plan *plan, const Step *step) {
-    int64_t ns = plan->target->launch_ns;
-    FOR_EACH (nest, step->nests) {
-        const Tiling *t = &(*nest)->tiling;
-        ns += memory_ns(plan->target, t->traffic + 2 * t->partial_bytes) + t->second_launch * plan->target->launch_ns;
+    int launches = 1 + step->nests.items[0]->tiling.second_launch;
+    int64_t bytes = 0;
+    for (int i = 0; i < launches; i++) {
+        Launch launch = {.finishes = i > 0};
+        count_traffic(plan, step, &launch);
+        bytes += launch.bytes_read + launch.bytes_written;
     }
-    return ns;
+    return launches * plan->target->launch_ns + memory_ns(plan->target, bytes);
 }
 
 static int64_t whole_ns(const Plan *plan, const Step *step) {
     if (!step->peer_sum) return compute_ns(plan, step);
-    return compute_ns(plan, step) - plan->target->launch_ns +
-           reduction_ns(plan->target, plan->graph, plan_node(plan, step->peer_sum), STRATEGY_KERNEL);
+    return compute_ns(plan, step) - plan->target->launch_ns + peer_sum_ns(plan, step);
 }
 
 const StepKindInfo kernel_kind = {"kernel",

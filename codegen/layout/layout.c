@@ -156,13 +156,28 @@ static void place_update(Plan *plan, int index) {
     base->note = "the update after it works in place";
 }
 
+/* What matmuls read in chunks is written once, by one kernel or epilogue, and not by one for each. */
+static void store_for_chunks(Plan *plan, const Node *slice) {
+    Value *whole = &plan->values[slice->root];
+    if (whole->buffer || whole->made != MADE_INLINE || !plan_node(plan, slice->root)->arg_count) return;
+    Layout sliced =
+        layout_row_major(shape_elements(&plan_node(plan, slice->root)->shape)); /* strides can cut any dim */
+    whole->layout = keep_layout(plan, &sliced);
+    whole->made = MADE_IN_KERNEL;
+    plan_give_buffer(plan, slice->root);
+}
+
 bool choose_layouts(Plan *plan) {
     plan->steps.count = 0;
     pin_ports(plan);
+    for (int i = 0; i < plan->graph->nodes.count; i++)
+        for (int side = 0; side < 2 && plan_node(plan, i)->op == OP_CONTRACT; side++)
+            wish_for_gathered_operand(plan, i, side);
     for (int i = 0; i < plan->graph->nodes.count; i++) {
         const Node *node = plan_node(plan, i);
         if (kind_for(node) && !kind_for(node)->place(plan, i)) return false;
         if (node->op == OP_MICROBATCH) place_microbatch(plan, i);
+        if (node->op == OP_SLICE && node->attrs->soft) store_for_chunks(plan, node);
         if (plan->values[i].made == MADE_ABSORBED || plan->values[i].buffer) continue;
         plan->values[i].layout = follow_operands(plan, node);
     }

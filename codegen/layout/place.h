@@ -20,6 +20,9 @@ const Layout *keep_layout(Plan *plan, const Layout *layout);
 
 /* The library op that is the only user of `node`, through reshapes and transposes; else NO_NODE. */
 int sole_consumer(const Plan *plan, int node);
+/* An fp8 operand must run along k, and none may run along a batch. If it is gathered, another order is cheapest to make
+ * before it travels, so the gather is given the one that would suit. */
+void wish_for_gathered_operand(Plan *plan, int contraction, int side);
 /* Adjusts the layout of the operand of a collective to one that it can send as it is. */
 void layout_for_collective(const Plan *plan, int collective, Layout *layout);
 

@@ -32,12 +32,54 @@ static bool can_send(const Node *collective, const Shape *shape, const Layout *l
     return layout_equal(layout, &dense);
 }
 
+typedef enum { CONTRACTED, FREE, BATCH, DIM_ROLES } DimRole; /* as a matmul likes them, innermost first */
+
+static DimRole role_of(const Graph *graph, const Node *contraction, int side, int dim) {
+    const Contraction *labels = contraction->attrs->contraction;
+    int8_t label = (side ? labels->b : labels->a)[dim];
+    if (!memchr(labels->result, label, (size_t)contraction->shape.rank)) return CONTRACTED;
+    return memchr(side ? labels->a : labels->b, label, (size_t)graph_arg(graph, contraction, !side)->shape.rank) ? BATCH
+                                                                                                                 : FREE;
+}
+
+/* What one step in memory is worth in the element's number. */
+static int64_t innermost_step(const Layout *layout) {
+    int64_t step = 1;
+    for (int i = layout->count - 1; i >= 0 && layout->factors[i].stride != 1; i--) step *= layout->factors[i].size;
+    return step;
+}
+
+void wish_for_gathered_operand(Plan *plan, int contraction, int side) {
+    const Graph *graph = plan->graph;
+    const Node *node = graph_node(graph, contraction), *operand = graph_arg(graph, node, side);
+    Value *gather = &plan->values[operand->root];
+    if (graph_node(graph, operand->root)->op != OP_ALL_GATHER || gather->layout) return;
+    int64_t strides[MAX_DIMS], stride = 1, matrix = 1;
+    for (DimRole role = CONTRACTED; role < DIM_ROLES; role++) {
+        matrix = stride;
+        for (int d = operand->shape.rank - 1; d >= 0; d--) {
+            if (role_of(graph, node, side, d) != role) continue;
+            strides[d] = stride;
+            stride *= operand->shape.dims[d];
+        }
+    }
+    Layout layout = layout_from_strides(&operand->shape, strides);
+    for (const Node *view = operand; node_class(view) == CLASS_VIEW; view = graph_arg(graph, view, 0))
+        if (!layout_before_view(view, &layout)) return;
+    bool ends_in_batch = layout.count && layout.factors[layout.count - 1].stride >= matrix;
+    if (dtype_is_fp8(operand->dtype) || ends_in_batch) gather->layout = keep_layout(plan, &layout);
+}
+
 void layout_for_collective(const Plan *plan, int collective, Layout *layout) {
     const Node *node = plan_node(plan, collective);
     const Value *result = &plan->values[collective];
     const Shape *shape = &graph_arg(plan->graph, node, 0)->shape;
     bool pinned = result->buffer && can_send(node, &node->shape, result->layout);
     Layout inner = pinned ? slot_order(node, &node->shape, result->layout) : slot_order(node, shape, layout);
+    if (result->layout && !result->buffer) {
+        Layout wished = slot_order(node, &node->shape, result->layout);
+        if (innermost_step(&wished) != innermost_step(&inner)) inner = wished;
+    }
     *layout = in_slots(node, shape, &inner);
 }
 

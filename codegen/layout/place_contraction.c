@@ -115,6 +115,11 @@ static bool set_operand(const Plan *plan, Choice *choice, int arg, const Operand
            layout_broadcast(&choice->problem.layouts[operand], &plan_node(plan, use)->shape, &node->shape);
 }
 
+static bool is_scattered(const Plan *plan, int result) {
+    int consumer = sole_consumer(plan, result);
+    return consumer != NO_NODE && plan->values[consumer].site && plan->values[consumer].site->scatters;
+}
+
 /* Tries each place of each operand, and a new buffer. */
 static Choice fit_operands(const Plan *plan, const Choice *open, const Places *places) {
     const Node *node = plan_node(plan, open->problem.node);
@@ -135,7 +140,9 @@ static Choice fit_operands(const Plan *plan, const Choice *open, const Places *p
             if (choice.ns >= 0) choice.ns += copies;
             bool overlaps = choice.ns >= 0 && choice.site, best_overlaps = best.ns >= 0 && best.site;
             if (overlaps != best_overlaps ? overlaps : is_better(&choice, &best)) best = choice;
-            if (!copies && choice.ns >= 0 && !choice.matmul.loop_count && !plan->values[open->result].buffer) break;
+            bool is_plain =
+                !copies && choice.ns >= 0 && !choice.matmul.loop_count && !plan->values[open->result].buffer;
+            if (is_plain && (overlaps || !is_scattered(plan, open->result))) break;
         }
         for (arg = 0; arg < node->arg_count && ++tried[arg] > places[arg].count; arg++) tried[arg] = 0;
     }

@@ -159,6 +159,27 @@ static bool store_layout(const Product *p, int operand) {
     return true;
 }
 
+/* The loop that steps from slot to slot, cut from a longer one if need be. */
+static int slot_loop(Product *p) {
+    const int64_t *wanted = p->problem->slot_elements;
+    int travels = 0;
+    while (!wanted[travels]) travels++;
+    for (int i = 0; i < p->count; i++) {
+        int64_t stride = p->loops[i].strides[travels];
+        if (stride * p->loops[i].size != wanted[travels] * p->problem->slots || wanted[travels] % stride) continue;
+        return p->loops[i].has_extent || (stride < wanted[travels] && !cut(p, i, wanted[travels] / stride)) ? NONE : i;
+    }
+    return NONE;
+}
+
+/* Each slot's scales begin on 16 bytes, if the slots are outermost in them. */
+static void align_slots_of_scales(Product *p, int operand) {
+    int slots = p->problem->slots ? slot_loop(p) : NONE;
+    for (int i = 0; i < p->count && slots != NONE; i++)
+        if (p->loops[i].strides[operand] > p->loops[slots].strides[operand]) return;
+    if (slots != NONE) p->loops[slots].strides[operand] = round_up(p->loops[slots].strides[operand], 4);
+}
+
 static bool find_strides(Product *p) {
     for (int operand = 0; operand < MM_OPERANDS; operand++)
         if (is_present(p, operand) && !is_free(p, operand) && !take_strides(p, operand)) return false;
@@ -166,10 +187,12 @@ static bool find_strides(Product *p) {
         Product with_hint = *p;
         if (is_free(p, operand) && take_strides(&with_hint, operand)) *p = with_hint;
     }
+    if (p->problem->slots && p->problem->free >> MM_SCALE_A) slot_loop(p);
     Product hinted = *p;
     for (int operand = 0; operand < MM_OPERANDS; operand++) {
         if (!is_present(p, operand) || !is_free(p, operand)) continue;
         choose_strides(&hinted, p, operand);
+        if (operand >= MM_SCALE_A) align_slots_of_scales(p, operand);
         if (!store_layout(p, operand)) return false;
     }
     return true;
@@ -197,24 +220,18 @@ static void join_loops(Product *p) {
     }
 }
 
-/* Takes out the loop that steps from slot to slot in every operand that travels. */
+/* Takes out that loop, which must do so in every operand that travels. */
 static bool take_slots(Product *p, MatmulLoop *slots) {
-    const int64_t *wanted = p->problem->slot_elements;
-    int travels = 0;
-    while (!wanted[travels]) travels++;
-    for (int i = 0; i < p->count; i++) {
-        int64_t stride = p->loops[i].strides[travels];
-        if (stride * p->loops[i].size != wanted[travels] * p->problem->slots || wanted[travels] % stride) continue;
-        if (p->loops[i].has_extent || (stride < wanted[travels] && !cut(p, i, wanted[travels] / stride))) return false;
-        slots->count = p->loops[i].size;
-        for (int operand = 0; operand < MM_OPERANDS; operand++) {
-            slots->strides[operand] = p->loops[i].strides[operand];
-            if (wanted[operand] && slots->strides[operand] != wanted[operand]) return false;
-        }
-        remove_loop(p, i);
-        return true;
+    int i = slot_loop(p);
+    if (i == NONE) return false;
+    slots->count = p->loops[i].size;
+    for (int operand = 0; operand < MM_OPERANDS; operand++) {
+        int64_t wanted = p->problem->slot_elements[operand];
+        slots->strides[operand] = p->loops[i].strides[operand];
+        if (wanted && slots->strides[operand] != wanted) return false;
     }
-    return false;
+    remove_loop(p, i);
+    return true;
 }
 
 static bool as_matrix(const Loop *rows, const Loop *columns, int operand, Matrix *matrix) {

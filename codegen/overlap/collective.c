@@ -34,6 +34,11 @@ static int peer_fetches(const Step *step) {
     return 1;
 }
 
+int64_t peer_sum_ns(const Plan *plan, const Step *step) {
+    return peer_fetches(step) *
+           reduction_ns(plan->target, plan->graph, plan_node(plan, step->peer_sum), STRATEGY_KERNEL);
+}
+
 int64_t step_bytes_sent(const Plan *plan, const Step *step) {
     int64_t bytes = step->peer_sum ? peer_fetches(step) *
                                          bytes_sent_by(plan->graph, plan_node(plan, step->peer_sum), STRATEGY_KERNEL)

@@ -59,7 +59,7 @@ static int64_t hopper_scatter_ns(const Target *target, const SiteShape *site) {
 int64_t site_ns(const Target *target, const SiteShape *site, Strategy strategy) {
     int p = site->members;
     int64_t sent = (p - 1) * site->slot_bytes, calls = 0;
-    if (strategy == STRATEGY_NONE) return site_matmuls_ns(target, site) + transfer_ns(site->link, sent);
+    if (strategy == STRATEGY_NONE) return site_matmuls_ns(target, site) + site->exposed_ns;
 
     for (int i = 0; i < site->count; i++) calls += site->slots[i].calls;
     int64_t alone = gemms_ns(target, site->slots, site->count, false),

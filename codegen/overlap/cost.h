@@ -10,7 +10,8 @@ typedef struct {
     bool scatters;
     int members;
     int64_t slot_bytes;
-    Link link;
+    Link link;          /* from member to member */
+    int64_t exposed_ns; /* the wait for the collective, if it stays outside */
     int count;
     int pieces;                   /* of each slot; 0 is as 1 */
     Gemm slots[MAX_SITE_MATMULS]; /* each matmul, cut to one slot */

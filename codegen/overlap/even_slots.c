@@ -126,11 +126,8 @@ static int pad_before(Builder *b, int at, bool may_copy) {
 }
 
 /* For each node: it reaches a reduce-scatter, and nothing else, through reshapes and transposes. */
-static bool *find_scattered(Arena *arena, const Graph *graph, int *users) {
+static bool *find_scattered(Arena *arena, const Graph *graph, const int *users) {
     bool *scattered = arena_array(arena, bool, graph->nodes.count);
-    FOR_EACH (output, graph->outputs) users[output->node]++;
-    FOR_EACH (node, graph->nodes)
-        for (int a = 0; a < node->arg_count; a++) users[node->args[a]]++;
     for (int i = graph->nodes.count - 1; i >= 0; i--) {
         const Node *node = graph_node(graph, i);
         if (node->op == OP_REDUCE_SCATTER || (scattered[i] && is_reordering(node)))
@@ -145,7 +142,7 @@ static bool is_private_product(const Graph *graph, const int *users, int node) {
 }
 
 Graph *even_slots(PassContext *context, const Graph *graph) {
-    int *users = arena_array(context->arena, int, graph->nodes.count);
+    const int *users = graph_count_users(context->arena, graph);
     const bool *scattered = find_scattered(context->arena, graph, users);
     bool any = false;
     for (int i = 0; i < graph->nodes.count; i++)

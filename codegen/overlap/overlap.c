@@ -32,10 +32,13 @@ typedef struct {
     const char **notes;
 } Search;
 
+static bool is_contracted(const Node *contraction, int label) {
+    return !memchr(contraction->attrs->contraction->result, label, (size_t)contraction->shape.rank);
+}
+
 /* Each member adds up the slots from its own on, so two that should hold the same result would round it differently. */
 static bool breaks_replicas(const Search *s, const Node *gather, int contraction, int label) {
-    const Node *node = plan_node(s->plan, contraction);
-    if (memchr(node->attrs->contraction->result, label, (size_t)node->shape.rank)) return false;
+    if (!is_contracted(plan_node(s->plan, contraction), label)) return false;
     const Mesh *mesh = &s->plan->graph->mesh;
     AxisSet spanned = gather->attrs->group.ranks ? ~0u : set_of_axes(gather->attrs->group.axes);
     for (int axis = 0; axis < mesh->count; axis++)
@@ -199,6 +202,24 @@ static bool gathers_input(const Graph *graph, int gather) {
     return graph_node(graph, view_root(graph, graph_node(graph, gather)->args[0]))->op == OP_INPUT;
 }
 
+/* Unless a strategy is to be used everywhere, or the rank is known to wait for most of it. */
+static bool is_prefetched(const Search *s, const Node *gather) {
+    const Approach *approach = &s->plan->approach;
+    int64_t wait = approach->exposed_ns ? approach->exposed_ns[gather->serial] : 0;
+    return approach->strategy <= OVERLAP_NONE && 2 * wait < collective_ns(s->plan->target, s->plan->graph, gather);
+}
+
+/* Slots that add up would cost such a matmul its best strategy, if they shared its site. */
+static bool has_reader_by_rows(const Search *s, int gather, const IntVec *readers, int level) {
+    FOR_EACH (reader, *readers) {
+        const Node *node = *reader == NO_NODE ? NULL : plan_node(s->plan, *reader);
+        if (!node || node->op != OP_CONTRACT || s->levels[*reader] != level || s->claimed[*reader]) continue;
+        int label = gathered_label(s->plan->graph, gather, node);
+        if (label >= 0 && !is_contracted(node, label)) return true;
+    }
+    return false;
+}
+
 static const char *find_gather_site(Search *s, int gather) {
     const Graph *graph = s->plan->graph;
     const Node *node = graph_node(graph, gather);
@@ -208,12 +229,13 @@ static const char *find_gather_site(Search *s, int gather) {
         if (*reader != NO_NODE && graph_node(graph, *reader)->op == OP_CONTRACT)
             level = (int)min64(level, s->levels[*reader]);
     if (level == INT32_MAX) return "no matmul reads it directly";
-    if (gathers_input(graph, gather) && level > s->first_contraction && s->plan->options.overlap == OVERLAP_AUTO)
+    if (gathers_input(graph, gather) && level > s->first_contraction && is_prefetched(s, node))
         return "it is an input, so it is fetched whole behind earlier work";
 
     Found found = {.collective = gather};
     SiteShape shape = shape_for(s->plan, node, false);
     const char *fault = "its matmul already overlaps another collective";
+    bool by_rows = has_reader_by_rows(s, gather, &readers, level);
     FOR_EACH (reader, readers) {
         const Node *contraction = *reader == NO_NODE ? NULL : graph_node(graph, *reader);
         if (!contraction || contraction->op != OP_CONTRACT || s->levels[*reader] != level || s->claimed[*reader])
@@ -226,7 +248,7 @@ static const char *find_gather_site(Search *s, int gather) {
             fault = "each rank would add the slots in another order, and all must get the same bits";
             continue;
         }
-        if (label < 0 || shape.count == MAX_SITE_MATMULS) continue;
+        if (label < 0 || shape.count == MAX_SITE_MATMULS || (by_rows && is_contracted(contraction, label))) continue;
         add_gemm(graph, *reader, label, &shape);
         vec_push(s->plan->arena, &found.nodes, *reader);
     }

@@ -78,8 +78,8 @@ void describe_launches(const Plan *plan, const Step *step, StepFacts *facts) {
 }
 
 void describe_operands(const Plan *plan, const Step *step, StepFacts *facts) {
-    FOR_EACH (node, step->reads) facts->bytes_read += node_bytes(plan_node(plan, *node));
-    FOR_EACH (node, step->writes) facts->bytes_written += node_bytes(plan_node(plan, *node));
+    facts->bytes_read += library_bytes_read(plan, step);
+    facts->bytes_written += library_bytes_written(plan, step);
 }
 
 StepFacts describe_step(Arena *arena, const Plan *plan, const Step *step) {

@@ -1,10 +1,11 @@
 /* The estimated timeline, as a trace for Perfetto or as a picture. Each stage has a track for its kernels and matmuls
- * and one for its communication. */
+ * and one for its communication. A long pipeline shows the steps of its first microbatches, and then whole turns. */
 #include "codegen/overlap/collective.h"
 #include "codegen/report/describe.h"
 #include "lib/escape.h"
 
 enum { TRACK_COMPUTE, TRACK_LINK, TRACKS };
+enum { MOST_STEPS_SHOWN = 20000 };
 static const char *const track_names[TRACKS] = {"compute", "communication"};
 
 typedef struct {
@@ -55,22 +56,41 @@ static void add_step(Arena *arena, const Plan *plan, int stage, const Step *step
         vec_push(arena, events, event);
 }
 
+static int microbatches_in_detail(const Plan *plan) {
+    return (int)max64(1, MOST_STEPS_SHOWN / max64(1, plan->steps.count));
+}
+
+static void add_whole_turn(Arena *arena, const Plan *plan, int stage, const Turn *turn, Events *events) {
+    Step *const *steps = &plan->stages[stage].steps.items[turn->first];
+    const Node *first = plan_node(plan, steps[0]->node);
+    bool sends = first->op == OP_SEND;
+    int64_t ns = 0;
+    for (int i = 0; i < turn->count; i++) ns += sends || !is_transfer(steps[i]) ? steps[i]->duration_ns : 0;
+    const char *work = sends ? "send" : first->section == SECTION_BACKWARD ? "backward" : "forward";
+    vec_push(arena, events,
+             (Event){arena_printf(arena, "%s %d", work, turn->microbatch), "turn", "", stage, sends, turn->start_ns, ns,
+                     !sends});
+}
+
+/* Each track's steps follow one another. */
+static void add_steps_of_turn(Arena *arena, const Plan *plan, int stage, const Turn *turn, Events *events) {
+    int64_t clocks[TRACKS] = {turn->start_ns, turn->start_ns};
+    for (int i = turn->first; i < turn->first + turn->count; i++) {
+        const Step *step = plan->stages[stage].steps.items[i];
+        add_step(arena, plan, stage, step, clocks[is_transfer(step)], events);
+        clocks[is_transfer(step)] += step->duration_ns;
+    }
+}
+
 static Events list_events(Arena *arena, const Plan *plan) {
     Events events = {0};
     for (int s = 0; s < plan->stage_count; s++) {
         const Stage *stage = &plan->stages[s];
         for (int i = 0; i < stage->steps.count && !stage->turns.count; i++)
             add_step(arena, plan, s, stage->steps.items[i], stage->steps.items[i]->start_ns, &events);
-        FOR_EACH (turn, stage->turns) {
-            /* Within a turn, each track's steps follow one another. */
-            int64_t clocks[TRACKS] = {turn->start_ns, turn->start_ns};
-            for (Step **step = &stage->steps.items[turn->first]; step < &stage->steps.items[turn->first + turn->count];
-                 step++) {
-                int64_t *clock = &clocks[is_transfer(*step)];
-                add_step(arena, plan, s, *step, *clock, &events);
-                *clock += (*step)->duration_ns;
-            }
-        }
+        FOR_EACH (turn, stage->turns)
+            (turn->microbatch < microbatches_in_detail(plan) ? add_steps_of_turn : add_whole_turn)(arena, plan, s, turn,
+                                                                                                   &events);
     }
     return events;
 }

@@ -1,9 +1,11 @@
 /* Turns the steps of a pipelined graph into each stage's table and turns.
  *
- * One microbatch is a chain of jobs: forward through the stages, then back. Ticks are simulated, in each of which a
- * stage runs at most one job, and what a job receives is sent at the start of its tick. Every stage issues its part of
+ * One microbatch is a chain of jobs: forward through the stages, perhaps several times, and then back. Ticks are
+ * simulated, in each of which a stage starts at most one job, after that tick's sends. Every stage issues its part of
  * that one order, so sends and receives cannot deadlock, whichever stages they skip. */
-#include "codegen/kinds.h"
+#include "codegen/overlap/collective.h"
+
+enum { TRIAL_GROUPS = 8, MOST_TICKS = 4, MOST_WINDOW_HALVES = 6, MOST_JOBS_TRIED = 128 };
 
 typedef struct {
     int first, count;
@@ -15,32 +17,69 @@ typedef struct {
 } Party;
 
 typedef struct {
+    Range range;
+    int64_t ns;
+    bool holds_link; /* it has collectives, behind which sends and receives queue */
+} Work;
+
+typedef struct {
     Section section;
     int stage;
     StepVec receives, steps;
-    int next_microbatch;
+    int next_microbatch, next_received;
     int *done_at;       /* for each microbatch: the tick after the one in which it ran */
-    int64_t *end_ns;    /* likewise */
+    int64_t *end_ns;    /* likewise: when it ran, or until then, when its operands came */
     Vec(Party) parties; /* the stages that send to this job, and its own if any does */
-    Range work;
+    Work work;
+    int ticks;
+    /* For the first job on a stage: it keeps within so many microbatches of a later job. */
+    int window, paced_by;
 } Job;
+
+/* Which job a stage takes, of those that are ready. */
+typedef enum {
+    LATEST_JOB,
+    EARLIEST_JOB,
+    IN_GROUPS, /* forward before backward, each by groups of as many microbatches as there are stages */
+    PREFERENCES
+} Preference;
+
+typedef struct {
+    Preference preference;
+    int window_halves; /* 2 for the windows that a chain needs if no job ever waits; 0 for none */
+    /* Longer jobs take more ticks. A value is sent once it is made, and takes a tick to arrive, so that other jobs hide
+     * it. */
+    bool is_timed;
+} Policy;
+
+typedef struct {
+    int64_t compute_ns, link_ns; /* when each stream is free */
+    int64_t began_ns;            /* the latest job */
+    int free_tick;
+} Clock;
 
 typedef struct {
     Plan *plan;
     int stages, microbatches;
+    Policy policy;
+    bool is_trial; /* only the clocks move */
     Vec(Job) jobs;
-    int64_t *clocks;
+    Clock *clocks;
 } Chain;
 
 static const Node *node_of(const Plan *plan, const Step *step) { return plan_node(plan, step->node); }
-static bool repeats(Section section) { return section == SECTION_FORWARD || section == SECTION_BACKWARD; }
+
+static bool has_spare_buffers(const Plan *plan) { return plan->thrift < THRIFT_NO_PREFETCH; }
 
 static int sender_of(const Plan *plan, const Step *step) {
     const Node *node = node_of(plan, step);
     return node->op == OP_SEND ? graph_arg(plan->graph, node, 0)->stage : node->stage;
 }
 
-/* A send against a section's direction starts another round through the stages. Returns how many there are. */
+static bool turns_back(Section section, int from, int to) { return section == SECTION_FORWARD ? to < from : to > from; }
+
+/* A send against a section's direction starts another round through the stages. Other work waits for the first round
+ * that needs it. Returns how many there are. */
 static int count_rounds(const Plan *plan, Section section, int *rounds) {
     int most = 0;
     FOR_EACH (entry, plan->steps) {
@@ -49,29 +88,60 @@ static int count_rounds(const Plan *plan, Section section, int *rounds) {
         FOR_EACH (earlier, step->before)
             if (node_of(plan, *earlier)->section == section)
                 rounds[step->id] = (int)max64(rounds[step->id], rounds[(*earlier)->id]);
-        int direction = node_of(plan, step)->stage - sender_of(plan, step);
-        rounds[step->id] += section == SECTION_FORWARD ? direction < 0 : direction > 0;
+        rounds[step->id] += turns_back(section, sender_of(plan, step), node_of(plan, step)->stage);
         most = (int)max64(most, rounds[step->id] + 1);
+    }
+    for (int i = plan->steps.count - 1; i >= 0; i--) {
+        const Node *node = node_of(plan, plan->steps.items[i]);
+        int needed = most;
+        FOR_EACH (later, plan->steps.items[i]->after)
+            if (node_of(plan, *later)->section == section)
+                needed = (int)min64(needed, rounds[(*later)->id] -
+                                                turns_back(section, node->stage, node_of(plan, *later)->stage));
+        if (node->section == section && node->op != OP_SEND && needed < most) rounds[i] = (int)max64(rounds[i], needed);
     }
     return most;
 }
 
 static void add_jobs(Chain *c, Section section) {
     Plan *plan = c->plan;
-    int *rounds = arena_array(plan->arena, int, plan->steps.count), first = c->jobs.count;
-    for (int i = 0, count = count_rounds(plan, section, rounds) * c->stages; i < count; i++) {
-        Job job = {section, .stage = section == SECTION_FORWARD ? i % c->stages : c->stages - 1 - i % c->stages};
-        job.done_at = arena_array(plan->arena, int, c->microbatches);
-        job.end_ns = arena_array(plan->arena, int64_t, c->microbatches);
-        vec_push(plan->arena, &c->jobs, job);
-    }
+    int *rounds = arena_array(plan->arena, int, plan->steps.count),
+        count = count_rounds(plan, section, rounds) * c->stages;
+    Job *jobs = arena_array(plan->arena, Job, count);
     FOR_EACH (step, plan->steps) {
         const Node *node = node_of(plan, *step);
         if (node->section != section) continue;
-        Job *job = &c->jobs.items[first + rounds[(*step)->id] * c->stages +
-                                  (section == SECTION_FORWARD ? node->stage : c->stages - 1 - node->stage)];
+        Job *job = &jobs[rounds[(*step)->id] * c->stages +
+                         (section == SECTION_FORWARD ? node->stage : c->stages - 1 - node->stage)];
+        job->section = section;
+        job->stage = node->stage;
         vec_push(plan->arena, node->op == OP_SEND ? &job->receives : &job->steps, *step);
     }
+    for (Job *job = jobs; job < jobs + count; job++) {
+        if (!job->receives.count && !job->steps.count) continue;
+        job->done_at = arena_array(plan->arena, int, c->microbatches);
+        job->end_ns = arena_array(plan->arena, int64_t, c->microbatches);
+        vec_push(plan->arena, &c->jobs, *job);
+    }
+}
+
+/* 1f1b: a microbatch holds memory on a stage from its first job there to its last, which takes a tick for each job
+ * between them, and the stage admits one each time that it has run all its jobs. Returns the most jobs of one stage. */
+static int set_windows(Chain *c) {
+    int *last = arena_array(c->plan->arena, int, c->stages), *counts = arena_array(c->plan->arena, int, c->stages),
+        most = 0;
+    for (int i = 0; i < c->jobs.count; i++) {
+        last[c->jobs.items[i].stage] = i;
+        most = (int)max64(most, ++counts[c->jobs.items[i].stage]);
+    }
+    for (int i = 0; i < c->jobs.count; i++) {
+        Job *job = &c->jobs.items[i];
+        if (!counts[job->stage]) continue;
+        job->paced_by = i ? last[job->stage] : c->jobs.count - 1;
+        job->window = (int)ceil_div(job->paced_by - i + 1, counts[job->stage]);
+        counts[job->stage] = 0;
+    }
+    return most;
 }
 
 /* Adds those of `steps` that the stage has a part in, and that are in `section`. */
@@ -87,74 +157,166 @@ static Range add_steps(Plan *plan, int index, const StepVec *steps, Section sect
     return range;
 }
 
-static void add_turn(Chain *c, int index, Range range, int microbatch) {
-    Stage *stage = &c->plan->stages[index];
-    if (!range.count) return;
-    vec_push(c->plan->arena, &stage->turns, (Turn){range.first, range.count, microbatch, c->clocks[index]});
-    Step *const *steps = &stage->steps.items[range.first];
-    if (step_sends_from(c->plan, steps[0], index) && repeats(node_of(c->plan, steps[0])->section)) return;
-    /* Collectives that the schedule hid stay hidden; waits for other stages do not count here. */
+static void add_turn(Chain *c, int index, Range range, int microbatch, int64_t start_ns) {
+    if (range.count && !c->is_trial)
+        vec_push(c->plan->arena, &c->plan->stages[index].turns, (Turn){range.first, range.count, microbatch, start_ns});
+}
+
+/* Collectives that the schedule hid stay hidden; waits for other stages do not count here. */
+static Work work_of(const Plan *plan, int index, Range range) {
+    Work work = {.range = range};
+    if (!range.count) return work;
+    Step *const *steps = &plan->stages[index].steps.items[range.first];
     int64_t computing = 0, communicating = 0;
-    for (int i = 0; i < range.count; i++)
+    for (int i = 0; i < range.count; i++) {
         *(is_transfer(steps[i]) ? &communicating : &computing) += steps[i]->duration_ns;
+        work.holds_link |= uses_collective_stream(steps[i]);
+    }
     int64_t span = steps[range.count - 1]->start_ns + steps[range.count - 1]->duration_ns - steps[0]->start_ns;
-    c->clocks[index] += max64(max64(computing, communicating), min64(span, computing + communicating));
+    work.ns = max64(max64(computing, communicating), min64(span, computing + communicating));
+    return work;
+}
+
+static void do_work(Chain *c, int index, const Work *work, int microbatch) {
+    Clock *clock = &c->clocks[index];
+    add_turn(c, index, work->range, microbatch, clock->began_ns = clock->compute_ns);
+    clock->compute_ns += work->ns;
+    if (work->holds_link) clock->link_ns = max64(clock->link_ns, clock->compute_ns);
+}
+
+/* Both ends take their transfers in order. With a spare buffer, one can run behind the job before the one it is for. */
+static void receive(Chain *c, Job *job) {
+    int microbatch = job->next_received++;
+    Clock *own = &c->clocks[job->stage];
+    int64_t ns = job > c->jobs.items ? job[-1].end_ns[microbatch] : 0;
+    ns = max64(ns, has_spare_buffers(c->plan) ? own->began_ns : own->compute_ns);
+    FOR_EACH (party, job->parties) ns = max64(ns, c->clocks[party->stage].link_ns);
+    FOR_EACH (party, job->parties) add_turn(c, party->stage, party->transfers, microbatch, ns);
+    FOR_EACH (step, job->receives) ns += (*step)->duration_ns;
+    FOR_EACH (party, job->parties) c->clocks[party->stage].link_ns = ns;
+    job->end_ns[microbatch] = ns;
+}
+
+static bool has_run(const Job *job, int microbatch, int tick) {
+    return microbatch < job->next_microbatch && job->done_at[microbatch] <= tick;
 }
 
 static bool is_ready(const Chain *c, const Job *job, int tick) {
     int microbatch = job->next_microbatch;
-    if (microbatch == c->microbatches) return false;
-    if (job > c->jobs.items && (job[-1].next_microbatch <= microbatch || job[-1].done_at[microbatch] > tick))
+    if (microbatch == c->microbatches || c->clocks[job->stage].free_tick > tick) return false;
+    if (job > c->jobs.items && !has_run(job - 1, microbatch, tick - (job->receives.count && c->policy.is_timed)))
         return false;
-    if (c->plan->graph->pipeline.gpipe || job - c->jobs.items >= c->stages) return true;
-    /* 1f1b: a stage holds no more microbatches than there are stages from it on. */
-    const Job *round = &c->jobs.items[c->jobs.count - c->stages];
-    const Job *last = round + (round->stage ? c->stages - 1 - job->stage : job->stage);
-    return last == job || microbatch - last->next_microbatch < c->stages - job->stage;
+    int held = microbatch - c->jobs.items[job->paced_by].next_microbatch;
+    return !job->window || !c->policy.window_halves || 2 * held < job->window * c->policy.window_halves;
+}
+
+static int64_t group_of(const Chain *c, const Job *job) {
+    return (int64_t)job->next_microbatch * max64(1, c->microbatches / c->stages) / c->microbatches;
+}
+
+static bool goes_before_earlier(const Chain *c, const Job *job, const Job *earlier) {
+    if (c->policy.preference != IN_GROUPS) return c->policy.preference == LATEST_JOB;
+    return job->section == earlier->section && group_of(c, job) < group_of(c, earlier);
 }
 
 static bool run_tick(Chain *c, int tick, Job **chosen) {
-    bool any = false, earliest_first = c->plan->graph->pipeline.gpipe;
+    bool any = false;
     for (int s = 0; s < c->stages; s++) chosen[s] = NULL;
     FOR_EACH (job, c->jobs)
-        if (is_ready(c, job, tick) && !(earliest_first && chosen[job->stage])) chosen[job->stage] = job;
+        if (is_ready(c, job, tick) && (!chosen[job->stage] || goes_before_earlier(c, job, chosen[job->stage])))
+            chosen[job->stage] = job;
+    /* Every second stage first, or each transfer would wait for its neighbour's, all down the line. */
+    for (int first = 0; first < 2; first++)
+        FOR_EACH (job, c->jobs) {
+            if (job->stage % 2 != first) continue;
+            bool is_due = chosen[job->stage] == job && job->next_received == job->next_microbatch;
+            if (is_due || (c->policy.is_timed && job > c->jobs.items && has_run(job - 1, job->next_received, tick)))
+                receive(c, job);
+        }
     for (int s = 0; s < c->stages; s++) {
         Job *job = chosen[s];
-        if (job && job > c->jobs.items) c->clocks[s] = max64(c->clocks[s], job[-1].end_ns[job->next_microbatch]);
-        if (!job) continue;
-        FOR_EACH (party, job->parties) add_turn(c, party->stage, party->transfers, job->next_microbatch);
-    }
-    for (int s = 0; s < c->stages; s++) {
-        Job *job = chosen[s];
-        if (!job) continue;
-        add_turn(c, s, job->work, job->next_microbatch);
-        job->end_ns[job->next_microbatch] = c->clocks[s];
-        job->done_at[job->next_microbatch++] = tick + 1;
-        any = true;
+        Clock *clock = &c->clocks[s];
+        if (job) {
+            clock->compute_ns = max64(clock->compute_ns, job->end_ns[job->next_microbatch]);
+            do_work(c, s, &job->work, job->next_microbatch);
+            job->end_ns[job->next_microbatch] = clock->compute_ns;
+            job->done_at[job->next_microbatch++] = clock->free_tick = tick + (c->policy.is_timed ? job->ticks : 1);
+        }
+        any |= clock->free_tick >= tick;
     }
     return any;
 }
 
+static void run_jobs(Chain *c) {
+    Job **chosen = arena_array(c->plan->arena, Job *, c->stages);
+    FOR_EACH (job, c->jobs) job->next_microbatch = job->next_received = 0;
+    for (int tick = 0; run_tick(c, tick, chosen);) tick++;
+}
+
+static int64_t last_end_ns(const Chain *c) {
+    int64_t ns = 0;
+    for (int s = 0; s < c->stages; s++) ns = max64(ns, c->clocks[s].compute_ns);
+    return ns;
+}
+
+static int64_t trial_ns(const Chain *c, Policy policy) {
+    Chain trial = *c;
+    trial.is_trial = true;
+    trial.policy = policy;
+    trial.microbatches = (int)min64(c->microbatches, TRIAL_GROUPS * c->stages + c->microbatches % c->stages);
+    trial.clocks = arena_copy(c->plan->arena, c->clocks, sizeof *c->clocks * (size_t)c->stages);
+    run_jobs(&trial);
+    return last_end_ns(&trial);
+}
+
+/* No one rule suits every shape and count of microbatches, least of all where a stage has several parts of the model.
+ * So each is tried on the first microbatches, and one that holds more of them has to be clearly quicker. */
+static Policy choose_policy(Chain *c) {
+    int64_t longest = 1, least = MAX_COST_NS << 20;
+    FOR_EACH (job, c->jobs) longest = max64(longest, job->work.ns);
+    FOR_EACH (job, c->jobs) job->ticks = (int)max64(1, (MOST_TICKS * job->work.ns + longest / 2) / longest);
+    int sections = c->jobs.count && c->jobs.items[0].section != c->jobs.items[c->jobs.count - 1].section ? 2 : 1;
+    bool interleaves = set_windows(c) > sections, is_gpipe = c->plan->graph->pipeline.gpipe;
+    Policy usual = {is_gpipe ? EARLIEST_JOB : LATEST_JOB, is_gpipe ? 0 : 2, false}, best = usual;
+    if (!has_spare_buffers(c->plan)) return usual;
+    int most_halves = interleaves && !is_gpipe ? MOST_WINDOW_HALVES : usual.window_halves;
+    if (c->jobs.count > MOST_JOBS_TRIED) return interleaves ? (Policy){IN_GROUPS, most_halves, true} : usual;
+    for (int halves = usual.window_halves; halves <= most_halves; halves++)
+        for (int way = 0; way < 2 * PREFERENCES; way++) {
+            Policy policy = {(Preference)(way / 2), halves, way % 2};
+            if ((!interleaves || is_gpipe) && policy.preference != usual.preference) continue;
+            int64_t ns = trial_ns(c, policy);
+            if (ns >= least - least / 100) continue;
+            best = policy;
+            least = ns;
+        }
+    return best;
+}
+
+static void run_once(Chain *c, Section section) {
+    for (int s = 0; s < c->stages; s++) {
+        Work work = work_of(c->plan, s, add_steps(c->plan, s, &c->plan->steps, section));
+        do_work(c, s, &work, 0);
+    }
+}
+
 bool schedule_pipeline(Plan *plan) {
     Chain c = {plan, plan->stage_count, plan->graph->pipeline.microbatches,
-               .clocks = arena_array(plan->arena, int64_t, plan->stage_count)};
+               .clocks = arena_array(plan->arena, Clock, plan->stage_count)};
     add_jobs(&c, SECTION_FORWARD);
     add_jobs(&c, SECTION_BACKWARD);
-    for (int s = 0; s < c.stages; s++) add_turn(&c, s, add_steps(plan, s, &plan->steps, SECTION_BEFORE), 0);
+    run_once(&c, SECTION_BEFORE);
     FOR_EACH (job, c.jobs) {
         for (int s = 0; s < c.stages; s++) {
             Party party = {s, add_steps(plan, s, &job->receives, job->section)};
             if (party.transfers.count) vec_push(plan->arena, &job->parties, party);
         }
-        job->work = add_steps(plan, job->stage, &job->steps, job->section);
+        job->work = work_of(plan, job->stage, add_steps(plan, job->stage, &job->steps, job->section));
     }
-    Job **chosen = arena_array(plan->arena, Job *, c.stages);
-    for (int tick = 0; run_tick(&c, tick, chosen);) tick++;
-    plan->pipeline_ns = 0;
-    for (int s = 0; s < c.stages; s++) {
-        add_turn(&c, s, add_steps(plan, s, &plan->steps, SECTION_AFTER), 0);
-        plan->pipeline_ns = max64(plan->pipeline_ns, c.clocks[s]);
-    }
+    c.policy = choose_policy(&c);
+    run_jobs(&c);
+    run_once(&c, SECTION_AFTER);
+    plan->pipeline_ns = last_end_ns(&c);
     return true;
 }
 
@@ -186,7 +348,10 @@ void keep_across_turns(Plan *plan, int index) {
             continue;
         bool for_one_microbatch = first >= begin && last < end;
         if (for_one_microbatch && turn_starts[first] == turn_starts[last]) continue;
-        int copies = for_one_microbatch ? most_in_flight(stage, first, last) : 1;
+        bool travels = node_of(plan, stage->steps.items[first])->op == OP_SEND ||
+                       node_of(plan, stage->steps.items[last])->op == OP_SEND;
+        int copies = for_one_microbatch ? most_in_flight(stage, first, last) + (travels && has_spare_buffers(plan)) : 1;
+        copies = (int)min64(copies, plan->graph->pipeline.microbatches);
         placement->copies = copies > 1 ? copies : 0;
         placement->first_use = (int)min64(first, begin);
         placement->last_use = (int)max64(last, end - 1);

@@ -1,9 +1,10 @@
 /* Puts the steps in the one order in which every rank issues them.
  *
- * Work follows the graph's order, with three changes. What needs only inputs, and what is recomputed, waits until it
+ * Work follows the graph's order, with four changes. What needs only inputs, and what is recomputed, waits until it
  * is wanted, so that it holds no memory before then. A collective starts as soon as its operand is there, or, if that
- * is an input, just early enough to hide behind the work before its user. And a step that would wait for a collective
- * lets the next few go ahead of it. */
+ * is an input, just early enough to hide behind the work before its user. A step that would wait for a collective
+ * lets the next few go ahead of it. And a matmul that leads to no collective lets one that feeds a collective go first,
+ * so as to hide it. */
 #include "codegen/fuse/nest.h"
 #include "codegen/overlap/collective.h"
 #include "codegen/steps.h"
@@ -121,10 +122,24 @@ static void prefetch(Schedule *s) {
     order_by_priority(s);
 }
 
-/* Two clocks for each stage: its kernels' and its collectives'. */
+/* What a step keeps from the others of its stage while it runs. */
+enum { COMPUTE_STREAM, COLLECTIVE_STREAM, LINKS_IN_NODE, RESOURCES };
+
 typedef struct {
-    int64_t compute_ns, link_ns;
+    int64_t free_ns[RESOURCES];
 } Clocks;
+
+static bool crosses_only_the_network(const Plan *plan, const Step *step) {
+    const Mesh *mesh = &plan->graph->mesh;
+    bool only = is_transfer(step);
+    FOR_EACH (collective, step->collectives) {
+        const Node *node = plan_node(plan, collective->node);
+        Group group =
+            node->op == OP_SEND ? (Group){.axes = {1, {(int8_t)plan->graph->pipeline.axis}}} : node->attrs->group;
+        only &= members_within_node(plan->target, mesh, &group) == 1 && group_spans_nodes(plan->target, mesh, &group);
+    }
+    return only;
+}
 
 static int64_t ready_ns(const Step *step, const bool *issued) {
     int64_t ns = 0;
@@ -135,24 +150,44 @@ static int64_t ready_ns(const Step *step, const bool *issued) {
     return ns;
 }
 
-static void issue(Step *step, Clocks *clocks, bool *issued) {
-    bool computes = !is_transfer(step);
+static void issue(const Plan *plan, Step *step, Clocks *clocks, bool *issued) {
+    const bool holds[RESOURCES] = {!is_transfer(step), uses_collective_stream(step),
+                                   step_communicates(step) && !crosses_only_the_network(plan, step)};
     step->start_ns = ready_ns(step, issued);
-    if (computes) step->start_ns = max64(step->start_ns, clocks->compute_ns);
-    if (step_communicates(step)) step->start_ns = max64(step->start_ns, clocks->link_ns);
-    if (computes) clocks->compute_ns = step->start_ns + step->duration_ns;
-    if (step_communicates(step)) clocks->link_ns = step->start_ns + step->duration_ns;
+    for (int i = 0; i < RESOURCES; i++)
+        if (holds[i]) step->start_ns = max64(step->start_ns, clocks->free_ns[i]);
+    for (int i = 0; i < RESOURCES; i++)
+        if (holds[i]) clocks->free_ns[i] = step->start_ns + step->duration_ns;
     issued[step->id] = true;
 }
 
-static int step_to_fill_wait(const Schedule *s, int next, const Clocks *clocks, const bool *issued) {
-    const Node *waiting = node_of(s->plan, s->order[next]);
-    if (is_transfer(s->order[next]) || ready_ns(s->order[next], issued) <= clocks->compute_ns) return next;
+static bool feeds_transfer(const Step *step) {
+    FOR_EACH (later, step->after)
+        if (is_transfer(*later)) return true;
+    return false;
+}
+
+static bool *find_steps_before_transfers(const Schedule *s) {
+    bool *leads = arena_array(s->plan->arena, bool, s->count);
+    for (int i = s->count - 1; i >= 0; i--)
+        FOR_EACH (later, s->order[i]->after) leads[s->order[i]->id] |= is_transfer(*later) || leads[(*later)->id];
+    return leads;
+}
+
+static int step_to_go_first(const Schedule *s, int next, const Clocks *clocks, const bool *issued,
+                            const bool *leads_to_transfer) {
+    const Step *first = s->order[next];
+    const Node *own = node_of(s->plan, first);
+    bool waits = ready_ns(first, issued) > clocks->free_ns[COMPUTE_STREAM];
+    bool can_hide = first->kind == STEP_MATMUL && !leads_to_transfer[first->id];
+    if (is_transfer(first) || (!waits && !can_hide)) return next;
     for (int at = next + 1; at < s->count && at <= next + LOOKAHEAD; at++) {
         const Step *step = s->order[at];
         const Node *node = node_of(s->plan, step);
-        if (node->stage != waiting->stage || node->section != waiting->section || is_recomputed(node)) continue;
-        if (!step_communicates(step) && ready_ns(step, issued) <= clocks->compute_ns) return at;
+        if (node->stage != own->stage || node->section != own->section || is_recomputed(node)) continue;
+        if (!step_communicates(step) && ready_ns(step, issued) <= clocks->free_ns[COMPUTE_STREAM] &&
+            (waits || feeds_transfer(step)))
+            return at;
         /* What a step that went ahead has made ready still starts at once. */
         if (is_transfer(step) && !s->lazy[step->id] && ready_ns(step, issued) != INT64_MAX) return at;
     }
@@ -162,12 +197,13 @@ static int step_to_fill_wait(const Schedule *s, int next, const Clocks *clocks, 
 static void wait_late(Schedule *s, bool reorders) {
     Clocks *clocks = arena_array(s->plan->arena, Clocks, s->plan->stage_count);
     bool *issued = arena_array(s->plan->arena, bool, s->count);
+    const bool *leads_to_transfer = find_steps_before_transfers(s);
     for (int next = 0; next < s->count; next++) {
         Clocks *own = &clocks[node_of(s->plan, s->order[next])->stage];
-        int at = reorders ? step_to_fill_wait(s, next, own, issued) : next;
+        int at = reorders ? step_to_go_first(s, next, own, issued, leads_to_transfer) : next;
         Step *step = s->order[at];
         for (; at > next; at--) s->order[at] = s->order[at - 1];
-        issue(s->order[next] = step, own, issued);
+        issue(s->plan, s->order[next] = step, own, issued);
     }
 }
 

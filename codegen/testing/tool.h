@@ -51,6 +51,7 @@ const char *batch_text(const Batch *batch);
 /* By a path such as "totals.kernels". */
 const Doc *field(const Doc *report, const char *path);
 static inline int64_t figure(const Doc *report, const char *path) { return field(report, path)->integer; }
+static inline double microseconds(const Doc *step_or_totals) { return field(step_or_totals, "estimated_us")->number; }
 /* The steps whose `key` is `value`, or is a list that holds it. */
 int count_steps(const Doc *report, const char *key, const char *value);
 /* The step that has this node's matmul. */

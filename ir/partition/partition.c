@@ -146,20 +146,30 @@ static int fetch_in_shares(Writer *w, int value, const Want *want, const Shardin
     return add_version(w, value, &want->sharding, reshard(&w->p, share, &request))->node;
 }
 
-/* In a pipeline, the smaller of the two forms is the one that crosses between stages, or else shares of it. */
+static bool grows(const Writer *w, int value, const Sharding *wanted) {
+    const Shape *shape = &graph_node(w->graph, value)->shape;
+    Sharding own = own_sharding(w, value);
+    Shape before = local_shape(&own, shape), after = local_shape(wanted, shape);
+    return shape_elements(&after) > shape_elements(&before);
+}
+
+/* In a pipeline, the smaller of the two forms is the one that crosses between stages, or else these shares of it. */
+static bool crosses_in_shares(const Writer *w, int value, const Want *want, Sharding *shares) {
+    const Node *node = graph_node(w->graph, value);
+    if (node->op == OP_INPUT || node->stage == want->user->stage || w->p.over_microbatches) return false;
+    *shares = grows(w, value, &want->sharding) ? own_sharding(w, value) : want->sharding;
+    return cut_into_shares(w->target, w->graph, node, shares);
+}
+
 static int fetch(Writer *w, int value, const Want *want) {
     const Node *node = graph_node(w->graph, value);
     if (is_generated(node)) return fetch_generated(w, node, want);
-    Sharding own = own_sharding(w, value);
-    Shape before = local_shape(&own, &node->shape), after = local_shape(&want->sharding, &node->shape);
-    bool grows = shape_elements(&after) > shape_elements(&before);
     w->p.b.origin = *node;
     w->p.b.origin.backward |= want->user->backward;
-    Sharding crossing = grows ? own : want->sharding;
-    bool crosses = node->op != OP_INPUT && node->stage != want->user->stage && !w->p.over_microbatches;
-    if (crosses && cut_into_shares(w->target, w->graph, node, &crossing))
-        return fetch_in_shares(w, value, want, &crossing);
-    if (node->op == OP_INPUT || grows) w->p.b.origin.stage = want->user->stage;
+    Sharding shares;
+    if (crosses_in_shares(w, value, want, &shares)) return fetch_in_shares(w, value, want, &shares);
+    if (node->stage != want->user->stage && (node->op == OP_INPUT || grows(w, value, &want->sharding)))
+        w->p.b.origin.stage = want->user->stage;
     return fetch_here(w, value, want);
 }
 
@@ -204,8 +214,9 @@ static void announce_all(Writer *w) {
     for (int i = 0; i < w->graph->nodes.count; i++) {
         const Node *node = graph_node(w->graph, i);
         for (int k = 0; k < node->arg_count && node->op != OP_RESULT; k++) {
-            Sharding wanted = sharding_under(w->shardings, i, k);
-            announce(w, node->args[k], &wanted);
+            Want want = {sharding_under(w->shardings, i, k), node, i, NULL};
+            Sharding shares;
+            announce(w, node->args[k], crosses_in_shares(w, node->args[k], &want, &shares) ? &shares : &want.sharding);
         }
     }
     FOR_EACH (port, w->graph->outputs) {

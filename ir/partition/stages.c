@@ -55,7 +55,7 @@ bool cut_into_shares(const Target *target, const Graph *graph, const Node *value
         Group group = group_over(mesh, axes_of_set(sharers | 1u << axis));
         int64_t share = block_bytes(value, &shared);
         int64_t ns = memory_ns(target, 2 * share) + transfer_ns(between, share) +
-                     transfer_ns(group_link(target, mesh, &group), (group.size - 1) * share);
+                     transfer_ns(collective_link(target, mesh, &group), (group.size - 1) * share);
         if (ns >= least) continue;
         least = ns;
         *sharding = shared;

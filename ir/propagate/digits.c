@@ -24,3 +24,24 @@ bool follow_digits(const Graph *graph, const Node *node, const Rule *rule, int f
     }
     return lacks || found->dim != NO_DIM;
 }
+
+Shape shape_within(Shape shape, const Window *window) {
+    int dim = window->digits.dim;
+    return shape_with(shape, dim, shape.dims[dim] / window->digits.size * window->count);
+}
+
+int build_window(Builder *b, int x, const Window *window) {
+    const Digits *digits = &window->digits;
+    if (digits->dim == NO_DIM) return x;
+    Shape whole = shape_of(b, x), apart = shape_with(whole, digits->dim, digits->size);
+    int64_t outer = whole.dims[digits->dim] / digits->size / digits->inner;
+    if (digits->inner > 1) apart = shape_insert(apart, digits->dim + 1, digits->inner);
+    if (outer > 1) apart = shape_insert(apart, digits->dim, outer);
+    int dim = digits->dim + (outer > 1);
+    x = build_reshape(b, x, apart);
+    x = window->dynamic_start != NO_NODE
+            ? build_dynamic_slice(b, x, window->dynamic_start, dim, window->count)
+            : build_node(b, OP_SLICE, dtype_of(b, x), shape_with(apart, dim, window->count), 1, &x,
+                         &(Attrs){.dim = dim, .start = window->start, .step = window->step, .soft = window->is_chunk});
+    return build_reshape(b, x, shape_within(whole, window));
+}

@@ -2,6 +2,7 @@
 #ifndef TCC_IR_DIGITS_H
 #define TCC_IR_DIGITS_H
 
+#include "ir/build.h"
 #include "ir/propagate/factors.h"
 
 enum { NO_DIM = -1 };
@@ -18,5 +19,16 @@ int factor_of_digits(const Node *node, const Rule *rule, int operand, const Digi
 /* Where the same digits are in `to`: in NO_DIM if it lacks them. False if they straddle its dims. */
 bool follow_digits(const Graph *graph, const Node *node, const Rule *rule, int from, const Digits *digits, int to,
                    Digits *found);
+
+/* The values that a slice keeps of some digits. */
+typedef struct {
+    Digits digits;
+    int64_t start, step, count;
+    int dynamic_start; /* or NO_NODE */
+    bool is_chunk;     /* of an operand that is all used, and so is best stored once: the slice is `soft` */
+} Window;
+
+Shape shape_within(Shape shape, const Window *window);
+int build_window(Builder *b, int x, const Window *window); /* x itself if it lacks the digits */
 
 #endif

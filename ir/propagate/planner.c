@@ -169,7 +169,8 @@ void planner_price(Planner *planner, int axis) {
     planner->axis = axis;
     planner->labels = planner->shardings->labels[axis];
     Group group = group_over(&graph->mesh, axes_of_set(1u << axis));
-    Link link = group_link(planner->context->target, &graph->mesh, &group);
+    Link direct = group_link(planner->context->target, &graph->mesh, &group);
+    Link link = collective_link(planner->context->target, &graph->mesh, &group);
     for (int i = 0; i < graph->nodes.count; i++) {
         const Node *node = graph_node(graph, i);
         Site *site = &planner->sites[i];
@@ -182,10 +183,10 @@ void planner_price(Planner *planner, int axis) {
         /* An all-reduce comes after the other axes' scatters, and before their gathers. */
         int64_t reduced = collective_bytes_sent(OP_ALL_REDUCE, group.size, node_bytes(node) / max64(made_in, used_in));
         site->gather_ns = site->scatter_ns = repeated(graph, node, transfer_ns(link, sent));
-        site->move_ns = repeated(graph, node, transfer_ns(link, sent / group.size));
+        site->move_ns = repeated(graph, node, transfer_ns(direct, sent / group.size));
         site->reduce_ns = repeated(graph, node, transfer_ns(link, reduced));
         site->zero_fill_ns = repeated(graph, node, memory_ns(planner->context->target, bytes));
-        site->shift_ns = repeated(graph, node, transfer_ns(link, shift_bytes(graph, node, bytes, group.size)));
+        site->shift_ns = repeated(graph, node, transfer_ns(direct, shift_bytes(graph, node, bytes, group.size)));
         site->work_ns = repeated(graph, node, work_ns(planner, i));
         site->combine_ns = site->reduce_ns * (1 + op_table[node->op].extra_results);
     }
@@ -226,7 +227,7 @@ static int64_t reprice(Planner *planner, int value) {
 void planner_hide_scatters(Planner *planner) {
     const Graph *graph = planner->graph;
     Group group = group_over(&graph->mesh, axes_of_set(1u << planner->axis));
-    int64_t latency = group_link(planner->context->target, &graph->mesh, &group).latency_ns;
+    int64_t latency = collective_link(planner->context->target, &graph->mesh, &group).latency_ns;
     for (int i = 0; i < graph->nodes.count; i++) {
         Site *site = &planner->sites[i];
         site->scatter_ns = (site->gather_ns + repeated(graph, graph_node(graph, i), latency)) / 2;

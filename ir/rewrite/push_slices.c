@@ -8,13 +8,6 @@
 
 enum { MAX_WINDOWS = 4, WHOLE = -1 };
 
-/* The values that a slice keeps of some digits. */
-typedef struct {
-    Digits digits;
-    int64_t start, step, count;
-    int dynamic_start; /* or NO_NODE */
-} Window;
-
 typedef struct {
     int count; /* or WHOLE */
     Window *windows;
@@ -93,7 +86,8 @@ static Window own_window(const Pusher *p, int index, int operand) {
                     attrs->start,
                     is_dynamic ? 1 : attrs->step,
                     node->shape.dims[attrs->dim],
-                    is_dynamic ? node->args[1] : NO_NODE};
+                    is_dynamic ? node->args[1] : NO_NODE,
+                    false};
 }
 
 /* The same window of an operand. False if the node cannot work on it alone. */
@@ -142,27 +136,13 @@ static bool find_windows(Pusher *p) {
     return any;
 }
 
-static Shape shape_within(Shape shape, const Window *window) {
-    int dim = window->digits.dim;
-    return shape_with(shape, dim, shape.dims[dim] / window->digits.size * window->count);
-}
-
 static int value_within(Pusher *p, int value, const Window *window) {
     const Wanted *wanted = &p->wanted[value];
-    if (window->digits.dim == NO_DIM) return p->map[value];
     if (wanted->made) return wanted->made[find_window(wanted, window)];
-    Builder *b = &p->b;
-    const Digits *digits = &window->digits;
-    Shape whole = shape_of(b, p->map[value]), apart = shape_with(whole, digits->dim, digits->size);
-    int64_t outer = whole.dims[digits->dim] / digits->size / digits->inner;
-    if (digits->inner > 1) apart = shape_insert(apart, digits->dim + 1, digits->inner);
-    if (outer > 1) apart = shape_insert(apart, digits->dim, outer);
-    int x = build_reshape(b, p->map[value], apart), dim = digits->dim + (outer > 1);
-    x = window->dynamic_start != NO_NODE
-            ? build_dynamic_slice(b, x, p->map[window->dynamic_start], dim, window->count)
-            : build_node(b, OP_SLICE, dtype_of(b, x), shape_with(apart, dim, window->count), 1, &x,
-                         &(Attrs){.dim = dim, .start = window->start, .step = window->step});
-    return build_reshape(b, x, shape_within(whole, window));
+    Window mapped = *window;
+    if (window->digits.dim != NO_DIM && window->dynamic_start != NO_NODE)
+        mapped.dynamic_start = p->map[window->dynamic_start];
+    return build_window(&p->b, p->map[value], &mapped);
 }
 
 static int narrowed(Pusher *p, int index, const Window *window) {

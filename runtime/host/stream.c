@@ -7,6 +7,7 @@ typedef struct {
 } stream_slot;
 
 static TWIN_LIST(stream_slot) slots;
+enum { FEW_STREAMS = 128 };
 
 static size_t op_bytes(size_t work_bytes, int region_count) {
     return sizeof(twin_op) + work_bytes + sizeof(tcc_region) * (size_t)region_count;
@@ -193,12 +194,17 @@ static bool advance(cudaStream_t stream, bool fillers_first) {
     return progress != TWIN_STUCK;
 }
 
+/* Among very many streams most are stuck, and a search from a random one would poll them all for each move. So it
+ * usually goes on from where the last one ended. */
 static bool advance_any(bool held_back_too, bool fillers_first) {
-    for (int i = 0, first = (int)twin_random((uint32_t)slots.count); i < slots.count; i++) {
+    static int last_moved;
+    bool goes_on = slots.count > FEW_STREAMS && twin_random((uint32_t)slots.count);
+    for (int i = 0, first = goes_on ? last_moved : (int)twin_random((uint32_t)slots.count); i < slots.count; i++) {
         cudaStream_t stream = slots.items[(first + i) % slots.count].stream;
         if (!stream || (!held_back_too && twin_has_bit(twin.config.held_back, stream->device))) continue;
         if (!advance(stream, fillers_first)) continue;
         while (twin_random(4) && advance(stream, fillers_first)) continue;
+        last_moved = stream->id;
         free_if_over(stream);
         return true;
     }

@@ -5,7 +5,7 @@
 
 #include <time.h>
 
-enum { UNSEEN_THREAD_PATIENCE_MS = 60000, POLL_NS = 200000 };
+enum { UNSEEN_THREAD_PATIENCE_MS = 60000, POLL_NS = 200000, FEW_RANKS = 17 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Thread_local twin_thread this_thread;
@@ -68,8 +68,11 @@ static bool run_another_rank(bool held_back_too) {
     return false;
 }
 
+/* A search for something to move may poll every rank, so with many of them it is made more seldom. */
+static bool by_chance(uint32_t odds) { return twin_random(odds * (uint32_t)(1 + ranks.count / FEW_RANKS)) == 0; }
+
 static bool move_something(bool held_back_too) {
-    if (twin_random(8) == 0 && run_another_rank(held_back_too)) return true;
+    if (by_chance(8) && run_another_rank(held_back_too)) return true;
     return twin_advance_a_stream(held_back_too) || run_another_rank(held_back_too);
 }
 
@@ -77,7 +80,7 @@ void twin_yield(void) {
     if (twin.self->ready || twin.failed) return;
     if (twin_has_bit(twin.config.held_back, this_thread.device)) {
         while (!twin.failed && move_something(false)) continue;
-    } else if (twin_random(16) == 0) {
+    } else if (by_chance(16)) {
         for (uint32_t moves = twin_random(8); moves && move_something(false);) moves--;
     }
 }

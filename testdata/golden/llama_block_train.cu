@@ -70,28 +70,26 @@ const tcc_matmul matmul_dw_up = {TCC_BF16, TCC_BF16, TCC_BF16, 3584, 2048, 16384
 const tcc_matmul matmul_gate_2 = {TCC_BF16, TCC_BF16, TCC_BF16, 4096, 2048, 3584, 2,
     {0, 3584, 1, 0}, {0, 2048, 1, 7340032}, {0, 4096, 1, 2048}, {0, 4096, 1, 2048},
     TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {4, 14680064, 0, 16777216, 16777216}, {}, {}};
-const tcc_collective all_gather_h2 = {
-    TCC_ALL_GATHER, &group_tp, TCC_BF16, 16777216, TCC_SUM, 0, TCC_STRATEGY_PEER, 0};
 /* [4096, 4096] x [4096, 1024] for each of 4 slots */
 const tcc_matmul matmul_o_2 = {TCC_BF16, TCC_BF16, TCC_BF16, 4096, 1024, 4096, 1,
     {0, 4096, 1, 0}, {0, 1024, 1, 0}, {0, 1024, 1, 0}, {},
     TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {4, 16777216, 0, 4194304}, {}, {}};
-/* [4096, 4096] x [4096, 1024] for each of 4 slots */
-const tcc_matmul matmul_dwo = {TCC_BF16, TCC_BF16, TCC_BF16, 4096, 1024, 4096, 1,
+/* [2048, 16384] x [16384, 1024] for each of 2 slots */
+const tcc_matmul matmul_dwo = {TCC_BF16, TCC_BF16, TCC_BF16, 2048, 1024, 16384, 1,
     {0, 1, 4096, 0}, {0, 1024, 1, 0}, {0, 1024, 1, 0}, {},
-    TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {4, 16777216, 4194304}, {}, {}};
+    TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {2, 2048, 0, 2097152}, {}, {}};
 const tcc_collective reduce_scatter_dwo = {
-    TCC_REDUCE_SCATTER, &group_fsdp, TCC_BF16, 2097152, TCC_SUM, 0, TCC_STRATEGY_NONE, 0};
-/* [16384, 256] x [256, 2048] in a batch of 2 */
-const tcc_matmul matmul_v = {TCC_BF16, TCC_BF16, TCC_BF16, 16384, 2048, 256, 2,
-    {0, 256, 1, 0}, {0, 2048, 1, 524288}, {0, 4096, 1, 2048}, {},
-    TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {}, {}, {}};
+    TCC_ALL_TO_ALL, &group_fsdp, TCC_BF16, 2097152, TCC_SUM, 0, TCC_STRATEGY_KERNEL, 0};
 /* [256, 16384] x [16384, 2048] in a batch of 2 */
 const tcc_matmul matmul_dwv = {TCC_BF16, TCC_BF16, TCC_BF16, 256, 2048, 16384, 2,
     {0, 1, 256, 0}, {0, 4096, 1, 2048}, {0, 2048, 1, 524288}, {},
     TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {}, {}, {}};
 const tcc_collective reduce_scatter_dwv = {
     TCC_REDUCE_SCATTER, &group_fsdp, TCC_BF16, 524288, TCC_SUM, 0, TCC_STRATEGY_NONE, 0};
+/* [16384, 256] x [256, 2048] in a batch of 2 */
+const tcc_matmul matmul_v = {TCC_BF16, TCC_BF16, TCC_BF16, 16384, 2048, 256, 2,
+    {0, 256, 1, 0}, {0, 2048, 1, 524288}, {0, 4096, 1, 2048}, {},
+    TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {}, {}, {}};
 /* [16384, 256] x [256, 2048] in a batch of 2 */
 const tcc_matmul matmul_k_2 = {TCC_BF16, TCC_BF16, TCC_BF16, 16384, 2048, 256, 2,
     {0, 256, 1, 0}, {0, 2048, 1, 524288}, {0, 4096, 1, 2048}, {0, 4096, 1, 2048},
@@ -104,8 +102,6 @@ const tcc_matmul matmul_q_2 = {TCC_BF16, TCC_BF16, TCC_BF16, 4096, 2048, 1024, 2
 const tcc_matmul matmul_dwq = {TCC_BF16, TCC_BF16, TCC_BF16, 1024, 2048, 16384, 1,
     {0, 1, 1024, 0}, {0, 4096, 1, 0}, {0, 2048, 1, 0}, {},
     TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {2, 0, 2048, 2097152}, {}, {}};
-const tcc_collective reduce_scatter_dwq = {
-    TCC_ALL_TO_ALL, &group_fsdp, TCC_BF16, 2097152, TCC_SUM, 0, TCC_STRATEGY_KERNEL, 0};
 const tcc_group group_fsdp_tp = {{2, {0, 1}}, 8, nullptr};
 
 } // namespace shapes
@@ -978,6 +974,114 @@ __global__ void __launch_bounds__(256) all_reduce_dnorm2(
 const tcc_kernel all_reduce_dnorm2_launch = {
     TCC_KERNEL(all_reduce_dnorm2), 2, 256, 0, 1, 1, 0, &shapes::group_fsdp_tp, 0, 0x0ae2ad17};
 
+/* o */
+struct gather_matmul_o_problem {
+    const tcc_bf16 *h2;
+    const tcc_bf16 *wo;
+    const tcc_bf16 *h2_2;
+    tcc_bf16 *o;
+    uint32_t *counters;
+    typedef tcc_bf16 A;
+    typedef tcc_bf16 B;
+    typedef tcc_results<2> outputs;
+    static constexpr int m = 4096, n = 1024, k = 4096, batch = 1, slots = 4;
+    static constexpr int a = TCC_PLAIN | TCC_SLOTTED, b = TCC_TRANSPOSED;
+    static constexpr int role = TCC_GATHERS_A, products = 1, tile_columns = 256;
+    TCC_METHOD uint32_t *claims() const { return counters + 1; }
+    struct totals {};
+    TCC_METHOD auto at_row([[maybe_unused]] const tcc_tile_place &tile, [[maybe_unused]] unsigned line) const {
+        return [=, *this]([[maybe_unused]] uint64_t column, [[maybe_unused]] bool inside, float (&sums)[products][2],
+                          [[maybe_unused]] outputs::pairs &results, [[maybe_unused]] totals &kept) TCC_EPILOGUE {
+            tcc_set_result(results[0], tcc_repack<tcc_bf16>(sums[0]));
+        };
+    }
+    TCC_METHOD void finish(totals &) const {}
+};
+
+__global__ void TCC_HOPPER_BOUNDS(384) gather_matmul_o(
+    const tcc_bf16 *__restrict__ h2,
+    const tcc_bf16 *__restrict__ wo,
+    const tcc_bf16 *__restrict__ h2_2,
+    tcc_bf16 *__restrict__ o,
+    uint32_t *__restrict__ counters,
+    const __grid_constant__ tcc_hopper_launch<4> launch) {
+    tcc_hopper_matmul(gather_matmul_o_problem{h2, wo, h2_2, o, counters}, launch);
+}
+/* buffer, offset, {element bytes, rows of a box, sizes, strides} */
+const tcc_map gather_matmul_o_maps[] = {
+    {0, 0, {2, 64, {4096, 4096, 1, 4}, {8192, 16, 33554432}}},
+    {1, 0, {2, 64, {1024, 4096, 1, 1}, {2048, 16, 16}}},
+    {2, 0, {2, 64, {4096, 4096, 1, 1}, {8192, 16, 16}}},
+    {3, 0, {2, 64, {1024, 4096, 1, 4}, {2048, 16, 8388608}}},
+};
+const tcc_hopper_kernel gather_matmul_o_launch = {
+    {TCC_KERNEL(gather_matmul_o), 2048, 384, 230528, 3, 2, 0, nullptr, 0, 0x0742aaa9}, 4, gather_matmul_o_maps};
+
+/* dwo */
+struct matmul_scatter_dwo_problem {
+    const tcc_bf16 *h2;
+    const tcc_bf16 *attended;
+    uint32_t *counters;
+    typedef tcc_bf16 A;
+    typedef tcc_bf16 B;
+    typedef tcc_results<2> outputs;
+    static constexpr int m = 2048, n = 1024, k = 16384, batch = 1, slots = 2;
+    static constexpr int a = TCC_TRANSPOSED | TCC_SLOTTED, b = TCC_TRANSPOSED;
+    static constexpr int role = TCC_SCATTERS, products = 1, tile_columns = 256;
+    TCC_METHOD uint32_t *claims() const { return counters + 1; }
+    struct totals {};
+    TCC_METHOD auto at_row([[maybe_unused]] const tcc_tile_place &tile, [[maybe_unused]] unsigned line) const {
+        return [=, *this]([[maybe_unused]] uint64_t column, [[maybe_unused]] bool inside, float (&sums)[products][2],
+                          [[maybe_unused]] outputs::pairs &results, [[maybe_unused]] totals &kept) TCC_EPILOGUE {
+            tcc_set_result(results[0], tcc_repack<tcc_bf16>(sums[0]));
+        };
+    }
+    TCC_METHOD void finish(totals &) const {}
+};
+
+__global__ void TCC_HOPPER_BOUNDS(384) matmul_scatter_dwo(
+    const tcc_bf16 *__restrict__ h2,
+    const tcc_bf16 *__restrict__ attended,
+    uint32_t *__restrict__ counters,
+    const __grid_constant__ tcc_hopper_launch<4> launch) {
+    tcc_hopper_matmul(matmul_scatter_dwo_problem{h2, attended, counters}, launch);
+}
+/* buffer, offset, {element bytes, rows of a box, sizes, strides} */
+const tcc_map matmul_scatter_dwo_maps[] = {
+    {0, 0, {2, 64, {2048, 16384, 1, 2}, {8192, 16, 4096}}},
+    {1, 0, {2, 64, {1024, 16384, 1, 1}, {2048, 16, 16}}},
+    {0, 0, {2, 64, {1024, 2048, 1, 1}, {2048, 16, 16}}, 1},
+};
+const tcc_hopper_kernel matmul_scatter_dwo_launch = {
+    {TCC_KERNEL(matmul_scatter_dwo), 128, 384, 230528, 2, 1, 0, nullptr, 0, 0x76bd260b}, 3, matmul_scatter_dwo_maps};
+
+/* dwo: 1 x 2097152 elements */
+__global__ void __launch_bounds__(256) sum_dwo(
+    const tcc_bf16 *__restrict__ dwo,
+    tcc_bf16 *__restrict__ dwo_2) {
+    [[maybe_unused]] const unsigned across = threadIdx.x;
+    const unsigned first_column = blockIdx.x * 2048;
+    {
+        [[maybe_unused]] const unsigned step = 0;
+        [[maybe_unused]] const unsigned column = first_column + across * 8;
+        float dwo_3[8];
+        tcc_unpack(tcc_fetch<8>(&dwo[column]), dwo_3);
+        float dwo_4[8];
+        tcc_unpack(tcc_fetch<8>(&dwo[column + 2097152]), dwo_4);
+        float dwo_out[8];
+#pragma unroll
+        for (unsigned lane = 0; lane < 8; lane++) {
+            const auto dwo_5 = tcc_sum<float>().add(dwo_3[lane]);
+            const auto dwo_6 = dwo_5.add(dwo_4[lane]);
+            const float dwo_7 = dwo_6.first();
+            dwo_out[lane] = dwo_7;
+        }
+        tcc_store(&dwo_2[column], tcc_repack<tcc_bf16>(dwo_out));
+    }
+}
+const tcc_kernel sum_dwo_launch = {
+    TCC_KERNEL(sum_dwo), 1024, 256, 0, 1, 1, 0, nullptr, 0, 0x493ea060};
+
 /* attended: 131072 x 128 elements */
 __global__ void __launch_bounds__(256) mul_sum_attended(
     const tcc_bf16 *__restrict__ o,
@@ -1470,33 +1574,6 @@ const tcc_map matmul_scatter_dwq_maps[] = {
 const tcc_hopper_kernel matmul_scatter_dwq_launch = {
     {TCC_KERNEL(matmul_scatter_dwq), 128, 384, 230528, 2, 1, 0, nullptr, 0, 0x540d1916}, 3, matmul_scatter_dwq_maps};
 
-/* dwq: 1 x 2097152 elements */
-__global__ void __launch_bounds__(256) sum_dwq(
-    const tcc_bf16 *__restrict__ dwq,
-    tcc_bf16 *__restrict__ dwq_2) {
-    [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = blockIdx.x * 2048;
-    {
-        [[maybe_unused]] const unsigned step = 0;
-        [[maybe_unused]] const unsigned column = first_column + across * 8;
-        float dwq_3[8];
-        tcc_unpack(tcc_fetch<8>(&dwq[column]), dwq_3);
-        float dwq_4[8];
-        tcc_unpack(tcc_fetch<8>(&dwq[column + 2097152]), dwq_4);
-        float dwq_out[8];
-#pragma unroll
-        for (unsigned lane = 0; lane < 8; lane++) {
-            const auto dwq_5 = tcc_sum<float>().add(dwq_3[lane]);
-            const auto dwq_6 = dwq_5.add(dwq_4[lane]);
-            const float dwq_7 = dwq_6.first();
-            dwq_out[lane] = dwq_7;
-        }
-        tcc_store(&dwq_2[column], tcc_repack<tcc_bf16>(dwq_out));
-    }
-}
-const tcc_kernel sum_dwq_launch = {
-    TCC_KERNEL(sum_dwq), 1024, 256, 0, 1, 1, 0, nullptr, 0, 0x034f1657};
-
 /* q, h, dnorm1, dx: 4096 x 4096 elements */
 __global__ void __launch_bounds__(512) sum_div_rsqrt_dx(
     const float *__restrict__ h,
@@ -1698,18 +1775,19 @@ enum {
     b_o_3,
     b_dwo,
     b_dwo_2,
+    b_dwo_3,
     b_attended_3,
     b_attended_4,
     b_attended_5,
     b_attended_6,
     b_k_split,
     b_q_split,
-    b_v_2,
     b_dwv,
     b_dwv_2,
-    b_k_2,
     b_dwk,
     b_dwk_2,
+    b_v_2,
+    b_k_2,
     b_q_2,
     b_q_3,
     b_dwq,
@@ -1792,7 +1870,8 @@ const tcc_buffer buffers[] = {
     {"dnorm2", TCC_ARGUMENT, 0, 8192, 16},
     {"h2", TCC_SYMMETRIC, 134217728, 134217728},
     {"o", TCC_WORKSPACE, 142622720, 33554432},
-    {"dwo", TCC_WORKSPACE, 176177152, 8388608},
+    {"dwo", TCC_WORKSPACE, 54542336, 8388608},
+    {"dwo", TCC_SYMMETRIC, 268435456, 8388608},
     {"dwo", TCC_ARGUMENT, 0, 4194304, 20},
     {"attended", TCC_WORKSPACE, 97009664, 524288},
     {"attended", TCC_WORKSPACE, 54542336, 33554432},
@@ -1800,12 +1879,12 @@ const tcc_buffer buffers[] = {
     {"attended", TCC_WORKSPACE, 176177152, 8388608},
     {"k_split", TCC_WORKSPACE, 96485376, 8388608},
     {"q_split", TCC_WORKSPACE, 142622720, 33554432},
-    {"v", TCC_WORKSPACE, 184565760, 134217728},
-    {"dwv", TCC_WORKSPACE, 8388608, 2097152},
+    {"dwv", TCC_WORKSPACE, 104873984, 2097152},
     {"dwv", TCC_ARGUMENT, 0, 1048576, 19},
-    {"k", TCC_WORKSPACE, 318783488, 134217728},
-    {"dwk", TCC_WORKSPACE, 8388608, 2097152},
+    {"dwk", TCC_WORKSPACE, 106971136, 2097152},
     {"dwk", TCC_ARGUMENT, 0, 1048576, 18},
+    {"v", TCC_WORKSPACE, 184565760, 134217728},
+    {"k", TCC_WORKSPACE, 318783488, 134217728},
     {"q", TCC_WORKSPACE, 176177152, 134217728},
     {"q", TCC_SYMMETRIC, 134217728, 134217728},
     {"dwq", TCC_WORKSPACE, 0, 8388608},
@@ -1884,12 +1963,15 @@ const tcc_step steps[] = {
     {"h2", TCC_STEP_KERNEL, &kernels::sum_div_rsqrt_h2_2_launch, {b_h2, b_stream, b_gate_3, b_down_3, b_norm2, b_dy, b_y, b_h2_4, b_h2_partials}},
     {"h2", TCC_STEP_KERNEL | TCC_JOINED, &kernels::finish_h2_launch, {b_h2_partials, b_dnorm2}},
     {"dnorm2", TCC_STEP_KERNEL, &kernels::all_reduce_dnorm2_launch, {b_dnorm2, b_dnorm2_2}},
-    /* all_gather over tp, hidden by peer */
-    {"h2", TCC_STEP_COLLECTIVE, &shapes::all_gather_h2, {b_h2_4, b_h2_5}},
+    /* all_gather over tp, hidden by kernel */
+    {"o", TCC_STEP_HOPPER, &kernels::gather_matmul_o_launch, {b_h2_5, b_wo_2, b_h2_4, b_o_3, b_counters}},
+    {"h2", TCC_STEP_COLLECTIVE | TCC_JOINED, &shapes::all_gather_dy, {b_h2_4, b_h2_5}},
     {"o", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_o_2, {b_h2_5, b_wo_2, b_o_3}},
+    /* reduce_scatter over fsdp, hidden by kernel */
+    {"dwo", TCC_STEP_HOPPER, &kernels::matmul_scatter_dwo_launch, {b_h2_5, b_attended, b_counters}},
     {"dwo", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_dwo, {b_h2_5, b_attended, b_dwo}},
-    /* reduce_scatter over fsdp */
-    {"dwo", TCC_STEP_COLLECTIVE, &shapes::reduce_scatter_dwo, {b_dwo, b_dwo_2}},
+    {"dwo", TCC_STEP_COLLECTIVE | TCC_JOINED, &shapes::reduce_scatter_dwo, {b_dwo, b_dwo_2}},
+    {"dwo", TCC_STEP_KERNEL, &kernels::sum_dwo_launch, {b_dwo_2, b_dwo_3}},
     {"attended", TCC_STEP_KERNEL, &kernels::mul_sum_attended_launch, {b_o_3, b_attended, b_attended_3}},
     {"attended", TCC_STEP_HOPPER, &kernels::hopper_attend_dq_attended_launch, {b_q_rope, b_k_rope, b_v, b_o_3, b_attended_2, b_attended_3, b_attended_4, b_counters}},
     {"attended", TCC_STEP_KERNEL | TCC_JOINED, &kernels::attend_dq_attended_launch, {b_q_rope, b_k_rope, b_v, b_o_3, b_attended_2, b_attended_3, b_attended_4}},
@@ -1897,14 +1979,14 @@ const tcc_step steps[] = {
     {"attended", TCC_STEP_KERNEL | TCC_JOINED, &kernels::attend_dkv_attended_launch, {b_q_rope, b_k_rope, b_v, b_o_3, b_attended_2, b_attended_3, b_attended_5, b_attended_6}},
     {"k_low", TCC_STEP_KERNEL, &kernels::mul_neg_add_k_low_launch, {b_attended_5, b_cos, b_sin, b_k_split}},
     {"q_low", TCC_STEP_KERNEL, &kernels::mul_neg_add_q_low_launch, {b_attended_4, b_cos, b_sin, b_q_split}},
-    {"v", TCC_STEP_MATMUL, &shapes::matmul_v, {b_attended_6, b_wv_2, b_v_2}},
     {"dwv", TCC_STEP_MATMUL, &shapes::matmul_dwv, {b_attended_6, b_h_3, b_dwv}},
     /* reduce_scatter over fsdp */
     {"dwv", TCC_STEP_COLLECTIVE, &shapes::reduce_scatter_dwv, {b_dwv, b_dwv_2}},
-    {"k", TCC_STEP_MATMUL, &shapes::matmul_k_2, {b_k_split, b_wk_2, b_k_2, b_v_2}},
     {"dwk", TCC_STEP_MATMUL, &shapes::matmul_dwv, {b_k_split, b_h_3, b_dwk}},
     /* reduce_scatter over fsdp */
     {"dwk", TCC_STEP_COLLECTIVE, &shapes::reduce_scatter_dwv, {b_dwk, b_dwk_2}},
+    {"v", TCC_STEP_MATMUL, &shapes::matmul_v, {b_attended_6, b_wv_2, b_v_2}},
+    {"k", TCC_STEP_MATMUL, &shapes::matmul_k_2, {b_k_split, b_wk_2, b_k_2, b_v_2}},
     /* reduce_scatter over tp, hidden by kernel */
     {"q", TCC_STEP_HOPPER, &kernels::matmul_scatter_q_launch, {b_q_split, b_wq_2, b_k_2, b_counters}},
     {"q", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_q_2, {b_q_split, b_wq_2, b_q_2, b_k_2}},
@@ -1912,8 +1994,8 @@ const tcc_step steps[] = {
     /* reduce_scatter over fsdp, hidden by kernel */
     {"dwq", TCC_STEP_HOPPER, &kernels::matmul_scatter_dwq_launch, {b_q_split, b_h_3, b_counters}},
     {"dwq", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_dwq, {b_q_split, b_h_3, b_dwq}},
-    {"dwq", TCC_STEP_COLLECTIVE | TCC_JOINED, &shapes::reduce_scatter_dwq, {b_dwq, b_dwq_2}},
-    {"dwq", TCC_STEP_KERNEL, &kernels::sum_dwq_launch, {b_dwq_2, b_dwq_3}},
+    {"dwq", TCC_STEP_COLLECTIVE | TCC_JOINED, &shapes::reduce_scatter_dwo, {b_dwq, b_dwq_2}},
+    {"dwq", TCC_STEP_KERNEL, &kernels::sum_dwo_launch, {b_dwq_2, b_dwq_3}},
     {"dx", TCC_STEP_KERNEL, &kernels::sum_div_rsqrt_dx_launch, {b_h, b_q_3, b_x, b_norm1, b_h2_4, b_dx, b_dx_partials}},
     {"dx", TCC_STEP_KERNEL | TCC_JOINED, &kernels::finish_h2_launch, {b_dx_partials, b_dnorm1}},
     {"dnorm1", TCC_STEP_KERNEL, &kernels::all_reduce_dnorm2_launch, {b_dnorm1, b_dnorm1_2}},
@@ -1923,7 +2005,7 @@ const tcc_step steps[] = {
 
 /* buffers, steps, and the bytes of workspace, of symmetric memory and of counters */
 const tcc_stage stages[] = {
-    {92, stage0::buffers, 79, stage0::steps, 968900608, 566231040, 256},
+    {93, stage0::buffers, 82, stage0::steps, 968900608, 566231040, 256},
 };
 
 const tcc_axis axes[] = {
@@ -1962,7 +2044,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     968900608, "llama_block_train", llama_block_train_FINGERPRINT, 8, 2, axes, -1, 13, 11, tensors};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x31d8169dcb5bc409ull, &signature, 80, 1, stages, 0, nullptr};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x12b2046a08edb7b6ull, &signature, 80, 1, stages, 0, nullptr};
 
 } // namespace
 

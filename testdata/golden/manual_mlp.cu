@@ -4,6 +4,7 @@
 #define TCC_GENERATED_FOR_TABLES 2
 #include <tcc_kernels.cuh>
 #include <tcc_hopper_matmul.cuh>
+#include <tcc_peers.cuh>
 
 static_assert(manual_mlp_FINGERPRINT == 0x2612430a10aff041ull, "the header is from another version of the graph");
 
@@ -22,12 +23,12 @@ const tcc_matmul matmul_h = {TCC_BF16, TCC_BF16, TCC_BF16, 2048, 3584, 4096, 1,
 const tcc_matmul matmul_part = {TCC_BF16, TCC_BF16, TCC_BF16, 2048, 3584, 4096, 1,
     {0, 4096, 1, 0}, {0, 3584, 1, 0}, {0, 3584, 1, 0}, {},
     TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {4, 8388608, 0, 7340032}, {}, {}};
-/* [2048, 3584] x [3584, 4096] for each of 4 slots */
-const tcc_matmul matmul_part_2 = {TCC_BF16, TCC_BF16, TCC_BF16, 2048, 4096, 3584, 1,
+/* [8192, 3584] x [3584, 4096] */
+const tcc_matmul matmul_part_2 = {TCC_BF16, TCC_BF16, TCC_BF16, 8192, 4096, 3584, 1,
     {0, 3584, 1, 0}, {0, 1, 3584, 0}, {0, 4096, 1, 0}, {},
-    TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {4, 7340032, 0, 8388608}, {}, {}};
+    TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {}, {}, {}};
 const tcc_collective reduce_scatter_y = {
-    TCC_ALL_TO_ALL, &group_tp, TCC_BF16, 8388608, TCC_SUM, 0, TCC_STRATEGY_KERNEL, 0};
+    TCC_REDUCE_SCATTER, &group_tp, TCC_BF16, 8388608, TCC_SUM, 0, TCC_STRATEGY_NONE, 0};
 /* [4096, 8192] x [8192, 3584] */
 const tcc_matmul matmul_dw2_dp = {TCC_BF16, TCC_BF16, TCC_BF16, 4096, 3584, 8192, 1,
     {0, 1, 4096, 0}, {0, 3584, 1, 0}, {0, 3584, 1, 0}, {},
@@ -36,17 +37,23 @@ const int group_ranks[] = {0, 4, 1, 5, 2, 6, 3, 7};
 const tcc_group group = {{}, 2, group_ranks};
 const tcc_collective all_reduce_dw2 = {
     TCC_ALL_REDUCE, &group, TCC_BF16, 14680064, TCC_SUM, 0, TCC_STRATEGY_NONE, 0};
-/* [2048, 3584] x [3584, 4096] for each of 4 slots */
-const tcc_matmul matmul_h_2 = {TCC_BF16, TCC_BF16, TCC_BF16, 2048, 4096, 3584, 1,
+/* [8192, 3584] x [3584, 4096] */
+const tcc_matmul matmul_h_2 = {TCC_BF16, TCC_BF16, TCC_BF16, 8192, 4096, 3584, 1,
     {0, 3584, 1, 0}, {0, 4096, 1, 0}, {0, 4096, 1, 0}, {},
-    TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {4, 7340032, 0, 8388608}, {}, {}};
-/* [3584, 8192] x [8192, 4096] */
-const tcc_matmul matmul_dw1_dp = {TCC_BF16, TCC_BF16, TCC_BF16, 3584, 4096, 8192, 1,
+    TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {}, {}, {}};
+/* [2048, 8192] x [8192, 4096] */
+const tcc_matmul matmul_dw1_dp = {TCC_BF16, TCC_BF16, TCC_BF16, 2048, 4096, 8192, 1,
     {0, 1, 3584, 0}, {0, 4096, 1, 0}, {0, 4096, 1, 0}, {},
     TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {}, {}, {}};
+/* [1024, 8192] x [8192, 4096] */
+const tcc_matmul matmul_dw1_dp_2 = {TCC_BF16, TCC_BF16, TCC_BF16, 1024, 4096, 8192, 1,
+    {2048, 1, 3584, 0}, {0, 4096, 1, 0}, {0, 4096, 1, 0}, {},
+    TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {}, {}, {}};
+/* [512, 8192] x [8192, 4096] */
+const tcc_matmul matmul_dw1_dp_3 = {TCC_BF16, TCC_BF16, TCC_BF16, 512, 4096, 8192, 1,
+    {3072, 1, 3584, 0}, {0, 4096, 1, 0}, {0, 4096, 1, 0}, {},
+    TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {}, {}, {}};
 const tcc_group group_dp = {{1, {0}}, 2, nullptr};
-const tcc_collective all_reduce_dw1 = {
-    TCC_ALL_REDUCE, &group_dp, TCC_BF16, 14680064, TCC_SUM, 0, TCC_STRATEGY_NONE, 0};
 
 } // namespace shapes
 
@@ -175,114 +182,116 @@ __global__ void __launch_bounds__(256) silu_sigmoid_neg_act(
 const tcc_kernel silu_sigmoid_neg_act_launch = {
     TCC_KERNEL(silu_sigmoid_neg_act), 7168, 256, 0, 2, 2, 0, nullptr, 0, 0x9589c575};
 
-/* part */
-struct matmul_scatter_part_problem {
-    const tcc_bf16 *act;
-    const tcc_bf16 *w2;
-    uint32_t *counters;
-    typedef tcc_bf16 A;
-    typedef tcc_bf16 B;
-    typedef tcc_results<2> outputs;
-    static constexpr int m = 2048, n = 4096, k = 3584, batch = 1, slots = 4;
-    static constexpr int a = TCC_PLAIN | TCC_SLOTTED, b = TCC_PLAIN;
-    static constexpr int role = TCC_SCATTERS, products = 1, tile_columns = 256;
-    TCC_METHOD uint32_t *claims() const { return counters + 1; }
-    struct totals {};
-    TCC_METHOD auto at_row([[maybe_unused]] const tcc_tile_place &tile, [[maybe_unused]] unsigned line) const {
-        return [=, *this]([[maybe_unused]] uint64_t column, [[maybe_unused]] bool inside, float (&sums)[products][2],
-                          [[maybe_unused]] outputs::pairs &results, [[maybe_unused]] totals &kept) TCC_EPILOGUE {
-            tcc_set_result(results[0], tcc_repack<tcc_bf16>(sums[0]));
-        };
+/* dw1: 1 x 8388608 elements */
+__global__ void __launch_bounds__(256) all_reduce_dw1(
+    const tcc_bf16 *__restrict__ dw1_dp,
+    tcc_bf16 *__restrict__ dw1,
+    const tcc_peers peers) {
+    [[maybe_unused]] const unsigned across = threadIdx.x;
+    const unsigned first_column = blockIdx.x * 4096;
+    tcc_peers_arrive(peers);
+#pragma unroll
+    for (unsigned step = 0; step < 2; step++) {
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        float dw1_2[8];
+        tcc_unpack(tcc_sum_over_peers<tcc_bf16, 8, 2>(peers, column), dw1_2);
+        float dw1_out[8];
+#pragma unroll
+        for (unsigned lane = 0; lane < 8; lane++) {
+            dw1_out[lane] = dw1_2[lane];
+        }
+        tcc_store(&dw1[column], tcc_repack<tcc_bf16>(dw1_out));
     }
-    TCC_METHOD void finish(totals &) const {}
-};
-
-__global__ void TCC_HOPPER_BOUNDS(384) matmul_scatter_part(
-    const tcc_bf16 *__restrict__ act,
-    const tcc_bf16 *__restrict__ w2,
-    uint32_t *__restrict__ counters,
-    const __grid_constant__ tcc_hopper_launch<6> launch) {
-    tcc_hopper_matmul(matmul_scatter_part_problem{act, w2, counters}, launch);
+    tcc_peers_leave(peers);
 }
-/* buffer, offset, {element bytes, rows of a box, sizes, strides} */
-const tcc_map matmul_scatter_part_maps[] = {
-    {0, 0, {2, 64, {3584, 2048, 1, 4}, {7168, 16, 14680064}}},
-    {1, 0, {2, 64, {3584, 4096, 1, 1}, {7168, 16, 16}}},
-    {0, 0, {2, 64, {4096, 2048, 1, 1}, {8192, 16, 16}}, 1},
-};
-const tcc_hopper_kernel matmul_scatter_part_launch = {
-    {TCC_KERNEL(matmul_scatter_part), 1024, 384, 230528, 2, 1, 0, nullptr, 0, 0xa44a8b1f}, 3, matmul_scatter_part_maps};
+const tcc_kernel all_reduce_dw1_launch = {
+    TCC_KERNEL(all_reduce_dw1), 2048, 256, 0, 1, 1, 0, &shapes::group_dp, 0, 0x15dfbee5};
 
-/* y: 1 x 8388608 elements */
-__global__ void __launch_bounds__(256) sum_y(
-    const tcc_bf16 *__restrict__ y,
-    tcc_bf16 *__restrict__ y_2) {
+/* dw1: 1 x 4194304 elements */
+__global__ void __launch_bounds__(256) all_reduce_dw1_2(
+    const tcc_bf16 *__restrict__ dw1_dp,
+    tcc_bf16 *__restrict__ dw1,
+    const tcc_peers peers) {
+    [[maybe_unused]] const unsigned across = threadIdx.x;
+    const unsigned first_column = blockIdx.x * 2048;
+    tcc_peers_arrive(peers);
+    {
+        [[maybe_unused]] const unsigned step = 0;
+        [[maybe_unused]] const unsigned column = first_column + across * 8;
+        float dw1_2[8];
+        tcc_unpack(tcc_sum_over_peers<tcc_bf16, 8, 2>(peers, column), dw1_2);
+        float dw1_out[8];
+#pragma unroll
+        for (unsigned lane = 0; lane < 8; lane++) {
+            dw1_out[lane] = dw1_2[lane];
+        }
+        tcc_store(&dw1[column], tcc_repack<tcc_bf16>(dw1_out));
+    }
+    tcc_peers_leave(peers);
+}
+const tcc_kernel all_reduce_dw1_2_launch = {
+    TCC_KERNEL(all_reduce_dw1_2), 2048, 256, 0, 1, 1, 0, &shapes::group_dp, 0, 0x0802b6f7};
+
+/* dw1: 1 x 2097152 elements */
+__global__ void __launch_bounds__(256) all_reduce_dw1_3(
+    const tcc_bf16 *__restrict__ dw1_dp,
+    tcc_bf16 *__restrict__ dw1,
+    const tcc_peers peers) {
+    [[maybe_unused]] const unsigned across = threadIdx.x;
+    const unsigned first_column = blockIdx.x * 2048;
+    tcc_peers_arrive(peers);
+    {
+        [[maybe_unused]] const unsigned step = 0;
+        [[maybe_unused]] const unsigned column = first_column + across * 8;
+        float dw1_2[8];
+        tcc_unpack(tcc_sum_over_peers<tcc_bf16, 8, 2>(peers, column), dw1_2);
+        float dw1_out[8];
+#pragma unroll
+        for (unsigned lane = 0; lane < 8; lane++) {
+            dw1_out[lane] = dw1_2[lane];
+        }
+        tcc_store(&dw1[column], tcc_repack<tcc_bf16>(dw1_out));
+    }
+    tcc_peers_leave(peers);
+}
+const tcc_kernel all_reduce_dw1_3_launch = {
+    TCC_KERNEL(all_reduce_dw1_3), 1024, 256, 0, 1, 1, 0, &shapes::group_dp, 0, 0xae01e460};
+
+/* dw1: 1 x 14680064 elements */
+__global__ void __launch_bounds__(256) concat_div_dw1(
+    const tcc_bf16 *__restrict__ dw1,
+    const tcc_bf16 *__restrict__ dw1_2,
+    const tcc_bf16 *__restrict__ dw1_3,
+    tcc_bf16 *__restrict__ dw1_4) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
     const unsigned first_column = blockIdx.x * 4096;
 #pragma unroll
     for (unsigned step = 0; step < 2; step++) {
         [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
-        float y_3[8];
-        tcc_unpack(tcc_fetch<8>(&y[column]), y_3);
-        float y_4[8];
-        tcc_unpack(tcc_fetch<8>(&y[column + 8388608]), y_4);
-        float y_5[8];
-        tcc_unpack(tcc_fetch<8>(&y[column + 16777216]), y_5);
-        float y_6[8];
-        tcc_unpack(tcc_fetch<8>(&y[column + 25165824]), y_6);
-        float y_out[8];
+        const bool dw1_5 = (int32_t)(column / 4096 - 2048) < 0;
+        const bool dw1_6 = (int32_t)(column / 4096 - 2048) >= 0;
+        const bool dw1_7 = (int32_t)(column / 4096 - 3072) < 0;
+        const bool dw1_8 = dw1_6 && dw1_7;
+        const bool dw1_9 = (int32_t)(column / 4096 - 3072) >= 0;
+        float dw1_10[8];
+        tcc_unpack(dw1_5 ? tcc_fetch<8>(&dw1[column]) : tcc_pack<tcc_bf16, 8>(), dw1_10);
+        float dw1_11[8];
+        tcc_unpack(dw1_8 ? tcc_fetch<8>(&dw1_2[column - 8388608]) : tcc_pack<tcc_bf16, 8>(), dw1_11);
+        float dw1_12[8];
+        tcc_unpack(dw1_9 ? tcc_fetch<8>(&dw1_3[column - 12582912]) : tcc_pack<tcc_bf16, 8>(), dw1_12);
+        float dw1_out[8];
 #pragma unroll
         for (unsigned lane = 0; lane < 8; lane++) {
-            const auto y_7 = tcc_sum<float>().add(y_3[lane]);
-            const auto y_8 = y_7.add(y_4[lane]);
-            const auto y_9 = y_8.add(y_5[lane]);
-            const auto y_10 = y_9.add(y_6[lane]);
-            const float y_11 = y_10.first();
-            y_out[lane] = y_11;
+            const float dw1_13 = dw1_8 ? dw1_11[lane] : dw1_10[lane];
+            const float dw1_14 = dw1_9 ? dw1_12[lane] : dw1_13;
+            const float dw1_15 = tcc_div(dw1_14, 2.0f);
+            dw1_out[lane] = dw1_15;
         }
-        tcc_store(&y_2[column], tcc_repack<tcc_bf16>(y_out));
+        tcc_store(&dw1_4[column], tcc_repack<tcc_bf16>(dw1_out));
     }
 }
-const tcc_kernel sum_y_launch = {
-    TCC_KERNEL(sum_y), 2048, 256, 0, 1, 1, 0, nullptr, 0, 0xc9d17430};
-
-/* h */
-struct matmul_scatter_h_problem {
-    const tcc_bf16 *act;
-    const tcc_bf16 *w1;
-    uint32_t *counters;
-    typedef tcc_bf16 A;
-    typedef tcc_bf16 B;
-    typedef tcc_results<2> outputs;
-    static constexpr int m = 2048, n = 4096, k = 3584, batch = 1, slots = 4;
-    static constexpr int a = TCC_PLAIN | TCC_SLOTTED, b = TCC_TRANSPOSED;
-    static constexpr int role = TCC_SCATTERS, products = 1, tile_columns = 256;
-    TCC_METHOD uint32_t *claims() const { return counters + 1; }
-    struct totals {};
-    TCC_METHOD auto at_row([[maybe_unused]] const tcc_tile_place &tile, [[maybe_unused]] unsigned line) const {
-        return [=, *this]([[maybe_unused]] uint64_t column, [[maybe_unused]] bool inside, float (&sums)[products][2],
-                          [[maybe_unused]] outputs::pairs &results, [[maybe_unused]] totals &kept) TCC_EPILOGUE {
-            tcc_set_result(results[0], tcc_repack<tcc_bf16>(sums[0]));
-        };
-    }
-    TCC_METHOD void finish(totals &) const {}
-};
-
-__global__ void TCC_HOPPER_BOUNDS(384) matmul_scatter_h(
-    const tcc_bf16 *__restrict__ act,
-    const tcc_bf16 *__restrict__ w1,
-    uint32_t *__restrict__ counters,
-    const __grid_constant__ tcc_hopper_launch<6> launch) {
-    tcc_hopper_matmul(matmul_scatter_h_problem{act, w1, counters}, launch);
-}
-/* buffer, offset, {element bytes, rows of a box, sizes, strides} */
-const tcc_map matmul_scatter_h_maps[] = {
-    {0, 0, {2, 64, {3584, 2048, 1, 4}, {7168, 16, 14680064}}},
-    {1, 0, {2, 64, {4096, 3584, 1, 1}, {8192, 16, 16}}},
-    {0, 0, {2, 64, {4096, 2048, 1, 1}, {8192, 16, 16}}, 1},
-};
-const tcc_hopper_kernel matmul_scatter_h_launch = {
-    {TCC_KERNEL(matmul_scatter_h), 1024, 384, 230528, 2, 1, 0, nullptr, 0, 0xa105a8ca}, 3, matmul_scatter_h_maps};
+const tcc_kernel concat_div_dw1_launch = {
+    TCC_KERNEL(concat_div_dw1), 3584, 256, 0, 3, 1, 0, nullptr, 0, 0x133fd7a3};
 
 /* dw2: 1 x 14680064 elements */
 __global__ void __launch_bounds__(256) div_dw2(
@@ -326,16 +335,18 @@ enum {
     b_act_2,
     b_part_2,
     b_y_2,
-    b_y_3,
     b_dw2_dp,
     b_dw2,
     b_h_2,
     b_dx,
     b_dw1_dp,
     b_dw1,
-    b_dx_2,
-    b_dw2_2,
+    b_dw1_dp_2,
     b_dw1_2,
+    b_dw1_dp_3,
+    b_dw1_3,
+    b_dw1_4,
+    b_dw2_2,
 };
 
 /* name, space, offset, bytes, argument */
@@ -353,17 +364,19 @@ const tcc_buffer buffers[] = {
     {"act", TCC_WORKSPACE, 117440512, 58720256},
     {"act", TCC_WORKSPACE, 176160768, 58720256},
     {"part", TCC_WORKSPACE, 0, 67108864},
-    {"y", TCC_SYMMETRIC, 134217728, 67108864},
     {"y", TCC_ARGUMENT, 0, 16777216, 4},
-    {"dw2_dp", TCC_WORKSPACE, 0, 29360128},
-    {"dw2", TCC_WORKSPACE, 29360128, 29360128},
-    {"h", TCC_WORKSPACE, 58720256, 67108864},
-    {"dx", TCC_SYMMETRIC, 67108864, 67108864},
-    {"dw1_dp", TCC_WORKSPACE, 0, 29360128},
-    {"dw1", TCC_WORKSPACE, 58720256, 29360128},
+    {"dw2_dp", TCC_WORKSPACE, 67108864, 29360128},
+    {"dw2", TCC_WORKSPACE, 0, 29360128},
+    {"h", TCC_WORKSPACE, 96468992, 67108864},
     {"dx", TCC_ARGUMENT, 0, 16777216, 5},
-    {"dw2", TCC_ARGUMENT, 0, 29360128, 7},
+    {"dw1_dp", TCC_SYMMETRIC, 67108864, 16777216},
+    {"dw1", TCC_WORKSPACE, 29360128, 16777216},
+    {"dw1_dp", TCC_SYMMETRIC, 67108864, 8388608},
+    {"dw1", TCC_WORKSPACE, 46137344, 8388608},
+    {"dw1_dp", TCC_SYMMETRIC, 67108864, 4194304},
+    {"dw1", TCC_WORKSPACE, 54525952, 4194304},
     {"dw1", TCC_ARGUMENT, 0, 29360128, 6},
+    {"dw2", TCC_ARGUMENT, 0, 29360128, 7},
 };
 
 const tcc_step steps[] = {
@@ -376,31 +389,30 @@ const tcc_step steps[] = {
     {"y", TCC_STEP_COLLECTIVE | TCC_JOINED, &shapes::all_gather_xs, {b_dy, b_y}},
     {"part", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_part, {b_y, b_w2, b_part}},
     {"act", TCC_STEP_KERNEL, &kernels::silu_sigmoid_neg_act_launch, {b_h, b_part, b_act, b_act_2}},
-    /* reduce_scatter over tp, hidden by kernel */
-    {"part", TCC_STEP_HOPPER, &kernels::matmul_scatter_part_launch, {b_act, b_w2, b_counters}},
-    {"part", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_part_2, {b_act, b_w2, b_part_2}},
-    {"y", TCC_STEP_COLLECTIVE | TCC_JOINED, &shapes::reduce_scatter_y, {b_part_2, b_y_2}},
-    {"y", TCC_STEP_KERNEL, &kernels::sum_y_launch, {b_y_2, b_y_3}},
+    {"part", TCC_STEP_MATMUL, &shapes::matmul_part_2, {b_act, b_w2, b_part_2}},
+    /* reduce_scatter over tp */
+    {"y", TCC_STEP_COLLECTIVE, &shapes::reduce_scatter_y, {b_part_2, b_y_2}},
     {"dw2_dp", TCC_STEP_MATMUL, &shapes::matmul_dw2_dp, {b_y, b_act, b_dw2_dp}},
     /* all_reduce in listed groups of 2 */
     {"dw2", TCC_STEP_COLLECTIVE, &shapes::all_reduce_dw2, {b_dw2_dp, b_dw2}},
-    /* reduce_scatter over tp, hidden by kernel */
-    {"h", TCC_STEP_HOPPER, &kernels::matmul_scatter_h_launch, {b_act_2, b_w1, b_counters}},
-    {"h", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_h_2, {b_act_2, b_w1, b_h_2}},
-    {"dx", TCC_STEP_COLLECTIVE | TCC_JOINED, &shapes::reduce_scatter_y, {b_h_2, b_dx}},
+    {"h", TCC_STEP_MATMUL, &shapes::matmul_h_2, {b_act_2, b_w1, b_h_2}},
+    /* reduce_scatter over tp */
+    {"dx", TCC_STEP_COLLECTIVE, &shapes::reduce_scatter_y, {b_h_2, b_dx}},
     {"dw1_dp", TCC_STEP_MATMUL, &shapes::matmul_dw1_dp, {b_act_2, b_xs, b_dw1_dp}},
-    /* all_reduce over dp */
-    {"dw1", TCC_STEP_COLLECTIVE, &shapes::all_reduce_dw1, {b_dw1_dp, b_dw1}},
-    {"dx", TCC_STEP_KERNEL, &kernels::sum_y_launch, {b_dx, b_dx_2}},
+    {"dw1", TCC_STEP_KERNEL, &kernels::all_reduce_dw1_launch, {b_dw1_dp, b_dw1}},
+    {"dw1_dp", TCC_STEP_MATMUL, &shapes::matmul_dw1_dp_2, {b_act_2, b_xs, b_dw1_dp_2}},
+    {"dw1", TCC_STEP_KERNEL, &kernels::all_reduce_dw1_2_launch, {b_dw1_dp_2, b_dw1_2}},
+    {"dw1_dp", TCC_STEP_MATMUL, &shapes::matmul_dw1_dp_3, {b_act_2, b_xs, b_dw1_dp_3}},
+    {"dw1", TCC_STEP_KERNEL, &kernels::all_reduce_dw1_3_launch, {b_dw1_dp_3, b_dw1_3}},
+    {"dw1", TCC_STEP_KERNEL, &kernels::concat_div_dw1_launch, {b_dw1, b_dw1_2, b_dw1_3, b_dw1_4}},
     {"dw2", TCC_STEP_KERNEL, &kernels::div_dw2_launch, {b_dw2, b_dw2_2}},
-    {"dw1", TCC_STEP_KERNEL, &kernels::div_dw2_launch, {b_dw1, b_dw1_2}},
 };
 
 } // namespace stage0
 
 /* buffers, steps, and the bytes of workspace, of symmetric memory and of counters */
 const tcc_stage stages[] = {
-    {24, stage0::buffers, 21, stage0::steps, 234881024, 201326592, 256},
+    {26, stage0::buffers, 21, stage0::steps, 234881024, 134217728, 256},
 };
 
 const tcc_axis axes[] = {
@@ -423,7 +435,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     234881024, "manual_mlp", manual_mlp_FINGERPRINT, 8, 2, axes, -1, 4, 4, tensors};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x95f1d3dde4a46a5bull, &signature, 80, 1, stages, 0, nullptr};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0xa1233d9290d395ccull, &signature, 80, 1, stages, 0, nullptr};
 
 } // namespace
 

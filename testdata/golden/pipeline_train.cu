@@ -3,7 +3,6 @@
 
 #define TCC_GENERATED_FOR_TABLES 2
 #include <tcc_kernels.cuh>
-#include <tcc_peers.cuh>
 
 static_assert(pipeline_train_FINGERPRINT == 0x4895e24383cf86adull, "the header is from another version of the graph");
 
@@ -49,6 +48,8 @@ const tcc_matmul matmul_h3 = {TCC_BF16, TCC_BF16, TCC_BF16, 4096, 4096, 14336, 1
     TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {}, {}, {}};
 const tcc_collective send_h3 = {
     TCC_SEND, &group_pp, TCC_BF16, 16777216, TCC_SUM, 0, TCC_STRATEGY_NONE, 0};
+const tcc_collective all_reduce_loss = {
+    TCC_ALL_REDUCE, &group_fsdp, TCC_F32, 1, TCC_SUM, 0, TCC_STRATEGY_NONE, 0};
 
 } // namespace shapes
 
@@ -266,10 +267,10 @@ const tcc_kernel mul_div_mod_kept_launch = {
 /* loss: 1 x 1 elements */
 __global__ void __launch_bounds__(32) div_loss(
     const float *__restrict__ loss,
-    float *__restrict__ loss_2,
-    const tcc_peers peers) {
+    float *__restrict__ loss_2) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 1;
-    tcc_peers_arrive(peers);
+    const float loss_3 = tcc_fetch_one(&loss[0]);
+    const float loss_4 = tcc_div(loss_3, 2.6843546e+08f);
     const unsigned first_row = 0;
     [[maybe_unused]] const unsigned row = first_row + threadIdx.x / 1;
     const bool live = row < 1;
@@ -277,18 +278,15 @@ __global__ void __launch_bounds__(32) div_loss(
         [[maybe_unused]] const unsigned step = 0;
         [[maybe_unused]] const unsigned column = across * 1;
         if (!(!live)) {
-            const float loss_3 = tcc_only_element(tcc_sum_over_peers<float, 1, 4>(peers, 0));
-            const float loss_4 = tcc_div(loss_3, 2.6843546e+08f);
 #pragma unroll
             for (unsigned lane = 0; lane < 1; lane++) {
                 tcc_put(&loss_2[0], loss_4);
             }
         }
     }
-    tcc_peers_leave(peers);
 }
 const tcc_kernel div_loss_launch = {
-    TCC_KERNEL(div_loss), 1, 32, 0, 1, 1, 0, &shapes::group_fsdp, 0, 0x70ad0200};
+    TCC_KERNEL(div_loss), 1, 32, 0, 1, 1, 0, nullptr, 0, 0xb20c7ac6};
 
 } // namespace kernels
 
@@ -325,14 +323,14 @@ const tcc_buffer buffers[] = {
     {"w2", TCC_WORKSPACE, 117440512, 117440512},
     {"x", TCC_ARGUMENT, 0, 33554432, 0, 4, 33554432},
     {"h1", TCC_WORKSPACE, 234881024, 117440512, 0, 2, 117440512},
-    {"a1", TCC_WORKSPACE, 1006632960, 117440512},
-    {"h2", TCC_WORKSPACE, 469762048, 33554432},
-    {"h3", TCC_WORKSPACE, 503316480, 33554432},
-    {"h2", TCC_WORKSPACE, 1006632960, 117440512},
-    {"a1", TCC_WORKSPACE, 1124073472, 117440512},
-    {"dw2", TCC_WORKSPACE, 536870912, 234881024},
-    {"a1", TCC_WORKSPACE, 1124073472, 117440512},
-    {"dw1", TCC_WORKSPACE, 771751936, 234881024},
+    {"a1", TCC_WORKSPACE, 1073741824, 117440512},
+    {"h2", TCC_WORKSPACE, 469762048, 33554432, 0, 2, 33554432},
+    {"h3", TCC_WORKSPACE, 536870912, 33554432, 0, 2, 33554432},
+    {"h2", TCC_WORKSPACE, 1073741824, 117440512},
+    {"a1", TCC_WORKSPACE, 1191182336, 117440512},
+    {"dw2", TCC_WORKSPACE, 603979776, 234881024},
+    {"a1", TCC_WORKSPACE, 1191182336, 117440512},
+    {"dw1", TCC_WORKSPACE, 838860800, 234881024},
     {"dw2", TCC_WORKSPACE, 0, 117440512},
     {"dw2", TCC_ARGUMENT, 0, 29360128, 8},
     {"dw1", TCC_WORKSPACE, 0, 117440512},
@@ -370,16 +368,16 @@ const tcc_turn turns[] = {
     {2, 3, 0},
     {5, 1, 0},
     {2, 3, 1},
-    {6, 1, 0},
     {5, 1, 1},
+    {6, 1, 0},
     {7, 5, 0},
     {2, 3, 2},
     {6, 1, 1},
     {5, 1, 2},
     {7, 5, 1},
     {2, 3, 3},
-    {6, 1, 2},
     {5, 1, 3},
+    {6, 1, 2},
     {7, 5, 2},
     {6, 1, 3},
     {7, 5, 3},
@@ -412,11 +410,12 @@ enum {
     b_a3_3,
     b_h3_2,
     b_dw3,
+    b_loss_3,
     b_dw4_2,
     b_dw4_3,
     b_dw3_2,
     b_dw3_3,
-    b_loss_3,
+    b_loss_4,
 };
 
 /* name, space, offset, bytes, argument */
@@ -426,22 +425,23 @@ const tcc_buffer buffers[] = {
     {"w3", TCC_WORKSPACE, 0, 117440512},
     {"w4", TCC_ARGUMENT, 0, 29360128, 5},
     {"w4", TCC_WORKSPACE, 117440512, 117440512},
-    {"h2", TCC_WORKSPACE, 234881024, 33554432},
-    {"h3", TCC_WORKSPACE, 268435456, 117440512},
-    {"a3", TCC_WORKSPACE, 922746880, 117440512},
-    {"y", TCC_WORKSPACE, 385875968, 33554432},
+    {"h2", TCC_WORKSPACE, 234881024, 33554432, 0, 3, 33554432},
+    {"h3", TCC_WORKSPACE, 335544320, 117440512},
+    {"a3", TCC_WORKSPACE, 1023410432, 117440512},
+    {"y", TCC_WORKSPACE, 452984832, 33554432},
     {"target", TCC_ARGUMENT, 0, 33554432, 1, 4, 33554432},
-    {"loss", TCC_WORKSPACE, 922746880, 4},
-    {"loss partials", TCC_WORKSPACE, 922747136, 4096},
+    {"loss", TCC_WORKSPACE, 1023410432, 4},
+    {"loss partials", TCC_WORKSPACE, 1023410688, 4096},
     {"counters", TCC_COUNTERS, 0, 128},
-    {"loss", TCC_SYMMETRIC, 0, 4},
-    {"kept", TCC_WORKSPACE, 922746880, 33554432},
-    {"y", TCC_WORKSPACE, 956301312, 117440512},
-    {"a3", TCC_WORKSPACE, 1073741824, 117440512},
-    {"dw4", TCC_WORKSPACE, 419430400, 234881024},
-    {"a3", TCC_WORKSPACE, 1073741824, 117440512},
-    {"h3", TCC_WORKSPACE, 654311424, 33554432},
-    {"dw3", TCC_WORKSPACE, 687865856, 234881024},
+    {"loss", TCC_WORKSPACE, 486539264, 4},
+    {"kept", TCC_WORKSPACE, 1023410432, 33554432},
+    {"y", TCC_WORKSPACE, 1056964864, 117440512},
+    {"a3", TCC_WORKSPACE, 1174405376, 117440512},
+    {"dw4", TCC_WORKSPACE, 486539520, 234881024},
+    {"a3", TCC_WORKSPACE, 1174405376, 117440512},
+    {"h3", TCC_WORKSPACE, 721420544, 33554432, 0, 2, 33554432},
+    {"dw3", TCC_WORKSPACE, 788529408, 234881024},
+    {"loss", TCC_WORKSPACE, 721420544, 4},
     {"dw4", TCC_WORKSPACE, 0, 117440512},
     {"dw4", TCC_ARGUMENT, 0, 29360128, 10},
     {"dw3", TCC_WORKSPACE, 0, 117440512},
@@ -470,13 +470,15 @@ const tcc_step steps[] = {
     {"dw3", TCC_STEP_MATMUL, &shapes::matmul_dw1, {b_a3_3, b_h2, b_dw3}},
     /* send from stage 1 to stage 0 */
     {"h3", TCC_STEP_COLLECTIVE, &shapes::send_h3, {b_h3_2}},
+    /* all_reduce over fsdp */
+    {"loss", TCC_STEP_COLLECTIVE, &shapes::all_reduce_loss, {b_loss_2, b_loss_3}},
     {"dw4", TCC_STEP_KERNEL, &kernels::cast_dw2_launch, {b_dw4, b_dw4_2}},
     /* reduce_scatter over fsdp */
     {"dw4", TCC_STEP_COLLECTIVE, &shapes::reduce_scatter_dw2, {b_dw4_2, b_dw4_3}},
     {"dw3", TCC_STEP_KERNEL, &kernels::cast_dw2_launch, {b_dw3, b_dw3_2}},
     /* reduce_scatter over fsdp */
     {"dw3", TCC_STEP_COLLECTIVE, &shapes::reduce_scatter_dw2, {b_dw3_2, b_dw3_3}},
-    {"loss", TCC_STEP_KERNEL, &kernels::div_loss_launch, {b_loss_2, b_loss_3}},
+    {"loss", TCC_STEP_KERNEL, &kernels::div_loss_launch, {b_loss_3, b_loss_4}},
 };
 
 /* first row, rows, microbatch */
@@ -484,29 +486,29 @@ const tcc_turn turns[] = {
     {0, 2, 0},
     {2, 1, 0},
     {3, 5, 0},
+    {2, 1, 1},
     {8, 7, 0},
     {15, 1, 0},
-    {2, 1, 1},
     {3, 5, 1},
     {8, 7, 1},
     {15, 1, 1},
     {2, 1, 2},
     {3, 5, 2},
     {8, 7, 2},
-    {15, 1, 2},
     {2, 1, 3},
+    {15, 1, 2},
     {3, 5, 3},
     {8, 7, 3},
     {15, 1, 3},
-    {16, 5, 0},
+    {16, 6, 0},
 };
 
 } // namespace stage1
 
 /* buffers, steps, and the bytes of workspace, of symmetric memory and of counters */
 const tcc_stage stages[] = {
-    {19, stage0::buffers, 16, stage0::steps, 1241513984, 0, 0, 18, stage0::turns},
-    {26, stage1::buffers, 21, stage1::steps, 1191182336, 256, 256, 18, stage1::turns},
+    {19, stage0::buffers, 16, stage0::steps, 1308622848, 0, 0, 18, stage0::turns},
+    {27, stage1::buffers, 22, stage1::steps, 1291845888, 0, 256, 18, stage1::turns},
 };
 
 const tcc_axis axes[] = {
@@ -530,9 +532,9 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    1241513984, "pipeline_train", pipeline_train_FINGERPRINT, 8, 2, axes, 0, 6, 5, tensors};
+    1308622848, "pipeline_train", pipeline_train_FINGERPRINT, 8, 2, axes, 0, 6, 5, tensors};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x5430b0b9d37762a6ull, &signature, 80, 2, stages, 0, nullptr};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x3b9fe567402f4d20ull, &signature, 80, 2, stages, 0, nullptr};
 
 } // namespace
 

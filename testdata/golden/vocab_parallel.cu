@@ -23,6 +23,8 @@ const tcc_matmul matmul_logits = {TCC_BF16, TCC_BF16, TCC_BF16, 1024, 6283, 4096
     TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {8, 4194304, 0, 6438912}, {}, {}};
 const tcc_collective all_reduce_losses = {
     TCC_ALL_REDUCE, &group_tp, TCC_I32, 8192, TCC_MAX, 0, TCC_STRATEGY_NONE, 0};
+const tcc_collective all_reduce_losses_2 = {
+    TCC_ALL_REDUCE, &group_tp, TCC_F32, 8192, TCC_SUM, 0, TCC_STRATEGY_NONE, 0};
 /* [1024, 6283] x [6283, 4096] for each of 8 slots */
 const tcc_matmul matmul_logits_2 = {TCC_BF16, TCC_BF16, TCC_BF16, 1024, 4096, 6283, 1,
     {0, 6288, 1, 0}, {0, 4096, 1, 0}, {0, 4096, 1, 0}, {},
@@ -244,31 +246,6 @@ __global__ void __launch_bounds__(256) ne_from_key_exp_losses(
 const tcc_kernel ne_from_key_exp_losses_launch = {
     TCC_KERNEL(ne_from_key_exp_losses), 8, 256, 0, 3, 1, 0, nullptr, 0, 0x73a459ac};
 
-/* losses: 1 x 8192 elements */
-__global__ void __launch_bounds__(256) all_reduce_losses(
-    const float *__restrict__ losses,
-    float *__restrict__ losses_2,
-    const tcc_peers peers) {
-    [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = blockIdx.x * 1024;
-    tcc_peers_arrive(peers);
-    {
-        [[maybe_unused]] const unsigned step = 0;
-        [[maybe_unused]] const unsigned column = first_column + across * 4;
-        float losses_3[4];
-        tcc_unpack(tcc_sum_over_peers<float, 4, 8>(peers, column), losses_3);
-        float losses_out[4];
-#pragma unroll
-        for (unsigned lane = 0; lane < 4; lane++) {
-            losses_out[lane] = losses_3[lane];
-        }
-        tcc_store(&losses_2[column], tcc_repack<float>(losses_out));
-    }
-    tcc_peers_leave(peers);
-}
-const tcc_kernel all_reduce_losses_launch = {
-    TCC_KERNEL(all_reduce_losses), 8, 256, 0, 1, 1, 0, &shapes::group_tp, 0, 0x946c1c1f};
-
 /* losses, loss: 1 x 8192 elements */
 __global__ void __launch_bounds__(256) log_sum_div_losses(
     const float *__restrict__ losses,
@@ -276,6 +253,7 @@ __global__ void __launch_bounds__(256) log_sum_div_losses(
     const int32_t *__restrict__ losses_2,
     const float *__restrict__ losses_3,
     float *__restrict__ losses_4,
+    float *__restrict__ losses_5,
     uint32_t *__restrict__ losses_partials,
     uint32_t *__restrict__ counters,
     float *__restrict__ loss,
@@ -287,30 +265,33 @@ __global__ void __launch_bounds__(256) log_sum_div_losses(
 #pragma unroll 4
     for (unsigned step = 0; step < 8; step++) {
         [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 2;
-        float losses_5[2];
-        tcc_unpack(tcc_sum_over_peers<float, 2, 8>(peers, column), losses_5);
+        float losses_6[2];
+        tcc_unpack(tcc_sum_over_peers<float, 2, 8>(peers, column), losses_6);
         int64_t labels_2[2];
         tcc_unpack(tcc_fetch<2>(&labels[column]), labels_2);
-        int32_t losses_6[2];
-        tcc_unpack(tcc_fetch<2>(&losses_2[column]), losses_6);
-        float losses_7[2];
-        tcc_unpack(tcc_fetch<2>(&losses_3[column]), losses_7);
+        int32_t losses_7[2];
+        tcc_unpack(tcc_fetch<2>(&losses_2[column]), losses_7);
+        float losses_8[2];
+        tcc_unpack(tcc_fetch<2>(&losses_3[column]), losses_8);
         float losses_out[2];
+        float losses_out_2[2];
 #pragma unroll
         for (unsigned lane = 0; lane < 2; lane++) {
-            const bool losses_8 = labels_2[lane] >= int64_t(0);
-            const bool losses_9 = labels_2[lane] < int64_t(50257);
-            const bool losses_10 = losses_8 && losses_9;
-            const float losses_11 = tcc_from_key(losses_6[lane]);
-            const float losses_12 = losses_11 - losses_5[lane];
-            const float losses_13 = logf(losses_7[lane]);
-            const float losses_14 = losses_12 + losses_13;
-            const float losses_15 = losses_10 ? losses_14 : 0.0f;
-            const float losses_16 = losses_10 ? 0.00012207031f : 0.0f;
-            loss_total = loss_total.add(losses_15);
-            losses_out[lane] = losses_16;
+            const bool losses_9 = labels_2[lane] >= int64_t(0);
+            const bool losses_10 = labels_2[lane] < int64_t(50257);
+            const bool losses_11 = losses_9 && losses_10;
+            const float losses_12 = tcc_from_key(losses_7[lane]);
+            const float losses_13 = losses_12 - losses_8[lane];
+            const float losses_14 = logf(losses_6[lane]);
+            const float losses_15 = losses_13 + losses_14;
+            const float losses_16 = losses_11 ? losses_15 : 0.0f;
+            const float losses_17 = losses_11 ? 0.00012207031f : 0.0f;
+            loss_total = loss_total.add(losses_16);
+            losses_out[lane] = losses_6[lane];
+            losses_out_2[lane] = losses_17;
         }
         tcc_store(&losses_4[column], tcc_repack<float>(losses_out));
+        tcc_store(&losses_5[column], tcc_repack<float>(losses_out_2));
     }
     loss_total = tcc_reduce_row<256, 256>(loss_total);
     if (across == 0) {
@@ -329,7 +310,7 @@ __global__ void __launch_bounds__(256) log_sum_div_losses(
     }
 }
 const tcc_kernel log_sum_div_losses_launch = {
-    TCC_KERNEL(log_sum_div_losses), 2, 256, 1040, 4, 4, 0, &shapes::group_tp, 0, 0xc5a8647a};
+    TCC_KERNEL(log_sum_div_losses), 2, 256, 1040, 4, 5, 0, &shapes::group_tp, 0, 0xbf9ae5bb};
 
 /* losses: 1 x 51470336 elements */
 __global__ void __launch_bounds__(256) from_key_exp_div_losses(
@@ -690,14 +671,15 @@ enum {
     b_losses_3,
     b_losses_4,
     b_losses_5,
-    b_x_3,
     b_losses_6,
+    b_x_3,
     b_losses_7,
-    b_loss,
     b_losses_8,
+    b_loss,
+    b_losses_9,
     b_losses_partials,
     b_counters,
-    b_losses_9,
+    b_losses_10,
     b_logits_2,
     b_logits_3,
     b_h_4,
@@ -719,13 +701,14 @@ const tcc_buffer buffers[] = {
     {"h", TCC_SYMMETRIC, 0, 67108864},
     {"logits", TCC_WORKSPACE, 75497472, 103022582},
     {"labels", TCC_ARGUMENT, 0, 65536, 1},
-    {"losses", TCC_SYMMETRIC, 67108864, 32768},
     {"losses", TCC_WORKSPACE, 4096, 32768},
     {"losses", TCC_WORKSPACE, 36864, 32768},
     {"losses", TCC_WORKSPACE, 69632, 32768},
     {"losses", TCC_WORKSPACE, 102400, 32768},
+    {"losses", TCC_WORKSPACE, 135168, 32768},
+    {"losses", TCC_WORKSPACE, 167936, 32768},
     {"x", TCC_WORKSPACE, 178520064, 102940672},
-    {"losses", TCC_SYMMETRIC, 67141632, 32768},
+    {"losses", TCC_SYMMETRIC, 67108864, 32768},
     {"losses", TCC_WORKSPACE, 4096, 32768},
     {"loss", TCC_ARGUMENT, 0, 4, 4},
     {"losses", TCC_WORKSPACE, 36864, 32768},
@@ -751,21 +734,21 @@ const tcc_step steps[] = {
     {"losses", TCC_STEP_KERNEL, &kernels::sum_max_sum_exp_order_key_losses_launch, {b_labels, b_logits, b_losses, b_losses_2, b_losses_3, b_losses_4}},
     /* all_reduce over tp */
     {"losses", TCC_STEP_COLLECTIVE, &shapes::all_reduce_losses, {b_losses_4, b_losses_5}},
+    {"losses", TCC_STEP_COLLECTIVE | TCC_JOINED, &shapes::all_reduce_losses_2, {b_losses, b_losses_6}},
     {"x", TCC_STEP_KERNEL, &kernels::cast_x_launch, {b_x_3}},
-    {"losses", TCC_STEP_KERNEL, &kernels::ne_from_key_exp_losses_launch, {b_losses_2, b_losses_3, b_losses_5, b_losses_6}},
-    {"losses", TCC_STEP_KERNEL, &kernels::all_reduce_losses_launch, {b_losses_6, b_losses_7}},
-    {"losses", TCC_STEP_KERNEL, &kernels::log_sum_div_losses_launch, {b_losses, b_labels, b_losses_5, b_losses_7, b_losses_8, b_losses_partials, b_counters, b_loss}},
-    {"losses", TCC_STEP_KERNEL, &kernels::from_key_exp_div_losses_launch, {b_losses_5, b_losses_8, b_losses_7, b_labels, b_logits, b_losses_9}},
+    {"losses", TCC_STEP_KERNEL, &kernels::ne_from_key_exp_losses_launch, {b_losses_2, b_losses_3, b_losses_5, b_losses_7}},
+    {"losses", TCC_STEP_KERNEL, &kernels::log_sum_div_losses_launch, {b_losses_7, b_labels, b_losses_5, b_losses_6, b_losses_8, b_losses_9, b_losses_partials, b_counters, b_loss}},
+    {"losses", TCC_STEP_KERNEL, &kernels::from_key_exp_div_losses_launch, {b_losses_5, b_losses_9, b_losses_8, b_labels, b_logits, b_losses_10}},
     /* reduce_scatter over tp, hidden by kernel */
-    {"logits", TCC_STEP_HOPPER, &kernels::matmul_scatter_logits_launch, {b_losses_9, b_table, b_counters}},
-    {"logits", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_logits_2, {b_losses_9, b_table, b_logits_2}},
+    {"logits", TCC_STEP_HOPPER, &kernels::matmul_scatter_logits_launch, {b_losses_10, b_table, b_counters}},
+    {"logits", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_logits_2, {b_losses_10, b_table, b_logits_2}},
     {"logits", TCC_STEP_COLLECTIVE | TCC_JOINED, &shapes::reduce_scatter_logits, {b_logits_2, b_logits_3}},
     {"h", TCC_STEP_KERNEL, &kernels::sum_div_rsqrt_h_2_launch, {b_logits_3, b_x_2, b_norm, b_h, b_h_4}},
     /* all_gather over tp */
     {"h", TCC_STEP_COLLECTIVE, &shapes::all_gather_h_2, {b_h_4, b_h_5}},
     {"x", TCC_STEP_KERNEL, &kernels::ge_div_mod_x_2_launch, {b_tokens, b_h_5, b_x_3}},
-    {"dtable", TCC_STEP_HOPPER, &kernels::matmul_dtable_launch, {b_losses_9, b_h_3, b_x_3, b_dtable, b_counters}},
-    {"logits", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_logits_3, {b_losses_9, b_h_3, b_logits_4}},
+    {"dtable", TCC_STEP_HOPPER, &kernels::matmul_dtable_launch, {b_losses_10, b_h_3, b_x_3, b_dtable, b_counters}},
+    {"logits", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_logits_3, {b_losses_10, b_h_3, b_logits_4}},
     {"dtable", TCC_STEP_KERNEL | TCC_JOINED, &kernels::add_dtable_launch, {b_logits_4, b_x_3, b_dtable}},
 };
 
@@ -773,7 +756,7 @@ const tcc_step steps[] = {
 
 /* buffers, steps, and the bytes of workspace, of symmetric memory and of counters */
 const tcc_stage stages[] = {
-    {30, stage0::buffers, 21, stage0::steps, 384483328, 134217728, 256},
+    {31, stage0::buffers, 21, stage0::steps, 384483328, 134217728, 256},
 };
 
 const tcc_axis axes[] = {
@@ -793,7 +776,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     384483328, "vocab_parallel", vocab_parallel_FINGERPRINT, 8, 1, axes, -1, 4, 2, tensors};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x27efb55f7ce7f324ull, &signature, 80, 1, stages, 0, nullptr};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x2509387258687728ull, &signature, 80, 1, stages, 0, nullptr};
 
 } // namespace
 

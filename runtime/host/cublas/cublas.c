@@ -165,17 +165,23 @@ static twin_range batch_range(const twin_gemm *gemm, int which, int64_t batch) {
                         x->leading * bytes, x->leading ? x->columns : 1};
 }
 
-/* Dense batches make one range. */
+/* A batch of matrices is runs of elements along two strides. Where one continues the runs or the other, that is one
+ * range. */
 static bool use_matrix(const twin_op *op, const twin_gemm *gemm, int which) {
     const struct cublasLtMatrixLayoutOpaque *x = &gemm->layouts[which];
-    twin_range range = batch_range(gemm, which, 0);
-    if (x->leading == x->rows) {
-        range = (twin_range){range.begin, range.width * range.count, x->batch_stride * twin_float_bytes(x->type),
-                             x->batches};
-        return twin_use_range(op, range, which == GEMM_D);
-    }
-    for (int64_t batch = 0; batch < (x->batch_stride ? x->batches : 1); batch++)
-        if (!twin_use_range(op, batch_range(gemm, which, batch), which == GEMM_D)) return false;
+    int64_t bytes = twin_float_bytes(x->type);
+    struct {
+        int64_t count, stride;
+    } loops[] = {{x->leading ? x->columns : 1, x->leading * bytes},
+                 {x->batch_stride ? x->batches : 1, x->batch_stride * bytes}};
+    bool swaps = loops[1].stride < loops[0].stride;
+    twin_range range = {(uintptr_t)gemm->data[which], x->rows * bytes, loops[swaps].stride, loops[swaps].count};
+    int64_t count = loops[!swaps].count, stride = loops[!swaps].stride;
+    if (range.count == 1 || range.stride == range.width)
+        return twin_use_range(op, (twin_range){range.begin, range.width * range.count, stride, count}, which == GEMM_D);
+    if (stride == range.stride * range.count) range.count *= count, count = 1;
+    for (int64_t i = 0; i < count; i++, range.begin += (uintptr_t)stride)
+        if (!twin_use_range(op, range, which == GEMM_D)) return false;
     return true;
 }
 

@@ -99,16 +99,13 @@ static char *reduce_all(const twin_clique *clique, int64_t bytes) {
     return total;
 }
 
-static void deliver(const twin_clique *clique, const twin_post *post, const char *total) {
+static void deliver(const twin_clique *clique, const twin_post *post, const char *total, const twin_clock *sources) {
     const twin_call *call = &post->call;
     int64_t bytes = block_bytes(call);
-    for (int rank = 0; rank < clique->size; rank++) {
-        if (call->kind == CALL_BROADCAST && rank != call->peer) continue;
-        const twin_post *peer = first_of(clique, rank);
-        twin_clock_join(&post->op->stream->clock, &peer->clock);
-        if (call->kind == CALL_BROADCAST) move_data(call->to, peer->call.from, bytes);
-        if (call->kind == CALL_ALL_GATHER) move_data((char *)call->to + rank * bytes, peer->call.from, bytes);
-    }
+    twin_clock_join(&post->op->stream->clock, sources);
+    if (call->kind == CALL_BROADCAST) move_data(call->to, first_of(clique, call->peer)->call.from, bytes);
+    for (int rank = 0; rank < clique->size && call->kind == CALL_ALL_GATHER; rank++)
+        move_data((char *)call->to + rank * bytes, first_of(clique, rank)->call.from, bytes);
     if (total) move_data(call->to, total + (call->kind == CALL_REDUCE_SCATTER ? call->rank * bytes : 0), bytes);
 }
 
@@ -116,10 +113,15 @@ static void run_collective(const twin_clique *clique) {
     const twin_call *call = &first_of(clique, 0)->call;
     bool moves_only = call->kind == CALL_ALL_GATHER || call->kind == CALL_BROADCAST;
     char *total = moves_only ? NULL : reduce_all(clique, twin_source_bytes(call, clique->size));
+    twin_clock sources = {0}; /* what came before the calls whose data moves */
+    for (int rank = 0; rank < clique->size; rank++)
+        if (call->kind != CALL_BROADCAST || rank == call->peer)
+            twin_clock_join(&sources, &first_of(clique, rank)->clock);
     for (int rank = 0; rank < clique->size; rank++) {
         const twin_post *post = first_of(clique, rank);
-        if (post->op && twin_destination_bytes(&post->call, clique->size)) deliver(clique, post, total);
+        if (post->op && twin_destination_bytes(&post->call, clique->size)) deliver(clique, post, total, &sources);
     }
+    twin_clock_clear(&sources);
     free(total);
 }
 

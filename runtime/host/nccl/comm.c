@@ -3,14 +3,19 @@
 
 #include <sys/random.h>
 
-static twin_clique *cliques;
+/* A serial number, modulo this, is its clique's place in the list. A free place is NULL. */
+enum { MOST_CLIQUES = 1 << 24 };
+static TWIN_LIST(twin_clique *) cliques;
 
 static twin_clique *new_clique(uint64_t key, int size) {
-    static int64_t last_serial;
+    static int64_t made;
+    int place = 0;
+    while (place < cliques.count && cliques.items[place]) place++;
+    if (place == cliques.count) *TWIN_PUSH(cliques) = NULL;
     twin_clique *clique = twin_zeroed(sizeof *clique + sizeof(struct ncclComm) * (size_t)size);
-    *clique = (twin_clique){.next = cliques, .serial = ++last_serial, .key = key, .size = size};
+    *clique = (twin_clique){.serial = ++made * MOST_CLIQUES + place, .key = key, .size = size};
     for (int rank = 0; rank < size; rank++) clique->members[rank] = (struct ncclComm){.clique = clique, .rank = rank};
-    return cliques = clique;
+    return cliques.items[place] = clique;
 }
 
 static ncclComm_t open_member(twin_clique *clique, int rank, int device, twin_comm_mode mode) {
@@ -23,22 +28,22 @@ static ncclComm_t open_member(twin_clique *clique, int rank, int device, twin_co
 }
 
 static void close_member(ncclComm_t comm) {
-    twin_clique *clique = comm->clique, **link = &cliques;
+    twin_clique *clique = comm->clique;
     twin_withdraw_posts(comm);
     comm->is_open = false;
     twin_count_object(TWIN_COMM, -1);
     if (--clique->open) return;
     for (int rank = 0; rank < clique->size; rank++) twin_withdraw_posts(&clique->members[rank]);
     twin_close_links(clique->links);
-    while (*link != clique) link = &(*link)->next;
-    *link = clique->next;
+    cliques.items[clique->serial % MOST_CLIQUES] = NULL;
     free(clique);
 }
 
 ncclComm_t twin_comm_of(const twin_call *call) {
-    twin_clique *clique = cliques;
-    while (clique && clique->serial != call->clique) clique = clique->next;
-    return clique && clique->members[call->rank].is_open ? &clique->members[call->rank] : NULL;
+    twin_clique *clique = cliques.items[call->clique % MOST_CLIQUES];
+    return clique && clique->serial == call->clique && clique->members[call->rank].is_open
+               ? &clique->members[call->rank]
+               : NULL;
 }
 
 bool twin_comm_is_ready(ncclComm_t comm) {
@@ -78,8 +83,8 @@ static bool has_device(const twin_clique *clique, int device) {
 /* A thread that the twin did not start takes its peers for other processes. */
 static twin_clique *clique_to_join(uint64_t key, int size, int rank) {
     if (twin.self->takes_turns || size == 1) {
-        for (twin_clique *clique = cliques; clique; clique = clique->next)
-            if (clique->key == key && !clique->links) return clique;
+        for (int i = cliques.count - 1; i >= 0; i--)
+            if (cliques.items[i] && cliques.items[i]->key == key && !cliques.items[i]->links) return cliques.items[i];
         return new_clique(key, size);
     }
     struct twin_links *links = twin_open_links(key, rank, size);

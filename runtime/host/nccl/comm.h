@@ -62,7 +62,6 @@ struct ncclComm {
 };
 
 typedef struct twin_clique {
-    struct twin_clique *next;
     int64_t serial;
     uint64_t key; /* the same in every process */
     int size, arrived, open, splits;
