@@ -1,5 +1,5 @@
-doc: A gathered operand whose innermost dim is its matmul's batch. With no overlap it takes 1001 us.
-x-at-most: {estimated_us: 1001}
+doc: A gathered operand whose innermost dim is its matmul's batch. With no overlap it takes 950 us.
+x-at-most: {estimated_us: 950}
 x-small: {N: 32, C: 16}
 dims: {N: 1024, C: 128}
 mesh: [{name: a, size: 8}]
