@@ -70,8 +70,7 @@ int64_t step_link_ns(const Plan *plan, const Step *step) {
 void explain_collective(StepFacts *facts, const Plan *plan, const Step *step, const Collective *collective) {
     const Node *node = plan_node(plan, collective->node);
     sentence(facts, "%s %s: %s", collective_name(plan, collective->node), group_text(facts->why.arena, plan, node),
-             node->why ? node->why
-                       : arena_printf(facts->why.arena, "'%s', as written at line %d", node->name, node->pos.line));
+             node->why ? node->why : arena_printf(facts->why.arena, "'%s', as written", node->name));
     if (collective->keeps_own_slot) sentence(facts, "later steps read it too, so this rank's slot is copied in");
     const char *note = plan->values[collective->node].note;
     Strategy strategy = plan->values[collective->node].strategy;

@@ -15,21 +15,6 @@ static void add_lines(Text *out, const char *indent, const char *lines) {
     }
 }
 
-/* The passes say "(line 7)" or "(from line 7)", since no path may reach the generated code or the report. */
-static const char *with_file(Arena *arena, const char *file, const char *words) {
-    Text text = {.arena = arena};
-    for (const char *at; file && (at = strstr(words, "line "));) {
-        const char *number = at + strlen("line ");
-        size_t digits = strspn(number, "0123456789");
-        bool is_place = at > words && strchr("( ", at[-1]) && digits && number[digits] == ')';
-        text_append(&text, words, (size_t)((is_place ? at : number) - words));
-        if (is_place) text_printf(&text, "%s:", escape_terminal(arena, file));
-        words = number;
-    }
-    text_add(&text, words);
-    return text_string(&text);
-}
-
 static Digest new_digest(Arena *arena, const Series *series) { return (Digest){series, .numbers = {.arena = arena}}; }
 
 static void add_digest(Text *out, const char *title, const Digest *digest) {
@@ -63,7 +48,7 @@ static const char *step_text(Arena *arena, const Plan *plan, const Step *step, c
                 step_repeats(plan, step) > 1 ? ", for each microbatch" : "");
     for (int i = 0; step->launches.count && i < facts->nodes.count; i++)
         text_printf(&text, "%s%s", i ? ", " : "\n     computes ", plan_node(plan, facts->nodes.items[i])->name);
-    for (const char *at = with_file(arena, plan->diag->file, text_string(&facts->why)); *at; at += *at == '\n') {
+    for (const char *at = text_string(&facts->why); *at; at += *at == '\n') {
         text_printf(&text, "\n     %.*s", (int)strcspn(at, "\n"), at);
         at += strcspn(at, "\n");
     }
@@ -162,7 +147,7 @@ void print_explanation(Text *out, const Plan *plan) {
     add_ports(out, graph, &series, "\nInputs", graph->inputs.items, graph->inputs.count);
     add_ports(out, graph, &series, "\nOutputs", graph->outputs.items, graph->outputs.count);
     Digest notes = new_digest(arena, &series);
-    char *lines = arena_strdup(arena, with_file(arena, plan->diag->file, text_string(&plan->notes)));
+    char *lines = arena_strdup(arena, text_string(&plan->notes));
     for (const char *line; (line = strsep(&lines, "\n")) && *line;) digest_add(&notes, line, 0);
     add_digest(out, "\nShardings", &notes);
     for (int s = 0; s < plan->stage_count; s++) {

@@ -119,9 +119,10 @@ static int reduction(Local *l) {
     if (node->op == OP_ARGMAX && dtype_is_half(dtype_of(l->b, x))) x = build_cast(l->b, x, DT_F32);
     int local = build_reduction(l->b, node->op, x, mask, node->attrs->dims, node->attrs->keepdim);
     if (node->op == OP_SUM) return local;
-    sharers.why = arena_printf(l->p->scratch, "'%s' reduces along a sharded dim of %s (from line %d)", node->name,
-                               sharding_text(l->p->scratch, mesh, &sharding, whole_shape(l, 0)),
-                               l->shardings->labels[sharers.cuts.cuts[0].axis][l->index].line);
+    sharers.why = arena_printf(
+        l->p->scratch, "'%s' reduces along a sharded dim of %s%s", node->name,
+        sharding_text(l->p->scratch, mesh, &sharding, whole_shape(l, 0)),
+        source_text(l->p->scratch, l->shardings, l->shardings->labels[sharers.cuts.cuts[0].axis][l->index].source));
     if (node->op == OP_ARGMAX) return combine_argmax(&sharers, local);
     if (node->op == OP_WELFORD) return combine_welford(&sharers, local, mask);
     if (node->op == OP_MAX_SUM_EXP) return combine_max_sum_exp(&sharers, local);
@@ -207,10 +208,10 @@ static int shifting(Local *l) {
                         ? (Piece){l->args[i], node->attrs->start, node->attrs->step, node->shape.dims[dim], 0, false}
                         : (Piece){l->args[i], 0, 1, size, place, size == 1};
     }
-    const char *why = arena_printf(l->p->scratch, "the %s '%s' moves rows along a sharded dim of %s (from line %d)",
-                                   op_table[node->op].name, node->name,
-                                   sharding_text(l->p->scratch, &l->b->graph->mesh, &result, &node->shape),
-                                   l->shardings->labels[axis][l->index].line);
+    const char *why =
+        arena_printf(l->p->scratch, "the %s '%s' moves rows along a sharded dim of %s%s", op_table[node->op].name,
+                     node->name, sharding_text(l->p->scratch, &l->b->graph->mesh, &result, &node->shape),
+                     source_text(l->p->scratch, l->shardings, l->shardings->labels[axis][l->index].source));
     int x = shift_rows(l->p, pieces, node->arg_count, &cuts.cuts[0], why);
     return node->op == OP_PAD ? with_pad_value(l, x, &cuts) : x;
 }
@@ -304,8 +305,9 @@ static Cut keep_balanced_order(Local *l, bool of_keys) {
 static int combine_attention(Local *l, int local, const Sharding *key_cuts) {
     Builder *b = l->b;
     Sharers sharers = {l, *key_cuts, NULL};
-    sharers.why = arena_printf(l->p->scratch, "'%s' attends to keys that stay sharded (from line %d)", l->node->name,
-                               l->shardings->labels[key_cuts->cuts[0].axis][l->index].line);
+    sharers.why = arena_printf(
+        l->p->scratch, "'%s' attends to keys that stay sharded%s", l->node->name,
+        source_text(l->p->scratch, l->shardings, l->shardings->labels[key_cuts->cuts[0].axis][l->index].source));
     int lse = build_reshape(b, build_second_result(b, local), shape_with(l->shape, 3, 1));
     int sees = build_with_number(b, OP_NE, lse, INFINITY);
     int peak = combined(&sharers, build_where_else(b, sees, lse, -INFINITY), REDUCE_MAX);

@@ -37,7 +37,7 @@ static bool cut_inputs(Cutter *cutter, const Graph *given) {
                 least = min64(block, port_local_shape(&given->mesh, other).dims[other->microbatch_dim]);
             }
             if (least == block) *finest = i;
-            cutter->roles[port->node] = (Role){least / count, 0, port->pos.line, (int16_t)dim, ROLE_CUT, false};
+            cutter->roles[port->node] = (Role){least / count, 0, port->node + 1, (int16_t)dim, ROLE_CUT, false};
         }
     return true;
 }

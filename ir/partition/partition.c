@@ -52,25 +52,26 @@ static void announce(Writer *w, int value, const Sharding *wanted) {
     add_version(w, value, wanted, NO_NODE);
 }
 
-/* The line of an annotation behind the node's label, on an axis where the two shardings differ. */
-static int line_behind(const Writer *w, int node, const Reshard *reshard) {
+/* The annotation behind the node's label, on an axis where the two shardings differ. */
+static int source_behind(const Writer *w, int node, const Reshard *reshard) {
     for (int axis = 0; axis < w->graph->mesh.count; axis++) {
         Role from = role_in(&reshard->from, axis, 0), to = role_in(&reshard->to, axis, 0);
-        if (w->shardings->labels[axis] && !role_equal(&from, &to) && w->shardings->labels[axis][node].line)
-            return w->shardings->labels[axis][node].line;
+        if (w->shardings->labels[axis] && !role_equal(&from, &to) && w->shardings->labels[axis][node].source)
+            return w->shardings->labels[axis][node].source;
     }
     return 0;
 }
 
-static const char *described(const Writer *w, const Sharding *sharding, const Shape *shape, int line) {
+static const char *described(const Writer *w, const Sharding *sharding, const Shape *shape, int source) {
     const char *text = sharding_text(w->p.scratch, &w->graph->mesh, sharding, shape);
-    return line ? arena_printf(w->p.scratch, "%s (from line %d)", text, line) : text;
+    return arena_printf(w->p.scratch, "%s%s", text, source_text(w->p.scratch, w->shardings, source));
 }
 
 static const char *explanation(const Writer *w, int value, const Want *want, const Reshard *reshard) {
     const Node *node = graph_node(w->graph, value);
-    int from = line_behind(w, producer_of(w->graph, value), reshard);
-    int to = want->port ? want->port->pos.line : line_behind(w, want->user_index, reshard);
+    int from = source_behind(w, producer_of(w->graph, value), reshard);
+    int to = want->port ? 0 : source_behind(w, want->user_index, reshard);
+    if (from == value + 1) from = 0;
     const char *has = described(w, &reshard->from, &node->shape, from),
                *needs = described(w, &reshard->to, &node->shape, to);
     const char *user = want->port ? "the output " : want->user->backward ? "the backward pass of " : "";

@@ -76,9 +76,9 @@ static int on_stage(Builder *b, Map *sent, int value, const Node *user) {
     b->origin = *node;
     b->origin.stage = user->stage;
     b->origin.section = section;
-    const char *why = arena_printf(b->graph->arena, "%s'%s' is on stage %d, and '%s' needs it on stage %d (line %d)",
-                                   node->backward ? "a backward value of " : "", node->name, node->stage, user->name,
-                                   user->stage, user->pos.line);
+    const char *why =
+        arena_printf(b->graph->arena, "%s'%s' is on stage %d, and '%s' needs it on stage %d",
+                     node->backward ? "a backward value of " : "", node->name, node->stage, user->name, user->stage);
     return *slot = build_collective(b, OP_SEND, value, NULL, why);
 }
 
@@ -107,8 +107,8 @@ static int copy_on_stage(Builder *b, const Port *output, int stage) {
     b->origin.stage = stage;
     b->origin.section = SECTION_AFTER;
     if (is_input) return build_identity(b, output->node);
-    const char *why = arena_printf(b->graph->arena, "'%s' replaces '%s', which stage %d reads too (line %d)",
-                                   output->name, b->graph->inputs.items[output->alias].name, stage, output->pos.line);
+    const char *why = arena_printf(b->graph->arena, "'%s' replaces '%s', which stage %d reads too", output->name,
+                                   b->graph->inputs.items[output->alias].name, stage);
     return build_collective(b, OP_SEND, output->node, NULL, why);
 }
 

@@ -43,7 +43,7 @@ typedef enum { ROLE_WHOLE, ROLE_CUT, ROLE_PARTIAL, ROLE_UNKNOWN } RoleKind;
  * passes, which may be EVERY_OPERAND. */
 typedef struct {
     int64_t stride, unit;
-    int line; /* of the annotation that it comes from */
+    int source; /* 1 + the node whose annotation it comes from, or 0 */
     int16_t dim;
     uint8_t kind;
     bool strict; /* a pending sum that must be one already, and not be made of a whole value */
@@ -65,7 +65,9 @@ static inline bool role_equal(const Role *a, const Role *b) {
     return a->kind == b->kind &&
            (a->kind != ROLE_CUT || (a->dim == b->dim && a->stride == b->stride && a->unit == b->unit));
 }
-Role role_in(const Sharding *sharding, int axis, int line);
+/* " (from 'x')", or nothing. */
+const char *source_text(Arena *arena, const Shardings *shardings, int source);
+Role role_in(const Sharding *sharding, int axis, int source);
 
 /* A second result is sharded as the first is, and has no label of its own. */
 static inline int producer_of(const Graph *graph, int value) {

@@ -55,7 +55,7 @@ static bool pull_sums(Push *push, int index) { /* NOLINT(misc-no-recursion): at 
             if (through == min64(graph_node(planner->graph, value)->arg_count, 2)) return false;
             if (!label_for(planner->shardings, value, planner->axis, through, &(Role){.kind = ROLE_PARTIAL}, &label))
                 continue;
-            label.line = planner->labels[index].line;
+            label.source = planner->labels[index].source;
             if (!relabel(push, value, label)) return false;
             if (pull_sums(push, value)) break;
             undo(push, mark);

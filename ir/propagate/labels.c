@@ -1,10 +1,14 @@
 /* From a node's label to the roles of its operands and result, and back. */
 #include "ir/propagate/factors.h"
 
-Role role_in(const Sharding *sharding, int axis, int line) {
+const char *source_text(Arena *arena, const Shardings *shardings, int source) {
+    return source ? arena_printf(arena, " (from '%s')", graph_node(shardings->graph, source - 1)->name) : "";
+}
+
+Role role_in(const Sharding *sharding, int axis, int source) {
     const Cut *cut = sharding_cut_of(sharding, axis);
-    if (cut) return (Role){cut->stride, cut->unit, line, (int16_t)cut->dim, ROLE_CUT, false};
-    return (Role){.kind = sharding->partial >> axis & 1 ? ROLE_PARTIAL : ROLE_WHOLE, .line = line};
+    if (cut) return (Role){cut->stride, cut->unit, source, (int16_t)cut->dim, ROLE_CUT, false};
+    return (Role){.kind = sharding->partial >> axis & 1 ? ROLE_PARTIAL : ROLE_WHOLE, .source = source};
 }
 
 static const Shape *shape_at(const Graph *graph, const Node *node, int operand) {
@@ -51,7 +55,7 @@ static Role cut_role(const Shardings *shardings, int index, int axis, const Labe
     const Graph *graph = shardings->graph;
     const Shape *shape = shape_at(graph, graph_node(graph, index), operand);
     const DimUse *dims = shardings->rules[index].dims[operand];
-    Role role = {.kind = ROLE_WHOLE, .line = label->line};
+    Role role = {.kind = ROLE_WHOLE, .source = label->source};
     for (int d = 0; d < shape->rank; d++) {
         if (dims[d].factor != label->dim) continue;
         role.kind = ROLE_UNKNOWN;
@@ -64,14 +68,14 @@ static Role cut_role(const Shardings *shardings, int index, int axis, const Labe
             unit /= inner;
         }
         if (dims[d].outermost || shape->dims[d] % (stride * graph->mesh.axes[axis].size) == 0)
-            return (Role){stride, unit, label->line, (int16_t)d, ROLE_CUT, false};
+            return (Role){stride, unit, label->source, (int16_t)d, ROLE_CUT, false};
     }
     return role;
 }
 
 Role role_under(const Shardings *shardings, int index, int axis, const Label *label, int operand) {
     const Node *node = graph_node(shardings->graph, index);
-    Role role = {.kind = label->kind, .line = label->line};
+    Role role = {.kind = label->kind, .source = label->source};
     if (label->kind == ROLE_PARTIAL && operand != RESULT) {
         role.strict =
             label->dim == EVERY_OPERAND ? is_linear_in(shardings->graph, node, operand) : label->dim == operand;
@@ -80,7 +84,7 @@ Role role_under(const Shardings *shardings, int index, int axis, const Label *la
     if (label->kind != ROLE_CUT) return role;
     bool is_addend = operand == RESULT || (node->op == OP_INDEX_ADD && operand == 0);
     if (is_addend && shardings->rules[index].factors[label->dim].kind == FACTOR_SUMMED)
-        return (Role){.kind = ROLE_PARTIAL, .line = label->line};
+        return (Role){.kind = ROLE_PARTIAL, .source = label->source};
     return cut_role(shardings, index, axis, label, operand);
 }
 
@@ -112,7 +116,7 @@ static bool cut_fits(const Shardings *shardings, int index, int axis, const Labe
 
 bool label_for(const Shardings *shardings, int index, int axis, int operand, const Role *role, Label *label) {
     const Node *node = graph_node(shardings->graph, index);
-    *label = (Label){.kind = role->kind, .line = role->line};
+    *label = (Label){.kind = role->kind, .source = role->source};
     if (role->kind == ROLE_PARTIAL) {
         label->dim = (int16_t)(op_table[node->op].linear == LINEAR_JOINTLY ? EVERY_OPERAND : operand);
         return is_linear_in(shardings->graph, node, operand);

@@ -290,10 +290,10 @@ int64_t planner_relabel(Planner *planner, int index, Label label) {
     return growth + reprice(planner, index);
 }
 
-static Role declared_role(const Planner *planner, const DeclaredSharding *declared, int node, Pos fallback) {
+static Role declared_role(const Planner *planner, const DeclaredSharding *declared, int node) {
     Sharding sharding =
         sharding_from_declared(&planner->graph->mesh, declared, &graph_node(planner->graph, node)->shape);
-    return role_in(&sharding, planner->axis, declared->pos.line ? declared->pos.line : fallback.line);
+    return role_in(&sharding, planner->axis, node + 1);
 }
 
 void planner_reset(Planner *planner) {
@@ -307,13 +307,13 @@ void planner_reset(Planner *planner) {
     }
     FOR_EACH (port, graph->outputs)
         if (!port->sharding.is_auto)
-            demand(planner, port->node, declared_role(planner, &port->sharding, port->node, port->pos), 1);
+            demand(planner, port->node, declared_role(planner, &port->sharding, port->node), 1);
     FOR_EACH (port, graph->inputs)
         if (!port->sharding.is_auto)
-            planner_relabel(planner, port->node, declared_role(planner, &port->sharding, port->node, port->pos));
+            planner_relabel(planner, port->node, declared_role(planner, &port->sharding, port->node));
     for (int i = 0; i < graph->nodes.count; i++) {
         const Node *node = graph_node(graph, i);
-        if (node->sharding) planner_relabel(planner, i, declared_role(planner, node->sharding, i, node->pos));
+        if (node->sharding) planner_relabel(planner, i, declared_role(planner, node->sharding, i));
     }
 }
 

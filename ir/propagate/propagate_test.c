@@ -222,7 +222,7 @@ static void a_collective_says_why(void) {
     Outcome outcome = run_passes(&arena, workload("llama_mlp"), NULL);
     const Node *gather = outcome.spmd->nodes.items;
     while (gather->op != OP_ALL_GATHER) gather++;
-    CHECK_CONTAINS(gather->why, "'h' is [null, tp, null] (from line 7), and 'gate' needs it replicated (from line 9); "
+    CHECK_CONTAINS(gather->why, "'h' is [null, tp, null] (from 'x'), and 'gate' needs it replicated (from 'w_gate'); "
                                 "a rank sends 117440512 bytes");
 }
 

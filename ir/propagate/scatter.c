@@ -79,7 +79,7 @@ static bool scatter_sum(Flood *flood, int value, const Use *use, IntVec *reached
         if (dims[d].factor == NO_FACTOR ||
             !even_label(planner->shardings, use->node, planner->axis, dims[d].factor, &label))
             continue;
-        label.line = planner->sites[value].role.line;
+        label.source = planner->sites[value].role.source;
         Role role = role_under(planner->shardings, use->node, planner->axis, &label, use->operand);
         flood_from(flood, value, &role);
         if (flood->meets_matmul && flood->growth < least) {

@@ -88,10 +88,10 @@ static void add_candidate(Candidates *candidates, Label label) {
     if (candidates->count < MAX_CANDIDATES) candidates->labels[candidates->count++] = label;
 }
 
-static bool add_even_candidate(const Planner *planner, int node, int factor, int line, Candidates *candidates) {
+static bool add_even_candidate(const Planner *planner, int node, int factor, int source, Candidates *candidates) {
     Label label;
     if (factor == NO_FACTOR || !even_label(planner->shardings, node, planner->axis, factor, &label)) return false;
-    label.line = line;
+    label.source = source;
     add_candidate(candidates, label);
     return true;
 }
@@ -101,7 +101,7 @@ static bool add_matching(const Planner *planner, int node, int operand, const Ro
     Label label;
     if (!label_for(planner->shardings, node, planner->axis, operand, role, &label)) {
         int factor = planner->shardings->rules[node].dims[operand][role->dim].factor;
-        return add_even_candidate(planner, node, factor, role->line, candidates);
+        return add_even_candidate(planner, node, factor, role->source, candidates);
     }
     add_candidate(candidates, label);
     return true;
@@ -125,7 +125,7 @@ static void find_candidates(const Planner *planner, int index, Candidates *candi
             if (demand->count && demand->role.kind == ROLE_CUT)
                 add_matching(planner, index, RESULT, &demand->role, candidates);
     for (int factor = 0; lost && factor < rule->factor_count; factor++)
-        add_even_candidate(planner, index, factor, lost->line, candidates);
+        add_even_candidate(planner, index, factor, lost->source, candidates);
     if (lost || node->op == OP_INPUT) add_candidate(candidates, (Label){.kind = ROLE_WHOLE});
 }
 

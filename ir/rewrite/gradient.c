@@ -244,8 +244,8 @@ static int attend(Derivation *step, int i) {
 static int collective(const Derivation *step, Op op, int x) {
     Attrs attrs = *step->node.attrs;
     attrs.reduce = REDUCE_SUM;
-    const char *why = arena_printf(step->b->graph->arena, "the gradient of the %s '%s' (line %d)",
-                                   op_table[step->node.op].name, step->node.name, step->node.pos.line);
+    const char *why = arena_printf(step->b->graph->arena, "the gradient of the %s '%s'", op_table[step->node.op].name,
+                                   step->node.name);
     return build_collective(step->b, op, x, &attrs, why);
 }
 

@@ -103,7 +103,7 @@ Graph *lower_collectives(PassContext *context, const Graph *graph) {
     for (int i = 0; i < graph->nodes.count; i++) {
         Node node = *graph_node(graph, i);
         if (op_table[node.op].class == CLASS_COLLECTIVE && !node.why)
-            node.why = arena_printf(context->arena, "written as '%s' (line %d)", node.name, node.pos.line);
+            node.why = arena_printf(context->arena, "written as '%s'", node.name);
         map[i] = lower(&b, &node, map);
     }
     return build_end(&b, map);
