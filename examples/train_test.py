@@ -31,8 +31,10 @@ def test_llama_step_passes_check() -> None:
 def test_adamw_is_fused_and_in_place(sizes: dict[str, int]) -> None:
     """One launch computes a weight and both its moments, and no other step touches any of them."""
     graph = train_llama.training_step()
-    plan = tcc("-", "--report", "-", *(f"-D{name}={size}" for name, size in sizes.items()), graph=json.dumps(graph))
-    launches = [set(step["nodes"]) for step in json.loads(plan)["steps"] if "forms" in step]
+    plan = tcc("-", "--emit=ir", *(f"-D{name}={size}" for name, size in sizes.items()), graph=json.dumps(graph))
+    launches = [
+        set(line.split(None, 1)[1].split(", ")) for line in plan.splitlines() if line.startswith("       computes")
+    ]
     values = {output["alias"]: output["value"] for output in graph["outputs"][1:]}
     weights = [name for name in values if name.endswith(".weight")]
     assert len(weights) == 21
