@@ -4,16 +4,21 @@
 
 AttendOperands attend_operands(const Node *node) {
     const Attrs *attrs = node->attrs;
-    AttendOperands at = {.tensors = node->op == OP_ATTEND || node->op == OP_ATTENTION ? 3 : 6};
+    bool forward = node->op == OP_ATTEND || node->op == OP_ATTENTION;
+    AttendOperands at = {.tensors = forward ? 3 : 6};
     at.count = at.tensors;
     if (attrs->causal && node->op != OP_ATTENTION) at.query_positions = at.count++, at.key_positions = at.count++;
     if (attrs->masked) at.mask = at.count++;
+    if (attrs->biased) at.bias = at.count++;
+    if (forward && at.count < node->arg_count) at.sinks = at.count++;
+    if (node->op == OP_ATTEND_DBIAS) at.weights = at.count++, at.bins = at.count++;
     return at;
 }
 
 ScoreDim score_dim_of(const Graph *graph, const Node *node, int operand, int dim) {
     AttendOperands at = attend_operands(node);
     if (operand == at.query_positions) return SCORE_QUERY;
+    if (operand == at.sinks) return SCORE_HEAD;
     return SCORE_DIMS - graph_arg(graph, node, operand)->shape.rank + dim;
 }
 

@@ -6,11 +6,15 @@
 
 typedef enum { SCORE_BATCH, SCORE_HEAD, SCORE_QUERY, SCORE_KEY, SCORE_DIMS, NO_SCORE_DIM = -1 } ScoreDim;
 
+enum { MAX_ATTENTION_OPERANDS = 12, MAX_ATTENTION_BINS = 64 };
+
 /* Where each operand is among the node's, or 0 if it has none. The tensors are the first. */
 typedef struct {
     int tensors;
-    int query_positions, key_positions, mask;
-    int count;
+    int query_positions, key_positions, mask, bias;
+    int sinks;         /* forward */
+    int weights, bins; /* of attend_dbias */
+    int count;         /* that the node should have */
 } AttendOperands;
 
 AttendOperands attend_operands(const Node *node);

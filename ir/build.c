@@ -154,7 +154,7 @@ int build_second_result(Builder *b, int x) {
     const Node *node = graph_node(b->graph, x);
     Dtype dtype = node->op == OP_ATTEND ? DT_F32 : dtype_of(b, node->args[0]);
     Shape shape = node->shape;
-    if (node->op == OP_ATTEND) shape = shape_remove(shape, 3);
+    if (node->op == OP_ATTEND) shape.dims[3] = 2;
     if (node->op == OP_ATTEND_DKV) shape = shape_of(b, node->args[2]);
     Builder beside = {b->graph, *node};
     return build_node(&beside, OP_RESULT, dtype, shape, 1, &x, &(Attrs){.index = 1});

@@ -10,8 +10,6 @@ typedef struct {
     Node origin; /* new nodes take its name, pos, instance, serial, stage, section, recompute and backward */
 } Builder;
 
-enum { MAX_ATTENTION_OPERANDS = 9 }; /* of a backward op: six tensors, two lists of positions and a mask */
-
 #define SHAPE(...) ((Shape){COUNT(((int64_t[]){__VA_ARGS__})), {__VA_ARGS__}})
 Shape shape_with(Shape shape, int dim, int64_t size);
 Shape shape_insert(Shape shape, int dim, int64_t size);

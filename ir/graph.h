@@ -77,7 +77,7 @@ typedef struct Attrs {
     bool soft;                      /* a pass made it: a cast that need not round, a pad of any values, a chunk */
     bool literal;                   /* constant that was a number in `args`: keeps f32 precision in a 16-bit dtype */
     bool tanh;                      /* gelu */
-    bool causal, masked;            /* attention */
+    bool causal, masked, biased;    /* attention */
     bool has_min, has_max;          /* clamp */
     int8_t perm[MAX_DIMS];          /* transpose */
     int64_t start, step;            /* slice; pad's `before` is in start. The result's shape gives the other end */
@@ -85,7 +85,7 @@ typedef struct Attrs {
     int index;                      /* result: which one */
     int root;                       /* reduce, broadcast */
     ReduceOp reduce;                /* collectives, accumulate */
-    double eps, scale;              /* norms; attention */
+    double eps, scale, softcap;     /* norms; attention, where a softcap of 0 is none */
     Scalar min, max;                /* clamp */
     Scalar value;                   /* constant that fills its shape; pad */
     const Scalar *values;           /* constant with a value for each element, row-major; else NULL */

@@ -3,8 +3,8 @@
 /* clang-format off */
 const char *const attribute_names[ATTR_COUNT] = {
     "dtype", "value", "shape", "dim", "dims", "keepdim", "correction", "perm", "start", "stop", "step", "before",
-    "after", "size", "min", "max", "approximate", "spec", "eps", "causal", "scale", "axes", "groups", "reduce", "root",
-    "split_dim", "concat_dim", "pairs", "soft", "literal", "masked", "index", "extent", "transfers",
+    "after", "size", "min", "max", "approximate", "spec", "eps", "causal", "scale", "softcap", "axes", "groups", "reduce",
+    "root", "split_dim", "concat_dim", "pairs", "soft", "literal", "masked", "biased", "index", "extent", "transfers",
 };
 
 #define OP(name_, class_, operands_, dtypes_, rule) \
@@ -14,7 +14,7 @@ const char *const attribute_names[ATTR_COUNT] = {
 #define COMPARISON(name, c_) OP(name, ELEMENTWISE, "vv", ORDERED, comparison), .c = (c_), .cost = 1
 #define OVER_DIMS (ATTR(DIMS) | ATTR(KEEPDIM))
 #define IN_GROUP (ATTR(AXES) | ATTR(GROUPS))
-#define ATTENDING (ATTR(CAUSAL) | ATTR(SCALE) | ATTR(MASKED))
+#define ATTENDING (ATTR(CAUSAL) | ATTR(SCALE) | ATTR(SOFTCAP) | ATTR(MASKED) | ATTR(BIASED))
 
 const OpInfo op_table[OP_COUNT] = {
     [OP_INPUT] = {OP("internal.input", SOURCE, "", 0, plain)},
@@ -114,11 +114,13 @@ const OpInfo op_table[OP_COUNT] = {
 
     [OP_CONTRACT] = {OP("internal.contract", CONTRACTION, "xxFF", 0, contract), .needs = ATTR(SPEC) | ATTR(DTYPE),
         .takes = ATTR(EXTENT)},
-    [OP_ATTEND] = {OP("internal.attend", ATTENTION, "vvvXXX", FLOATS, attention), .takes = ATTENDING,
+    [OP_ATTEND] = {OP("internal.attend", ATTENTION, "vvvXXXXX", FLOATS, attention), .takes = ATTENDING,
         .extra_results = 1},
-    [OP_ATTEND_DQ] = {OP("internal.attend_dq", ATTENTION, "vvvvffXXX", FLOATS, attention), .takes = ATTENDING},
-    [OP_ATTEND_DKV] = {OP("internal.attend_dkv", ATTENTION, "vvvvffXXX", FLOATS, attention), .takes = ATTENDING,
+    [OP_ATTEND_DQ] = {OP("internal.attend_dq", ATTENTION, "vvvvffXXXX", FLOATS, attention), .takes = ATTENDING},
+    [OP_ATTEND_DKV] = {OP("internal.attend_dkv", ATTENTION, "vvvvffXXXX", FLOATS, attention), .takes = ATTENDING,
         .extra_results = 1},
+    [OP_ATTEND_DBIAS] = {OP("internal.attend_dbias", ATTENTION, "vvvvffXXXXXX", FLOATS, attention),
+        .needs = ATTR(SHAPE), .takes = ATTENDING},
     [OP_RESULT] = {OP("internal.result", RESULT, "x", 0, result), .needs = ATTR(INDEX)},
 
     [OP_ALL_REDUCE] = {OP("all_reduce", COLLECTIVE, "v", ORDERED, collective), .takes = IN_GROUP | ATTR(REDUCE)},
@@ -156,7 +158,8 @@ const OpInfo op_table[OP_COUNT] = {
     [OP_RMS_NORM] = {OP("rms_norm", COMPOSITE, "vV", FLOATS, norm), .takes = ATTR(EPS), .default_eps = 1e-6},
     [OP_LAYER_NORM] = {OP("layer_norm", COMPOSITE, "vVV", FLOATS, norm), .takes = ATTR(EPS), .default_eps = 1e-5},
     [OP_CROSS_ENTROPY] = {OP("cross_entropy", COMPOSITE, "vi", FLOATS, cross_entropy)},
-    [OP_ATTENTION] = {OP("attention", COMPOSITE, "vvvB", FLOATS, attention), .takes = ATTR(CAUSAL) | ATTR(SCALE)},
+    [OP_ATTENTION] = {OP("attention", COMPOSITE, "vvvMX", FLOATS, attention),
+        .takes = ATTR(CAUSAL) | ATTR(SCALE) | ATTR(SOFTCAP)},
     [OP_GRAD] = {OP("grad", COMPOSITE, "vxV", FLOATS | FP8, grad)},
     [OP_STOP_GRADIENT] = {OP("stop_gradient", COMPOSITE, "v", ANY_DTYPE, plain)},
 };

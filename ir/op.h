@@ -34,10 +34,15 @@ typedef enum {
     OP_CONTRACT,
 
     /* internal. Each list of operands goes on with i32 q_positions [S] and k_positions [T] if `causal` (a query sees
-     * the keys whose position is not past its own), and then with the mask if `masked`. */
-    OP_ATTEND,     /* (q, k, v). Result 0: the output; 1: lse, each query's f32 log-sum-exp [B,H,S], +inf if blind */
+     * the keys whose position is not past its own), then the mask if `masked`, and the bias if `biased`. */
+    /* (q, k, v), and last perhaps sinks. Result 1 is lse, f32 [B,H,S,2]: a query's greatest score, or +inf if it is blind,
+     * and what its log-sum-exp has beyond that. Added up, a huge score would absorb the second. */
+    OP_ATTEND,
     OP_ATTEND_DQ,  /* (q, k, v, dout, lse, delta), where delta is the f32 sum(dout * out) [B,H,S] */
     OP_ATTEND_DKV, /* the same operands. Result 0: dk; 1: dv */
+    /* The same, and last f32 weights and integer bins, which broadcast to the scores. f32 [B,H,S,N]: for each query and bin,
+     * the sum of the weighted gradients of its biased scores. */
+    OP_ATTEND_DBIAS,
 
     OP_RESULT, /* internal: result `index` >= 1 of its operand. A node with several results is itself result 0 */
 
@@ -79,9 +84,10 @@ typedef enum {
 typedef enum {
     ATTR_DTYPE, ATTR_VALUE, ATTR_SHAPE, ATTR_DIM, ATTR_DIMS, ATTR_KEEPDIM, ATTR_CORRECTION, ATTR_PERM, ATTR_START,
     ATTR_STOP, ATTR_STEP, ATTR_BEFORE, ATTR_AFTER, ATTR_SIZE, ATTR_MIN, ATTR_MAX, ATTR_APPROXIMATE, ATTR_SPEC, ATTR_EPS,
-    ATTR_CAUSAL, ATTR_SCALE, ATTR_AXES, ATTR_GROUPS, ATTR_REDUCE, ATTR_ROOT, ATTR_SPLIT_DIM, ATTR_CONCAT_DIM, ATTR_PAIRS,
+    ATTR_CAUSAL, ATTR_SCALE, ATTR_SOFTCAP, ATTR_AXES, ATTR_GROUPS, ATTR_REDUCE, ATTR_ROOT, ATTR_SPLIT_DIM, ATTR_CONCAT_DIM,
+    ATTR_PAIRS,
     /* Only after "internal.", which may stand before any op's name. */
-    ATTR_SOFT, ATTR_LITERAL, ATTR_MASKED, ATTR_INDEX, ATTR_EXTENT, ATTR_TRANSFERS,
+    ATTR_SOFT, ATTR_LITERAL, ATTR_MASKED, ATTR_BIASED, ATTR_INDEX, ATTR_EXTENT, ATTR_TRANSFERS,
     ATTR_COUNT, FIRST_INTERNAL_ATTR = ATTR_SOFT
 } Attribute;
 /* clang-format on */
@@ -112,7 +118,7 @@ typedef struct {
     const char *name; /* as a file spells it; internal ops begin with "internal." */
     OpClass class;
     /* A letter an operand, a capital if it is optional. v: a value, all of one dtype that is in `dtypes`; i: indices;
-     * b: bool; f: f32; q: fp8; x: anything. A last * repeats the letter before it. */
+     * b: bool; m: bool or floats; f: f32; q: fp8; x: anything. A last * repeats the letter before it. */
     const char *operands;
     DtypeSet dtypes;
     TypeRule *type;

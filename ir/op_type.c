@@ -2,6 +2,8 @@
  * its first value operand, and leaves the rest to the row's rule. */
 #include "ir/op_type.h"
 
+#include "ir/attention.h"
+
 #include <string.h>
 
 #define WRONG(...) arena_printf(graph->arena, __VA_ARGS__)
@@ -55,6 +57,7 @@ char operand_role(Op op, int i) {
 
 static const char *dtypes_text(DtypeSet set) {
     if (set == BOOLS) return "bool";
+    if (set == (BOOLS | FLOATS)) return "bool, f32, bf16 or f16";
     if (set == FP8) return "fp8";
     if (set == INDICES) return "i32 or i64";
     if (set == INTEGERS) return "integers";
@@ -79,6 +82,7 @@ static const char *check_dtypes(const Graph *graph, const Node *node, int *first
         DtypeSet set = role == 'v'   ? op_table[node->op].dtypes
                        : role == 'i' ? INDICES
                        : role == 'b' ? BOOLS
+                       : role == 'm' ? BOOLS | FLOATS
                        : role == 'f' ? 1 << DT_F32
                        : role == 'q' ? FP8
                                      : ANY_DTYPE;
@@ -177,7 +181,7 @@ RULE(result) {
         return WRONG("%s has no result %d", SHOWN(0), node->attrs->index);
     if (source->op == OP_ARGMAX) node->dtype = graph_arg(graph, source, 0)->dtype;
     if (source->op == OP_ATTEND_DKV) node->shape = graph_arg(graph, source, 2)->shape;
-    if (source->op == OP_ATTEND) node->dtype = DT_F32, node->shape.rank--;
+    if (source->op == OP_ATTEND) node->dtype = DT_F32, node->shape.dims[3] = 2;
     return NULL;
 }
 
@@ -399,20 +403,27 @@ RULE(scaled_matmul) {
 /* The operands after q, k and v. */
 static const char *check_attention_extras(const Graph *graph, const Node *node) {
     const int64_t *q = SHAPE(0)->dims, keys = SHAPE(1)->dims[2];
-    Shape rows = {3, {q[0], q[1], q[2]}}, scores = {4, {q[0], q[1], q[2], keys}};
-    int next = node->op == OP_ATTEND_DQ || node->op == OP_ATTEND_DKV ? 6 : 3;
-    bool positions = node->attrs->causal && node->op != OP_ATTENTION;
-    if (node->arg_count != next + 2 * positions + node->attrs->masked)
-        return "the operands do not match the attributes";
-    if (next == 6 &&
-        !(shape_equal(SHAPE(3), &node->shape) && shape_equal(SHAPE(4), &rows) && shape_equal(SHAPE(5), &rows)))
+    Shape rows = {3, {q[0], q[1], q[2]}}, scores = {4, {q[0], q[1], q[2], keys}}, out = scores;
+    out.dims[3] = SHAPE(2)->dims[3];
+    AttendOperands at = attend_operands(node);
+    if (node->arg_count != at.count) return "the operands do not match the attributes";
+    if (at.tensors == 6 && !(shape_equal(SHAPE(3), &out) && shape_equal(SHAPE(4), &(Shape){4, {q[0], q[1], q[2], 2}}) &&
+                             shape_equal(SHAPE(5), &rows)))
         return WRONG("%s, %s and %s do not fit %s", SHOWN(3), SHOWN(4), SHOWN(5), SHOWN(0));
-    for (int i = 0; i < 2 * positions; i++, next++)
-        if (graph_arg(graph, node, next)->dtype != DT_I32 ||
-            !shape_equal(SHAPE(next), &(Shape){1, {scores.dims[2 + i]}}))
-            return WRONG("%s cannot be the positions of %s", SHOWN(next), SHOWN(i));
-    if (node->attrs->masked && (graph_arg(graph, node, next)->dtype != DT_BOOL || !broadcasts_to(SHAPE(next), &scores)))
-        return WRONG("the mask %s must broadcast to bool%s", SHOWN(next), shape_text(graph->arena, &scores));
+    for (int i = at.tensors; i < at.count; i++) {
+        DtypeSet dtype = 1 << graph_arg(graph, node, i)->dtype;
+        if (i == at.query_positions || i == at.key_positions) {
+            if (dtype != 1 << DT_I32 || !shape_equal(SHAPE(i), &(Shape){1, {i == at.key_positions ? keys : q[2]}}))
+                return WRONG("%s cannot be the positions of %s", SHOWN(i), SHOWN(i == at.key_positions));
+        } else if (i == at.sinks) {
+            if (!(dtype & FLOATS) || !shape_equal(SHAPE(i), &(Shape){1, {q[1]}}))
+                return WRONG("the sinks %s must be one float for each of %lld heads", SHOWN(i), (long long)q[1]);
+        } else if (!(dtype & (i == at.mask ? BOOLS : i == at.bias ? FLOATS : i == at.bins ? INTEGERS : 1 << DT_F32))) {
+            return WRONG("%s has the wrong dtype for its place", SHOWN(i));
+        } else if (!broadcasts_to(SHAPE(i), &scores)) {
+            return WRONG("the mask %s must broadcast to %s", SHOWN(i), shape_text(graph->arena, &scores));
+        }
+    }
     return NULL;
 }
 
@@ -425,10 +436,15 @@ RULE(attention) {
     if (q->dims[1] % k->dims[1]) return WRONG("the heads of %s are not a multiple of those of %s", SHOWN(0), SHOWN(1));
     if (!equal_but_for(3, k, v))
         return WRONG("attention needs k and v equal in their first three dims, unlike %s and %s", SHOWN(1), SHOWN(2));
-    node->shape.dims[3] = v->dims[3];
-    const char *wrong = check_attention_extras(graph, node);
-    if (node->op == OP_ATTEND_DQ || node->op == OP_ATTEND_DKV) node->shape = node->op == OP_ATTEND_DQ ? *q : *k;
-    return wrong;
+    int64_t width = node->op == OP_ATTEND_DBIAS                         ? node->shape.dims[3]
+                    : node->op == OP_ATTEND || node->op == OP_ATTENTION ? v->dims[3]
+                                                                        : q->dims[3];
+    if (node->op == OP_ATTEND_DBIAS && (width < 1 || width > MAX_ATTENTION_BINS))
+        return "it has too many bins, or none";
+    if (node->op == OP_ATTEND_DBIAS) node->dtype = DT_F32;
+    node->shape = node->op == OP_ATTEND_DKV ? *k : *q;
+    node->shape.dims[3] = width;
+    return check_attention_extras(graph, node);
 }
 
 RULE(collective) {

@@ -77,7 +77,16 @@ bool find_boxes(const Plan *plan, const Rows *rows, Boxes *boxes);
 
 /* bodies.c. Loops are the dims of the scores, but for a row loop 2 is its own. Each
  * store stands for a result: an expression in `value` or an index in `offset`. */
-enum { GIVES_QUERY_POSITION, GIVES_KEY_POSITION, GIVES_MASK, SCORE_RESULTS };
+enum {
+    GIVES_QUERY_POSITION,
+    GIVES_KEY_POSITION,
+    GIVES_MASK,
+    GIVES_BIAS,
+    GIVES_WEIGHT,
+    GIVES_BIN,
+    GIVES_SINK,
+    SCORE_RESULTS
+};
 Body *build_score_body(Arena *arena, const Plan *plan, const Attention *a);
 /* The offset of a row, guarded by whether its page exists. With boxes, its place along their last three dims. */
 Body *build_row_body(Arena *arena, const Plan *plan, const Rows *rows, const Boxes *boxes);

@@ -88,8 +88,8 @@ static void one_query_shares_a_long_cache_among_blocks(void) {
     check_cases(cases + 2, 1, 2, "--target tiny"); /* more tiles than one survey holds */
 }
 
-/* Query i scores 2^30 against key i % 64 and 0 against the others, so it gets that key's value, in every kernel. */
-static void enormous_scores_pick_one_key(void) {
+/* Query i scores 2^30 against keys i % 64 and 64 + i % 64, which have one value, and 0 against the others. */
+static void enormous_scores_share_their_weight(void) {
     static const struct {
         int queries;
         const char *flags;
@@ -97,7 +97,8 @@ static void enormous_scores_pick_one_key(void) {
     for (int i = 0; i < COUNT(kernels); i++) {
         const char *graph = FORMAT(
             "dims: {S: %d}\nnodes:\n  - {name: row, op: iota, shape: [1, 1, S, 64], dim: 2}\n"
-            "  - {name: v, op: iota, dtype: bf16, shape: [1, 1, 64, 64], dim: 2}\n"
+            "  - {name: twice, op: iota, dtype: bf16, shape: [2, 64, 64], dim: 1}\n"
+            "  - {name: v, op: reshape, args: [twice], shape: [1, 1, 128, 64]}\n"
             "  - {name: column, op: iota, dtype: bf16, shape: [64], dim: 0}\n"
             "  - {name: big, op: constant, dtype: bf16, value: 32768}\n"
             "  - {name: wrapped, op: mod, args: [row, 64]}\n  - {name: picked, op: cast, args: [wrapped], dtype: "
@@ -113,6 +114,22 @@ static void enormous_scores_pick_one_key(void) {
         CHECK(*(const float *)run_for(&arena, graph, kernels[i].flags, "mistakes") == 0);
         CHECK(*(const float *)last_output(&arena, "weight") == 64.0f * (float)kernels[i].queries);
     }
+}
+
+static void operands_may_come_from_many_inputs(void) {
+    static const char *const shapes[] = {"[5, 1]", "[5]", "[2]"};
+    Text inputs = {.arena = &arena}, sums = inputs;
+    for (int i = 0; i < 21; i++) {
+        text_printf(&inputs, ", {name: x%d, dtype: f32, shape: %s}", i, shapes[i / 7]);
+        text_printf(&sums, "{name: sum%d, op: add, args: [x%d, %s]}, ", i, i, i % 7 ? FORMAT("sum%d", i - 1) : "0.5");
+    }
+    const char *graph = FORMAT(
+        "inputs: [{name: q, dtype: f32, shape: [1, 2, 5, 4]}%s]\nnodes: [%s{name: seen, op: gt, args: [sum6, -1]},\n"
+        "  {name: no, op: constant, dtype: f32, value: '-inf'}, {name: hidden, op: where, args: [seen, 0, no]},\n"
+        "  {name: bias, op: add, args: [hidden, sum13]}, {name: y, op: attention, args: [q, q, q, bias, sum20]},\n"
+        "  {name: dq, op: grad, args: [y, q]}]\noutputs: [y, dq]",
+        inputs.data, sums.data);
+    CHECK_EQ(count_steps(report_of(&arena, graph, "check"), "forms", "biased"), 3);
 }
 
 /* One head of a sequence on `cp` ranks, with documents that start at the listed places. */
@@ -182,7 +199,8 @@ int main(void) {
     RUN(backward);
     if (is_soak()) RUN(every_dtype_and_head_size);
     RUN(one_query_shares_a_long_cache_among_blocks);
-    RUN(enormous_scores_pick_one_key);
+    RUN(enormous_scores_share_their_weight);
+    RUN(operands_may_come_from_many_inputs);
     RUN(wholly_masked_tiles_are_skipped);
     RUN(head_and_tail_balance_causal_attention);
     RUN(the_helpers_order_balances_packed_documents);

@@ -14,15 +14,16 @@ static Body *finish(BodyBuilder *b) {
 
 Body *build_score_body(Arena *arena, const Plan *plan, const Attention *a) {
     BodyBuilder b = new_body_builder(arena, arena, plan, NULL, NULL);
-    const Attrs *attrs = a->node->attrs;
-    const int *next = a->node->args + attention_tensors(a->node);
-    Shape scores = {4, {a->batch, a->heads, a->queries, a->keys}};
-    Point at;
-    for (int d = 0; d < scores.rank; d++) at.dims[d] = index_variable(b.pool, d, scores.dims[d]);
-    for (int loop = SCORE_QUERY; loop <= SCORE_KEY; loop++)
-        add_result(&b, attrs->causal ? value_at(&b, *next++, &(Point){{at.dims[loop]}}, NO_EXPR) : NO_EXPR, NO_EXPR,
-                   NULL);
-    add_result(&b, attrs->masked ? operand_at(&b, *next++, &scores, &at, NO_EXPR) : NO_EXPR, NO_EXPR, NULL);
+    AttendOperands at = attend_operands(a->node);
+    const int operands[SCORE_RESULTS] = {at.query_positions, at.key_positions, at.mask, at.bias,
+                                         at.weights,         at.bins,          at.sinks};
+    for (const int *operand = operands; operand < operands + SCORE_RESULTS; operand++) {
+        const Shape *shape = &graph_arg(plan->graph, a->node, *operand)->shape;
+        Point point;
+        for (int d = 0; *operand && d < shape->rank; d++)
+            point.dims[d] = index_variable(b.pool, score_dim_of(plan->graph, a->node, *operand, d), shape->dims[d]);
+        add_result(&b, *operand ? value_at(&b, a->node->args[*operand], &point, NO_EXPR) : NO_EXPR, NO_EXPR, NULL);
+    }
     return finish(&b);
 }
 
@@ -65,20 +66,38 @@ bool rises_by_one(const Body *body, int index, int loop) {
     return expr->variables >> loop & 1;
 }
 
-static void add_reads(Plan *plan, Step *step, const Body *body) {
+static void add_loads(Plan *plan, const Body *body, IntVec *nodes) {
     const bool *live = live_exprs(&plan->scratch, body);
     FOR_EACH (expr, body->exprs) {
-        if (expr->kind != EXPR_LOAD || !live[expr - body->exprs.items]) continue;
-        plan->values[expr->node].readers++;
-        vec_push(plan->arena, &step->reads, expr->node);
+        bool is_new = expr->kind == EXPR_LOAD && live[expr - body->exprs.items];
+        FOR_EACH (node, *nodes) is_new &= *node != expr->node;
+        if (is_new) vec_push(&plan->scratch, nodes, expr->node);
     }
-    arena_reset(&plan->scratch);
 }
 
-void add_attention_reads(Plan *plan, Step *step) {
-    const Attention *a = step->attention;
-    add_reads(plan, step, build_score_body(&plan->scratch, plan, a));
+static IntVec loaded_nodes(Plan *plan, const Attention *a) {
+    IntVec nodes = {0};
+    add_loads(plan, build_score_body(&plan->scratch, plan, a), &nodes);
     for (int i = AT_K; i <= AT_V; i++)
         if (a->tensors[i].table != NO_NODE)
-            add_reads(plan, step, build_row_body(&plan->scratch, plan, &a->tensors[i], NULL));
+            add_loads(plan, build_row_body(&plan->scratch, plan, &a->tensors[i], NULL), &nodes);
+    return nodes;
+}
+
+/* A kernel has room for only so many pointers. If its operands would load more, some of them are stored. */
+void add_attention_reads(Plan *plan, Step *step) {
+    enum { MOST_LOADED = MAX_STEP_BUFFERS - AT_TENSORS - 2 /* scratch */ };
+    const Attention *a = step->attention;
+    IntVec nodes = loaded_nodes(plan, a);
+    for (int i = a->node->arg_count - 1; nodes.count > MOST_LOADED; i--) {
+        int operand = i < attention_tensors(a->node) ? a->tensors[i].table : a->node->args[i];
+        if (operand == NO_NODE || plan->values[operand].made != MADE_INLINE) continue;
+        plan->values[operand].made = MADE_IN_KERNEL;
+        nodes = loaded_nodes(plan, a);
+    }
+    FOR_EACH (node, nodes) {
+        plan->values[*node].readers++;
+        vec_push(plan->arena, &step->reads, *node);
+    }
+    arena_reset(&plan->scratch);
 }

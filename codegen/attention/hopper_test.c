@@ -34,6 +34,22 @@ static void masks_huge_scores_and_wide_heads(void) {
     check_nvcc();
 }
 
+static void changed_scores(void) {
+    const Doc *report = check(graph("attention_scores"), FEW_SMS);
+    CHECK_EQ(count_steps(report, "forms", "wgmma"), 4);
+    CHECK_EQ(count_steps(report, "forms", "survey"), 1);
+    CHECK_EQ(count_steps(report, "forms", "attention dbias"), 2);
+    int64_t workspace =
+        figure(report_of(&arena, graph("attention_scores"), "compile -D S=4096"), "totals.workspace_bytes");
+    CHECK(figure(report_of(&arena, graph("attention_scores"), "compile -D S=8192"), "totals.workspace_bytes") <=
+          2 * workspace);
+    for (int size = 64; size <= 128 && is_soak(); size *= 2) {
+        check(graph("attention_scores"), FORMAT("-D D=%d --no-hopper", size));
+        report_of(&arena, graph("attention_scores"), "compile -D S=4096 -D D=%d", size);
+        check_nvcc();
+    }
+}
+
 static void paged_caches(void) {
     const Doc *report = check(graph("attention_caches"), "");
     CHECK_EQ(count_steps(report, "forms", "pages"), 3);
@@ -105,6 +121,7 @@ static void nvcc_spills_and_serialises_nothing(void) {
 int main(void) {
     RUN(ragged_lengths_read_in_place);
     RUN(masks_huge_scores_and_wide_heads);
+    RUN(changed_scores);
     RUN(paged_caches);
     if (is_soak()) RUN(context_parallelism);
     if (is_soak()) RUN(every_length_and_head_size);

@@ -45,9 +45,17 @@ static Rows place_attention_result(Plan *plan, Step *step, int result, int like)
     const Value *value = &plan->values[result];
     const Shape *shape = &plan_node(plan, result)->shape;
     Layout layout = layout_row_major(shape_elements(shape));
-    if (shape->rank == 4) layout = with_whole_rows(plan->values[like].layout, &plan_node(plan, like)->shape, shape);
+    if (like != NO_NODE) layout = with_whole_rows(plan->values[like].layout, &plan_node(plan, like)->shape, shape);
     place_result(plan, result, value->buffer && has_whole_rows(value->layout, shape) ? value->layout : &layout, step);
     return (Rows){result, result, *value->layout, .table = NO_NODE};
+}
+
+/* Its rows are a head's values, and not statistics or sums. */
+static bool has_heads(const Attention *a, AttendTensor tensor) {
+    if (a->tensors[tensor].node == NO_NODE || tensor == AT_LSE || tensor == AT_DELTA) return false;
+    return a->node->op != (tensor == AT_FIRST_RESULT    ? OP_ATTEND_DBIAS
+                           : tensor == AT_SECOND_RESULT ? OP_ATTEND
+                                                        : OP_COUNT);
 }
 
 bool place_attention(Plan *plan, int index) {
@@ -59,11 +67,11 @@ bool place_attention(Plan *plan, int index) {
     for (int i = 0; i < attention_tensors(node); i++) place_operand(plan, step, i);
     a->tensors[AT_FIRST_RESULT] = place_attention_result(plan, step, index, node->args[node->op == OP_ATTEND_DKV]);
     if (second_result(plan, index) != NO_NODE)
-        a->tensors[AT_SECOND_RESULT] = place_attention_result(plan, step, second_result(plan, index), node->args[AT_V]);
+        a->tensors[AT_SECOND_RESULT] = place_attention_result(plan, step, second_result(plan, index),
+                                                              node->op == OP_ATTEND ? NO_NODE : node->args[AT_V]);
     a->aligned = true;
-    for (const Rows *rows = a->tensors; rows < a->tensors + AT_TENSORS; rows++)
-        if (rows->node != NO_NODE && plan_node(plan, rows->node)->shape.rank == 4)
-            a->aligned &= rows_are_aligned(plan, rows);
+    for (int i = 0; i < AT_TENSORS; i++)
+        if (has_heads(a, i)) a->aligned &= rows_are_aligned(plan, &a->tensors[i]);
     tile_portable(plan, a);
     tile_hopper(plan, a);
     return true;

@@ -9,7 +9,11 @@ void emit_sizes(Writer *w, const Attention *a) {
     line(w, "static constexpr int batch = %lld, heads = %lld, groups = %lld, queries = %lld, keys = %lld;",
          LL(a->batch), LL(a->heads), LL(a->groups), LL(a->queries), LL(a->keys));
     line(w, "static constexpr int qk_size = %lld, v_size = %lld;", LL(a->qk_size), LL(a->v_size));
-    line(w, "static constexpr float scale = %s;", scalar_literal(w->arena, DT_F32, (Scalar){.f = attrs->scale}));
+    line(w, "static constexpr float scale = %s, softcap = %s;",
+         scalar_literal(w->arena, DT_F32, (Scalar){.f = attrs->scale}),
+         scalar_literal(w->arena, DT_F32, (Scalar){.f = attrs->softcap}));
+    line(w, "static constexpr bool biased = %s, has_sinks = %s;", truth(attrs->biased),
+         truth(attend_operands(a->node).sinks));
     line(w, "static constexpr bool causal = %s, masked = %s, has_second_result = %s;", truth(attrs->causal),
          truth(attrs->masked), truth(a->tensors[AT_SECOND_RESULT].node != NO_NODE));
 }
@@ -139,6 +143,18 @@ static void emit_score_function(Writer *w, const char *heading, int result, cons
     close_block(w);
 }
 
+static void emit_sink(Writer *w) {
+    int value = w->body->stores.items[GIVES_SINK].value;
+    if (value == NO_EXPR) return;
+    bool *needed = no_exprs(w);
+    needed[value] = true;
+    w->known = no_exprs(w);
+    open_block(w, "TCC_METHOD float sink(%s) const", parameters(w, 1u << SCORE_HEAD, complete(w, needed)));
+    define_needed(w, needed, LEVEL_LANE);
+    line(w, "return %s;", expr_text(w, value));
+    close_block(w);
+}
+
 void emit_scores(Writer *w, const Body *scores) {
     begin_body(w, scores, 0);
     bool *facts = no_exprs(w), *used = no_exprs(w);
@@ -148,11 +164,15 @@ void emit_scores(Writer *w, const Body *scores) {
         /* An accumulator has no type that could be named. */
         facts[i] = expr->kind != EXPR_FOLD && (is_fact(expr, SCORE_QUERY) || is_fact(expr, SCORE_KEY));
     }
-    for (int result = GIVES_MASK; result < SCORE_RESULTS; result++)
+    for (int result = GIVES_MASK; result < GIVES_SINK; result++)
         if (scores->stores.items[result].value != NO_EXPR) used[scores->stores.items[result].value] = true;
     mark_needed(scores, used, facts);
     for (int i = 0; i < scores->exprs.count; i++) used[i] &= facts[i];
     emit_facts(w, SCORE_QUERY, used, fields);
     emit_facts(w, SCORE_KEY, used, fields);
     emit_score_function(w, "bool mask", GIVES_MASK, facts, fields);
+    emit_score_function(w, "float bias", GIVES_BIAS, facts, fields);
+    emit_score_function(w, "float weight", GIVES_WEIGHT, facts, fields);
+    emit_score_function(w, "int64_t bin", GIVES_BIN, facts, fields);
+    emit_sink(w);
 }

@@ -50,9 +50,8 @@ static void describe(const Plan *plan, const Step *step, StepFacts *facts) {
     facts->name = plan->kernels.items[step->launches.items[step->launches.count - 1].kernel].name;
     list_node(facts, plan, step->node);
     facts->flops = node_flops(plan->graph, node);
-    list_form(facts, node->op == OP_ATTEND      ? "attention"
-                     : node->op == OP_ATTEND_DQ ? "attention dq"
-                                                : "attention dk dv");
+    static const char *const passes[] = {"attention", "attention dq", "attention dk dv", "attention dbias"};
+    list_form(facts, passes[node->op - OP_ATTEND]);
     sentence(facts, "no score is stored, and masked tiles are skipped");
     if (has_hopper_form(a)) {
         sentence(facts, "flash attention on wgmma, in %lld jobs with tiles of 128 x %d", LL(a->hopper.blocks),
@@ -73,6 +72,9 @@ static void describe(const Plan *plan, const Step *step, StepFacts *facts) {
     }
     if (node->attrs->causal) list_form(facts, "causal");
     if (node->attrs->masked) list_form(facts, "masked");
+    if (node->attrs->biased) list_form(facts, "biased");
+    if (node->attrs->softcap) list_form(facts, "capped");
+    if (attend_operands(node).sinks) list_form(facts, "sinks");
 }
 
 const StepKindInfo attention_kind = {"kernel",

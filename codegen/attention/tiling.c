@@ -7,6 +7,7 @@ enum {
     MOST_WARPS = 4,
     LARGEST_HEAD = 256,
     SURVEY_BYTES = 128,
+    STATISTICS_BYTES = 12, /* of a query */
     LEAST_SHARED_KEYS = 256,
     MOST_SPLITS = 64,
     DECODE_WARPS = 8,
@@ -17,7 +18,7 @@ enum {
 
 Attention attention_of(const Graph *graph, const Node *node) {
     const int64_t *q = graph_arg(graph, node, AT_Q)->shape.dims, *v = graph_arg(graph, node, AT_V)->shape.dims;
-    return (Attention){node, q[0], q[1], v[1], q[2], v[2], q[3], v[3], .dtype = node->dtype};
+    return (Attention){node, q[0], q[1], v[1], q[2], v[2], q[3], v[3], .dtype = graph_arg(graph, node, AT_Q)->dtype};
 }
 
 static int row_bytes(const Attention *a, int64_t size) { return (int)round_up(size, 16) * dtype_bytes(a->dtype) + 16; }
@@ -40,7 +41,8 @@ static bool tile_walk(const Target *target, const Attention *a, AttentionTiling 
     for (;;) {
         int both = row_bytes(a, a->qk_size) + row_bytes(a, a->v_size);
         t->shared_bytes = SURVEY_BYTES + t->warps * WARP_ROWS * (forward ? row_bytes(a, a->qk_size) : both) +
-                          t->stages * t->tile_rows * (both + 8 * owns_keys);
+                          t->stages * t->tile_rows * (both + STATISTICS_BYTES * owns_keys);
+        if (a->node->op == OP_ATTEND_DBIAS) t->shared_bytes += (int)a->node->shape.dims[3] * t->warps * 64 * 4;
         t->blocks = ceil_div(own, (int64_t)t->warps * WARP_ROWS) * t->parts * a->groups * a->batch;
         if (t->shared_bytes <= target->shared_bytes_per_block) return t->blocks <= INT32_MAX;
         if (t->tile_rows > WARP_ROWS)
@@ -116,6 +118,7 @@ const char *hopper_obstacle_in_sizes(const Target *target, const Attention *a) {
     int64_t largest = max64(a->qk_size, a->v_size);
     AttentionTiling walk;
     tile_walk(target, a, &walk);
+    if (a->node->op == OP_ATTEND_DBIAS) return "it makes no gradient of a bias";
     if (a->dtype == DT_F32) return "it is for bf16 and f16";
     if (largest <= 32) return "it is for heads of more than 32 values";
     if (largest > 128 && a->node->op != OP_ATTEND) return "its backward pass is for heads of up to 128 values";
@@ -141,10 +144,12 @@ void tile_hopper(const Plan *plan, Attention *a) {
     int qk_row = 2 * (int)round_up(a->qk_size, 64), v_row = a->v_size > 128 ? 512 : 2 * (int)round_up(a->v_size, 64);
     AttentionTiling *t = &a->hopper;
     *t = (AttentionTiling){.warps = HOPPER_WARPS, .parts = 1};
-    t->tile_rows = (owns_keys ? qk_row + v_row > 256 : max64(qk_row, v_row) > 384) ? 64 : 128;
+    bool changes_scores = a->node->attrs->biased || a->node->attrs->softcap;
+    bool is_cramped = forward ? max64(qk_row, v_row) > 384 : changes_scores || (owns_keys && qk_row + v_row > 256);
+    t->tile_rows = is_cramped ? 64 : 128; /* for registers */
     int stage_bytes = t->tile_rows * (qk_row + v_row);
     t->stages = forward || stage_bytes > 32 << 10 ? 2 : 4;
     t->shared_bytes = 1024 + HOPPER_ROWS * (qk_row + !forward * v_row) +
-                      t->stages * (stage_bytes + owns_keys * t->tile_rows * 8) + 128;
+                      t->stages * (stage_bytes + owns_keys * t->tile_rows * STATISTICS_BYTES) + 128;
     t->blocks = a->batch * (owns_keys ? a->groups : a->heads) * ceil_div(owns_keys ? a->keys : a->queries, HOPPER_ROWS);
 }

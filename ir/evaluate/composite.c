@@ -1,5 +1,6 @@
 /* The evaluator's larger ops, straight from their definitions and not by way of decompose. Each works in f32 and may
  * round its result. */
+#include "ir/attention.h"
 #include "ir/evaluate/evaluator.h"
 
 #include <string.h>
@@ -137,11 +138,17 @@ static Tensor positions(const Evaluator *e, int64_t count, int64_t first) {
 /* Which keys each query sees: bool [B, H, S, T]. */
 static Tensor visible(const Evaluator *e, const Node *node, const Tensor *args, Shape scores) {
     int64_t queries = scores.dims[2], keys = scores.dims[3];
-    int end = node->arg_count - node->attrs->masked;
-    Tensor seen = node->attrs->masked ? args[end] : filled(e, DT_BOOL, (Shape){0}, (Element){.value.i = 1});
+    AttendOperands at = attend_operands(node);
+    Tensor seen = at.mask ? args[at.mask] : filled(e, DT_BOOL, (Shape){0}, (Element){.value.i = 1});
+    if (at.bias) {
+        Tensor finite = new_tensor(e, DT_BOOL, args[at.bias].shape);
+        for (int64_t i = 0, n = tensor_size(&finite); i < n; i++)
+            finite.elements[i].value.i = args[at.bias].elements[i].value.f != -INFINITY;
+        seen = binary(e, OP_AND, seen, finite);
+    }
     if (node->attrs->causal) {
-        Tensor of_queries = node->op == OP_ATTENTION ? positions(e, queries, keys - queries) : args[end - 2];
-        Tensor of_keys = node->op == OP_ATTENTION ? positions(e, keys, 0) : args[end - 1];
+        Tensor of_queries = node->op == OP_ATTENTION ? positions(e, queries, keys - queries) : args[at.query_positions];
+        Tensor of_keys = node->op == OP_ATTENTION ? positions(e, keys, 0) : args[at.key_positions];
         seen = binary(e, OP_AND, seen, binary(e, OP_LE, of_keys, reshaped(of_queries, (Shape){2, {queries, 1}})));
     }
     return broadcast_to(e, seen, scores);
@@ -158,28 +165,69 @@ static Tensor narrowed(const Evaluator *e, Tensor x, Dtype dtype) {
     return converted(&(Evaluator){.arena = e->arena}, x, dtype, true);
 }
 
+/* An operand that broadcasts to the scores, which have the shape `whole`, by group. */
+static Tensor like_scores(const Evaluator *e, Tensor x, Shape whole, int64_t groups) {
+    return by_group(broadcast_to(e, x, whole), groups);
+}
+
+static Tensor summed_in_bins(const Evaluator *e, Tensor each, Tensor bins, int64_t count) {
+    Tensor *sums = arena_array(e->arena, Tensor, count), inside = new_tensor(e, DT_BOOL, bins.shape);
+    for (int64_t bin = 0; bin < count; bin++) {
+        for (int64_t i = 0, n = tensor_size(&bins); i < n; i++)
+            inside.elements[i] =
+                (Element){.value.i = bins.elements[i].value.i == bin, .error = bins.elements[i].error != 0};
+        sums[bin] = reduced(e, OP_SUM, selected(e, inside, each, real_scalar(e, 0)), NULL, 1u << 3);
+    }
+    return concatenated(e, sums, (int)count, 3);
+}
+
 static Results attend(const Evaluator *e, const Node *node, const Tensor *args) {
-    Tensor k = args[1], v = args[2], zero = real_scalar(e, 0);
-    int64_t groups = k.shape.dims[1];
+    AttendOperands at = attend_operands(node);
+    Tensor k = args[1], v = args[2], zero = real_scalar(e, 0), bent = zero;
+    int64_t groups = k.shape.dims[1], keys = k.shape.dims[2];
+    double cap = node->attrs->softcap;
     Shape whole = args[0].shape;
-    whole.dims[3] = k.shape.dims[2];
+    whole.dims[3] = keys;
     Tensor q = by_group(args[0], groups), seen = by_group(visible(e, node, args, whole), groups);
     Tensor scores = apply_rounded(e, OP_MUL, product(e, "bgsd", q, "bgtd", k, "bgst", DT_F32), node->attrs->scale);
-    if (node->op == OP_ATTENTION || node->op == OP_ATTEND) {
-        Softmax parts = softmax_parts(e, selected(e, seen, scores, real_scalar(e, -INFINITY)), 3, false);
+    if (cap)
+        bent = unary(e, OP_TANH, apply_rounded(e, OP_DIV, scores, cap)), scores = apply_rounded(e, OP_MUL, bent, cap);
+    if (at.bias) scores = binary(e, OP_ADD, scores, like_scores(e, wide(args[at.bias]), whole, groups));
+    if (at.tensors == 3) {
+        Tensor all[2] = {selected(e, seen, scores, real_scalar(e, -INFINITY))};
         Tensor sees = reduced(e, OP_MAX, seen, NULL, 1u << 3);
+        whole.dims[3] = 1;
+        if (at.sinks) {
+            all[1] = like_scores(e, reshaped(wide(args[at.sinks]), (Shape){3, {whole.dims[1], 1, 1}}), whole, groups);
+            all[0] = concatenated(e, all, 2, 3);
+            for (int64_t i = 0, n = tensor_size(&sees); i < n; i++)
+                if (all[1].elements[i].value.f != -INFINITY) sees.elements[i] = (Element){.value.i = 1};
+        }
+        Softmax parts = softmax_parts(e, all[0], 3, false);
         /* A query whose every score is minus infinity may count as seeing nothing. */
         for (int64_t i = 0, n = tensor_size(&sees); i < n; i++)
             if (sees.elements[i].value.i && !parts.sum.elements[i].value.f) sees.elements[i].error = 1;
-        Tensor weights = narrowed(e, selected(e, sees, binary(e, OP_DIV, parts.exps, parts.sum), zero), v.dtype);
+        Tensor exps = at.sinks ? sliced(e, parts.exps, 3, 0, keys, 1) : parts.exps;
+        Tensor weights = narrowed(e, selected(e, sees, binary(e, OP_DIV, exps, parts.sum), zero), v.dtype);
         Tensor out = narrowed(e, product(e, "bgst", weights, "bgte", v, "bgse", DT_F32), v.dtype);
-        whole.rank = 3;
-        return (Results){out, reshaped(selected(e, sees, log_sum_exp(e, &parts), real_scalar(e, INFINITY)), whole)};
+        all[0] = selected(e, sees, parts.shift, real_scalar(e, INFINITY));
+        all[1] = selected(e, sees, unary(e, OP_LOG, parts.sum), zero);
+        whole.dims[3] = 2;
+        return (Results){out, reshaped(concatenated(e, all, 2, 3), whole)};
     }
     Tensor dout = by_group(args[3], groups), lse = by_group(args[4], groups), delta = by_group(args[5], groups);
-    Tensor weights = selected(e, seen, unary(e, OP_EXP, binary(e, OP_SUB, scores, lse)), zero);
+    Tensor shifted = binary(e, OP_SUB, scores, sliced(e, lse, 3, 0, 1, 1));
+    Tensor weights = selected(e, seen, unary(e, OP_EXP, binary(e, OP_SUB, shifted, sliced(e, lse, 3, 1, 1, 1))), zero);
     Tensor dweights = binary(e, OP_SUB, product(e, "bgse", dout, "bgte", v, "bgst", DT_F32), delta);
-    Tensor dscores = apply_rounded(e, OP_MUL, binary(e, OP_MUL, weights, dweights), node->attrs->scale);
+    Tensor dscores = binary(e, OP_MUL, weights, dweights);
+    if (at.bins) {
+        Tensor each =
+            selected(e, seen, binary(e, OP_MUL, dscores, like_scores(e, args[at.weights], whole, groups)), zero);
+        return (Results){
+            .first = summed_in_bins(e, each, like_scores(e, args[at.bins], whole, groups), node->shape.dims[3])};
+    }
+    if (cap) dscores = binary(e, OP_MUL, dscores, binary(e, OP_SUB, real_scalar(e, 1), binary(e, OP_MUL, bent, bent)));
+    dscores = apply_rounded(e, OP_MUL, dscores, node->attrs->scale);
     dscores = narrowed(e, selected(e, seen, dscores, zero), v.dtype);
     if (node->op == OP_ATTEND_DQ) return (Results){.first = product(e, "bgst", dscores, "bgtd", k, "bgsd", v.dtype)};
     return (Results){product(e, "bgst", dscores, "bgsd", q, "bgtd", v.dtype),

@@ -162,11 +162,8 @@ static void print_attribute(const Printer *p, const Node *node, Attribute attrib
     const Attrs *a = node->attrs;
     const char *key = attribute_names[attribute];
     const Scalar *values = a->values;
-    const bool flags[ATTR_COUNT] = {[ATTR_KEEPDIM] = a->keepdim,
-                                    [ATTR_CAUSAL] = a->causal,
-                                    [ATTR_SOFT] = a->soft,
-                                    [ATTR_LITERAL] = a->literal,
-                                    [ATTR_MASKED] = a->masked};
+    const bool flags[ATTR_COUNT] = {[ATTR_KEEPDIM] = a->keepdim, [ATTR_CAUSAL] = a->causal, [ATTR_SOFT] = a->soft,
+                                    [ATTR_LITERAL] = a->literal, [ATTR_MASKED] = a->masked, [ATTR_BIASED] = a->biased};
     int64_t size = node->shape.dims[a->dim], number = 0;
     int8_t dims[MAX_DIMS], count = 0;
     switch (attribute) {
@@ -197,8 +194,10 @@ static void print_attribute(const Printer *p, const Node *node, Attribute attrib
         return;
     case ATTR_EPS:
     case ATTR_SCALE:
+    case ATTR_SOFTCAP:
+        if (attribute == ATTR_SOFTCAP && !a->softcap) return;
         PUT(", %s: ", key);
-        print_float(p, attribute == ATTR_EPS ? a->eps : a->scale, DT_COUNT);
+        print_float(p, attribute == ATTR_EPS ? a->eps : attribute == ATTR_SCALE ? a->scale : a->softcap, DT_COUNT);
         return;
     case ATTR_DIM:
     case ATTR_SPLIT_DIM: number = node->op == OP_ARGMAX ? __builtin_ctz(a->dims) : a->dim; break;

@@ -239,6 +239,11 @@ static bool read_finite(Reader *reader, const Doc *doc, const char *what, double
     return !doc || (read_float(reader, doc, value) && (isfinite(*value) || FAIL(doc, "%s must be finite", what)));
 }
 
+static bool read_softcap(Reader *reader, const Doc *doc, double *cap) {
+    return !doc || (read_float(reader, doc, cap) &&
+                    ((*cap >= 0x1p-60 && *cap <= 0x1p60) || FAIL(doc, "softcap must be from 2^-60 to 2^60")));
+}
+
 static bool read_numbers(Reader *reader, Reading *n) {
     static const char *const approximations[] = {"none", "tanh", NULL};
     Attrs *attrs = n->attrs;
@@ -252,6 +257,7 @@ static bool read_numbers(Reader *reader, Reading *n) {
     if (HAS(CORRECTION)) attrs->correction = 1;
     bool valid = approximation >= 0 && read_finite(reader, GIVEN(EPS), "eps", &attrs->eps) &&
                  read_finite(reader, GIVEN(SCALE), "scale", &attrs->scale) &&
+                 read_softcap(reader, GIVEN(SOFTCAP), &attrs->softcap) &&
                  read_rounded(reader, GIVEN(MIN), n->x_dtype, DT_F32, &attrs->min) &&
                  read_rounded(reader, GIVEN(MAX), n->x_dtype, DT_F32, &attrs->max) &&
                  optional_integer(reader, n, ATTR_CORRECTION, 0, MAX_ELEMENTS, &attrs->correction) &&
@@ -263,12 +269,16 @@ static bool read_numbers(Reader *reader, Reading *n) {
 
 static bool read_flags(Reader *reader, Reading *n) {
     Attrs *attrs = n->attrs;
-    attrs->masked = n->node->op == OP_ATTENTION && n->node->arg_count == 4;
+    if (n->node->op == OP_ATTENTION && n->node->arg_count > 3) {
+        attrs->masked = graph_arg(reader->graph, n->node, 3)->dtype == DT_BOOL;
+        attrs->biased = !attrs->masked;
+    }
     return read_bool(reader, GIVEN(KEEPDIM), "'keepdim'", &attrs->keepdim) &&
            read_bool(reader, GIVEN(CAUSAL), "'causal'", &attrs->causal) &&
            read_bool(reader, GIVEN(SOFT), "'soft'", &attrs->soft) &&
            read_bool(reader, GIVEN(LITERAL), "'literal'", &attrs->literal) &&
-           read_bool(reader, GIVEN(MASKED), "'masked'", &attrs->masked);
+           read_bool(reader, GIVEN(MASKED), "'masked'", &attrs->masked) &&
+           read_bool(reader, GIVEN(BIASED), "'biased'", &attrs->biased);
 }
 
 bool read_attributes(Reader *reader, const Doc *doc, int max_rank, Node *node, Attrs *attrs) {

@@ -96,11 +96,11 @@ static bool read_operands(Reader *reader, const Doc *doc, Node *node, int *args)
     for (int i = 0; i < node->arg_count && valid; i++) {
         if (args[i] != NO_NODE) continue;
         char role = operand_role(node->op, i);
-        Dtype dtype = role == 'v'   ? shared
-                      : role == 'i' ? DT_I64
-                      : role == 'b' ? DT_BOOL
-                      : role == 'f' ? DT_F32
-                                    : DT_COUNT;
+        Dtype dtype = role == 'v'                  ? shared
+                      : role == 'i'                ? DT_I64
+                      : role == 'b' || role == 'm' ? DT_BOOL
+                      : role == 'f'                ? DT_F32
+                                                   : DT_COUNT;
         if (dtype == DT_COUNT)
             return FAIL(&doc->items[i], "this number has no operand to take its dtype from; make it a constant");
         valid = (args[i] = add_number(reader, &doc->items[i], node, dtype)) != BROKEN;

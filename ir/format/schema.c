@@ -65,6 +65,7 @@ static const char *attribute_schema(Attribute attribute) {
     case ATTR_MIN:
     case ATTR_MAX:
     case ATTR_EPS:
+    case ATTR_SOFTCAP:
     case ATTR_SCALE: return "<number>";
     case ATTR_APPROXIMATE: return "{'enum': ['none', 'tanh']}";
     case ATTR_REDUCE: return "{'enum': ['sum', 'mean', 'max', 'min']}";

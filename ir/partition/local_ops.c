@@ -1,5 +1,6 @@
 /* A node's work on one rank's blocks. Most ops are just themselves at a smaller shape. Those here must keep padding
  * out of a result, turn indices of the whole dim into the block's, or combine a few numbers across ranks. */
+#include "ir/lse.h"
 #include "ir/partition/halo.h"
 
 #include <math.h>
@@ -300,22 +301,21 @@ static Cut keep_balanced_order(Local *l, bool of_keys) {
     return cut;
 }
 
-/* Each rank has attended to its own keys, and their results are weighed by their sums of exponentials. The logarithm of
- * that sum is +inf where a query sees no key. */
+/* Each rank has attended to its own keys, and their results are weighed by their sums of exponentials. */
 static int combine_attention(Local *l, int local, const Sharding *key_cuts) {
     Builder *b = l->b;
     Sharers sharers = {l, *key_cuts, NULL};
     sharers.why = arena_printf(
         l->p->scratch, "'%s' attends to keys that stay sharded%s", l->node->name,
         source_text(l->p->scratch, l->shardings, l->shardings->labels[key_cuts->cuts[0].axis][l->index].source));
-    int lse = build_reshape(b, build_second_result(b, local), shape_with(l->shape, 3, 1));
-    int sees = build_with_number(b, OP_NE, lse, INFINITY);
-    int peak = combined(&sharers, build_where_else(b, sees, lse, -INFINITY), REDUCE_MAX);
-    int weight = build_where_else(b, sees, build_unary(b, OP_EXP, build_binary(b, OP_SUB, lse, peak)), 0);
+    Lse lse = split_lse(b, build_second_result(b, local));
+    int sees = build_with_number(b, OP_NE, lse.top, INFINITY);
+    int peak = combined(&sharers, build_where_else(b, sees, lse.top, -INFINITY), REDUCE_MAX);
+    int log_weight = build_binary(b, OP_ADD, build_binary(b, OP_SUB, lse.top, peak), lse.log_total);
+    int weight = build_where_else(b, sees, build_unary(b, OP_EXP, log_weight), 0);
     int total = combined(&sharers, weight, REDUCE_SUM), any_sees = build_with_number(b, OP_NE, total, 0);
     int sum = combined(&sharers, build_binary(b, OP_MUL, build_cast(b, local, DT_F32), weight), REDUCE_SUM);
-    lse = build_where_else(b, any_sees, build_binary(b, OP_ADD, peak, build_unary(b, OP_LOG, total)), INFINITY);
-    l->second = build_reshape(b, lse, shape_remove(l->shape, 3));
+    l->second = build_lse(b, peak, total);
     return build_soft_cast(b, build_where_else(b, any_sees, build_binary(b, OP_DIV, sum, total), 0), l->node->dtype);
 }
 
@@ -341,14 +341,21 @@ static int attention(Local *l) {
     uint32_t summed = 1u << 2 | (whole_shape(l, 1)->dims[1] == 1) << 1;
     for (int i = 0; of_keys && i < COUNT(by_query); i++)
         fill_padding(l, by_query[i], summed, by_query[i] == 4 ? INFINITY : 0);
+    int bias = attend_operands(l->node).bias;
+    if (of_keys && bias) fill_padding(l, bias, summed >> (SCORE_DIMS - whole_shape(l, bias)->rank), 0);
     Halo halo;
     if (find_halo(l->p, l->shardings, l->index, &halo)) return attention_with_halo(l, &halo);
-    int result = as_it_is(l);
     Sharding of_k = sharding_at(l, 1), key_cuts = sharding_on(&of_k, 1u << 2);
+    int sinks = attend_operands(l->node).sinks;
+    if (sinks && key_cuts.count) { /* they count once, with the first keys */
+        int is_first = build_with_integer(l->b, OP_EQ, rank_position(l->p, axes_of_cuts(&key_cuts)), 0);
+        l->args[sinks] = build_where_else(l->b, is_first, l->args[sinks], -INFINITY);
+    }
+    int result = as_it_is(l);
     if (l->node->op == OP_ATTEND && key_cuts.count) result = combine_attention(l, result, &key_cuts);
     const Cut *order = of_keys ? &keys : &queries;
     if (!order->unit) return result;
-    if (l->node->op != OP_ATTEND_DQ)
+    if (op_table[l->node->op].extra_results)
         l->second = reorder(l->p, l->second != NO_NODE ? l->second : build_second_result(l->b, result), order, true);
     return reorder(l->p, result, order, true);
 }
@@ -367,6 +374,7 @@ static int (*const by_op[OP_COUNT])(Local *) = {
     [OP_ATTEND] = attention,
     [OP_ATTEND_DQ] = attention,
     [OP_ATTEND_DKV] = attention,
+    [OP_ATTEND_DBIAS] = attention,
 };
 
 LocalResults local_op(Partitioner *p, const Shardings *shardings, int index, int *args) {

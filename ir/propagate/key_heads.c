@@ -1,6 +1,7 @@
 /* Attention's heads are cut in whole groups, which leaves ranks idle if an axis is longer than there are groups. Then
  * the keys and values are repeated, so that several ranks hold one of their heads:
  *     attend(q [32 heads], k [4 heads]) over 8  =>  attend(q, take(k, [0, 0, 1, 1, 2, 2, 3, 3])) */
+#include "ir/attention.h"
 #include "ir/build.h"
 #include "ir/propagate/factors.h"
 

@@ -4,14 +4,17 @@
  *     rms_norm(x, w)  =>  f = cast x;  soft_cast(f * rsqrt(sum(f * f) / n + eps) * cast w)
  * Its elementwise steps are marked `recompute`, so that a backward pass keeps only its operands and row statistics.
  * Nothing is merged here: each of the user's values has a node of its own, of which a gradient may be asked. */
+#include "ir/attention.h"
 #include "ir/passes.h"
 #include "ir/rewrite/gradient.h"
+
+#include <math.h>
 
 /* A composite node, with its operands in the new graph. */
 typedef struct {
     Builder *b;
     const Node *node;
-    int args[4];
+    int args[5];
 } Composite;
 
 static int widened(const Composite *c, int operand) { return build_cast(c->b, c->args[operand], DT_F32); }
@@ -176,16 +179,43 @@ static int scaled_matmul(const Composite *c) {
     return build_node(c->b, OP_CONTRACT, c->node->dtype, c->node->shape, 4, c->args, &attrs);
 }
 
+static bool is_filled_with(const Builder *b, int x, Scalar value) {
+    const Node *node = graph_node(b->graph, graph_node(b->graph, x)->root);
+    return node->op == OP_CONSTANT && !node->attrs->values && node->attrs->value.i == value.i;
+}
+
+static int both(Builder *b, int x, int y) {
+    return x == NO_NODE ? y : y == NO_NODE ? x : build_binary(b, OP_AND, x, y);
+}
+
+/* A mask that hides only keys to which the bias adds minus infinity, so that their tiles are skipped; or NO_NODE. */
+static int mask_in_bias(Builder *b, int bias, int depth) { /* NOLINT(misc-no-recursion): `depth` deep */
+    Node node = *graph_node(b->graph, bias);
+    if (!depth || !dtype_is_float(node.dtype) || dtype_is_fp8(node.dtype)) return NO_NODE;
+    if (node.op == OP_WHERE && is_filled_with(b, node.args[1], (Scalar){.f = -INFINITY}))
+        return build_unary(b, OP_NOT, node.args[0]);
+    if (node.op == OP_WHERE && is_filled_with(b, node.args[2], (Scalar){.f = -INFINITY})) return node.args[0];
+    if (node.op != OP_ADD && node.op != OP_CAST && node.op != OP_EXPAND) return NO_NODE;
+    int first = mask_in_bias(b, node.args[0], depth - 1);
+    return node.op == OP_ADD ? both(b, first, mask_in_bias(b, node.args[1], depth - 1)) : first;
+}
+
 static int attention(const Composite *c) {
     Builder *b = c->b;
-    int args[6] = {c->args[0], c->args[1], c->args[2]}, count = 3;
-    if (c->node->attrs->causal) {
+    AttendOperands given = attend_operands(c->node);
+    Attrs attrs = *c->node->attrs;
+    int args[MAX_ATTENTION_OPERANDS] = {c->args[0], c->args[1], c->args[2]}, count = 3;
+    if (attrs.causal) {
         int64_t queries = shape_of(b, args[0]).dims[2], keys = shape_of(b, args[1]).dims[2];
         args[count++] = build_with_integer(b, OP_ADD, build_iota(b, DT_I32, SHAPE(queries), 0), keys - queries);
         args[count++] = build_iota(b, DT_I32, SHAPE(keys), 0);
     }
-    if (c->node->attrs->masked) args[count++] = c->args[3];
-    return build_node(b, OP_ATTEND, c->node->dtype, c->node->shape, count, args, c->node->attrs);
+    int mask = given.mask ? c->args[given.mask] : given.bias ? mask_in_bias(b, c->args[given.bias], 4) : NO_NODE;
+    attrs.masked = mask != NO_NODE && !is_filled_with(b, mask, (Scalar){.i = 1});
+    if (attrs.masked) args[count++] = mask;
+    if (given.bias) args[count++] = c->args[given.bias];
+    if (given.sinks) args[count++] = c->args[given.sinks];
+    return build_node(b, OP_ATTEND, c->node->dtype, c->node->shape, count, args, &attrs);
 }
 
 static int (*const expansions[OP_COUNT])(const Composite *) = {
@@ -322,6 +352,9 @@ static Graph *decompose_nodes(PassContext *context, const Graph *graph, bool *pl
     while (done < count && (state.map[done] = decompose_node(&state, done)) != NO_NODE) done++;
     Graph *result = done == count ? build_end(&state.b, state.map) : NULL;
     *plain_attention = state.differentiator.needs_plain_attention;
+    if (result && state.differentiator.stores_scores && context->notes)
+        text_add(context->notes,
+                 "a bias's gradient keeps attention's scores in memory, since it is needed for each key\n");
     arena_free(&scratch);
     return result;
 }

@@ -20,7 +20,7 @@ static int compare_ints(const void *a, const void *b) { return *(const int *)a -
 static void reach(Differentiator *state, IntVec *found, int node) {
     Adjoint *entry = adjoint(state, node);
     if (entry->visit == state->visit || !dtype_is_float(dtype_of(state->b, node))) return;
-    *entry = (Adjoint){state->visit, NO_NODE, NO_NODE, false, entry->is_fixed};
+    *entry = (Adjoint){state->visit, NO_NODE, NO_NODE, .is_fixed = entry->is_fixed};
     vec_push(state->scratch, found, node);
 }
 
@@ -38,10 +38,12 @@ static IntVec ancestors(Differentiator *state, int y, int earliest) {
     return found;
 }
 
-static bool is_active(Differentiator *state, int node) {
+bool is_active(Differentiator *state, int node) {
     const Adjoint *entry = adjoint(state, node);
     return entry->visit == state->visit && entry->active;
 }
+
+bool is_wanted(Differentiator *state, int node) { return adjoint(state, node)->wanted; }
 
 static bool has_active_operand(Differentiator *state, int index) {
     const Node *node = graph_node(state->b->graph, index);
@@ -64,6 +66,11 @@ static int plus(Builder *b, int total, int addend) {
     return build_binary(b, OP_ADD, total, addend);
 }
 
+void add_gradient(Differentiator *state, int node, int addend) {
+    int *total = &adjoint(state, node)->gradient;
+    *total = plus(state->b, *total, addend);
+}
+
 static bool refuse(Differentiator *state, const Node *asking, const Node *node) {
     error_at(state->diag, asking->pos, "this gradient would pass through '%s', but %s", node->name,
              node->op == OP_CONTRACT ? "the fp8 operands and the scales of scaled_matmul have no gradient"
@@ -78,8 +85,8 @@ static bool step_back(Differentiator *state, const Node *asking, int index) {
     Adjoint own = *adjoint(state, index);
     if (own.gradient == NO_NODE && own.second == NO_NODE) return true;
     if (!has_active_operand(state, index)) return true;
-    Derivation step = {b, index, *graph_node(b->graph, index), own.gradient, own.second, NO_NODE, 0, 0};
-    if (!has_gradient_rule(&step.node)) {
+    Derivation step = {b, index, *graph_node(b->graph, index), own.gradient, own.second, NO_NODE, .state = state};
+    if (!has_gradient_rule(&step.node) || (step.node.op == OP_ATTEND && own.second != NO_NODE)) {
         state->needs_plain_attention = op_table[step.node.op].class == CLASS_ATTENTION;
         return state->needs_plain_attention ? false : refuse(state, asking, &step.node);
     }
@@ -105,7 +112,7 @@ bool differentiate(Differentiator *state, int y, int dy, int *xs, int count) {
     for (int i = 0; i < count; i++) earliest = (int)min64(earliest, xs[i]);
     state->visit++;
     IntVec nodes = ancestors(state, y, earliest);
-    for (int i = 0; i < count; i++) adjoint(state, xs[i])->active = true;
+    for (int i = 0; i < count; i++) adjoint(state, xs[i])->active = adjoint(state, xs[i])->wanted = true;
     FOR_EACH (node, nodes)
         if (has_active_operand(state, *node)) adjoint(state, *node)->active = true;
 

@@ -72,10 +72,15 @@ static int read_term(Formula *formula) { /* NOLINT(misc-no-recursion): as deep a
     return count == 2 ? build_binary(b, op, args[0], args[1]) : build_unary(b, op, args[0]);
 }
 
-static int elementwise(Derivation *step, int i) {
+int elementwise_gradient(const Derivation *step, int i) {
     Formula formula = {step, op_table[step->node.op].gradient[i], NO_NODE};
-    if (!formula.text) return NO_NODE;
-    int total = summed_to(step->b, read_term(&formula), operand_shape(step, i));
+    return formula.text ? read_term(&formula) : NO_NODE;
+}
+
+static int elementwise(Derivation *step, int i) {
+    int each = elementwise_gradient(step, i);
+    if (each == NO_NODE) return NO_NODE;
+    int total = summed_to(step->b, each, operand_shape(step, i));
     return build_soft_cast(step->b, total, dtype_of(step->b, operand(step, i)));
 }
 
@@ -227,20 +232,6 @@ static int contract(Derivation *step, int i) {
     return build_contract(b, d, build_cast(b, operand(step, 1 - i), common), &labels, dtype);
 }
 
-static int attend(Derivation *step, int i) {
-    Builder *b = step->b, forward = {b->graph, step->node};
-    if (i == 2 && step->shared != NO_NODE) return build_second_result(b, step->shared);
-    int args[MAX_ATTENTION_OPERANDS] = {operand(step, 0), operand(step, 1), operand(step, 2), step->d};
-    args[4] = build_second_result(&forward, step->index);
-    int d = widened(b, step->d);
-    args[5] = build_reduction(b, OP_SUM, build_binary(b, OP_MUL, d, widened(b, step->index)), NO_NODE, 1u << 3, false);
-    for (int k = 3; k < step->node.arg_count; k++) args[3 + k] = operand(step, k);
-    int result = build_node(b, i ? OP_ATTEND_DKV : OP_ATTEND_DQ, step->node.dtype, operand_shape(step, i > 0),
-                            step->node.arg_count + 3, args, step->node.attrs);
-    if (i == 1) step->shared = result;
-    return i == 2 ? build_second_result(b, result) : result;
-}
-
 static int collective(const Derivation *step, Op op, int x) {
     Attrs attrs = *step->node.attrs;
     attrs.reduce = REDUCE_SUM;
@@ -312,7 +303,7 @@ static int (*const rules[OP_COUNT])(Derivation *, int) = {
     [OP_GATHER] = gather,
     [OP_SCATTER] = scatter,
     [OP_CONTRACT] = contract,
-    [OP_ATTEND] = attend,
+    [OP_ATTEND] = attention_gradient,
     [OP_ALL_REDUCE] = reducing_collective,
     [OP_REDUCE] = reducing_collective,
     [OP_REDUCE_SCATTER] = reducing_collective,

@@ -17,8 +17,8 @@ static double weighted_sum(const Graph *graph, const Tensor *inputs, const Tenso
 }
 
 /* `nodes` make y from a, b and c, which have these shapes, and from the indices i. In manual mode, their rows are
- * sharded. */
-static void check_gradients(bool manual, const char *const shapes[3], const char *nodes) {
+ * sharded. Returns the graph of the gradients. */
+static const Graph *check_gradients(bool manual, const char *const shapes[3], const char *nodes) {
     Text text = {.arena = &arena};
     const char *cut = manual ? ", sharding: [d, null]" : "";
     text_printf(&text, "%sinputs:\n", manual ? "mode: manual\nmesh: [{name: d, size: 3}]\n" : "");
@@ -32,7 +32,7 @@ static void check_gradients(bool manual, const char *const shapes[3], const char
         &arena, arena_printf(&arena, "%snodes: [%s]\noutputs: [{name: y%s}]", inputs_text, nodes, cut), NULL);
     if (!CHECK(!forward.error)) {
         fputs(forward.error, stderr);
-        return;
+        return NULL;
     }
     text_printf(&text, "- {name: dy, dtype: f32, shape: %s%s}\nnodes: [%s",
                 shape_text(&arena, &forward.core->outputs.items[0].shape), cut, nodes);
@@ -41,7 +41,7 @@ static void check_gradients(bool manual, const char *const shapes[3], const char
     Outcome both = run_passes(&arena, text_string(&text), NULL);
     if (!CHECK(!find_mismatch(&arena, &both, NULL, 1))) {
         fprintf(stderr, "%s\n%s\n", nodes, find_mismatch(&arena, &both, NULL, 1));
-        return;
+        return NULL;
     }
     Tensor *inputs = draw_inputs(&arena, both.core, 3);
     const Tensor *gradients = evaluate(&arena, both.core, inputs, &(Diag){.messages = {.arena = &arena}});
@@ -59,6 +59,7 @@ static void check_gradients(bool manual, const char *const shapes[3], const char
             largest = fmax(largest, fabs(slope));
         }
     if (!CHECK(worst < 1e-5 && largest > 0.01)) fprintf(stderr, "  %s: off by %g\n", nodes, worst);
+    return both.core;
 }
 
 static void check_op(const char *op, const char *a, const char *b, const char *c) {
@@ -126,6 +127,38 @@ static void other_ops(void) {
     for (int r = 0; r < COUNT(rows); r++) check_op(rows[r][0], rows[r][1], rows[r][2], rows[r][3]);
     check_gradients(false, (const char *[]){"[1, 2, 3, 2]", "[1, 2, 4, 2]", "[1, 2, 4, 2]"},
                     "{name: m, op: gt, args: [j, 0]}, {name: y, op: attention, args: [a, b, c, m]}");
+}
+
+/* b and c make the bias or the sinks. Only one that is needed for each key stores scores. */
+static void changed_scores(void) {
+    static const struct {
+        const char *b, *c, *nodes, *rest;
+        int sums;
+    } rows[] = {
+        {"[2]", "[2]", "{name: m, op: gt, args: [j, 1]}", "m, b], softcap: 0.7", 0},
+        {"[2, 3, 4]", "[2]", "{name: m, op: sin, args: [b]}", "m, c], causal: true, softcap: 2", 0},
+        {"[2, 1, 1]", "[3, 1]",
+         "{name: f, op: cast, args: [j], dtype: f32}, {name: p, op: mul, args: [b, f]}, "
+         "{name: r, op: div, args: [p, c]}, {name: m, op: tanh, args: [r]}",
+         "m], softcap: 2", 2},
+        {"[3, 2]", "[2]",
+         "{name: t, op: take, args: [b, j]}, {name: u, op: transpose, args: [t], perm: [2, 0, 1]}, "
+         "{name: seen, op: gt, args: [j, 0]}, {name: no, op: constant, dtype: f32, value: '-inf'}, "
+         "{name: m, op: where, args: [seen, u, no]}",
+         "m, c]", 1},
+        {"[2, 3]", "[4]", "{name: t, op: take, args: [b, j], dim: 1}, {name: m, op: mul, args: [t, c]}", "m]", 0},
+    };
+    for (int r = 0; r < COUNT(rows); r++) {
+        const char *attend = arena_printf(
+            &arena,
+            "{name: q, op: slice, args: [a], dim: 2, stop: 3}, %s, {name: n, op: attention, args: [q, a, a, %s}",
+            rows[r].nodes, rows[r].rest);
+        const char *shapes[] = {"[2, 2, 4, 2]", rows[r].b, rows[r].c};
+        const Graph *core =
+            check_gradients(false, shapes, arena_printf(&arena, "%s, {name: y, op: sin, args: [n]}", attend));
+        CHECK_EQ(core ? count_ops(core, OP_ATTEND_DBIAS) : -1, rows[r].sums);
+        check_gradients(false, shapes, arena_printf(&arena, "%s, {name: y, op: grad, args: [n, b]}", attend));
+    }
 }
 
 static void collectives(void) {
@@ -220,6 +253,7 @@ static void one_backward_pass_serves_all_and_recomputes_on_request(void) {
 int main(void) {
     RUN(elementwise_ops);
     RUN(other_ops);
+    RUN(changed_scores);
     RUN(collectives);
     RUN(a_gradient_has_a_gradient);
     RUN(kinks_ties_and_stops);

@@ -67,7 +67,8 @@ static void make_key(Simplifier *s, const Node *node) {
     if (node->op == OP_SLICE || node->op == OP_PAD) key_add_bytes(s, (int64_t[]){a->start, a->step}, 16);
     if (node->op == OP_CONSTANT || node->op == OP_PAD) key_add(s, a->value.i);
     if (node->op == OP_TRANSPOSE) key_add_bytes(s, a->perm, (size_t)node->shape.rank);
-    if (op_table[node->op].class == CLASS_ATTENTION) key_add_bytes(s, &a->scale, sizeof a->scale);
+    if (op_table[node->op].class == CLASS_ATTENTION)
+        key_add_bytes(s, (double[]){a->scale, a->softcap, a->biased}, 3 * sizeof(double));
     if (a->values) key_add_bytes(s, a->values, sizeof(Scalar) * (size_t)shape_elements(&node->shape));
     if (a->contraction) key_add_contraction(s, node);
     if (a->group.size) key_add_group(s, a);

@@ -224,9 +224,15 @@ static const char *attention(Sketch *sketch, const Subject *s) {
     for (k.dims[1] = 1 + BELOW(q.dims[1]); q.dims[1] % k.dims[1];) k.dims[1]--;
     int key = sketch_input(sketch, s->dtype, k, NULL);
     int value = sketch_input(sketch, s->dtype, BELOW(2) ? k : shape_with(k, 3, 3), NULL);
-    const char *mask =
-        BELOW(2) ? "" : FORMAT(", v%d", value_like(sketch, DT_BOOL, narrower(sketch, shape_with(q, 3, k.dims[2]))));
-    return FORMAT("op: attention, args: [v%d, v%d, v%d%s], causal: %s", query, key, value, mask, PICK("true", "false"));
+    const char *extras = "";
+    if (BELOW(3)) {
+        Dtype dtype = BELOW(2) ? DT_BOOL : s->dtype;
+        extras = FORMAT(", v%d", value_like(sketch, dtype, narrower(sketch, shape_with(q, 3, k.dims[2]))));
+        if (!BELOW(3)) extras = FORMAT("%s, v%d", extras, value_like(sketch, s->dtype, SHAPE(q.dims[1])));
+    }
+    const char *cap = BELOW(4) ? "" : ", softcap: 1.5";
+    return FORMAT("op: attention, args: [v%d, v%d, v%d%s], causal: %s%s", query, key, value, extras,
+                  PICK("true", "false"), cap);
 }
 
 static const char *gradient(Sketch *sketch, const Subject *s) {
@@ -262,6 +268,12 @@ static int operand_of(const SketchValue *node, int position) {
     return (int)strtol(at + 2, NULL, 10);
 }
 
+static int operand_count(const SketchValue *node) {
+    int count = 1;
+    for (const char *at = strstr(node->text, "[v"); *at != ']'; at++) count += *at == ',';
+    return count;
+}
+
 const char *draw_op(Sketch *sketch, int x) {
     /* The first few need no dim. */
     static const char *(*const kinds[])(Sketch *, const Subject *) = {
@@ -276,7 +288,7 @@ const char *draw_op(Sketch *sketch, int x) {
     if (s.shape.rank && sketch->manual && BELOW(2)) return collective(sketch, &s);
     if (s.shape.rank && dtype_is_fp8(s.dtype) && BELOW(2)) return product(sketch, &s);
     if (!strncmp(value->text, "op: attention", strlen("op: attention")) && BELOW(3))
-        return FORMAT("op: grad, args: [v%d, v%d]", x, operand_of(value, BELOW(3)));
+        return FORMAT("op: grad, args: [v%d, v%d]", x, operand_of(value, BELOW(operand_count(value))));
     if (s.shape.rank && sketch->family == HALF_PRODUCTS && BELOW(2)) return product(sketch, &s);
     if (s.shape.rank && sketch->family == LONG_ROWS && BELOW(2)) {
         s.dim = s.shape.rank - 1;

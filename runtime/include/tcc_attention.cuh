@@ -141,11 +141,18 @@ template <class P, bool OWNS_KEYS, bool BACKWARD> struct tcc_attention_walk {
                          tiles = (other_count + tile_rows - 1) / tile_rows;
     static constexpr int splits = BACKWARD ? 1 : P::parts; /* which take the tiles in turn */
 
-    /* Shared memory: the survey, the own rows, and for each stage the other side's rows and their two statistics. */
+    /* Shared memory: the survey, the own rows, and for each stage the other side's rows and their statistics. */
     static constexpr int row_bytes = (QkRows::pitch + VRows::pitch) * sizeof(T);
     static constexpr int stages_at = TCC_SURVEYED_TILES + own_rows * (BACKWARD ? row_bytes : QkRows::pitch * sizeof(T));
-    static constexpr int stage_bytes = tile_rows * (row_bytes + (OWNS_KEYS ? 8 : 0));
-    static_assert(stages_at + P::stages * stage_bytes == P::shared_bytes, "the compiler lays out shared memory alike");
+    static constexpr int stage_bytes = tile_rows * (row_bytes + OWNS_KEYS * sizeof(tcc_statistics));
+    static constexpr int shared_bytes = stages_at + P::stages * stage_bytes;
+    static_assert(shared_bytes <= P::shared_bytes, "the compiler lays out shared memory alike");
+
+    /* A hidden score is -inf. */
+    struct Tile {
+        int first, stage;
+        Scores scores, slopes;
+    };
 
     const P &p;
     int first, group, batch, part; /* part: which share of the keys, or which of the two gradients */
@@ -164,7 +171,7 @@ template <class P, bool OWNS_KEYS, bool BACKWARD> struct tcc_attention_walk {
     static TCC_METHOD VRows own_v() { return {own_qk().at(own_rows, 0)}; }
     static TCC_METHOD QkRows other_qk(int stage) { return {(T *)(tcc_shared() + stages_at + stage * stage_bytes)}; }
     static TCC_METHOD VRows other_v(int stage) { return {other_qk(stage).at(tile_rows, 0)}; }
-    static TCC_METHOD float *statistics(int stage) { return (float *)other_v(stage).at(tile_rows, 0); }
+    static TCC_METHOD uint32_t *statistics(int stage) { return (uint32_t *)other_v(stage).at(tile_rows, 0); }
 
     template <int ROWS> TCC_METHOD void fill_keys(QkRows k, VRows v, int from) const {
         k.template fill<ROWS, threads, P>(P::keys - from, [&](int row) { return p.k(batch, group, from + row); });
@@ -179,20 +186,15 @@ template <class P, bool OWNS_KEYS, bool BACKWARD> struct tcc_attention_walk {
                 queries - from, [&](int row) { return p.dout(batch, head(from + row), (from + row) % P::queries); });
     }
 
-    /* A query that does not exist gets weights of zero. */
-    TCC_METHOD void read_statistics(int query, float &lse, float &delta) const {
-        lse = query < queries ? tcc_get(p.lse(batch, head(query), query % P::queries)) : INFINITY;
-        delta = query < queries ? tcc_get(p.delta(batch, head(query), query % P::queries)) : 0;
+    TCC_METHOD tcc_statistics statistics_of(int query) const {
+        return query < queries ? tcc_statistics_of(p, batch, head(query), query % P::queries) : tcc_statistics();
     }
 
     TCC_METHOD void fill_tile(int tile, int stage) const {
         if constexpr (OWNS_KEYS) {
             fill_queries<tile_rows>(other_qk(stage), other_v(stage), tile * tile_rows);
-            for (int row = threadIdx.x; row < tile_rows; row += threads) {
-                float both[2];
-                read_statistics(tile * tile_rows + row, both[0], both[1]);
-                tcc_store_shared(statistics(stage) + 2 * row, tcc_repack<float>(both));
-            }
+            for (int row = threadIdx.x; row < tile_rows; row += threads)
+                tcc_put_words<TCC_SHARED>(statistics(stage) + row, tile_rows, statistics_of(tile * tile_rows + row));
         } else {
             fill_keys<tile_rows>(other_qk(stage), other_v(stage), tile * tile_rows);
         }
@@ -258,7 +260,26 @@ template <class P, bool OWNS_KEYS, bool BACKWARD> struct tcc_attention_walk {
         return tile;
     }
 
-    /* Calls work(scores, stage) for each tile with something to see. A hidden score is -inf. */
+    TCC_METHOD Tile scored(int tile, int stage, bool is_partial) const {
+        Tile t = {tile * tile_rows, stage, {}, {}};
+        t.scores.add_dots(own_qk(), other_qk(stage));
+        t.scores.each([&](float &x, int n, int i) {
+            auto score_of = [&](const tcc_query<P> &query, const tcc_key<P> &key) {
+                return tcc_score_of(p, x, query, key);
+            };
+            const tcc_score score =
+                P::biased ? with_pair(first + Scores::row(i / 2), t.first + Scores::column(n, i), score_of)
+                          : score_of({}, {});
+            x = score.value, t.slopes.at[n][i] = score.slope;
+        });
+        if (is_partial)
+            t.scores.each([&](float &x, int n, int i) {
+                if (!sees(first + Scores::row(i / 2), t.first + Scores::column(n, i))) x = -INFINITY;
+            });
+        return t;
+    }
+
+    /* Calls work(tile) for each with something to see. */
     template <class Work> TCC_METHOD void walk(Work work) const {
         if constexpr (OWNS_KEYS)
             fill_keys<own_rows>(own_qk(), own_v(), first);
@@ -277,15 +298,7 @@ template <class P, bool OWNS_KEYS, bool BACKWARD> struct tcc_attention_walk {
                 tcc_await_copies<0>();
                 tcc_sync_block();
                 if (P::stages > 1 && next < count) fill_tile(tile_at(begin + next), stage ^ 1);
-                Scores scores = {};
-                scores.add_dots(own_qk(), other_qk(stage));
-                scores.each([](float &x, int, int) { x = __fmul_rn(x, P::scale); });
-                if (state_of(tile) == TCC_TILE_PARTIAL)
-                    scores.each([&](float &x, int n, int i) {
-                        if (!sees(first + Scores::row(i / 2), tile_at(begin + tile) * tile_rows + Scores::column(n, i)))
-                            x = -INFINITY;
-                    });
-                work(scores, stage);
+                work(scored(tile_at(begin + tile), stage, state_of(tile) == TCC_TILE_PARTIAL));
                 if constexpr (P::stages > 1) {
                     stage ^= 1;
                 } else {
@@ -306,9 +319,9 @@ template <class P> TCC_INLINE void tcc_attend(const P &p) {
     const Walk walk(p);
     tcc_fragments<Walk::VRows::padded / 8> out = {};
     float top[2] = {TCC_LEAST_SCORE, TCC_LEAST_SCORE}, total[2] = {0, 0};
-    walk.walk([&](typename Walk::Scores &scores, int stage) {
+    walk.walk([&](typename Walk::Tile tile) {
         float most[2] = {top[0], top[1]}, shrink[2];
-        scores.each([&](float &x, int, int i) { most[i / 2] = fmaxf(most[i / 2], x); });
+        tile.scores.each([&](float &x, int, int i) { most[i / 2] = fmaxf(most[i / 2], x); });
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             most[half] = tcc_reduce_lanes<1, 4>(tcc_maximum<float>{most[half]}).best;
@@ -316,9 +329,9 @@ template <class P> TCC_INLINE void tcc_attend(const P &p) {
             total[half] *= shrink[half];
             top[half] = most[half];
         }
-        scores.each([&](float &x, int, int i) { total[i / 2] += x = tcc_fast_exp(x - top[i / 2]); });
+        tile.scores.each([&](float &x, int, int i) { total[i / 2] += x = tcc_fast_exp(x - top[i / 2]); });
         out.each([&](float &x, int, int i) { x *= shrink[i / 2]; });
-        out.add_product(scores, Walk::other_v(stage));
+        out.add_product(tile.scores, Walk::other_v(tile.stage));
     });
     [[maybe_unused]] const tcc_splits<P, Walk::own_rows> splits = {p, (int)(blockIdx.x / P::parts), walk.batch,
                                                                    walk.group, walk.first};
@@ -346,16 +359,16 @@ template <class P> TCC_INLINE void tcc_attend_dq(const P &p) {
     typedef tcc_attention_walk<P, false, true> Walk;
     const Walk walk(p);
     tcc_fragments<Walk::QkRows::padded / 8> dq = {};
-    float lse[2], delta[2];
-    walk.read_statistics(walk.first + dq.row(0), lse[0], delta[0]);
-    walk.read_statistics(walk.first + dq.row(1), lse[1], delta[1]);
-    walk.walk([&](typename Walk::Scores &scores, int stage) {
+    const tcc_statistics own[] = {walk.statistics_of(walk.first + dq.row(0)),
+                                  walk.statistics_of(walk.first + dq.row(1))};
+    walk.walk([&](typename Walk::Tile tile) {
         typename Walk::Scores dweights = {};
-        dweights.add_dots(Walk::own_v(), Walk::other_v(stage));
-        scores.each([&](float &x, int n, int i) {
-            x = tcc_score_gradient(tcc_weight_of(x, lse[i / 2]), dweights.at[n][i], delta[i / 2]);
+        dweights.add_dots(Walk::own_v(), Walk::other_v(tile.stage));
+        tile.scores.each([&](float &x, int n, int i) {
+            x = tcc_score_gradient(tcc_weight_of(x, own[i / 2]), dweights.at[n][i], own[i / 2].delta,
+                                   tile.slopes.at[n][i]);
         });
-        dq.add_product(scores, Walk::other_qk(stage));
+        dq.add_product(tile.scores, Walk::other_qk(tile.stage));
     });
 #pragma unroll
     for (int half = 0; half < 2; half++) {
@@ -366,23 +379,65 @@ template <class P> TCC_INLINE void tcc_attend_dq(const P &p) {
     }
 }
 
+/* Each query's sums of its scores' gradients, times the problem's weight(), by its bin(). A thread adds to `bins` words
+ * of shared memory for each of its two rows. */
+template <class P> TCC_INLINE void tcc_attend_dbias(const P &p) {
+    typedef tcc_attention_walk<P, false, true> Walk;
+    typedef typename Walk::Scores Scores;
+    static_assert(Walk::shared_bytes + 8 * P::bins * Walk::threads == P::shared_bytes,
+                  "the compiler lays it out alike");
+    const Walk walk(p);
+    auto sum_at = [](int bin, int half) {
+        return (float *)(tcc_shared() + Walk::shared_bytes) + (2 * bin + half) * Walk::threads + threadIdx.x;
+    };
+    for (int i = 0; i < 2 * P::bins; i++) tcc_put_shared(sum_at(i / 2, i % 2), 0.0f);
+    const tcc_statistics own[] = {walk.statistics_of(walk.first + Scores::row(0)),
+                                  walk.statistics_of(walk.first + Scores::row(1))};
+    walk.walk([&](typename Walk::Tile tile) {
+        Scores dweights = {};
+        dweights.add_dots(Walk::own_v(), Walk::other_v(tile.stage));
+        tile.scores.each([&](float &x, int n, int i) {
+            const float gradient =
+                tcc_score_gradient(tcc_weight_of(x, own[i / 2]), dweights.at[n][i], own[i / 2].delta, 1);
+            walk.with_pair(walk.first + Scores::row(i / 2), tile.first + Scores::column(n, i),
+                           [&](const auto &query, const auto &key) {
+                               const int64_t bin =
+                                   p.bin(query.batch, query.head, query.at, key.at, query.facts, key.facts);
+                               const float weight =
+                                   p.weight(query.batch, query.head, query.at, key.at, query.facts, key.facts);
+                               if (gradient != 0 && bin >= 0 && bin < P::bins)
+                                   tcc_put_shared(sum_at((int)bin, i / 2),
+                                                  fmaf(gradient, weight, tcc_get_shared(sum_at((int)bin, i / 2))));
+                           });
+        });
+    });
+    for (int i = 0; i < 2 * P::bins; i++) {
+        const float sum = tcc_reduce_lanes<1, 4>(tcc_sum<float>{tcc_get_shared(sum_at(i / 2, i % 2))}).total;
+        const int query = walk.first + Scores::row(i % 2);
+        if (query < Walk::queries && threadIdx.x % 4 == 0)
+            tcc_put(p.first_result(walk.batch, walk.head(query), query % P::queries) + i / 2, sum);
+    }
+}
+
 template <bool DK, bool DV, class P> TCC_INLINE void tcc_attend_keys(const P &p) {
     typedef tcc_attention_walk<P, true, true> Walk;
     const Walk walk(p);
     tcc_fragments<DK ? Walk::QkRows::padded / 8 : 1> dk = {};
     tcc_fragments<DV ? Walk::VRows::padded / 8 : 1> dv = {};
-    walk.walk([&](typename Walk::Scores &scores, int stage) {
-        const float *statistics = Walk::statistics(stage);
-        scores.each(
-            [&](float &x, int n, int i) { x = tcc_weight_of(x, tcc_get_shared(statistics + 2 * dk.column(n, i))); });
-        if constexpr (DV) dv.add_product(scores, Walk::other_v(stage));
+    walk.walk([&](typename Walk::Tile tile) {
+        auto query = [&](int n, int i) {
+            return tcc_get_words<TCC_SHARED, tcc_statistics>(Walk::statistics(tile.stage) + dk.column(n, i),
+                                                             Walk::tile_rows);
+        };
+        tile.scores.each([&](float &x, int n, int i) { x = tcc_weight_of(x, query(n, i)); });
+        if constexpr (DV) dv.add_product(tile.scores, Walk::other_v(tile.stage));
         if constexpr (DK) {
             typename Walk::Scores dweights = {};
-            dweights.add_dots(Walk::own_v(), Walk::other_v(stage));
-            scores.each([&](float &x, int n, int i) {
-                x = tcc_score_gradient(x, dweights.at[n][i], tcc_get_shared(statistics + 2 * dk.column(n, i) + 1));
+            dweights.add_dots(Walk::own_v(), Walk::other_v(tile.stage));
+            tile.scores.each([&](float &x, int n, int i) {
+                x = tcc_score_gradient(x, dweights.at[n][i], query(n, i).delta, tile.slopes.at[n][i]);
             });
-            dk.add_product(scores, Walk::other_qk(stage));
+            dk.add_product(tile.scores, Walk::other_qk(tile.stage));
         }
     });
 #pragma unroll

@@ -33,7 +33,14 @@ TCC_INLINE tcc_box tcc_nowhere() { return {0, -TCC_BOX_ROWS, 0, 0}; }
  * which up to this size changes a weight by less than 2^-14. Past it they are subtracted first. */
 constexpr float TCC_FOLDED_EXPONENT = 1024;
 
-TCC_INLINE bool tcc_is_huge_lse(float lse) { return fabsf(lse) > TCC_FOLDED_EXPONENT / TCC_LOG2_E && lse != INFINITY; }
+TCC_INLINE bool tcc_is_huge(const tcc_statistics &query) {
+    return fabsf(query.top) > TCC_FOLDED_EXPONENT / TCC_LOG2_E && query.top != INFINITY;
+}
+
+/* Unless a query beside it is huge, `top` becomes its whole log-sum-exp, in base 2. */
+TCC_INLINE void tcc_fold(tcc_statistics &query, bool huge) {
+    if (!huge) query.top = (query.top + query.log_total) * TCC_LOG2_E;
+}
 
 template <class P> struct tcc_sides {
     static constexpr bool owns_keys = P::pass == TCC_DKV;
@@ -167,7 +174,7 @@ template <class P> struct tcc_route<P, true> {
 
 /* The note that goes with a tile. */
 struct tcc_visit {
-    enum { LAST = 1, PARTIAL = 2, HUGE_LSE = 4, FLAGS = 8 };
+    enum { LAST = 1, PARTIAL = 2, HUGE_SCORES = 4, FLAGS = 8 };
     uint32_t word; /* the flags, and above them the tile, counted through all members */
     TCC_METHOD bool is(int flag) const { return word & flag; }
 };
@@ -181,7 +188,7 @@ template <class P> struct tcc_attention_ring {
     static constexpr int qk_row = 128 * qk_strips, v_row = 128 * v_strips; /* bytes */
     static constexpr int own_bytes = 128 * (qk_row + backward * v_row), stage_bytes = rows * (qk_row + v_row);
     static constexpr int statistics_at = own_bytes + stages * stage_bytes;
-    static constexpr int barriers_at = statistics_at + (P::pass == TCC_DKV) * stages * rows * 8;
+    static constexpr int barriers_at = statistics_at + (P::pass == TCC_DKV) * stages * rows * 12;
     static_assert(1024 + barriers_at + 128 == P::shared_bytes, "the compiler lays out shared memory alike");
     uint32_t origin, patience;
 
@@ -190,8 +197,9 @@ template <class P> struct tcc_attention_ring {
     TCC_METHOD uint32_t other(unsigned n, int part) const {
         return origin + own_bytes + n % stages * stage_bytes + part * rows * qk_row;
     }
-    TCC_METHOD uint32_t lse(unsigned n) const { return origin + statistics_at + n % stages * rows * 8; }
-    TCC_METHOD uint32_t delta(unsigned n) const { return lse(n) + rows * 4; }
+    TCC_METHOD uint32_t statistics(unsigned n, int field) const {
+        return origin + statistics_at + (n % stages * 3 + field) * rows * 4;
+    }
     TCC_METHOD uint32_t full(unsigned n, int part) const {
         return origin + barriers_at + (part * stages + n % stages) * 8;
     }
@@ -260,25 +268,25 @@ template <class P> struct tcc_attention_loader {
                 at, maps[3], first, barrier, [&](int row) { return p.dout_box(batch, head, row); });
     }
 
-    /* Takes the stage. A query that does not exist gets weights of zero. Returns whether an lse is huge. */
+    /* Takes the stage. Returns whether some scores are huge. */
     TCC_METHOD bool bring_statistics(int batch, int head, int first) const {
-        float lse[Ring::rows / 32], delta[Ring::rows / 32];
+        tcc_statistics queries[Ring::rows / 32];
         bool huge = tcc_changes_scores<P>;
 #pragma unroll
-        for (int i = 0; i < Ring::rows / 32; i++) {
-            const int query = first + 32 * i + threadIdx.x;
-            lse[i] = query < P::queries ? tcc_fetch_one(p.lse(batch, head, query)) : INFINITY;
-            delta[i] = query < P::queries ? tcc_fetch_one(p.delta(batch, head, query)) : 0;
-        }
+        for (int i = 0; i < Ring::rows / 32; i++)
+            if (first + 32 * i + (int)threadIdx.x < P::queries)
+                queries[i] = tcc_statistics_of(p, batch, head, first + 32 * i + threadIdx.x);
 #pragma unroll
-        for (int i = 0; i < Ring::rows / 32; i++) huge |= tcc_is_huge_lse(lse[i]);
+        for (int i = 0; i < Ring::rows / 32; i++) huge |= tcc_is_huge(queries[i]);
         huge = tcc_or_lanes(huge);
         ring.await_empty(n, 0);
 #pragma unroll
         for (int i = 0; i < Ring::rows / 32; i++) {
-            const int at = 4 * (32 * i + threadIdx.x);
-            tcc_store_shared_at(ring.lse(n) + at, tcc_pack_one<float>(huge ? lse[i] : lse[i] * TCC_LOG2_E));
-            tcc_store_shared_at(ring.delta(n) + at, tcc_pack_one<float>(delta[i]));
+            tcc_fold(queries[i], huge);
+            const float fields[] = {queries[i].top, queries[i].log_total, queries[i].delta};
+#pragma unroll
+            for (int j = 0; j < 3; j++)
+                tcc_store_shared_at(ring.statistics(n, j) + 4 * (32 * i + threadIdx.x), tcc_pack_one<float>(fields[j]));
         }
         tcc_sync_warp(); /* sync: statistics */
         return huge;
@@ -286,7 +294,7 @@ template <class P> struct tcc_attention_loader {
 
     TCC_METHOD void load_tile(int batch, int head, int first, uint32_t note) const {
         if constexpr (S::owns_keys)
-            note |= bring_statistics(batch, head, first) * tcc_visit::HUGE_LSE;
+            note |= bring_statistics(batch, head, first) * tcc_visit::HUGE_SCORES;
         else
             ring.await_empty(n, 0);
         if (threadIdx.x) return;
@@ -533,41 +541,40 @@ template <class P> TCC_INLINE void tcc_forward_job(const tcc_half_job<P> &half, 
     }
 }
 
-/* The lse and delta of a thread's scores: in registers if they belong to its two rows, and else with the tile. An lse
- * is in base 2 unless one beside it is huge. */
-template <class P, bool OWNS_KEYS = P::pass == TCC_DKV> struct tcc_statistics {
-    float lse[2], delta[2];
-    bool huge = tcc_changes_scores<P>;
+/* The queries of a thread's scores: in registers if they are its two rows, and else with the tile. */
+template <class P, bool OWNS_KEYS = P::pass == TCC_DKV> struct tcc_score_queries {
+    tcc_statistics own[2];
+    bool huge;
 
-    TCC_METHOD explicit tcc_statistics(const tcc_half_job<P> &half) {
+    TCC_METHOD explicit tcc_score_queries(const tcc_half_job<P> &half) {
 #pragma unroll
-        for (int r = 0; r < 2; r++) {
-            const int query = min(half.row(r), P::queries - 1);
-            lse[r] = tcc_fetch_one(half.p.lse(half.job.batch, half.job.head, query));
-            delta[r] = tcc_fetch_one(half.p.delta(half.job.batch, half.job.head, query));
-        }
-        huge = huge || tcc_or_lanes(tcc_is_huge_lse(lse[0]) | tcc_is_huge_lse(lse[1]));
-        if (!huge) lse[0] *= TCC_LOG2_E, lse[1] *= TCC_LOG2_E;
+        for (int r = 0; r < 2; r++)
+            own[r] = tcc_statistics_of(half.p, half.job.batch, half.job.head, min(half.row(r), P::queries - 1));
+        huge = tcc_changes_scores<P> || tcc_or_lanes(tcc_is_huge(own[0]) | tcc_is_huge(own[1]));
+        tcc_fold(own[0], huge), tcc_fold(own[1], huge);
     }
     TCC_METHOD bool are_huge(tcc_visit) const { return huge; }
-    /* For the four scores from i on. */
-    TCC_METHOD void read(float (&to)[4], bool deltas, unsigned, int) const {
+    /* For the four scores from i on. ptxas drops the loads of fields that go unused. */
+    TCC_METHOD void read(tcc_statistics (&to)[4], unsigned, int) const {
 #pragma unroll
-        for (int j = 0; j < 4; j++) to[j] = deltas ? delta[j / 2] : lse[j / 2];
+        for (int j = 0; j < 4; j++) to[j] = own[j / 2];
     }
 };
 
-template <class P> struct tcc_statistics<P, true> {
+template <class P> struct tcc_score_queries<P, true> {
     const tcc_attention_ring<P> &ring;
 
-    TCC_METHOD explicit tcc_statistics(const tcc_half_job<P> &half) : ring(half.ring) {}
-    TCC_METHOD bool are_huge(tcc_visit visit) const { return tcc_changes_scores<P> || visit.is(tcc_visit::HUGE_LSE); }
-    TCC_METHOD void read(float (&to)[4], bool deltas, unsigned n, int i) const {
-        float pair[2];
-        tcc_unpack(tcc_load_shared_at<2, float>((deltas ? ring.delta(n) : ring.lse(n)) + threadIdx.x % 4 * 8 + i * 8),
-                   pair);
+    TCC_METHOD explicit tcc_score_queries(const tcc_half_job<P> &half) : ring(half.ring) {}
+    TCC_METHOD bool are_huge(tcc_visit visit) const {
+        return tcc_changes_scores<P> || visit.is(tcc_visit::HUGE_SCORES);
+    }
+    TCC_METHOD void read(tcc_statistics (&to)[4], unsigned n, int i) const {
+        float pairs[3][2];
 #pragma unroll
-        for (int j = 0; j < 4; j++) to[j] = pair[j % 2];
+        for (int j = 0; j < 3; j++)
+            tcc_unpack(tcc_load_shared_at<2, float>(ring.statistics(n, j) + threadIdx.x % 4 * 8 + i * 8), pairs[j]);
+#pragma unroll
+        for (int j = 0; j < 4; j++) to[j] = {pairs[0][j % 2], pairs[1][j % 2], pairs[2][j % 2]};
     }
 };
 
@@ -577,7 +584,7 @@ template <class P> TCC_INLINE void tcc_backward_job(const tcc_half_job<P> &half,
     constexpr bool makes_dv = P::pass == TCC_DKV && P::has_second_result;
     constexpr int count = P::tile_rows / 2;
     const Ring &ring = half.ring;
-    const tcc_statistics<P> statistics(half);
+    const tcc_score_queries<P> queries(half);
     tcc_sums<64 * Ring::qk_strips> first; /* dq or dk */
     tcc_sums<64 * Ring::v_strips> dv;
     tcc_clear(first), tcc_clear(dv);
@@ -586,33 +593,34 @@ template <class P> TCC_INLINE void tcc_backward_job(const tcc_half_job<P> &half,
     do {
         tcc_sums<P::tile_rows> s, ds;
         tcc_held_operand<P::tile_rows> weights, slopes;
-        float lse[4], delta[4];
+        tcc_statistics of[4];
         ring.await_full(n, 0);
         half.template start_dots<0>(s, n);
         half.template start_dots<1>(ds, n);
         visit = {ring.word_at(ring.note(n))};
         tcc_await_products<1>(); /* sync: scores again */
         tcc_pin(s);
-        if (!statistics.are_huge(visit)) {
+        if (!queries.are_huge(visit)) {
 #pragma unroll
             for (int i = 0; i < count; i++) {
-                if (i % 4 == 0) statistics.read(lse, false, n, i);
-                s[i] = tcc_exp2(fmaf(s[i], P::scale * TCC_LOG2_E, -lse[i % 4]));
+                if (i % 4 == 0) queries.read(of, n, i);
+                s[i] = tcc_exp2(fmaf(s[i], P::scale * TCC_LOG2_E, -of[i % 4].top));
             }
         }
         tcc_await_products<0>(); /* sync: weights' gradients */
         tcc_pin(s), tcc_pin(ds);
-        if (!statistics.are_huge(visit)) {
+        if (!queries.are_huge(visit)) {
 #pragma unroll
             for (int i = 0; i < count; i++) {
-                if (i % 4 == 0) statistics.read(delta, true, n, i);
-                ds[i] = s[i] * (ds[i] - delta[i % 4]);
+                if (i % 4 == 0) queries.read(of, n, i);
+                ds[i] = s[i] * (ds[i] - of[i % 4].delta);
             }
         } else {
             half.each_pair(visit, [&](int i, const auto &query, const auto &key) {
-                if (i % 4 == 0) statistics.read(lse, false, n, i), statistics.read(delta, true, n, i);
-                s[i] = tcc_weight_of(tcc_score_of(half.p, s[i], query, key).value, lse[i % 4]);
-                ds[i] = tcc_score_gradient(s[i], ds[i], delta[i % 4]);
+                if (i % 4 == 0) queries.read(of, n, i);
+                const tcc_score score = tcc_score_of(half.p, s[i], query, key);
+                s[i] = tcc_weight_of(score.value, of[i % 4]);
+                ds[i] = tcc_score_gradient(s[i], ds[i], of[i % 4].delta, score.slope);
             });
         }
         if (half.is_partial(visit))

@@ -2,12 +2,13 @@
  *
  * A generated problem P gives
  *
- *     T, batch, heads, groups, queries, keys, qk_size, v_size, scale
- *     q, k, v, dout, lse, delta     functions from (batch, head or group, position) to the start of a row. With
- * `paged`, those of k and v may give NULL for a row of zeros first_result, second_result   the same; the second only
- * with `has_second_result` of_query, of_key              the facts that depend on one side alone. With `causal` they
- * include its position mask                          with `masked`: a function of the four indices and of both sides'
- * facts */
+ *     T, batch, heads, groups, queries, keys, qk_size, v_size, scale, softcap
+ *     q, k, v, dout, lse, delta     from (batch, head or group, position) to the start of a row. With `paged`, k and v
+ *                                   may give NULL for a row of zeros
+ *     first_result, second_result   the same; the second only with `has_second_result`
+ *     of_query, of_key              the facts that depend on one side alone, and with `causal` its position
+ *     mask, bias                    with `masked` and `biased`: of the four indices and both sides' facts
+ *     sink                          with `has_sinks`: of the head */
 #ifndef TCC_SCORES_CUH
 #define TCC_SCORES_CUH
 
@@ -61,25 +62,53 @@ template <class P> TCC_INLINE bool tcc_sees(const P &p, const tcc_query<P> &quer
 }
 
 /* Whether scores are anything but a positive multiple of the products. */
-template <class P> constexpr bool tcc_changes_scores = !(P::scale > 0);
+template <class P> constexpr bool tcc_changes_scores = P::biased || P::softcap != 0 || !(P::scale > 0);
 
 struct tcc_score {
-    float value;
+    float value, slope; /* the cap's derivative */
 };
 
-template <class P>
-TCC_INLINE tcc_score tcc_score_of(const P &, float product, const tcc_query<P> &, const tcc_key<P> &) {
-    return {__fmul_rn(product, P::scale)};
+/* The quick tanh is off by up to 2^-22, which the cap multiplies. So it serves only where weights are rounded by more.
+ */
+template <class P> TCC_INLINE float tcc_bent(float product) {
+    constexpr float factor = (float)((double)P::scale / P::softcap);
+    if constexpr (sizeof(typename P::T) == 2 && P::softcap <= 128)
+        return fmaf(-2, __fdividef(1, 1 + tcc_exp2(product * (2 * TCC_LOG2_E * factor))), 1);
+    else
+        return tanhf(product * factor);
 }
 
-/* In the backward pass. A huge lse has too few bits to be sure that it is no less than the score. */
-TCC_INLINE float tcc_weight_of(float score, float lse) {
-    return score == -INFINITY ? 0 : tcc_fast_exp(score > lse ? 0 : score - lse);
+/* Each rounding is spelt out, so that all kernels find the same score. Only a bias needs the query and the key. */
+template <class P>
+TCC_INLINE tcc_score tcc_score_of([[maybe_unused]] const P &p, float product,
+                                  [[maybe_unused]] const tcc_query<P> &query, [[maybe_unused]] const tcc_key<P> &key) {
+    float x = product, factor = P::scale, slope = 1;
+    if constexpr (P::softcap != 0) x = tcc_bent<P>(product), factor = P::softcap, slope = fmaf(-x, x, 1);
+    if constexpr (P::biased)
+        return {fmaf(x, factor, p.bias(query.batch, query.head, query.at, key.at, query.facts, key.facts)), slope};
+    else
+        return {__fmul_rn(x, factor), slope};
+}
+
+/* What the backward pass knows of a query. Its log-sum-exp is top + log_total. One that does not exist has no weights.
+ */
+struct tcc_statistics {
+    float top = INFINITY, log_total = 0, delta = 0;
+};
+
+template <class P> TCC_INLINE tcc_statistics tcc_statistics_of(const P &p, int batch, int head, int at) {
+    const float *lse = p.lse(batch, head, at);
+    return {tcc_fetch_one(lse), tcc_fetch_one(lse + 1), tcc_fetch_one(p.delta(batch, head, at))};
+}
+
+/* If the forward pass ran another kernel, a huge score may have come out a little less there. */
+TCC_INLINE float tcc_weight_of(float score, const tcc_statistics &query) {
+    return score == -INFINITY ? 0 : tcc_fast_exp((score > query.top ? 0 : score - query.top) - query.log_total);
 }
 
 /* A score of no weight has no gradient, whatever dout * v is. */
-TCC_INLINE float tcc_score_gradient(float weight, float dweight, float delta) {
-    return weight == 0 ? 0 : weight * (dweight - delta);
+TCC_INLINE float tcc_score_gradient(float weight, float dweight, float delta, float slope) {
+    return weight == 0 ? 0 : weight * (dweight - delta) * slope;
 }
 
 /* From a query's greatest score and its sum of exponentials, the factor of its weighted sum. One thread `writes` lse.
@@ -88,9 +117,17 @@ template <class P>
 TCC_INLINE float tcc_finish_query([[maybe_unused]] const P &p, [[maybe_unused]] int batch, [[maybe_unused]] int head,
                                   [[maybe_unused]] int at, [[maybe_unused]] float top, float sum,
                                   [[maybe_unused]] bool writes) {
-    if constexpr (P::has_second_result)
-        if (writes) tcc_put(p.second_result(batch, head, at), sum == 0 ? INFINITY : top + logf(sum));
-    return sum == 0 ? 0 : __fdividef(1, sum);
+    float shrink = 1;
+    if constexpr (P::has_sinks) {
+        const float sink = p.sink(head), most = fmaxf(fmaxf(top, sink), TCC_LEAST_SCORE);
+        shrink = tcc_fast_exp(top - most);
+        sum = fmaf(sum, shrink, tcc_fast_exp(sink - most)), top = most;
+    }
+    if constexpr (P::has_second_result) {
+        if (writes) tcc_put(p.second_result(batch, head, at), sum == 0 ? INFINITY : top);
+        if (writes) tcc_put(p.second_result(batch, head, at) + 1, sum == 0 ? 0 : logf(sum));
+    }
+    return sum == 0 ? 0 : __fdividef(shrink, sum);
 }
 
 /* Two neighbours in a row of SIZE, as far as they exist. */

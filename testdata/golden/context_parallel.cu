@@ -29,7 +29,8 @@ struct survey_attend_out_problem {
     typedef tcc_bf16 T;
     static constexpr int batch = 1, heads = 4, groups = 1, queries = 65536, keys = 65536;
     static constexpr int qk_size = 128, v_size = 128;
-    static constexpr float scale = 0.088388346f;
+    static constexpr float scale = 0.088388346f, softcap = 0.0f;
+    static constexpr bool biased = false, has_sinks = false;
     static constexpr bool causal = true, masked = true, has_second_result = false;
     static constexpr int pass = TCC_FORWARD, tile_rows = 128;
     static constexpr bool surveyed = true;
@@ -96,7 +97,7 @@ __global__ void TCC_HOPPER_BOUNDS(512) survey_attend_out(
     tcc_survey(survey_attend_out_problem{out_survey, document}, launch);
 }
 const tcc_hopper_kernel survey_attend_out_launch = {
-    {TCC_KERNEL(survey_attend_out), 65536, 512, 0, 1, 1, 0, nullptr, 0, 0xe0035812}};
+    {TCC_KERNEL(survey_attend_out), 65536, 512, 0, 1, 1, 0, nullptr, 0, 0x59f90eae}};
 
 /* out */
 struct hopper_attend_out_problem {
@@ -110,7 +111,8 @@ struct hopper_attend_out_problem {
     typedef tcc_bf16 T;
     static constexpr int batch = 1, heads = 4, groups = 1, queries = 65536, keys = 65536;
     static constexpr int qk_size = 128, v_size = 128;
-    static constexpr float scale = 0.088388346f;
+    static constexpr float scale = 0.088388346f, softcap = 0.0f;
+    static constexpr bool biased = false, has_sinks = false;
     static constexpr bool causal = true, masked = true, has_second_result = false;
     static constexpr int pass = TCC_FORWARD, tile_rows = 128;
     static constexpr bool surveyed = true;
@@ -205,7 +207,7 @@ const tcc_map hopper_attend_out_maps[] = {
     {3, 0, {2, 64, {128, 65536, 1, 1}, {256, 16, 16}}},
 };
 const tcc_hopper_kernel hopper_attend_out_launch = {
-    {TCC_KERNEL(hopper_attend_out), 2048, 384, 164992, 5, 2, 0, nullptr, 0, 0xa88d8196}, 3, hopper_attend_out_maps};
+    {TCC_KERNEL(hopper_attend_out), 2048, 384, 164992, 5, 2, 0, nullptr, 0, 0xd3012dd6}, 3, hopper_attend_out_maps};
 
 /* out */
 struct attend_out_problem {
@@ -217,7 +219,8 @@ struct attend_out_problem {
     typedef tcc_bf16 T;
     static constexpr int batch = 1, heads = 4, groups = 1, queries = 65536, keys = 65536;
     static constexpr int qk_size = 128, v_size = 128;
-    static constexpr float scale = 0.088388346f;
+    static constexpr float scale = 0.088388346f, softcap = 0.0f;
+    static constexpr bool biased = false, has_sinks = false;
     static constexpr bool causal = true, masked = true, has_second_result = false;
     static constexpr bool aligned = true, paged = false;
     static constexpr int parts = 1, shared_bytes = 87168;
@@ -297,7 +300,7 @@ __global__ void __launch_bounds__(128) attend_out(
     tcc_attend(attend_out_problem{q_2, k_2, v_2, out, document});
 }
 const tcc_kernel attend_out_launch = {
-    TCC_KERNEL(attend_out), 4096, 128, 87168, 4, 1, 0, nullptr, 0, 0xf1a7fbd5};
+    TCC_KERNEL(attend_out), 4096, 128, 87168, 4, 1, 0, nullptr, 0, 0xe1ada18c};
 
 } // namespace kernels
 

@@ -184,7 +184,8 @@ struct hopper_attend_attended_problem {
     typedef tcc_bf16 T;
     static constexpr int batch = 2, heads = 8, groups = 1, queries = 4096, keys = 4096;
     static constexpr int qk_size = 128, v_size = 128;
-    static constexpr float scale = 0.088388346f;
+    static constexpr float scale = 0.088388346f, softcap = 0.0f;
+    static constexpr bool biased = false, has_sinks = false;
     static constexpr bool causal = true, masked = false, has_second_result = false;
     static constexpr int pass = TCC_FORWARD, tile_rows = 128;
     static constexpr bool surveyed = false;
@@ -233,7 +234,7 @@ const tcc_map hopper_attend_attended_maps[] = {
     {2, 0, {2, 64, {128, 512, 16, 1}, {256, 131072, 16}}},
 };
 const tcc_hopper_kernel hopper_attend_attended_launch = {
-    {TCC_KERNEL(hopper_attend_attended), 512, 384, 164992, 3, 2, 0, nullptr, 0, 0x2d941d97}, 3, hopper_attend_attended_maps};
+    {TCC_KERNEL(hopper_attend_attended), 512, 384, 164992, 3, 2, 0, nullptr, 0, 0x24ff6ac9}, 3, hopper_attend_attended_maps};
 
 /* attended */
 struct attend_attended_problem {
@@ -244,7 +245,8 @@ struct attend_attended_problem {
     typedef tcc_bf16 T;
     static constexpr int batch = 2, heads = 8, groups = 1, queries = 4096, keys = 4096;
     static constexpr int qk_size = 128, v_size = 128;
-    static constexpr float scale = 0.088388346f;
+    static constexpr float scale = 0.088388346f, softcap = 0.0f;
+    static constexpr bool biased = false, has_sinks = false;
     static constexpr bool causal = true, masked = false, has_second_result = false;
     static constexpr bool aligned = true, paged = false;
     static constexpr int parts = 1, shared_bytes = 87168;
@@ -281,7 +283,7 @@ __global__ void __launch_bounds__(128) attend_attended(
     tcc_attend(attend_attended_problem{q_rope, k_rope, v_2, attended});
 }
 const tcc_kernel attend_attended_launch = {
-    TCC_KERNEL(attend_attended), 1024, 128, 87168, 3, 1, 0, nullptr, 0, 0xc37047e9};
+    TCC_KERNEL(attend_attended), 1024, 128, 87168, 3, 1, 0, nullptr, 0, 0xfc507ff2};
 
 /* o */
 struct matmul_scatter_o_problem {

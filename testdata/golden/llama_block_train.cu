@@ -296,7 +296,8 @@ struct hopper_attend_attended_problem {
     typedef tcc_bf16 T;
     static constexpr int batch = 2, heads = 8, groups = 2, queries = 8192, keys = 8192;
     static constexpr int qk_size = 128, v_size = 128;
-    static constexpr float scale = 0.088388346f;
+    static constexpr float scale = 0.088388346f, softcap = 0.0f;
+    static constexpr bool biased = false, has_sinks = false;
     static constexpr bool causal = true, masked = false, has_second_result = true;
     static constexpr int pass = TCC_FORWARD, tile_rows = 128;
     static constexpr bool surveyed = false;
@@ -317,7 +318,7 @@ struct hopper_attend_attended_problem {
         return &attended[i2 / 2048 * 4194304 + i0 * 2097152 + i2 % 2048 * 1024 + i1 * 128];
     }
     TCC_METHOD auto second_result(unsigned i0, unsigned i1, unsigned i2) const {
-        return &attended_2[i0 * 65536 + i1 * 8192 + i2];
+        return &attended_2[i0 * 131072 + i1 * 16384 + i2 * 2];
     }
     TCC_METHOD uint32_t *claims() const { return counters; }
     struct query_facts { int32_t position; };
@@ -349,7 +350,7 @@ const tcc_map hopper_attend_attended_maps[] = {
     {2, 0, {2, 64, {128, 2048, 28674, 1}, {512, 256, 16}}},
 };
 const tcc_hopper_kernel hopper_attend_attended_launch = {
-    {TCC_KERNEL(hopper_attend_attended), 1024, 384, 164992, 3, 3, 0, nullptr, 0, 0xb77b3c94}, 3, hopper_attend_attended_maps};
+    {TCC_KERNEL(hopper_attend_attended), 1024, 384, 164992, 3, 3, 0, nullptr, 0, 0x3e132104}, 3, hopper_attend_attended_maps};
 
 /* attended */
 struct attend_attended_problem {
@@ -361,7 +362,8 @@ struct attend_attended_problem {
     typedef tcc_bf16 T;
     static constexpr int batch = 2, heads = 8, groups = 2, queries = 8192, keys = 8192;
     static constexpr int qk_size = 128, v_size = 128;
-    static constexpr float scale = 0.088388346f;
+    static constexpr float scale = 0.088388346f, softcap = 0.0f;
+    static constexpr bool biased = false, has_sinks = false;
     static constexpr bool causal = true, masked = false, has_second_result = true;
     static constexpr bool aligned = true, paged = false;
     static constexpr int parts = 1, shared_bytes = 87168;
@@ -379,7 +381,7 @@ struct attend_attended_problem {
         return &attended[i2 / 2048 * 4194304 + i0 * 2097152 + i2 % 2048 * 1024 + i1 * 128];
     }
     TCC_METHOD auto second_result(unsigned i0, unsigned i1, unsigned i2) const {
-        return &attended_2[i0 * 65536 + i1 * 8192 + i2];
+        return &attended_2[i0 * 131072 + i1 * 16384 + i2 * 2];
     }
     struct query_facts { int32_t position; };
     TCC_METHOD query_facts of_query(unsigned, unsigned, unsigned i2) const {
@@ -402,7 +404,7 @@ __global__ void __launch_bounds__(128) attend_attended(
     tcc_attend(attend_attended_problem{q_rope, k_rope, v_2, attended, attended_2});
 }
 const tcc_kernel attend_attended_launch = {
-    TCC_KERNEL(attend_attended), 2048, 128, 87168, 3, 2, 0, nullptr, 0, 0x27321765};
+    TCC_KERNEL(attend_attended), 2048, 128, 87168, 3, 2, 0, nullptr, 0, 0x3241481d};
 
 /* o */
 struct matmul_scatter_o_problem {
@@ -1126,7 +1128,8 @@ struct hopper_attend_dq_attended_problem {
     typedef tcc_bf16 T;
     static constexpr int batch = 2, heads = 8, groups = 2, queries = 8192, keys = 8192;
     static constexpr int qk_size = 128, v_size = 128;
-    static constexpr float scale = 0.088388346f;
+    static constexpr float scale = 0.088388346f, softcap = 0.0f;
+    static constexpr bool biased = false, has_sinks = false;
     static constexpr bool causal = true, masked = false, has_second_result = false;
     static constexpr int pass = TCC_DQ, tile_rows = 128;
     static constexpr bool surveyed = false;
@@ -1148,7 +1151,7 @@ struct hopper_attend_dq_attended_problem {
         return tcc_box_at(i2 % 2048, i2 / 2048 * 32768 + i0 * 16384 + i1, 0);
     }
     TCC_METHOD auto lse(unsigned i0, unsigned i1, unsigned i2) const {
-        return &attended[i0 * 65536 + i1 * 8192 + i2];
+        return &attended[i0 * 131072 + i1 * 16384 + i2 * 2];
     }
     TCC_METHOD auto delta(unsigned i0, unsigned i1, unsigned i2) const {
         return &attended_2[i2 / 2048 * 32768 + i0 * 16384 + i2 % 2048 * 8 + i1];
@@ -1189,7 +1192,7 @@ const tcc_map hopper_attend_dq_attended_maps[] = {
     {3, 0, {2, 64, {128, 2048, 114696, 1}, {2048, 256, 16}}},
 };
 const tcc_hopper_kernel hopper_attend_dq_attended_launch = {
-    {TCC_KERNEL(hopper_attend_dq_attended), 1024, 384, 197760, 6, 2, 0, nullptr, 0, 0xfa905b5e}, 4, hopper_attend_dq_attended_maps};
+    {TCC_KERNEL(hopper_attend_dq_attended), 1024, 384, 197760, 6, 2, 0, nullptr, 0, 0x5aabce3a}, 4, hopper_attend_dq_attended_maps};
 
 /* attended */
 struct attend_dq_attended_problem {
@@ -1203,7 +1206,8 @@ struct attend_dq_attended_problem {
     typedef tcc_bf16 T;
     static constexpr int batch = 2, heads = 8, groups = 2, queries = 8192, keys = 8192;
     static constexpr int qk_size = 128, v_size = 128;
-    static constexpr float scale = 0.088388346f;
+    static constexpr float scale = 0.088388346f, softcap = 0.0f;
+    static constexpr bool biased = false, has_sinks = false;
     static constexpr bool causal = true, masked = false, has_second_result = false;
     static constexpr bool aligned = true, paged = false;
     static constexpr int parts = 1, shared_bytes = 69760;
@@ -1221,7 +1225,7 @@ struct attend_dq_attended_problem {
         return &o[i2 / 2048 * 4194304 + i0 * 2097152 + i2 % 2048 * 1024 + i1 * 128];
     }
     TCC_METHOD auto lse(unsigned i0, unsigned i1, unsigned i2) const {
-        return &attended[i0 * 65536 + i1 * 8192 + i2];
+        return &attended[i0 * 131072 + i1 * 16384 + i2 * 2];
     }
     TCC_METHOD auto delta(unsigned i0, unsigned i1, unsigned i2) const {
         return &attended_2[i2 / 2048 * 32768 + i0 * 16384 + i2 % 2048 * 8 + i1];
@@ -1252,7 +1256,7 @@ __global__ void __launch_bounds__(128) attend_dq_attended(
     tcc_attend_dq(attend_dq_attended_problem{q_rope, k_rope, v_2, o, attended, attended_2, attended_3});
 }
 const tcc_kernel attend_dq_attended_launch = {
-    TCC_KERNEL(attend_dq_attended), 2048, 128, 69760, 6, 1, 0, nullptr, 0, 0x642a2ae4};
+    TCC_KERNEL(attend_dq_attended), 2048, 128, 69760, 6, 1, 0, nullptr, 0, 0xcea6d380};
 
 /* attended */
 struct hopper_attend_dkv_attended_problem {
@@ -1268,11 +1272,12 @@ struct hopper_attend_dkv_attended_problem {
     typedef tcc_bf16 T;
     static constexpr int batch = 2, heads = 8, groups = 2, queries = 8192, keys = 8192;
     static constexpr int qk_size = 128, v_size = 128;
-    static constexpr float scale = 0.088388346f;
+    static constexpr float scale = 0.088388346f, softcap = 0.0f;
+    static constexpr bool biased = false, has_sinks = false;
     static constexpr bool causal = true, masked = false, has_second_result = true;
     static constexpr int pass = TCC_DKV, tile_rows = 64;
     static constexpr bool surveyed = false;
-    static constexpr int stages = 4, shared_bytes = 199808;
+    static constexpr int stages = 4, shared_bytes = 200832;
     static constexpr int q_box_rows = 64;
     TCC_METHOD tcc_box q_box(unsigned i0, unsigned i1, unsigned i2) const {
         return tcc_box_at(i2 % 2048, i2 / 2048 * 32768 + i0 * 16384 + i1, 0);
@@ -1290,7 +1295,7 @@ struct hopper_attend_dkv_attended_problem {
         return tcc_box_at(i2 % 2048, i2 / 2048 * 32768 + i0 * 16384 + i1, 0);
     }
     TCC_METHOD auto lse(unsigned i0, unsigned i1, unsigned i2) const {
-        return &attended[i0 * 65536 + i1 * 8192 + i2];
+        return &attended[i0 * 131072 + i1 * 16384 + i2 * 2];
     }
     TCC_METHOD auto delta(unsigned i0, unsigned i1, unsigned i2) const {
         return &attended_2[i2 / 2048 * 32768 + i0 * 16384 + i2 % 2048 * 8 + i1];
@@ -1335,7 +1340,7 @@ const tcc_map hopper_attend_dkv_attended_maps[] = {
     {3, 0, {2, 64, {128, 2048, 114696, 1}, {2048, 256, 16}}},
 };
 const tcc_hopper_kernel hopper_attend_dkv_attended_launch = {
-    {TCC_KERNEL(hopper_attend_dkv_attended), 256, 384, 199808, 6, 3, 0, nullptr, 0, 0x7bbcd3d1}, 4, hopper_attend_dkv_attended_maps};
+    {TCC_KERNEL(hopper_attend_dkv_attended), 256, 384, 200832, 6, 3, 0, nullptr, 0, 0xb2bd76cb}, 4, hopper_attend_dkv_attended_maps};
 
 /* attended */
 struct attend_dkv_attended_problem {
@@ -1350,10 +1355,11 @@ struct attend_dkv_attended_problem {
     typedef tcc_bf16 T;
     static constexpr int batch = 2, heads = 8, groups = 2, queries = 8192, keys = 8192;
     static constexpr int qk_size = 128, v_size = 128;
-    static constexpr float scale = 0.088388346f;
+    static constexpr float scale = 0.088388346f, softcap = 0.0f;
+    static constexpr bool biased = false, has_sinks = false;
     static constexpr bool causal = true, masked = false, has_second_result = true;
     static constexpr bool aligned = true, paged = false;
-    static constexpr int parts = 1, shared_bytes = 70272;
+    static constexpr int parts = 1, shared_bytes = 70528;
     static constexpr int warps = 4, tile_rows = 32, stages = 2;
     TCC_METHOD auto q(unsigned i0, unsigned i1, unsigned i2) const {
         return &q_rope[i2 / 2048 * 4194304 + i0 * 2097152 + i2 % 2048 * 1024 + i1 * 128];
@@ -1368,7 +1374,7 @@ struct attend_dkv_attended_problem {
         return &o[i2 / 2048 * 4194304 + i0 * 2097152 + i2 % 2048 * 1024 + i1 * 128];
     }
     TCC_METHOD auto lse(unsigned i0, unsigned i1, unsigned i2) const {
-        return &attended[i0 * 65536 + i1 * 8192 + i2];
+        return &attended[i0 * 131072 + i1 * 16384 + i2 * 2];
     }
     TCC_METHOD auto delta(unsigned i0, unsigned i1, unsigned i2) const {
         return &attended_2[i2 / 2048 * 32768 + i0 * 16384 + i2 % 2048 * 8 + i1];
@@ -1403,7 +1409,7 @@ __global__ void __launch_bounds__(128) attend_dkv_attended(
     tcc_attend_dkv(attend_dkv_attended_problem{q_rope, k_rope, v_2, o, attended, attended_2, attended_3, attended_4});
 }
 const tcc_kernel attend_dkv_attended_launch = {
-    TCC_KERNEL(attend_dkv_attended), 512, 128, 70272, 6, 2, 0, nullptr, 0, 0x05e10817};
+    TCC_KERNEL(attend_dkv_attended), 512, 128, 70528, 6, 2, 0, nullptr, 0, 0xb00bb733};
 
 /* k_cos, k_high, k_sin, k_minus, k_low: 1 x 4194304 elements */
 __global__ void __launch_bounds__(256) mul_neg_add_k_low(
@@ -1826,7 +1832,7 @@ const tcc_buffer buffers[] = {
     {"wo", TCC_ARGUMENT, 0, 4194304, 8},
     {"wo", TCC_WORKSPACE, 54542336, 8388608},
     {"attended", TCC_WORKSPACE, 62930944, 33554432},
-    {"attended", TCC_WORKSPACE, 96485376, 524288},
+    {"attended", TCC_WORKSPACE, 96485376, 1048576},
     {"counters", TCC_COUNTERS, 0, 128},
     {"w_gate", TCC_ARGUMENT, 0, 14680064, 9},
     {"w_gate", TCC_WORKSPACE, 109068288, 29360128},
@@ -1836,7 +1842,7 @@ const tcc_buffer buffers[] = {
     {"o", TCC_SYMMETRIC, 134217728, 134217728},
     {"norm2", TCC_ARGUMENT, 0, 8192, 4},
     {"stream", TCC_WORKSPACE, 167788544, 33554432},
-    {"h2", TCC_WORKSPACE, 97009664, 16384},
+    {"h2", TCC_WORKSPACE, 97533952, 16384},
     {"h2", TCC_WORKSPACE, 201342976, 33554432},
     {"w_down", TCC_ARGUMENT, 0, 14680064, 11},
     {"w_down", TCC_WORKSPACE, 234897408, 29360128},
@@ -1873,7 +1879,7 @@ const tcc_buffer buffers[] = {
     {"dwo", TCC_WORKSPACE, 54542336, 8388608},
     {"dwo", TCC_SYMMETRIC, 268435456, 8388608},
     {"dwo", TCC_ARGUMENT, 0, 4194304, 20},
-    {"attended", TCC_WORKSPACE, 97009664, 524288},
+    {"attended", TCC_WORKSPACE, 97533952, 524288},
     {"attended", TCC_WORKSPACE, 54542336, 33554432},
     {"attended", TCC_WORKSPACE, 88096768, 8388608},
     {"attended", TCC_WORKSPACE, 176177152, 8388608},
@@ -2044,7 +2050,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     968900608, "llama_block_train", llama_block_train_FINGERPRINT, 8, 2, axes, -1, 13, 11, tensors};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x12b2046a08edb7b6ull, &signature, 80, 1, stages, 0, nullptr};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x0944c365ca99f47aull, &signature, 80, 1, stages, 0, nullptr};
 
 } // namespace
 

@@ -25,11 +25,15 @@ class FoldingBuilder(Builder):
 
     recipes: dict[int, tuple[torch.Tensor, Callable[[], Any]]]
     """By a tensor's id: how to compute it in the graph, which beats listing a large one."""
+    folded: dict[Value, torch.Tensor]
+    """The tensor that a value stands for."""
 
     def value(self, x: Any, dtype: torch.dtype | None = None) -> Value:
         if not isinstance(x, Value):
             x = x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=dtype)
-            x = self.constant(x if x.dtype in DTYPES or not dtype else x.to(dtype))
+            known = x if x.dtype in DTYPES or not dtype else x.to(dtype)
+            x = self.constant(known)
+            self.folded[x] = known
         return self.cast(x, dtype or x.dtype)
 
     def constant(self, x: torch.Tensor) -> Value:

@@ -42,7 +42,7 @@ class Walk:
     def __init__(self, trace: Trace, names: dict[int, str]) -> None:
         module, self.trace, self.graph, self.names = trace.module, trace, Graph("", {}), names
         self.builder = FoldingBuilder(self.graph)
-        self.builder.recipes = {}
+        self.builder.recipes, self.builder.folded = {}, {}
         self.module_names = {id(m): name for name, m in unwrapped(module).named_modules()}
         self.modules = dict(module.named_modules(remove_duplicate=False))
         self.weights: dict[int, Value] = {}  # by the id of the module's tensor

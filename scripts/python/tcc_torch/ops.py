@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .attention import as_attention, attention
 from .constants import FoldingBuilder as B
-from .constants import without_repeats
 from .graph import ExportError, Value, dtype_name, spelled
-from .patterns import made_whole, match, unrepeated
+from .patterns import made_whole
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
@@ -410,6 +410,15 @@ def argmax(b: B, out: Tensor, x: Any, dim: int | None = None, keepdim: bool = Fa
     return b.reshape(b.node("argmax", [x], torch.int64, x.shape[:dim] + x.shape[dim + 1 :], dim=dim), out.shape)
 
 
+@rule("max")
+def greatest(b: B, out: list[Tensor], x: Any, dim: int, keepdim: bool = False) -> list[Value]:
+    """Along a dim. Of equal values only the first has a gradient."""
+    x = with_dim(b, x)
+    dim %= len(x.shape)
+    where = b.node("argmax", [x], torch.int64, (*x.shape[:dim], 1, *x.shape[dim + 1 :]), dim=dim, keepdim=True)
+    return [b.reshape(part, out[0].shape) for part in (b.resized("gather", x, dim, 1, where), where)]
+
+
 @rule("cumsum")
 def cumsum(b: B, out: Tensor, x: Any, dim: int, **_: Any) -> Value:
     """By doubling: each step adds the sums that lie twice as far back."""
@@ -456,7 +465,7 @@ def matmul(b: B, out: Tensor, x: Any, y: Any) -> Value:
     x = b.reshape(b.value(x), x.shape if len(x.shape) > 1 else (1, *x.shape))
     y = b.reshape(b.value(y), y.shape if len(y.shape) > 1 else (*y.shape, 1))
     shape = (*torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
-    return b.reshape(b.node("matmul", [x, y], out.dtype, shape), out.shape)
+    return b.reshape(as_attention(b, x, y) or b.node("matmul", [x, y], out.dtype, shape), out.shape)
 
 
 @rule("einsum")
@@ -513,35 +522,8 @@ def cross_entropy(
     return b.cast(loss, out.dtype)
 
 
-def as_bool_mask(mask: Any) -> Any:
-    """A mask that is added to the scores, if it only ever adds 0 or -inf; else None."""
-    if isinstance(mask, Tensor):
-        return mask == 0 if bool(((mask == 0) | (mask == -math.inf)).all()) else None
-    found = match(mask, ("where", "seen", 0, ("constant",)), {})
-    return found["seen"] if found and mask.args[2].attrs["value"] == "-inf" else None
-
-
-def biased_attention(b: B, q: Value, k: Value, v: Value, bias: Value, scale: float) -> Value:
-    """The scores stay in f32. A query that sees no key gives zeros, and no NaN reaches a gradient."""
-    k, v = (repeated(b, x, q.shape[1]) for x in (k, v))
-    shape = (*q.shape[:3], k.shape[2])
-    scores = b.node("einsum", [q, k], torch.float32, shape, spec="bhsd,bhtd->bhst", dtype="f32")
-    bias = b.cast(with_dim(b, bias), torch.float32)
-    blind = b.reduce("min", b.elementwise("eq", bias, -math.inf), -1, keepdim=True)
-    scores = b.elementwise("add", b.elementwise("mul", scores, scale), b.elementwise("where", blind, 0, bias))
-    weights = b.cast(b.elementwise("where", blind, 0, b.like("softmax", scores)), v.dtype)
-    return b.node("matmul", [weights, v], q.dtype, (*q.shape[:3], v.shape[3]))
-
-
-def repeated(b: B, x: Value, heads: int) -> Value:
-    """x [B, G, T, D] with each group once for each of its heads."""
-    batch, groups, *rest = x.shape
-    copies = b.expand(b.reshape(x, (batch, groups, 1, *rest)), (batch, groups, heads // groups, *rest))
-    return b.reshape(copies, (batch, heads, *rest))
-
-
 @rule("scaled_dot_product_attention")
-def attention(
+def scaled_dot_product(
     b: B,
     out: Tensor,
     q: Any,
@@ -559,29 +541,11 @@ def attention(
     refuse_if(is_causal and attn_mask is not None, "is_causal together with a mask")
     batch, heads = (1, 1, *out.shape)[-4:-2]
     q = b.expand(q, (batch, heads, *q.shape[2:]))
-    if k.shape[1] != v.shape[1]:
-        k, v = repeated(b, k, heads), repeated(b, v, heads)
-    elif unrepeated(b, k).shape[1] == unrepeated(b, v).shape[1]:
-        k, v = unrepeated(b, k), unrepeated(b, v)
-    k, v = (b.expand(x, (batch, *x.shape[1:])) for x in (k, v))
-    queries, keys, mask = q.shape[2], k.shape[2], attn_mask
-    scale = q.shape[3] ** -0.5 if scale is None else scale
-    while isinstance(mask, Value) and mask.op == "expand":
-        mask = mask.operand
-    if mask is not None and mask.dtype != torch.bool and (mask := as_bool_mask(mask)) is None:
-        return b.reshape(biased_attention(b, q, k, v, b.value(attn_mask), scale), out.shape)
-
-    causal = is_causal and queries == keys
-    if is_causal and not causal:  # PyTorch's triangle begins at the top left, and tcc's ends at the bottom right
+    queries, keys, mask = q.shape[2], k.shape[2], None if attn_mask is None else b.value(attn_mask)
+    if is_causal and queries != keys:  # PyTorch's triangle begins at the top left, and tcc's ends at the bottom right
         mask = b.elementwise("le", b.iota((1, keys), 1), b.iota((queries, 1), 0))
-    if isinstance(mask, Tensor):
-        mask = without_repeats(mask)
-        causal = bool((mask == torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)).all())
-        mask = None if causal or bool(mask.all()) else b.value(attn_mask if attn_mask.dtype == torch.bool else mask)
-    args = [q, k, v] if mask is None else [q, k, v, mask]
-    return b.reshape(
-        b.node("attention", args, q.dtype, (*q.shape[:3], v.shape[3]), causal=causal, scale=scale), out.shape
-    )
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    return b.reshape(attention(b, q, k, v, mask, is_causal, scale=scale), out.shape)
 
 
 EMPTY = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided"
