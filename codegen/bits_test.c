@@ -47,12 +47,15 @@ static void bits_repeat_whatever_the_schedule(void) {
     add_case(&batch, "node: i#, op: iota, shape: [M], dim: 0\nnode: at#, op: mod, args: [i#, 7]\n"
                      "node: base#, op: slice, args: [x_1], dim: 0, stop: 7\nnode: y#, op: index_add, args: [base#, "
                      "at#, x_1]\nout: y#");
+    add_case(&batch,
+             "node: base#, op: slice, args: [base_5], dim: 1, stop: 4\nnode: x#, op: slice, args: [x_1], dim: 1, "
+             "stop: 4\nnode: y#, op: index_add, args: [base#, at_5, x#]\nout: y#");
     Text files[3];
     for (int seed = 0; seed < COUNT(files); seed++) {
         const char *path = scratch_file(&arena, "bits");
         const Doc *report = report_of(&arena, batch_text(&batch), "run --target tiny --seed %d -o %s", seed, path);
         CHECK(count_steps(report, "forms", "row totals in the last block") &&
-              count_steps(report, "forms", "updates in order"));
+              count_steps(report, "forms", "updates in order") && count_steps(report, "forms", "sums of rows"));
         files[seed] = (Text){.arena = &arena};
         CHECK(read_file(path, INT32_MAX, &files[seed]) && !memcmp(files[seed].data, files[0].data, files[0].length));
     }

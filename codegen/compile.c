@@ -22,6 +22,7 @@ static const GraphPass rank_passes[] = {
     {"lower collectives", lower_collectives},
     {"lower attention", lower_attention},
     {"simplify", simplify},
+    {"lift updates", lift_updates},
 };
 
 /* From here on, the passes run once for each approach to overlap that is tried. */
@@ -44,6 +45,10 @@ static const struct {
     {"overlap", overlap, HAS_VALUES},
     {"layout", choose_layouts, HAS_LAYOUTS},
     {"settle overlap", settle_overlap, HAS_STRATEGIES},
+    {"statements", choose_statements, HAS_STRATEGIES},
+    {"thin prologues", choose_thin_prologues, HAS_STRATEGIES},
+    {"nests", make_nests, HAS_STRATEGIES},
+    {"thin epilogues", choose_thin_epilogues, HAS_STRATEGIES},
     {"fuse", fuse, HAS_NESTS},
     {"split", split, HAS_BODIES},
     {"epilogues", choose_epilogues, HAS_BODIES},

@@ -5,7 +5,8 @@
 const StepKindInfo *const step_kinds[STEP_KINDS] = {
     [STEP_KERNEL] = &kernel_kind,         [STEP_MATMUL] = &matmul_kind,
     [STEP_COLLECTIVE] = &collective_kind, [STEP_COLLECTIVE_MATMUL] = &collective_matmul_kind,
-    [STEP_ATTENTION] = &attention_kind,
+    [STEP_ATTENTION] = &attention_kind,   [STEP_THIN_MATMUL] = &thin_matmul_kind,
+    [STEP_ADD_ROWS] = &add_rows_kind,
 };
 
 const StepKindInfo *kind_for(const Node *node) {

@@ -35,6 +35,21 @@ Step *plan_add_step(Plan *plan, StepKind kind, int node) {
 
 int view_root(const Graph *graph, int node) { return graph_node(graph, node)->root; }
 
+bool is_fixed(const Plan *plan, int node) {
+    const Buffer *buffer = plan_buffer(plan, plan->values[node].buffer);
+    if (plan->values[node].made != MADE_BEFORE) return false;
+    FOR_EACH (output, plan->graph->outputs)
+        if (buffer->space == SPACE_ARGUMENT && output->alias == buffer->argument) return false;
+    return true;
+}
+
+int update_base(const Plan *plan, int node) {
+    if (!plan->values[node].updates) return NO_NODE;
+    int base = plan_node(plan, node)->args[0];
+    if (!plan->values[base].buffer) base = view_root(plan->graph, base);
+    return plan->values[base].made == MADE_BEFORE ? NO_NODE : base;
+}
+
 bool is_library_op(const Node *node) { return kind_for(node); }
 
 bool step_communicates(const Step *step) { return step->collectives.count > 0; }

@@ -26,6 +26,7 @@ typedef struct Step Step;
 typedef struct Site Site;
 typedef struct Nest Nest;
 typedef struct HopperMatmul HopperMatmul;
+typedef struct ThinMatmul ThinMatmul;
 typedef struct Attention Attention;
 
 typedef enum {
@@ -123,7 +124,7 @@ typedef struct {
     int threads, shared_bytes;
     int read_count, buffer_count;
     int buffers[MAX_STEP_BUFFERS];
-    bool takes_place;
+    bool takes_place, awaits;
     int peer_sum;  /* as in its step */
     bool finishes; /* the second stage of the launch before it */
     int kernel;    /* index into Plan.kernels */
@@ -138,7 +139,16 @@ typedef struct {
 } Kernel;
 
 /* kinds.h has a row for each. */
-typedef enum { STEP_KERNEL, STEP_MATMUL, STEP_COLLECTIVE, STEP_COLLECTIVE_MATMUL, STEP_ATTENTION, STEP_KINDS } StepKind;
+typedef enum {
+    STEP_KERNEL,
+    STEP_MATMUL,
+    STEP_COLLECTIVE,
+    STEP_COLLECTIVE_MATMUL,
+    STEP_ATTENTION,
+    STEP_THIN_MATMUL,
+    STEP_ADD_ROWS,
+    STEP_KINDS
+} StepKind;
 
 typedef Vec(Step *) StepVec;
 
@@ -160,6 +170,7 @@ struct Step {
     Vec(Nest *) nests;           /* independent of each other; each takes some blocks of the launch */
     Vec(HopperMatmul *) hoppers; /* if any, together they do all its work */
     Attention *attention;
+    ThinMatmul *thin;
     Vec(Launch) launches;
     Vec(Launch) fallbacks; /* where the launches are Hopper's: what other GPUs run instead, after the library calls */
     IntVec reads, writes;  /* nodes that have buffers */
@@ -248,6 +259,9 @@ int plan_add_buffer(Plan *plan, Buffer buffer);
 void plan_give_buffer(Plan *plan, int node);
 Step *plan_add_step(Plan *plan, StepKind kind, int node);
 int view_root(const Graph *graph, int node);
+bool is_fixed(const Plan *plan, int node); /* no run writes it */
+/* The value that an update finds in its buffer, if a step has written that; else NO_NODE. */
+int update_base(const Plan *plan, int node);
 bool is_library_op(const Node *node);
 /* It runs tcc_matmul.cuh's kernel, which the runtime launches from the matmuls' own rows. */
 static inline bool has_portable_matmul(const Step *step) {
@@ -268,6 +282,10 @@ bool legalize(Plan *plan);
 bool overlap(Plan *plan);
 bool choose_layouts(Plan *plan);
 bool settle_overlap(Plan *plan);
+bool choose_statements(Plan *plan);
+bool choose_thin_prologues(Plan *plan);
+bool make_nests(Plan *plan);
+bool choose_thin_epilogues(Plan *plan);
 bool fuse(Plan *plan);
 bool split(Plan *plan);
 bool choose_epilogues(Plan *plan);

@@ -95,8 +95,8 @@ static void list_accesses(Plan *plan, Step *step, const Nest *nest) {
         if (walk->kind == WALK_DOMAIN && value->over_peers) step->peer_sum = walk->node;
         if (!walk->leads) continue;
         vec_push(plan->arena, walk->kind == WALK_READ ? &step->reads : &step->writes, walk->node);
-        int base = walk->kind == WALK_WRITE && value->updates ? plan_node(plan, walk->node)->args[0] : NO_NODE;
-        if (base != NO_NODE && plan->values[base].buffer) vec_push(plan->arena, &step->reads, base);
+        int base = walk->kind == WALK_WRITE ? update_base(plan, walk->node) : NO_NODE;
+        if (base != NO_NODE) vec_push(plan->arena, &step->reads, base);
     }
 }
 

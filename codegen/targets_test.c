@@ -157,10 +157,10 @@ static void every_schedule_is_sound_at_full_size(void) {
                  floors[i].launches);
 }
 
-static void decoding_takes_five_launches(void) {
+static void decoding_takes_three_launches(void) {
     const Doc *report = report_of(&arena, "decode_mlp", "compile");
-    CHECK(field(report, "steps")->count <= 5);
-    CHECK(figure(report, "totals.kernels") + figure(report, "totals.matmuls") <= 5);
+    CHECK_EQ(field(report, "steps")->count, 3);
+    CHECK_EQ(figure(report, "totals.kernels"), 3);
     CHECK_EQ(count_steps(report, "forms", "sum over peers"), 1);
 }
 
@@ -305,7 +305,7 @@ int main(void) {
     RUN(llama_takes_few_kernels_and_no_copy);
     RUN(each_mlp_has_two_rings);
     RUN(every_schedule_is_sound_at_full_size);
-    RUN(decoding_takes_five_launches);
+    RUN(decoding_takes_three_launches);
     RUN(few_tokens_stay_unchunked);
     RUN(training_overlaps_or_says_why_not);
     RUN(long_context_needs_little_workspace);

@@ -171,6 +171,11 @@ void graph_release(const Graph *graph);
 int *graph_count_users(Arena *arena, const Graph *graph); /* by node; an output is one too */
 static inline Node *graph_node(const Graph *graph, int index) { return &graph->nodes.items[index]; }
 static inline Node *graph_arg(const Graph *graph, const Node *node, int i) { return graph_node(graph, node->args[i]); }
+static inline bool adds_by_index(const Node *node) { return node->op == OP_INDEX_ADD || node->op == OP_SCATTER_ADD; }
+/* Its result is its first operand, but for some elements. */
+static inline bool is_update(const Node *node) {
+    return adds_by_index(node) || node->op == OP_SCATTER || node->op == OP_DYNAMIC_UPDATE;
+}
 static inline int64_t node_bytes(const Node *node) { return shape_elements(&node->shape) * dtype_bytes(node->dtype); }
 
 int mesh_ranks(const Mesh *mesh);

@@ -111,6 +111,8 @@ const OpInfo op_table[OP_COUNT] = {
     [OP_INDEX_ADD] = {OP("index_add", INDEX, "viv", NUMBERS, index_add), .takes = ATTR(DIM), .linear = LINEAR_JOINTLY},
     [OP_GATHER] = {OP("gather", INDEX, "vi", ANY_DTYPE, gather), .needs = ATTR(DIM), .linear = LINEAR_JOINTLY},
     [OP_SCATTER] = {OP("scatter", INDEX, "viv", ANY_DTYPE, scatter), .needs = ATTR(DIM), .linear = LINEAR_JOINTLY},
+    [OP_SCATTER_ADD] = {OP("internal.scatter_add", INDEX, "viv", NUMBERS, scatter), .needs = ATTR(DIM),
+        .linear = LINEAR_JOINTLY},
 
     [OP_CONTRACT] = {OP("internal.contract", CONTRACTION, "xxFF", 0, contract), .needs = ATTR(SPEC) | ATTR(DTYPE),
         .takes = ATTR(EXTENT)},

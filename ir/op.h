@@ -28,6 +28,7 @@ typedef enum {
     /* Views and indexing. */
     OP_RESHAPE, OP_TRANSPOSE, OP_EXPAND, OP_SLICE, OP_CONCAT, OP_PAD, OP_DYNAMIC_SLICE, OP_DYNAMIC_UPDATE, OP_TAKE,
     OP_INDEX_ADD, OP_GATHER, OP_SCATTER,
+    OP_SCATTER_ADD, /* internal: a scatter that adds, as gather's gradient does */
 
     /* internal: (a, b), or (fp8 a, fp8 b, f32 sa, f32 sb), where each scale broadcasts to the result: sa is one value
      * or varies only along a's free labels, and sb likewise with b's. */

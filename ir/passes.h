@@ -46,6 +46,8 @@ Graph *halve_all_reduces(PassContext *context, const Graph *graph);
 Graph *split_across_nodes(PassContext *context, const Graph *graph);
 Graph *align_scales(PassContext *context, const Graph *graph);
 Graph *chunk_collectives(PassContext *context, const Graph *graph);
+/* Makes an update of one layer of an aliased stack an update of the stack. Returns its operand if there is none. */
+Graph *lift_updates(PassContext *context, const Graph *graph);
 /* Rewrites the attend ops as contractions and a softmax. */
 Graph *lower_attention(PassContext *context, const Graph *graph);
 /* In a pipeline, appends an output for each further stage that reads an aliased input, to write it there too. These are

@@ -129,6 +129,7 @@ static tcc_status agree_on_program(tcc_plan *plan, tcc_status status) {
 static tcc_status prepare_actions(tcc_plan *plan) {
     TRY(tcc_lower(plan));
     TRY(tcc_derive_waits(plan));
+    TRY(tcc_find_dependents(plan));
     int most_spans = 0, cublas_lanes = 1;
     for (const tcc_action *action = plan->actions.items; action < plan->actions.items + plan->actions.count; action++) {
         most_spans = (int)tcc_max(most_spans, action->span_count);

@@ -102,7 +102,7 @@ typedef struct {
             int threads, shared_bytes;
             int pointers; /* its first spans are its first parameters */
             int first_patch, patch_count;
-            bool takes_place;
+            bool takes_place, awaits, is_dependent;
             tcc_place place;
             void *last_parameter; /* owned, or NULL */
         } launch;
@@ -239,6 +239,7 @@ tcc_status tcc_choose_forms(tcc_plan *plan);
 tcc_status tcc_apply_patch(const tcc_plan *plan, tcc_patch *patch);
 tcc_status tcc_lower(tcc_plan *plan);
 tcc_status tcc_derive_waits(tcc_plan *plan);
+tcc_status tcc_find_dependents(tcc_plan *plan);
 
 /* run.c. Enqueues actions [first, end), with the arguments that `bases` holds. */
 tcc_status tcc_enqueue(tcc_plan *plan, int first, int end, cudaStream_t stream);

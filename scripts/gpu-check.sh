@@ -64,6 +64,16 @@ for graph in testdata/hopper/{products,epilogues,collectives,attention*}.yaml; d
     done
 done
 
+# The thin matmul: each of its geometries, which the small target reaches, and each count of tokens that it tells apart.
+for machine in "$target" testdata/hopper/target.yaml; do
+    check=("$TCC" check --target "$machine" --device "$device" --timeout 60000 --runs 3)
+    try "${check[@]}" testdata/hopper/thin_layers.yaml -D B=1 -D E=64 --replay
+    try "${check[@]}" testdata/hopper/thin_layers.yaml -D B=4 -D S=4 -D D=2056
+    try "${check[@]}" testdata/hopper/thin_weights.yaml -D N=136 -D K=4224
+    try "${check[@]}" testdata/hopper/thin_weights.yaml -D T=13 -D K=4096
+    try "${check[@]}" testdata/hopper/thin_dtypes.yaml
+done
+
 # Larger graphs reach the tilings that ship.
 for number in $(seq 1 "${TCC_GPU_RANDOM_GRAPHS:-30}"); do
     graph=$TCC_BUILD/gpu-check-$number.yaml

@@ -48,6 +48,7 @@ static Launch emit_portable(Emitter *e, Step *step, const Body *scores) {
     const Attention *a = step->attention;
     const AttentionTiling *t = &a->portable;
     Writer writer = new_writer(e->plan), *w = &writer;
+    w->awaits = t->decodes;
     emit_sizes(w, a);
     line(w, "static constexpr bool aligned = %s, paged = %s;", truth(a->aligned),
          truth(a->tensors[AT_K].table != NO_NODE || a->tensors[AT_V].table != NO_NODE));

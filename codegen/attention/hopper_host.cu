@@ -1,21 +1,6 @@
 /* Hopper's attention under a host program: its bits, and each of its waits and fences taken out. hopper_host_test.sh
  * builds this. */
-#include "runtime/testing.cuh"
-
-static const char *skipped = "";
-static bool is_skipped(const char *mark) { return !strcmp(mark, skipped); }
-
-#include "kernels.cu"
-
-struct generated : test_program {
-    generated() : test_program(1, 1) {
-        program = step_program, signature = step_signature;
-        memcpy(tensors, signature.tensors, (signature.input_count + signature.output_count) * sizeof *tensors);
-    }
-    double expected(int, int, int, int64_t) const override { return NAN; } /* hopper_test.c has the values */
-};
-
-static generated graph;
+#include "codegen/testing/generated.cuh"
 
 struct world : test_world {
     char result[300 * 64 * 2] = {};

@@ -124,8 +124,8 @@ static const char *op_text(Writer *w, const Expr *expr) {
 
 const char *load_call(Writer *w, const Expr *load, int width, const char *column) {
     const char *pointer = node_parameter(w, load->node, false), *offset = index_text(w, load->index, column);
-    const char *vector = load->overwritten ? "tcc_load" : "tcc_fetch",
-               *scalar = load->overwritten ? "tcc_get" : "tcc_fetch_one";
+    bool changes = load->overwritten || (w->awaits && !is_fixed(w->plan, load->node));
+    const char *vector = changes ? "tcc_load" : "tcc_fetch", *scalar = changes ? "tcc_get" : "tcc_fetch_one";
     if (!load->constant.i)
         return phrase(w, "%s(&%s[%s])", width ? phrase(w, "%s<%d>", vector, width) : scalar, pointer, offset);
     const char *sum = phrase(w, "tcc_sum_over_peers<%s, %d, %d>(peers, %s)", storage_type(load->dtype),

@@ -29,6 +29,7 @@ static const char *parameter_list(Writer *w, Launch *launch) {
     if (w->takes_place) text_add(&text, ",\n    const tcc_place place");
     if (w->reads_peers) text_add(&text, ",\n    const tcc_peers peers");
     launch->takes_place = w->takes_place;
+    launch->awaits = w->awaits;
     return text_string(&text);
 }
 
@@ -95,13 +96,15 @@ Launch finish_kernel(Emitter *e, Writer *w, Launch launch, const KernelForm *for
     if (maps)
         parameters =
             phrase(w, "%s,\n    const __grid_constant__ tcc_hopper_launch<%d> launch", parameters, form->map_slots);
-    const char *heading = phrase(w, "__global__ void %s(%d) " OWN_NAME "(%s)",
-                                 maps ? "TCC_HOPPER_BOUNDS" : "__launch_bounds__", launch.threads, parameters);
+    const char *heading =
+        phrase(w, "__global__ void %s(%d%s) " OWN_NAME "(%s)", maps ? "TCC_HOPPER_BOUNDS" : "__launch_bounds__",
+               launch.threads, form->blocks_on_an_sm ? phrase(w, ", %d", form->blocks_on_an_sm) : "", parameters);
     const char *text =
         form->solver ? problem_text(w, form, heading) : phrase(w, "%s {\n%s}\n", heading, text_string(&w->text));
     const char *group = launch.peer_sum ? group_key(w, &plan_node(plan, launch.peer_sum)->attrs->group) : "";
-    int *index = map_slot_string(&e->by_text, phrase(w, "%lld %d %s %s%s", (long long)launch.blocks,
-                                                     launch.shared_bytes, group, text, maps ? maps : ""));
+    int *index =
+        map_slot_string(&e->by_text, phrase(w, "%lld %d %d %s %s%s", (long long)launch.blocks, launch.shared_bytes,
+                                            launch.awaits, group, text, maps ? maps : ""));
     if (*index == MAP_ABSENT) {
         *index = plan->kernels.count;
         const char *name = unique_identifier(&e->names, form->name);
@@ -120,10 +123,12 @@ Launch finish_kernel(Emitter *e, Writer *w, Launch launch, const KernelForm *for
 Writer new_writer(Plan *plan) { return (Writer){plan, &plan->scratch, {.arena = &plan->scratch}, .depth = 1}; }
 
 bool emit_kernels(Plan *plan) {
-    Emitter e = {plan, {.arena = plan->arena}, {.arena = plan->arena}, NO_BUFFER};
+    Emitter e = {plan, {.arena = plan->arena}, {.arena = plan->arena}, .counters = NO_BUFFER};
     plan->kernels.count = 0;
     for (Stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++)
         FOR_EACH (step, stage->steps) {
+            e.is_beside_thin = (step > stage->steps.items && step[-1]->thin) ||
+                               (step + 1 < stage->steps.items + stage->steps.count && step[1]->thin);
             if (kind_of(*step)->emit) kind_of(*step)->emit(&e, *step);
             arena_reset(&plan->scratch);
         }

@@ -2,7 +2,7 @@
 #include "codegen/emit/traffic.h"
 #include "codegen/emit/writer.h"
 
-enum { NAMED_OPS = 3, COUNTER_WORDS = 32 };
+enum { NAMED_OPS = 3, COUNTER_WORDS = 32, CHAINED_SHARED_BYTES = 32 << 10 };
 
 IntVec step_nodes(Arena *arena, const Plan *plan, const Step *step) {
     IntVec nodes = {0};
@@ -88,6 +88,11 @@ void emit_nest_step(Emitter *e, Step *step) {
     w.reads_peers = step->peer_sum;
     const Scratch first_scratch = make_scratch(e, step);
     const Nest *lead = step->nests.items[0];
+    /* Where launches are a large part of the time, a small kernel joins the chain of dependent ones. */
+    w.awaits = e->is_beside_thin && tiling_blocks(&lead->tiling) <= e->plan->target->sms &&
+               lead->tiling.shared_bytes <= CHAINED_SHARED_BYTES;
+    if (w.awaits) line(&w, "tcc_await_predecessor();");
+    if (w.awaits && !w.reads_peers) line(&w, "tcc_release_successor();");
     Scratch scratch = first_scratch;
     Launch launch = {.threads = tiling_threads(&lead->tiling)};
     FOR_EACH (nest, step->nests) {

@@ -200,6 +200,8 @@ void emit_nest(Writer *w, const Nest *nest, const Scratch *scratch, const char *
         line(w, "const %s first_column = %s;", w->index_type, multiple_of(w, group, tile_columns(t)));
     }
     if (w->reads_peers) line(w, "tcc_peers_arrive(peers);");
+    /* No sooner, or the next kernel's waiting blocks could starve a collective that a peer is waiting for. */
+    if (w->reads_peers && w->awaits) line(w, "tcc_release_successor();");
     define_invariants(w);
     emit_stores(w, SPAN_SCALAR, false, phrase(w, "%s == 0 && threadIdx.x == 0", block));
     declare_totals(w, SPAN_COLUMN);

@@ -315,7 +315,8 @@ static void add_kernel(Tables *t, Text *out, const Kernel *kernel) {
     } else {
         text_add(out, ", nullptr, 0");
     }
-    text_printf(out, ", 0x%08x}", (unsigned)hash_bytes(kernel->text, strlen(kernel->text)));
+    text_printf(out, ", 0x%08x%s}", (unsigned)hash_bytes(kernel->text, strlen(kernel->text)),
+                launch->awaits ? ", 1" : "");
     int maps = 0;
     for (const char *c = kernel->maps; c && *c; c++) maps += *c == '\n';
     if (maps) text_printf(out, ", %d, %s_maps", maps, kernel->name);

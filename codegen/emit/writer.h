@@ -19,6 +19,7 @@ typedef struct {
     Vec(const char *) hints; /* for each placeholder */
     Vec(Parameter) parameters;
     bool takes_place, reads_peers;
+    bool awaits; /* it may be a dependent launch, so it fetches only what no run writes */
 
     /* The nest being written. */
     const Tiling *tiling;
@@ -101,7 +102,8 @@ void emit_second_stage(Writer *w, const Scratch *scratch, bool own_launch);
 typedef struct Emitter {
     Plan *plan;
     Map by_text, names;
-    int counters; /* one buffer serves all kernels: they run in turn, and each leaves it zero */
+    int counters;        /* one buffer serves all kernels: they run in turn, and each leaves it zero */
+    bool is_beside_thin; /* the step follows a thin matmul, or comes before one */
 } Emitter;
 
 /* The runtime's tcc_map. */
@@ -120,6 +122,7 @@ typedef struct {
     const char *before_nodes, *after_nodes;
     /* With a solver, what was written is not a body but a struct, for that function of `header` to take. */
     const char *solver, *header;
+    int blocks_on_an_sm; /* for which nvcc must leave registers, or 0 */
     /* With slots it is a Hopper kernel, whose solver also takes a tcc_hopper_launch of so many. */
     Vec(TensorMap) maps;
     int map_slots;

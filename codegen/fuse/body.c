@@ -27,6 +27,15 @@ static void define(BodyBuilder *b, int node, const Point *at, int value) {
     vec_push(b->arena, &b->defined, (Defined){node, value});
 }
 
+int add_total(BodyBuilder *b, Reduction reduction) {
+    Expr total = blank_expr(EXPR_TOTAL, plan_node(b->plan, reduction.node)->dtype, NO_EXPR, NO_EXPR, NO_EXPR);
+    total.constant.i = b->body->reductions.count;
+    total.variables = reduction.span == SPAN_ROW ? 1u << VAR_ROW : reduction.span == SPAN_COLUMN ? 1u << VAR_COLUMN : 0;
+    total.pass = reduction_pass(b->body, &reduction) + 1;
+    vec_push(b->arena, &b->body->reductions, reduction);
+    return make_expr(b, total);
+}
+
 static void add_reduction(BodyBuilder *b, int index, const Point *at) {
     const Node *node = plan_node(b->plan, index);
     Point kept;
@@ -38,18 +47,12 @@ static void add_reduction(BodyBuilder *b, int index, const Point *at) {
     Reduction reduction = addend_at(b, index, at, NO_EXPR);
     reduction.domain = span_of_walk(b, WALK_DOMAIN, index);
     reduction.span = span_of_walk(b, WALK_WRITE, index);
-
-    Expr total = blank_expr(EXPR_TOTAL, node->dtype, NO_EXPR, NO_EXPR, NO_EXPR);
-    total.constant.i = b->body->reductions.count;
-    total.variables = reduction.span == SPAN_ROW ? 1u << VAR_ROW : reduction.span == SPAN_COLUMN ? 1u << VAR_COLUMN : 0;
-    total.pass = reduction_pass(b->body, &reduction) + 1;
-    vec_push(b->arena, &b->body->reductions, reduction);
-    int accumulator = make_expr(b, total), second = second_result(b->plan, index);
+    int accumulator = add_total(b, reduction), second = second_result(b->plan, index);
     define(b, index, &kept, result_of(b, index, accumulator));
     if (second != NO_NODE) define(b, second, &kept, result_of(b, second, accumulator));
 }
 
-static void add_update(BodyBuilder *b, int index, const Point *at) {
+void add_update(BodyBuilder *b, int index, const Point *at) {
     const Node *node = plan_node(b->plan, index);
     const Shape *domain = statement_domain(b->plan, index);
     int dim = node->attrs->dim, guard = NO_EXPR, value, picked;
@@ -64,10 +67,9 @@ static void add_update(BodyBuilder *b, int index, const Point *at) {
     } else {
         guard = picked_point(b, node, at, NO_EXPR, &target, &picked);
         value = operand_at(b, node->args[2], domain, at, NO_EXPR);
-        if (node->op == OP_INDEX_ADD) {
-            b->body->owner = picked;
+        if (node->op == OP_INDEX_ADD) b->body->owner = picked;
+        if (adds_by_index(node))
             value = make_op(b, OP_ADD, node->dtype, make_load(b, index, &target, guard), value, NO_EXPR);
-        }
     }
     store(b, index, &target, value, guard);
 }

@@ -12,7 +12,7 @@ typedef struct {
     int node, expr;
 } Defined;
 
-typedef struct {
+typedef struct BodyBuilder {
     Arena *arena;
     const Plan *plan;
     const Nest *nest;
@@ -22,10 +22,16 @@ typedef struct {
     Map expr_ids, evaluated;
     Vec(Defined) defined;
     int statement, origin;
+    /* If set, it is asked first for every value, and may answer NO_EXPR. */
+    int (*intercept)(struct BodyBuilder *b, int node, const Point *at, int guard);
+    void *context;
 } BodyBuilder;
 
 /* The body lives in `arena`. Attention's have no nest and no tiling. */
 BodyBuilder new_body_builder(Arena *arena, Arena *scratch, const Plan *plan, const Nest *nest, const Tiling *tiling);
+
+int add_total(BodyBuilder *b, Reduction reduction); /* returns its finished accumulator */
+void add_update(BodyBuilder *b, int node, const Point *at);
 
 /* body_expr.c */
 Expr blank_expr(ExprKind kind, Dtype dtype, int first, int second, int third);

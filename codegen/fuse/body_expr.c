@@ -71,7 +71,11 @@ int make_op(BodyBuilder *b, Op op, Dtype dtype, int first, int second, int third
 
 int make_rounded(BodyBuilder *b, Dtype dtype, int x) {
     const Expr *expr = &b->body->exprs.items[x];
-    bool exact = expr->dtype == dtype && (expr->kind == EXPR_LOAD || expr->kind == EXPR_ROUND);
+    Dtype from = expr->kind == EXPR_CONVERT ? expr_dtype(b, expr->args[0]) : expr->dtype;
+    bool is_stored = expr->kind == EXPR_LOAD || expr->kind == EXPR_ROUND;
+    bool is_narrower =
+        dtype_is_half(dtype) && (expr->kind == EXPR_CONVERT ? dtype_is_int8(from) : is_stored && dtype_is_fp8(from));
+    bool exact = (expr->dtype == dtype && is_stored) || is_narrower;
     if (exact || !(dtype_is_half(dtype) || dtype_is_fp8(dtype))) return x;
     return make_expr(b, blank_expr(EXPR_ROUND, dtype, x, NO_EXPR, NO_EXPR));
 }

@@ -69,7 +69,7 @@ const Index *microbatch_index(BodyBuilder *b) {
 int picked_point(BodyBuilder *b, const Node *node, const Point *at, int guard, Point *in_x, int *picked) {
     const Shape *x = &graph_arg(b->plan->graph, node, 0)->shape, *indices = &graph_arg(b->plan->graph, node, 1)->shape;
     int dim = node->attrs->dim;
-    if (node->op == OP_GATHER || node->op == OP_SCATTER) {
+    if (node->op != OP_TAKE && node->op != OP_INDEX_ADD) {
         *picked = operand_at(b, node->args[1], indices, at, guard);
         for (int d = 0; d < x->rank; d++) in_x->dims[d] = x->dims[d] == 1 ? index_constant(b->pool, 0) : at->dims[d];
     } else {
@@ -227,10 +227,10 @@ int value_at(BodyBuilder *b, int node, const Point *at, int guard) {
 
     int user = b->origin;
     b->origin = node;
-    if (b->plan->values[node].made == MADE_INLINE)
+    value = b->intercept ? b->intercept(b, node, at, guard) : NO_EXPR;
+    if (value == NO_EXPR && b->plan->values[node].made == MADE_INLINE)
         value = settled_value(b, node, compute_at(b, node, at, guard));
-    else
-        value = make_load(b, node, at, guard);
+    if (value == NO_EXPR) value = make_load(b, node, at, guard);
     b->origin = user;
     return *map_slot(&b->evaluated, key, (size_t)length * sizeof *key) = value;
 }

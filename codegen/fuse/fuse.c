@@ -181,7 +181,7 @@ static bool is_wanted(const Plan *plan, int node) {
     return value->buffer || value->readers || second->buffer || second->readers;
 }
 
-static bool make_nests(Plan *plan) {
+static bool add_kernel_steps(Plan *plan) {
     int library_steps = plan->steps.count;
     FOR_EACH (step, plan->steps)
         if (kind_of(*step)->add_inline_reads) kind_of(*step)->add_inline_reads(plan, *step);
@@ -212,13 +212,20 @@ static bool make_nests(Plan *plan) {
     return true;
 }
 
-bool fuse(Plan *plan) {
-    choose_statements(plan);
-    if (!make_nests(plan)) return false;
-    settle_steps(plan);
+static bool order_steps(Plan *plan) {
     link_steps(plan);
-    if (sort_steps(plan) != plan->steps.count)
-        return error_at(plan->diag, (Pos){0}, "internal error: the steps depend on each other in a cycle");
+    return sort_steps(plan) == plan->steps.count ||
+           error_at(plan->diag, (Pos){0}, "internal error: the steps depend on each other in a cycle");
+}
+
+bool make_nests(Plan *plan) {
+    if (!add_kernel_steps(plan)) return false;
+    settle_steps(plan);
+    return order_steps(plan);
+}
+
+bool fuse(Plan *plan) {
+    if (!order_steps(plan)) return false;
     Fusion f = {plan, arena_array(plan->arena, Readers, plan->graph->nodes.count)};
     FOR_EACH (step, plan->steps) {
         admit_step(plan, *step);

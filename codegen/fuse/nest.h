@@ -74,8 +74,6 @@ static inline int tiling_threads(const Tiling *t) { return t->row_threads * t->r
 static inline int64_t tiling_blocks(const Tiling *t) { return t->row_groups * t->column_groups; }
 static inline int64_t tile_columns(const Tiling *t) { return t->steps * t->row_threads * t->width; }
 
-/* Decides which values are computed once and which wherever they are needed. */
-void choose_statements(Plan *plan);
 bool is_whole_reduction(const Plan *plan, int node);
 /* The node that stands for a statement's second result, or NO_NODE. */
 int second_result(const Plan *plan, int node);

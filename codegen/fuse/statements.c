@@ -123,7 +123,7 @@ static bool must_be_statement(Plan *plan, int index) {
     return is_whole_reduction(plan, index) || (plan->options.unoptimised && computes);
 }
 
-void choose_statements(Plan *plan) {
+bool choose_statements(Plan *plan) {
     const Graph *graph = plan->graph;
     const bool *shared = find_shared(plan);
     Arena scratch = {0};
@@ -150,4 +150,5 @@ void choose_statements(Plan *plan) {
         if (worth_storing || sources > MAX_SOURCES || too_long) make_statement(plan, i);
     }
     arena_free(&scratch);
+    return true;
 }

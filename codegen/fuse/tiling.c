@@ -130,7 +130,7 @@ static void orient(Survey *s, int vector, bool transposes, Tiling *t) {
     uint32_t columns = all_loops(nest);
     *t = (Tiling){.tile_loop = transposes && vector >= 0 ? crossing_loop(s, vector) : -1};
     Op op = plan_node(s->plan, nest->walks.items->node)->op;
-    if (op == OP_INDEX_ADD || op == OP_SCATTER) {
+    if (op == OP_INDEX_ADD || op == OP_SCATTER || op == OP_SCATTER_ADD) {
         t->in_order = true;
         t->tile_loop = -1;
         columns &= ~colliding_loops(s->plan, nest);

@@ -25,8 +25,31 @@ static void pin_argument(Plan *plan, const Port *port, int argument) {
 
 static bool lies_in(const Plan *plan, int use, int buffer, const Layout *layout) {
     Operand places[MAX_PLACES];
-    return find_places(plan, plan_node(plan, use)->args[0], places) && plan->values[places[0].node].buffer == buffer &&
-           plan->values[places[0].node].made == MADE_BEFORE && layout_equal(&places[0].layout, layout);
+    if (!find_places(plan, plan_node(plan, use)->args[0], places)) return false;
+    const Value *holder = &plan->values[places[0].node];
+    return holder->buffer == buffer && (holder->made == MADE_BEFORE || holder->updates) &&
+           layout_equal(&places[0].layout, layout);
+}
+
+/* Where one update follows another, from an input to the output that replaces it, all of them work in its buffer. */
+static void chain_updates(Plan *plan, int last, int input) {
+    for (int assigns = 0; assigns < 2; assigns++) {
+        Layout layout = *plan->values[last].layout;
+        int node = last;
+        for (DimLayout dims; node != input; node = plan_node(plan, node)->args[0]) {
+            const Node *link = plan_node(plan, node);
+            Value *value = &plan->values[node];
+            if (node != last && value->buffer) return;
+            if (is_reordering(link) ? !layout_before_view(link, &layout)
+                                    : !is_update(link) || !layout_by_dim(&layout, &link->shape, &dims))
+                return;
+            if (!assigns || !is_update(link) || node == last) continue;
+            value->buffer = plan->values[input].buffer;
+            value->layout = keep_layout(plan, &layout);
+            value->made = MADE_IN_KERNEL;
+        }
+        if (!layout_equal(&layout, plan->values[input].layout)) return;
+    }
 }
 
 static void pin_output(Plan *plan, int index) {
@@ -43,7 +66,9 @@ static void pin_output(Plan *plan, int index) {
         value->buffer = input->buffer;
     }
     if (!plan->copied_aliases[index]) {
-        lend_buffer(plan, output->node);
+        int holder = lend_buffer(plan, output->node);
+        if (output->alias >= 0 && is_update(plan_node(plan, holder)))
+            chain_updates(plan, holder, graph->inputs.items[output->alias].node);
         return;
     }
     int staged = plan_node(plan, output->node)->args[0];
@@ -147,7 +172,7 @@ static void place_update(Plan *plan, int index) {
     bool in_place = value->buffer && lies_in(plan, node->args[0], value->buffer, value->layout);
     if (node->op == OP_DYNAMIC_UPDATE && !in_place) return;
     if (!value->buffer) plan_give_buffer(plan, index);
-    value->made = MADE_IN_KERNEL;
+    if (value->made == MADE_INLINE) value->made = MADE_IN_KERNEL;
     value->updates = value->alone = true;
     if (in_place) return;
     base->made = MADE_IN_KERNEL;
@@ -181,9 +206,7 @@ bool choose_layouts(Plan *plan) {
         if (plan->values[i].made == MADE_ABSORBED || plan->values[i].buffer) continue;
         plan->values[i].layout = follow_operands(plan, node);
     }
-    for (int i = 0; i < plan->graph->nodes.count; i++) {
-        Op op = plan_node(plan, i)->op;
-        if (op == OP_INDEX_ADD || op == OP_SCATTER || op == OP_DYNAMIC_UPDATE) place_update(plan, i);
-    }
+    for (int i = 0; i < plan->graph->nodes.count; i++)
+        if (is_update(plan_node(plan, i))) place_update(plan, i);
     return true;
 }

@@ -4,6 +4,8 @@
  * shape with no other user. A use costs nothing if a buffer already suits it, and otherwise becomes a copy in the
  * layout that it needs. That is how one value comes to have two buffers. */
 #include "codegen/attention/attention.h"
+#include "codegen/sparse/sparse.h"
+#include "codegen/thin/thin.h"
 #include "ir/build.h"
 
 enum { FP8_MULTIPLE = 16, MAX_CONCAT_OPERANDS = 6 };
@@ -125,13 +127,13 @@ static bool has_batch_label(const Builder *b, const Product *p) {
     return shape_elements(&rows) * shape_elements(&columns) != shape_elements(&p->shape);
 }
 
-static int scaled_product(Builder *b, const Target *target, Product p) {
+static int scaled_product(Builder *b, const Target *target, Product p, bool is_thin) {
     Dtype dtype = p.dtype;
     int scales[] = {p.args[2], p.args[3]};
     int64_t k, n;
     bool is_matrix = last_dim_of_b(b, &p, true, &k) >= 0 && last_dim_of_b(b, &p, false, &n) >= 0;
     bool both_e5m2 = dtype_of(b, p.args[0]) == DT_F8E5M2 && dtype_of(b, p.args[1]) == DT_F8E5M2;
-    bool on_fp8_cores = target->fp8_gflops && !both_e5m2 && is_matrix;
+    bool on_fp8_cores = !is_thin && target->fp8_gflops && !both_e5m2 && is_matrix;
     bool row_scales = node_bytes(graph_node(b->graph, scales[0])) + node_bytes(graph_node(b->graph, scales[1])) > 8;
     if (on_fp8_cores && (!row_scales || (target->arch == 90 && !has_batch_label(b, &p)))) {
         if (dtype_is_fp8(dtype)) p.dtype = DT_F32;
@@ -139,16 +141,18 @@ static int scaled_product(Builder *b, const Target *target, Product p) {
     }
     p.arg_count = 2;
     p.dtype = DT_F32;
-    for (int i = 0; !on_fp8_cores && i < 2; i++) p.args[i] = build_cast(b, p.args[i], DT_BF16);
+    for (int i = 0; !on_fp8_cores && i < 2; i++) p.args[i] = build_cast(b, p.args[i], is_thin ? DT_F16 : DT_BF16);
     int product = on_fp8_cores ? add_fp8_product(b, p, false) : add_product(b, &p);
     for (int i = 0; i < 2; i++) product = build_binary(b, OP_MUL, product, scales[i]);
     return build_soft_cast(b, product, dtype);
 }
 
-static int legal_contraction(Builder *b, const Target *target, const Node *node, const int *args) {
+static int legal_contraction(Builder *b, const Plan *plan, const Node *node, const int *args) {
     Product p = {.arg_count = node->arg_count, .labels = *node->attrs->contraction, node->shape, node->dtype};
     for (int i = 0; i < node->arg_count; i++) p.args[i] = args[i];
-    if (p.arg_count == 4) return scaled_product(b, target, p);
+    Node mapped = *node;
+    mapped.args = args;
+    if (p.arg_count == 4) return scaled_product(b, plan->target, p, suits_thin_matmul(plan, b->graph, &mapped));
     if (p.dtype != dtype_of(b, args[0])) p.dtype = DT_F32;
     return build_soft_cast(b, add_product(b, &p), node->dtype);
 }
@@ -170,8 +174,12 @@ static int legal_concat(Builder *b, const Node *node, int *args) {
     return args[0];
 }
 
-/* Sums accumulate in f32, and this one accumulates in memory. */
+/* Sums accumulate in f32, and all but those of whole rows accumulate in memory. */
 static int legal_index_add(Builder *b, const Node *node, int *args) {
+    if (is_row_sum(node)) {
+        args[1] = use_of(b, args[1]);
+        return with_own_base(b, node, args);
+    }
     Node wide = *node;
     if (dtype_is_half(node->dtype)) {
         wide.dtype = DT_F32;
@@ -181,10 +189,11 @@ static int legal_index_add(Builder *b, const Node *node, int *args) {
     return build_soft_cast(b, with_own_base(b, &wide, args), node->dtype);
 }
 
-static int legal_node(Builder *b, const Target *target, const Node *node, int *args) {
+static int legal_node(Builder *b, const Plan *plan, const Node *node, int *args) {
     switch (node->op) {
-    case OP_CONTRACT: return legal_contraction(b, target, node, args);
+    case OP_CONTRACT: return legal_contraction(b, plan, node, args);
     case OP_CONCAT: return legal_concat(b, node, args);
+    case OP_SCATTER_ADD:
     case OP_INDEX_ADD: return legal_index_add(b, node, args);
     case OP_SCATTER:
     case OP_DYNAMIC_UPDATE: return with_own_base(b, node, args);
@@ -195,7 +204,7 @@ static int legal_node(Builder *b, const Target *target, const Node *node, int *a
 }
 
 bool legalize(Plan *plan) {
-    const Graph *graph = regather(plan, plan->lowered);
+    const Graph *graph = find_row_sums(plan, regather(plan, plan->lowered));
     Builder b = build_begin(plan->arena, graph);
     int *map = arena_array(plan->arena, int, graph->nodes.count);
     IntVec args = {0};
@@ -205,7 +214,7 @@ bool legalize(Plan *plan) {
         if (node->op == OP_SEND) b.origin.stage = graph_arg(graph, node, 0)->stage;
         args.count = 0;
         for (int a = 0; a < node->arg_count; a++) vec_push(plan->arena, &args, map[node->args[a]]);
-        map[i] = legal_node(&b, plan->target, node, args.items);
+        map[i] = legal_node(&b, plan, node, args.items);
     }
     plan->graph = build_end(&b, map);
     for (int i = 0; i < graph->outputs.count; i++) {

@@ -4,8 +4,11 @@
 #include "codegen/matmul/hopper.h"
 #include "codegen/matmul/matmul.h"
 #include "codegen/report/describe.h"
+#include "codegen/thin/thin.h"
 
 static bool accepts(const Node *node) { return node->op == OP_CONTRACT; }
+
+static bool place(Plan *plan, int node) { return place_thin_matmul(plan, node) || place_contraction(plan, node); }
 
 /* Only as its addend. */
 static bool overwrites_safely(const Plan *plan, const Step *step, int input) {
@@ -73,7 +76,7 @@ static void describe(const Plan *plan, const Step *step, StepFacts *facts) {
 
 const StepKindInfo matmul_kind = {"matmul",
                                   .accepts = accepts,
-                                  .place = place_contraction,
+                                  .place = place,
                                   .overwrites_safely = overwrites_safely,
                                   .compute_ns = compute_ns,
                                   .emit = emit_matmul_step,

@@ -49,7 +49,7 @@ static void add_step(Arena *arena, const Plan *plan, int stage, const Step *step
                    is_transfer(step),
                    start_ns,
                    step->duration_ns,
-                   step->matmuls.count > 0};
+                   step->matmuls.count || step->thin};
     if (step->kind == STEP_COLLECTIVE_MATMUL)
         add_slots(arena, plan, step, event, collective, events);
     else

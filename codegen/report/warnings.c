@@ -11,8 +11,6 @@ typedef struct {
     bool *trained; /* by input: the graph takes its gradient */
 } Review;
 
-static bool is_update(Op op) { return op == OP_DYNAMIC_UPDATE || op == OP_SCATTER || op == OP_INDEX_ADD; }
-
 /* Only the last of a chain of unused nodes is named. */
 static void warn_of_unused(const Review *r) {
     const Graph *graph = r->given;
@@ -37,7 +35,7 @@ static int *find_states(const Review *r) {
     bool *has_gradient = arena_array(r->arena, bool, graph->nodes.count);
     for (int i = 0; i < graph->nodes.count; i++) {
         const Node *node = graph_node(graph, i);
-        states[i] = node->op == OP_INPUT ? inputs++ : is_update(node->op) ? states[node->args[0]] : -1;
+        states[i] = node->op == OP_INPUT ? inputs++ : is_update(node) ? states[node->args[0]] : -1;
         has_gradient[i] = node->op == OP_GRAD;
         for (int a = 0; a < node->arg_count; a++) has_gradient[i] |= has_gradient[node->args[a]];
         bool keeps_state = node->op == OP_ADD || node->op == OP_SUB || node->op == OP_MUL || node->op == OP_CAST;
@@ -45,7 +43,7 @@ static int *find_states(const Review *r) {
         if (first >= 0 && r->trained[first]) states[i] = first;
     }
     for (int i = 0; i < graph->nodes.count; i++)
-        if (!is_update(graph_node(graph, i)->op) && !has_gradient[i]) states[i] = -1;
+        if (!is_update(graph_node(graph, i)) && !has_gradient[i]) states[i] = -1;
     return states;
 }
 
@@ -71,8 +69,7 @@ static void warn_of_copies(const Review *r) {
 /* The input of which a node is a view, a cast or an update; or -1. Input i is node i. */
 static int input_behind(const Graph *graph, int index) {
     for (const Node *node; (node = graph_node(graph, index))->op != OP_INPUT; index = node->args[0])
-        if (!node->arg_count ||
-            (node->root == index && node->op != OP_CAST && node->op != OP_PAD && !is_update(node->op)))
+        if (!node->arg_count || (node->root == index && node->op != OP_CAST && node->op != OP_PAD && !is_update(node)))
             return -1;
     return index;
 }
@@ -88,7 +85,7 @@ static bool *find_weights_and_caches(const Review *r) {
             is_product && graph_arg(graph, node, 0)->op == OP_TRANSPOSE && graph_arg(graph, node, 0)->shape.rank == 2;
         if (is_product && !is_gradient && (graph_arg(graph, node, 1)->shape.rank == 2 || node->op == OP_EINSUM))
             found[input_behind(graph, node->args[1])] = true;
-        if (node->op == OP_TAKE || is_update(node->op)) found[input_behind(graph, node->args[0])] = true;
+        if (node->op == OP_TAKE || is_update(node)) found[input_behind(graph, node->args[0])] = true;
         if (node->op == OP_ATTENTION && graph_arg(graph, node, 1)->shape.dims[2] > node->shape.dims[2])
             found[input_behind(graph, node->args[1])] = found[input_behind(graph, node->args[2])] = true;
     }

@@ -3,9 +3,16 @@
 #include "codegen/kinds.h"
 #include "codegen/steps.h"
 
+/* A step's access to one of the values that an aliased input's buffer holds in turn. Those are in the order of nodes.
+ */
+typedef struct {
+    Step *step;
+    int node;
+} Use;
+
 typedef struct {
     int output;
-    StepVec readers, writers;
+    Vec(Use) reads, writes;
 } Aliased;
 
 static Aliased *find_aliased(Plan *plan) {
@@ -20,26 +27,30 @@ static Aliased *find_aliased(Plan *plan) {
                 const Buffer *buffer = plan_buffer(plan, plan->values[*node].buffer);
                 if (buffer->space != SPACE_ARGUMENT || buffer->argument >= graph->inputs.count) continue;
                 Aliased *input = &inputs[buffer->argument];
-                if (input->output >= 0 && (writes || plan->values[*node].made == MADE_BEFORE))
-                    vec_push(plan->arena, writes ? &input->writers : &input->readers, *step);
+                if (input->output >= 0)
+                    vec_push(plan->arena, writes ? &input->writes : &input->reads, (Use){*step, *node});
             }
         }
     }
     return inputs;
 }
 
+/* Each write follows the one before it on its stage already, so a read needs to come only before the next. */
 static bool order_accesses(Plan *plan, const Aliased *aliased, int input) {
     bool safe = true;
-    FOR_EACH (writer, aliased->writers) {
-        const Node *written = plan_node(plan, (*writer)->node);
-        safe &= !plan->graph->pipeline.enabled || written->section == SECTION_AFTER;
-        FOR_EACH (reader, aliased->readers) {
-            if (*reader == *writer)
-                safe &=
-                    kind_of(*writer)->overwrites_safely && kind_of(*writer)->overwrites_safely(plan, *writer, input);
-            else if (plan_node(plan, (*reader)->node)->stage == written->stage)
-                add_dependency(plan, *reader, *writer);
-        }
+    FOR_EACH (write, aliased->writes)
+        safe &= !plan->graph->pipeline.enabled || plan_node(plan, write->step->node)->section == SECTION_AFTER;
+    FOR_EACH (read, aliased->reads) {
+        const Use *next = NULL;
+        FOR_EACH (write, aliased->writes)
+            if (write->node > read->node && (!next || write->node < next->node) &&
+                plan_node(plan, read->step->node)->stage == plan_node(plan, write->step->node)->stage)
+                next = write;
+        if (next && next->step == read->step)
+            safe &= kind_of(read->step)->overwrites_safely &&
+                    kind_of(read->step)->overwrites_safely(plan, read->step, input);
+        else if (next)
+            add_dependency(plan, read->step, next->step);
     }
     return safe;
 }
@@ -72,7 +83,7 @@ bool order_aliases(Plan *plan) {
     const bool *cyclic = find_cyclic(plan, sorted);
     bool settled = sorted == plan->steps.count;
     for (int i = 0; i < graph->inputs.count; i++)
-        FOR_EACH (writer, inputs[i].writers) faulty[i] |= cyclic[(*writer)->id];
+        FOR_EACH (write, inputs[i].writes) faulty[i] |= cyclic[write->step->id];
     for (int i = 0; i < graph->outputs.count; i++) {
         int input = graph->outputs.items[i].alias;
         if (input >= 0 && faulty[input] && !plan->copied_aliases[i]) plan->copied_aliases[i] = plan->again = true;

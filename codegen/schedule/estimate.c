@@ -1,5 +1,6 @@
 /* Adds up each stage's steps, and picks the stage that the report is about. */
 #include "codegen/overlap/collective.h"
+#include "codegen/thin/thin.h"
 
 int step_repeats(const Plan *plan, const Step *step) {
     Section section = plan_node(plan, step->node)->section;
@@ -75,7 +76,7 @@ static void add_step(Tally *t, const Step *step) {
     }
     if (step->launches.count && plan->kernels.items[step->launches.items[0].kernel].maps)
         totals->matmul_kernels += repeats * (step->launches.count - step->fallbacks.count);
-    totals->matmuls += step->matmuls.count;
+    totals->matmuls += step->thin ? step->thin->products.count : step->matmuls.count;
     totals->collectives += step->collectives.count + !!step->peer_sum;
     t->compute_ns += repeats * step_compute_ns(plan, step);
     totals->estimated_ns = max64(totals->estimated_ns, step->start_ns + step->duration_ns);

@@ -179,7 +179,7 @@ static int step_to_go_first(const Schedule *s, int next, const Clocks *clocks, c
     const Step *first = s->order[next];
     const Node *own = node_of(s->plan, first);
     bool waits = ready_ns(first, issued) > clocks->free_ns[COMPUTE_STREAM];
-    bool can_hide = first->kind == STEP_MATMUL && !leads_to_transfer[first->id];
+    bool can_hide = (first->kind == STEP_MATMUL || first->thin) && !leads_to_transfer[first->id];
     if (is_transfer(first) || (!waits && !can_hide)) return next;
     for (int at = next + 1; at < s->count && at <= next + LOOKAHEAD; at++) {
         const Step *step = s->order[at];

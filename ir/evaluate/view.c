@@ -184,7 +184,8 @@ Tensor evaluate_indexing(const Evaluator *e, const Node *node, const Tensor *arg
     case OP_TAKE: return reshaped(gathered(e, x, along_dim(e, x, args[1], dim), dim), node->shape);
     case OP_INDEX_ADD: return scattered(e, x, along_dim(e, x, args[1], dim), args[2], dim, true);
     case OP_GATHER: return gathered(e, x, args[1], dim);
-    case OP_SCATTER: return scattered(e, x, args[1], args[2], dim, false);
+    case OP_SCATTER:
+    case OP_SCATTER_ADD: return scattered(e, x, args[1], args[2], dim, node->op == OP_SCATTER_ADD);
     default: return windowed(e, node, args);
     }
 }

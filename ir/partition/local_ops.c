@@ -370,6 +370,7 @@ static int (*const by_op[OP_COUNT])(Local *) = {
     [OP_INDEX_ADD] = indexed,
     [OP_GATHER] = indexed,
     [OP_SCATTER] = indexed,
+    [OP_SCATTER_ADD] = indexed,
     [OP_CONTRACT] = contraction,
     [OP_ATTEND] = attention,
     [OP_ATTEND_DQ] = attention,

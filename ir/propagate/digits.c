@@ -2,9 +2,8 @@
 
 int factor_of_digits(const Node *node, const Rule *rule, int operand, const Digits *digits) {
     int factor = rule->dims[operand][digits->dim].factor;
-    bool writes_by_index = node->op == OP_DYNAMIC_UPDATE || node->op == OP_SCATTER || node->op == OP_INDEX_ADD;
     if (factor == NO_FACTOR || node->sharding || op_table[node->op].class == CLASS_PIPELINE) return NO_FACTOR;
-    if (writes_by_index && factor == node->attrs->dim) return NO_FACTOR;
+    if (is_update(node) && factor == node->attrs->dim) return NO_FACTOR;
     return rule->factors[factor].kind == FACTOR_SHIFTED ? NO_FACTOR : factor;
 }
 

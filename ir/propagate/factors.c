@@ -275,21 +275,14 @@ static void attention(Draft *draft) {
 }
 
 static void (*const by_op[OP_COUNT])(Draft *) = {
-    [OP_INPUT] = pinned,
-    [OP_RESHAPE] = reshape,
-    [OP_TRANSPOSE] = transpose,
-    [OP_EXPAND] = broadcasting,
-    [OP_SLICE] = slice,
-    [OP_CONCAT] = shifting,
-    [OP_PAD] = shifting,
-    [OP_DYNAMIC_SLICE] = dynamic_slice,
-    [OP_DYNAMIC_UPDATE] = update,
-    [OP_TAKE] = take,
-    [OP_INDEX_ADD] = index_add,
-    [OP_GATHER] = gather,
-    [OP_SCATTER] = update,
-    [OP_MICROBATCH] = beside_dim,
-    [OP_ACCUMULATE] = broadcasting,
+    [OP_INPUT] = pinned,          [OP_RESHAPE] = reshape,
+    [OP_TRANSPOSE] = transpose,   [OP_EXPAND] = broadcasting,
+    [OP_SLICE] = slice,           [OP_CONCAT] = shifting,
+    [OP_PAD] = shifting,          [OP_DYNAMIC_SLICE] = dynamic_slice,
+    [OP_DYNAMIC_UPDATE] = update, [OP_TAKE] = take,
+    [OP_INDEX_ADD] = index_add,   [OP_GATHER] = gather,
+    [OP_SCATTER] = update,        [OP_SCATTER_ADD] = update,
+    [OP_MICROBATCH] = beside_dim, [OP_ACCUMULATE] = broadcasting,
     [OP_COLLECT] = beside_dim,
 };
 

@@ -193,10 +193,14 @@ static int index_add(Derivation *step, int i) {
     return i ? build_take(step->b, step->d, operand(step, 1), step->node.attrs->dim) : step->d;
 }
 
-/* Each element sums the gradients of the places whose index is its own. */
+/* Each element sums the gradients of the places whose index is its own. Where there are few of either, comparing all
+ * costs little, and fuses with its neighbours. */
 static int gather(Derivation *step, int i) {
+    enum { MOST_COMPARED = 8 };
     Builder *b = step->b;
     int dim = step->node.attrs->dim, indices = operand(step, 1);
+    if (min64(step->node.shape.dims[dim], operand_shape(step, i).dims[dim]) > MOST_COMPARED)
+        return written(b, OP_SCATTER_ADD, zeros_like(step, i), indices, step->d, dim);
     Shape spaced = shape_insert(step->node.shape, dim + 1, 1);
     int own = build_iota(b, dtype_of(b, indices), SHAPE(operand_shape(step, i).dims[dim]), 0);
     own = build_along(b, own, dim + 1, spaced.rank);
@@ -207,6 +211,10 @@ static int gather(Derivation *step, int i) {
 
 static int gathered(Builder *b, int x, int indices, int dim) {
     return build_node(b, OP_GATHER, dtype_of(b, x), shape_of(b, indices), 2, (int[]){x, indices}, &(Attrs){.dim = dim});
+}
+
+static int scatter_add(Derivation *step, int i) {
+    return i ? gathered(step->b, step->d, operand(step, 1), step->node.attrs->dim) : step->d;
 }
 
 /* Of the sources with one index, only the one that stays has a gradient. */
@@ -302,6 +310,7 @@ static int (*const rules[OP_COUNT])(Derivation *, int) = {
     [OP_INDEX_ADD] = index_add,
     [OP_GATHER] = gather,
     [OP_SCATTER] = scatter,
+    [OP_SCATTER_ADD] = scatter_add,
     [OP_CONTRACT] = contract,
     [OP_ATTEND] = attention_gradient,
     [OP_ALL_REDUCE] = reducing_collective,

@@ -9,6 +9,8 @@
 
 #include "tcc_splits.cuh"
 
+#include <tcc_hopper_ptx.cuh>
+
 /* In mma.sync's fragments, a lane's `quad` is lane / 4 and its `place` lane % 4. Any order of a head's values will do
  * if both operands have it, so each lane's are 16 bytes in a row. */
 template <class P> struct tcc_decoder {
@@ -82,13 +84,13 @@ template <class P> struct tcc_decoder {
         for (int i = 0; i < 2 * qk_vectors; i++) {
             const int key = i / qk_vectors * 8 + quad, column = i % qk_vectors * 32 + 8 * place;
             k[i / qk_vectors][i % qk_vectors] =
-                of_k >> key & 1 ? tcc_stream<8>(step.k + key * P::k_pitch + column) : Vector();
+                of_k >> key & 1 ? tcc_load_coherent<8>(step.k + key * P::k_pitch + column) : Vector();
         }
 #pragma unroll
         for (int i = 0; i < 4 * v_vectors; i++) {
             const int key = own_key(i / v_vectors), column = i % v_vectors * 64 + 8 * quad;
             v[i / v_vectors][i % v_vectors] =
-                of_v >> key & 1 ? tcc_stream<8>(step.v + key * P::v_pitch + column) : Vector();
+                of_v >> key & 1 ? tcc_load_coherent<8>(step.v + key * P::v_pitch + column) : Vector();
         }
     }
 
@@ -96,7 +98,7 @@ template <class P> struct tcc_decoder {
         for (int i = threadIdx.x; i < halves * P::qk_size; i += 32 * warps) {
             const int row = i / (P::qk_size / 8), real = min(row, rows - 1), column = i % (P::qk_size / 8) * 8;
             tcc_store_shared(q_at(row, column),
-                             tcc_fetch<8>(p.q(splits.batch, splits.head(real), real % P::queries) + column));
+                             tcc_load<8>(p.q(splits.batch, splits.head(real), real % P::queries) + column));
         }
         tcc_sync_block();
     }
@@ -162,6 +164,8 @@ template <class P> struct tcc_decoder {
     }
 
     TCC_METHOD void run() {
+        tcc_await_predecessor();
+        tcc_release_successor();
         Step step = find_step(16 * (blockIdx.x % P::parts * warps + threadIdx.x / 32));
         load(step);
         bring_queries();

@@ -221,6 +221,9 @@ TCC_INLINE bool tcc_is_last_block(uint32_t *counter, unsigned blocks) {
     return true;
 }
 
+/* For generated code that hands a vector to a kernel of ours, and does not store it. */
+template <class T, int N> TCC_INLINE void tcc_set_result(tcc_pack<T, N> &result, tcc_pack<T, N> pack) { result = pack; }
+
 /* Moves e5m2 values without saturating them, since a copy must keep an infinity. */
 template <int N> TCC_INLINE tcc_pack<tcc_f8e5m2, N> tcc_repack_unrounded(const float (&in)[N]) {
     tcc_pack<tcc_f8e5m2, N> pack = {};

@@ -90,15 +90,42 @@ TCC_INLINE float tcc_from_f16(uint32_t bits) {
     return x;
 }
 
+TCC_INLINE uint32_t tcc_e4m3x2_to_f16x2(uint32_t bits) {
+#if __CUDA_ARCH__ >= 890
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(bits) : "h"((uint16_t)bits));
+    return bits;
+#else
+    return tcc_narrow_pair<tcc_f16>(tcc_soft_from_e4m3(bits), tcc_soft_from_e4m3(bits >> 8));
+#endif
+}
+
 TCC_INLINE void tcc_from_e4m3x2(uint32_t bits, float &low, float &high) {
 #if __CUDA_ARCH__ >= 890
-    uint32_t halves;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"((uint16_t)bits));
+    const uint32_t halves = tcc_e4m3x2_to_f16x2(bits);
     low = tcc_from_f16(halves), high = tcc_from_f16(halves >> 16);
 #else
     low = tcc_soft_from_e4m3(bits), high = tcc_soft_from_e4m3(bits >> 8);
 #endif
 }
+
+/* Each half of a * b + c, for pairs of bf16 or f16, rounded once. */
+template <class T> TCC_INLINE uint32_t tcc_fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+    if constexpr (tcc_same<T, tcc_bf16>) {
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    } else {
+        asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    }
+    return a;
+}
+
+/* (x & mask) ^ flips. With two constants, nvcc would make two instructions of it. */
+TCC_INLINE uint32_t tcc_and_xor(uint32_t x, uint32_t mask, uint32_t flips) {
+    asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "r"(mask), "r"(flips));
+    return x;
+}
+
+TCC_INLINE uint32_t tcc_low_halves(uint32_t first, uint32_t second) { return __byte_perm(first, second, 0x5410); }
+TCC_INLINE uint32_t tcc_high_halves(uint32_t first, uint32_t second) { return __byte_perm(first, second, 0x7632); }
 
 /* 2^x within two units in the last place, and 0 where that is under 2^-126. */
 TCC_INLINE float tcc_exp2(float x) {

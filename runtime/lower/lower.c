@@ -59,6 +59,7 @@ tcc_status tcc_add_launch(const tcc_lowering *l, tcc_lane lane, const tcc_kernel
     action->launch.threads = kernel->threads, action->launch.shared_bytes = kernel->shared_bytes;
     action->launch.pointers = kernel->reads + kernel->writes;
     action->launch.takes_place = kernel->takes_place, action->launch.place = (tcc_place){l->plan->rank, l->microbatch};
+    action->launch.awaits = kernel->awaits, action->launch.is_dependent = false;
     action->launch.first_patch = l->plan->patches.count, action->launch.patch_count = 0;
     action->launch.last_parameter = NULL;
     if (!last_parameter) return TCC_OK;

@@ -3,7 +3,7 @@
 
 #define TCC_GENERATED_FOR_TABLES 2
 #include <tcc_kernels.cuh>
-#include <tcc_hopper_matmul.cuh>
+#include <tcc_thin_matmul.cuh>
 #include <tcc_peers.cuh>
 
 static_assert(decode_mlp_FINGERPRINT == 0x49ceb6d9c1462f93ull, "the header is from another version of the graph");
@@ -12,14 +12,6 @@ namespace {
 
 namespace shapes {
 
-/* [16, 8192] x [8192, 3584] */
-const tcc_matmul matmul_gate = {TCC_BF16, TCC_BF16, TCC_BF16, 16, 3584, 8192, 1,
-    {0, 8192, 1, 0}, {0, 1, 8192, 0}, {0, 3584, 1, 0}, {},
-    TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {}, {}, {}};
-/* [16, 3584] x [3584, 8192] */
-const tcc_matmul matmul_down = {TCC_BF16, TCC_BF16, TCC_BF16, 16, 8192, 3584, 1,
-    {0, 3584, 1, 0}, {0, 1, 3584, 0}, {0, 8192, 1, 0}, {},
-    TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {}, {}, {}};
 const tcc_group group_tp = {{1, {0}}, 8, nullptr};
 
 } // namespace shapes
@@ -27,86 +19,132 @@ const tcc_group group_tp = {{1, {0}}, 8, nullptr};
 namespace kernels {
 
 /* gate, up, act, mix */
-struct matmul_mix_problem {
-    const tcc_bf16 *h;
-    const tcc_bf16 *w_gate;
+struct thin_matmul_mix_problem {
     const tcc_bf16 *w_up;
+    const tcc_bf16 *w_gate;
+    const tcc_bf16 *h;
     tcc_bf16 *mix;
-    uint32_t *counters;
-    typedef tcc_bf16 A;
-    typedef tcc_bf16 B;
-    typedef tcc_results<2> outputs;
-    static constexpr int m = 16, n = 3584, k = 8192, batch = 1, slots = 1;
-    static constexpr int a = TCC_PLAIN, b = TCC_PLAIN;
-    static constexpr int role = TCC_ALONE, products = 2, tile_columns = 128;
-    TCC_METHOD uint32_t *claims() const { return counters + 1; }
-    struct totals {};
-    TCC_METHOD auto at_row([[maybe_unused]] const tcc_tile_place &tile, [[maybe_unused]] unsigned line) const {
-        [[maybe_unused]] const uint64_t row = ((uint64_t)tile.slot * batch + tile.batch) * m + line;
-        return [=, *this]([[maybe_unused]] uint64_t column, [[maybe_unused]] bool inside, float (&sums)[products][2],
-                          [[maybe_unused]] outputs::pairs &results, [[maybe_unused]] totals &kept) TCC_EPILOGUE {
-            float gate[2];
-            tcc_unpack(tcc_repack<tcc_bf16>(sums[0]), gate);
-            float up[2];
-            tcc_unpack(tcc_repack<tcc_bf16>(sums[1]), up);
-            float mix_out[2];
-#pragma unroll
-            for (unsigned lane = 0; lane < 2; lane++) {
-                const float act = tcc_silu(gate[lane]);
-                const float mix_2 = __fmul_rn(act, up[lane]);
-                mix_out[lane] = mix_2;
-            }
-            tcc_set_result(results[0], tcc_repack<tcc_bf16>(mix_out));
-        };
+    typedef tcc_bf16 T;
+    enum : unsigned {
+        tokens = 16, depth = 8192, run = 8, folds = 1, fold_distance = 8192,
+        tiles = 2, warps = 8, steps = 4, token_threads = 16, shared_bytes = 41104,
+        copies_x = 1, x_width = 8, kept_bytes = 0
+    };
+    struct source {
+        const tcc_bf16 *s0;
+        uint64_t row;
+    };
+    struct row_data {
+    };
+    TCC_METHOD row_data fetch_row([[maybe_unused]] const source &from, [[maybe_unused]] uint64_t row) const {
+        row_data data = {};
+        return data;
     }
-    TCC_METHOD void finish(totals &) const {}
+    struct chunk_data {
+        tcc_pack<tcc_bf16, 8> v0;
+    };
+    TCC_METHOD chunk_data fetch_chunk([[maybe_unused]] const source &from, [[maybe_unused]] uint64_t row, uint64_t column) const {
+        chunk_data data = {};
+        data.v0 = tcc_stream<8>(from.s0 + (int64_t)(row * 8192 + column * 8));
+        return data;
+    }
+    TCC_METHOD tcc_piece<T> widen([[maybe_unused]] const row_data &shared, const chunk_data &raw,
+            [[maybe_unused]] uint64_t row, [[maybe_unused]] uint64_t column, [[maybe_unused]] unsigned piece) const {
+        return {{tcc_lane_pair<T, 0>(raw.v0),
+                tcc_lane_pair<T, 2>(raw.v0),
+                tcc_lane_pair<T, 4>(raw.v0),
+                tcc_lane_pair<T, 6>(raw.v0)}};
+    }
+    static constexpr unsigned pair_distance = 1;
+    TCC_METHOD source source_of(unsigned block, unsigned side, unsigned unit) const {
+        const unsigned column = block * 16 + unit;
+        if (side) return {w_up, column};
+        return {w_gate, column};
+    }
+    TCC_METHOD const T *x_address([[maybe_unused]] unsigned row, [[maybe_unused]] unsigned column) const {
+        return &h[row * 8192 + column];
+    }
+    TCC_METHOD void finish(unsigned block, unsigned token, unsigned unit, const float (&sums)[2]) const {
+        [[maybe_unused]] const unsigned row = token;
+        [[maybe_unused]] const unsigned column = block * 16 + unit;
+        const float act = tcc_silu(sums[0]);
+        const float mix_2 = __fmul_rn(act, sums[1]);
+        tcc_put(&mix[row * 3584 + column], mix_2);
+    }
 };
 
-__global__ void TCC_HOPPER_BOUNDS(384) matmul_mix(
-    const tcc_bf16 *__restrict__ h,
-    const tcc_bf16 *__restrict__ w_gate,
+__global__ void __launch_bounds__(256, 2) thin_matmul_mix(
     const tcc_bf16 *__restrict__ w_up,
-    tcc_bf16 *__restrict__ mix,
-    uint32_t *__restrict__ counters,
-    const __grid_constant__ tcc_hopper_launch<4> launch) {
-    tcc_hopper_matmul(matmul_mix_problem{h, w_gate, w_up, mix, counters}, launch);
-}
-/* buffer, offset, {element bytes, rows of a box, sizes, strides} */
-const tcc_map matmul_mix_maps[] = {
-    {0, 0, {2, 64, {8192, 16, 1, 1}, {16384, 16, 16}}},
-    {1, 0, {2, 64, {8192, 3584, 1, 1}, {16384, 16, 16}}},
-    {2, 0, {2, 64, {8192, 3584, 1, 1}, {16384, 16, 16}}},
-    {3, 0, {2, 64, {3584, 16, 1, 1}, {7168, 16, 16}}},
-};
-const tcc_hopper_kernel matmul_mix_launch = {
-    {TCC_KERNEL(matmul_mix), 56, 384, 230528, 3, 2, 0, nullptr, 0, 0x61903701}, 4, matmul_mix_maps};
-
-/* act, mix: 1 x 57344 elements */
-__global__ void __launch_bounds__(256) silu_mul_mix(
-    const tcc_bf16 *__restrict__ gate,
-    const tcc_bf16 *__restrict__ up,
+    const tcc_bf16 *__restrict__ w_gate,
+    const tcc_bf16 *__restrict__ h,
     tcc_bf16 *__restrict__ mix) {
-    [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = blockIdx.x * 2048;
-    {
-        [[maybe_unused]] const unsigned step = 0;
-        [[maybe_unused]] const unsigned column = first_column + across * 8;
-        float gate_2[8];
-        tcc_unpack(tcc_fetch<8>(&gate[column]), gate_2);
-        float up_2[8];
-        tcc_unpack(tcc_fetch<8>(&up[column]), up_2);
-        float mix_out[8];
-#pragma unroll
-        for (unsigned lane = 0; lane < 8; lane++) {
-            const float act = tcc_silu(gate_2[lane]);
-            const float mix_2 = __fmul_rn(act, up_2[lane]);
-            mix_out[lane] = mix_2;
-        }
-        tcc_store(&mix[column], tcc_repack<tcc_bf16>(mix_out));
-    }
+    tcc_thin_matmul(thin_matmul_mix_problem{w_up, w_gate, h, mix});
 }
-const tcc_kernel silu_mul_mix_launch = {
-    TCC_KERNEL(silu_mul_mix), 28, 256, 0, 2, 1, 0, nullptr, 0, 0x6f22a83e};
+const tcc_kernel thin_matmul_mix_launch = {
+    TCC_KERNEL(thin_matmul_mix), 224, 256, 41104, 3, 1, 0, nullptr, 0, 0x71de4480, 1};
+
+/* down */
+struct thin_matmul_down_problem {
+    const tcc_bf16 *w_down;
+    const tcc_bf16 *mix;
+    tcc_bf16 *down;
+    typedef tcc_bf16 T;
+    enum : unsigned {
+        tokens = 16, depth = 3584, run = 8, folds = 1, fold_distance = 3584,
+        tiles = 2, warps = 8, steps = 4, token_threads = 16, shared_bytes = 41104,
+        copies_x = 1, x_width = 8, kept_bytes = 0
+    };
+    struct source {
+        const tcc_bf16 *s0;
+        uint64_t row;
+    };
+    struct row_data {
+    };
+    TCC_METHOD row_data fetch_row([[maybe_unused]] const source &from, [[maybe_unused]] uint64_t row) const {
+        row_data data = {};
+        return data;
+    }
+    struct chunk_data {
+        tcc_pack<tcc_bf16, 8> v0;
+    };
+    TCC_METHOD chunk_data fetch_chunk([[maybe_unused]] const source &from, [[maybe_unused]] uint64_t row, uint64_t column) const {
+        chunk_data data = {};
+        data.v0 = tcc_stream<8>(from.s0 + (int64_t)(row * 3584 + column * 8));
+        return data;
+    }
+    TCC_METHOD tcc_piece<T> widen([[maybe_unused]] const row_data &shared, const chunk_data &raw,
+            [[maybe_unused]] uint64_t row, [[maybe_unused]] uint64_t column, [[maybe_unused]] unsigned piece) const {
+        return {{tcc_lane_pair<T, 0>(raw.v0),
+                tcc_lane_pair<T, 2>(raw.v0),
+                tcc_lane_pair<T, 4>(raw.v0),
+                tcc_lane_pair<T, 6>(raw.v0)}};
+    }
+    static constexpr unsigned pair_distance = 1;
+    TCC_METHOD source source_of(unsigned block, unsigned side, unsigned unit) const {
+        const unsigned column = block * 32 + side * 16 + unit;
+        return {w_down, column};
+    }
+    TCC_METHOD const T *x_address([[maybe_unused]] unsigned row, [[maybe_unused]] unsigned column) const {
+        return &mix[row * 3584 + column];
+    }
+    TCC_METHOD void finish(unsigned block, unsigned token, unsigned unit, const float (&sums)[2]) const {
+        [[maybe_unused]] const unsigned row = token;
+#pragma unroll
+        for (unsigned side = 0; side < 2; side++) {
+            [[maybe_unused]] const unsigned column = block * 32 + side * 16 + unit;
+            tcc_put(&down[row * 8192 + column], sums[side]);
+        }
+    }
+};
+
+__global__ void __launch_bounds__(256, 2) thin_matmul_down(
+    const tcc_bf16 *__restrict__ w_down,
+    const tcc_bf16 *__restrict__ mix,
+    tcc_bf16 *__restrict__ down) {
+    tcc_thin_matmul(thin_matmul_down_problem{w_down, mix, down});
+}
+const tcc_kernel thin_matmul_down_launch = {
+    TCC_KERNEL(thin_matmul_down), 256, 256, 41104, 2, 1, 0, nullptr, 0, 0x6609a094, 1};
 
 /* stream, next_h: 16 x 8192 elements */
 __global__ void __launch_bounds__(512) sum_div_rsqrt_next_h(
@@ -115,8 +153,10 @@ __global__ void __launch_bounds__(512) sum_div_rsqrt_next_h(
     tcc_bf16 *__restrict__ residual,
     tcc_bf16 *__restrict__ next_h,
     const tcc_peers peers) {
+    tcc_await_predecessor();
     [[maybe_unused]] const unsigned across = threadIdx.x;
     tcc_peers_arrive(peers);
+    tcc_release_successor();
     const unsigned first_row = blockIdx.x;
     [[maybe_unused]] const unsigned row = first_row;
     tcc_sum<float> next_h_total;
@@ -174,7 +214,7 @@ __global__ void __launch_bounds__(512) sum_div_rsqrt_next_h(
     tcc_peers_leave(peers);
 }
 const tcc_kernel sum_div_rsqrt_next_h_launch = {
-    TCC_KERNEL(sum_div_rsqrt_next_h), 16, 512, 80, 2, 2, 0, &shapes::group_tp, 0, 0xdd301bb2};
+    TCC_KERNEL(sum_div_rsqrt_next_h), 16, 512, 80, 2, 2, 0, &shapes::group_tp, 0, 0x8f121624, 1};
 
 } // namespace kernels
 
@@ -185,10 +225,7 @@ enum {
     b_h,
     b_w_gate,
     b_w_up,
-    b_gate,
-    b_up,
     b_mix,
-    b_counters,
     b_w_down,
     b_down,
     b_residual,
@@ -202,10 +239,7 @@ const tcc_buffer buffers[] = {
     {"h", TCC_ARGUMENT, 0, 262144, 0},
     {"w_gate", TCC_ARGUMENT, 0, 58720256, 2},
     {"w_up", TCC_ARGUMENT, 0, 58720256, 3},
-    {"gate", TCC_WORKSPACE, 0, 114688},
-    {"up", TCC_WORKSPACE, 114688, 114688},
-    {"mix", TCC_WORKSPACE, 229376, 114688},
-    {"counters", TCC_COUNTERS, 0, 128},
+    {"mix", TCC_WORKSPACE, 0, 114688},
     {"w_down", TCC_ARGUMENT, 0, 58720256, 4},
     {"down", TCC_SYMMETRIC, 0, 262144},
     {"residual", TCC_ARGUMENT, 0, 262144, 1},
@@ -214,11 +248,8 @@ const tcc_buffer buffers[] = {
 };
 
 const tcc_step steps[] = {
-    {"mix", TCC_STEP_HOPPER, &kernels::matmul_mix_launch, {b_h, b_w_gate, b_w_up, b_mix, b_counters}},
-    {"gate", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_gate, {b_h, b_w_gate, b_gate}},
-    {"up", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_gate, {b_h, b_w_up, b_up}},
-    {"mix", TCC_STEP_KERNEL | TCC_JOINED, &kernels::silu_mul_mix_launch, {b_gate, b_up, b_mix}},
-    {"down", TCC_STEP_MATMUL, &shapes::matmul_down, {b_mix, b_w_down, b_down}},
+    {"mix", TCC_STEP_KERNEL, &kernels::thin_matmul_mix_launch, {b_w_up, b_w_gate, b_h, b_mix}},
+    {"down", TCC_STEP_KERNEL, &kernels::thin_matmul_down_launch, {b_w_down, b_mix, b_down}},
     {"next_h", TCC_STEP_KERNEL, &kernels::sum_div_rsqrt_next_h_launch, {b_down, b_norm, b_residual, b_next_h}},
 };
 
@@ -226,7 +257,7 @@ const tcc_step steps[] = {
 
 /* buffers, steps, and the bytes of workspace, of symmetric memory and of counters */
 const tcc_stage stages[] = {
-    {13, stage0::buffers, 6, stage0::steps, 344064, 262144, 256},
+    {10, stage0::buffers, 3, stage0::steps, 114688, 262144, 0},
 };
 
 const tcc_axis axes[] = {
@@ -246,9 +277,9 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    344064, "decode_mlp", decode_mlp_FINGERPRINT, 8, 1, axes, -1, 6, 2, tensors};
+    114688, "decode_mlp", decode_mlp_FINGERPRINT, 8, 1, axes, -1, 6, 2, tensors};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0xad600867a33b9fdaull, &signature, 80, 1, stages, 0, nullptr};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x6efcbed5ddb3ce8cull, &signature, 80, 1, stages, 0, nullptr};
 
 } // namespace
 

@@ -5,6 +5,7 @@
 #include <tcc_kernels.cuh>
 #include <tcc_peers.cuh>
 #include <tcc_hopper_matmul.cuh>
+#include <tcc_add_rows.cuh>
 
 static_assert(vocab_parallel_FINGERPRINT == 0x4a7284d6e80aeeb5ull, "the header is from another version of the graph");
 
@@ -23,8 +24,6 @@ const tcc_matmul matmul_logits = {TCC_BF16, TCC_BF16, TCC_BF16, 1024, 6283, 4096
     TCC_NO_ACTIVATION, TCC_NO_SCALES, {}, {8, 4194304, 0, 6438912}, {}, {}};
 const tcc_collective all_reduce_losses = {
     TCC_ALL_REDUCE, &group_tp, TCC_I32, 8192, TCC_MAX, 0, TCC_STRATEGY_NONE, 0};
-const tcc_collective all_reduce_losses_2 = {
-    TCC_ALL_REDUCE, &group_tp, TCC_F32, 8192, TCC_SUM, 0, TCC_STRATEGY_NONE, 0};
 /* [1024, 6283] x [6283, 4096] for each of 8 slots */
 const tcc_matmul matmul_logits_2 = {TCC_BF16, TCC_BF16, TCC_BF16, 1024, 4096, 6283, 1,
     {0, 6288, 1, 0}, {0, 4096, 1, 0}, {0, 4096, 1, 0}, {},
@@ -47,44 +46,53 @@ __global__ void __launch_bounds__(256) ge_div_mod_x(
     const int64_t *__restrict__ tokens,
     const tcc_bf16 *__restrict__ table,
     tcc_bf16 *__restrict__ x,
+    int32_t *__restrict__ x_2,
     const tcc_place place) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
     const int32_t losses = (int32_t)((unsigned)place.rank);
-    const int64_t x_2 = tcc_convert<int64_t>(losses);
+    const int64_t x_3 = tcc_convert<int64_t>(losses);
     const unsigned first_row = blockIdx.x;
     [[maybe_unused]] const unsigned row = first_row;
     const int64_t tokens_2 = tcc_fetch_one(&tokens[row]);
-    const bool x_3 = tokens_2 >= int64_t(0);
-    const bool x_4 = tokens_2 < int64_t(50257);
-    const bool x_5 = x_3 && x_4;
-    const int64_t x_6 = tcc_floor_div(tokens_2, int64_t(6283));
-    const bool x_7 = x_6 == x_2;
-    const bool x_8 = x_5 && x_7;
-    const int64_t x_9 = tcc_floor_mod(tokens_2, int64_t(6283));
-    const int64_t x_10 = x_8 ? x_9 : int64_t(-1);
-    const bool x_11 = x_10 < int64_t(0);
-    const bool x_12 = x_11 && x_3;
+    const bool x_4 = tokens_2 >= int64_t(0);
+    const bool x_5 = tokens_2 < int64_t(50257);
+    const bool x_6 = x_4 && x_5;
+    const int64_t x_7 = tcc_floor_div(tokens_2, int64_t(6283));
+    const bool x_8 = x_7 == x_3;
+    const bool x_9 = x_6 && x_8;
+    const int64_t x_10 = tcc_floor_mod(tokens_2, int64_t(6283));
+    const int64_t x_11 = x_9 ? x_10 : int64_t(-1);
+    const bool x_12 = x_11 < int64_t(0);
     const bool x_13 = x_12 && x_4;
-    const unsigned x_14 = (unsigned)tcc_min(tcc_max((int64_t)x_10, 0), 6282);
-    const bool x_15 = x_10 >= int64_t(0);
-    const bool x_16 = x_10 < int64_t(6283);
-    const bool x_17 = x_15 && x_16;
+    const bool x_14 = x_13 && x_5;
+    const unsigned x_15 = (unsigned)tcc_min(tcc_max((int64_t)x_11, 0), 6282);
+    const bool x_16 = x_11 >= int64_t(0);
+    const bool x_17 = x_11 < int64_t(6283);
+    const bool x_18 = x_16 && x_17;
 #pragma unroll
     for (unsigned step = 0; step < 2; step++) {
         [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
         float table_2[8];
-        tcc_unpack(x_17 ? tcc_fetch<8>(&table[x_14 * 4096 + column]) : tcc_pack<tcc_bf16, 8>(), table_2);
+        tcc_unpack(x_18 ? tcc_fetch<8>(&table[x_15 * 4096 + column]) : tcc_pack<tcc_bf16, 8>(), table_2);
         float x_out[8];
 #pragma unroll
         for (unsigned lane = 0; lane < 8; lane++) {
-            const float x_18 = x_13 ? (-0.0f) : table_2[lane];
-            x_out[lane] = x_18;
+            const float x_19 = x_14 ? (-0.0f) : table_2[lane];
+            x_out[lane] = x_19;
         }
         tcc_store(&x[row * 4096 + column], tcc_repack<tcc_bf16>(x_out));
     }
+    if (across == 0) {
+        const int32_t x_20 = tcc_convert<int32_t>(x_11);
+        const int32_t x_21 = (int32_t)(0);
+        const int32_t x_22 = tcc_mul(x_21, 6283);
+        const int32_t x_23 = tcc_add(x_20, x_22);
+        const int32_t x_24 = x_18 ? x_23 : (-1);
+        tcc_put(&x_2[row], x_24);
+    }
 }
 const tcc_kernel ge_div_mod_x_launch = {
-    TCC_KERNEL(ge_div_mod_x), 8192, 256, 0, 2, 1, 1, nullptr, 0, 0xadd6100c};
+    TCC_KERNEL(ge_div_mod_x), 8192, 256, 0, 2, 2, 1, nullptr, 0, 0x85edbbca};
 
 /* h: 1024 x 4096 elements */
 __global__ void __launch_bounds__(256) sum_div_rsqrt_h(
@@ -194,23 +202,23 @@ const tcc_kernel sum_max_sum_exp_order_key_losses_launch = {
     TCC_KERNEL(sum_max_sum_exp_order_key_losses), 8192, 256, 80, 2, 4, 1, nullptr, 0, 0x4ad44876};
 
 /* x: 1 x 25735168 elements */
-__global__ void __launch_bounds__(256) cast_x(
-    float *__restrict__ x) {
+__global__ void __launch_bounds__(256) constant_x(
+    tcc_bf16 *__restrict__ x) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = blockIdx.x * 2048;
+    const unsigned first_column = blockIdx.x * 4096;
 #pragma unroll
     for (unsigned step = 0; step < 2; step++) {
-        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 4;
-        float x_out[4];
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        float x_out[8];
 #pragma unroll
-        for (unsigned lane = 0; lane < 4; lane++) {
+        for (unsigned lane = 0; lane < 8; lane++) {
             x_out[lane] = 0.0f;
         }
-        tcc_store(&x[column], tcc_repack<float>(x_out));
+        tcc_store(&x[column], tcc_repack<tcc_bf16>(x_out));
     }
 }
-const tcc_kernel cast_x_launch = {
-    TCC_KERNEL(cast_x), 12566, 256, 0, 0, 1, 0, nullptr, 0, 0x8aa358a3};
+const tcc_kernel constant_x_launch = {
+    TCC_KERNEL(constant_x), 6283, 256, 0, 0, 1, 0, nullptr, 0, 0x3f484789};
 
 /* losses: 1 x 8192 elements */
 __global__ void __launch_bounds__(256) ne_from_key_exp_losses(
@@ -246,6 +254,31 @@ __global__ void __launch_bounds__(256) ne_from_key_exp_losses(
 const tcc_kernel ne_from_key_exp_losses_launch = {
     TCC_KERNEL(ne_from_key_exp_losses), 8, 256, 0, 3, 1, 0, nullptr, 0, 0x73a459ac};
 
+/* losses: 1 x 8192 elements */
+__global__ void __launch_bounds__(256) all_reduce_losses(
+    const float *__restrict__ losses,
+    float *__restrict__ losses_2,
+    const tcc_peers peers) {
+    [[maybe_unused]] const unsigned across = threadIdx.x;
+    const unsigned first_column = blockIdx.x * 1024;
+    tcc_peers_arrive(peers);
+    {
+        [[maybe_unused]] const unsigned step = 0;
+        [[maybe_unused]] const unsigned column = first_column + across * 4;
+        float losses_3[4];
+        tcc_unpack(tcc_sum_over_peers<float, 4, 8>(peers, column), losses_3);
+        float losses_out[4];
+#pragma unroll
+        for (unsigned lane = 0; lane < 4; lane++) {
+            losses_out[lane] = losses_3[lane];
+        }
+        tcc_store(&losses_2[column], tcc_repack<float>(losses_out));
+    }
+    tcc_peers_leave(peers);
+}
+const tcc_kernel all_reduce_losses_launch = {
+    TCC_KERNEL(all_reduce_losses), 8, 256, 0, 1, 1, 0, &shapes::group_tp, 0, 0x946c1c1f};
+
 /* losses, loss: 1 x 8192 elements */
 __global__ void __launch_bounds__(256) log_sum_div_losses(
     const float *__restrict__ losses,
@@ -253,7 +286,6 @@ __global__ void __launch_bounds__(256) log_sum_div_losses(
     const int32_t *__restrict__ losses_2,
     const float *__restrict__ losses_3,
     float *__restrict__ losses_4,
-    float *__restrict__ losses_5,
     uint32_t *__restrict__ losses_partials,
     uint32_t *__restrict__ counters,
     float *__restrict__ loss,
@@ -265,33 +297,30 @@ __global__ void __launch_bounds__(256) log_sum_div_losses(
 #pragma unroll 4
     for (unsigned step = 0; step < 8; step++) {
         [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 2;
-        float losses_6[2];
-        tcc_unpack(tcc_sum_over_peers<float, 2, 8>(peers, column), losses_6);
+        float losses_5[2];
+        tcc_unpack(tcc_sum_over_peers<float, 2, 8>(peers, column), losses_5);
         int64_t labels_2[2];
         tcc_unpack(tcc_fetch<2>(&labels[column]), labels_2);
-        int32_t losses_7[2];
-        tcc_unpack(tcc_fetch<2>(&losses_2[column]), losses_7);
-        float losses_8[2];
-        tcc_unpack(tcc_fetch<2>(&losses_3[column]), losses_8);
+        int32_t losses_6[2];
+        tcc_unpack(tcc_fetch<2>(&losses_2[column]), losses_6);
+        float losses_7[2];
+        tcc_unpack(tcc_fetch<2>(&losses_3[column]), losses_7);
         float losses_out[2];
-        float losses_out_2[2];
 #pragma unroll
         for (unsigned lane = 0; lane < 2; lane++) {
-            const bool losses_9 = labels_2[lane] >= int64_t(0);
-            const bool losses_10 = labels_2[lane] < int64_t(50257);
-            const bool losses_11 = losses_9 && losses_10;
-            const float losses_12 = tcc_from_key(losses_7[lane]);
-            const float losses_13 = losses_12 - losses_8[lane];
-            const float losses_14 = logf(losses_6[lane]);
-            const float losses_15 = losses_13 + losses_14;
-            const float losses_16 = losses_11 ? losses_15 : 0.0f;
-            const float losses_17 = losses_11 ? 0.00012207031f : 0.0f;
-            loss_total = loss_total.add(losses_16);
-            losses_out[lane] = losses_6[lane];
-            losses_out_2[lane] = losses_17;
+            const bool losses_8 = labels_2[lane] >= int64_t(0);
+            const bool losses_9 = labels_2[lane] < int64_t(50257);
+            const bool losses_10 = losses_8 && losses_9;
+            const float losses_11 = tcc_from_key(losses_6[lane]);
+            const float losses_12 = losses_11 - losses_5[lane];
+            const float losses_13 = logf(losses_7[lane]);
+            const float losses_14 = losses_12 + losses_13;
+            const float losses_15 = losses_10 ? losses_14 : 0.0f;
+            const float losses_16 = losses_10 ? 0.00012207031f : 0.0f;
+            loss_total = loss_total.add(losses_15);
+            losses_out[lane] = losses_16;
         }
         tcc_store(&losses_4[column], tcc_repack<float>(losses_out));
-        tcc_store(&losses_5[column], tcc_repack<float>(losses_out_2));
     }
     loss_total = tcc_reduce_row<256, 256>(loss_total);
     if (across == 0) {
@@ -310,7 +339,7 @@ __global__ void __launch_bounds__(256) log_sum_div_losses(
     }
 }
 const tcc_kernel log_sum_div_losses_launch = {
-    TCC_KERNEL(log_sum_div_losses), 2, 256, 1040, 4, 5, 0, &shapes::group_tp, 0, 0xbf9ae5bb};
+    TCC_KERNEL(log_sum_div_losses), 2, 256, 1040, 4, 4, 0, &shapes::group_tp, 0, 0xc5a8647a};
 
 /* losses: 1 x 51470336 elements */
 __global__ void __launch_bounds__(256) from_key_exp_div_losses(
@@ -526,50 +555,39 @@ __global__ void __launch_bounds__(512) sum_div_rsqrt_h_2(
 const tcc_kernel sum_div_rsqrt_h_2_launch = {
     TCC_KERNEL(sum_div_rsqrt_h_2), 1024, 512, 73808, 4, 1, 0, nullptr, 0, 0xd0e7a281};
 
-/* x, losses: 8192 x 4096 elements */
-__global__ void __launch_bounds__(256) ge_div_mod_x_2(
-    const int64_t *__restrict__ tokens,
-    const tcc_bf16 *__restrict__ h,
-    float *__restrict__ x,
-    const tcc_place place) {
-    [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = (blockIdx.x % 4) * 1024;
-    const int32_t losses = (int32_t)((unsigned)place.rank);
-    const int64_t x_2 = tcc_convert<int64_t>(losses);
-    for (unsigned row = 0; row < 8192; row++) {
-        const int64_t tokens_2 = tcc_fetch_one(&tokens[row]);
-        const bool x_3 = tokens_2 >= int64_t(0);
-        const bool x_4 = tokens_2 < int64_t(50257);
-        const bool x_5 = x_3 && x_4;
-        const int64_t x_6 = tcc_floor_div(tokens_2, int64_t(6283));
-        const bool x_7 = x_6 == x_2;
-        const bool x_8 = x_5 && x_7;
-        const int64_t x_9 = tcc_floor_mod(tokens_2, int64_t(6283));
-        const int64_t x_10 = x_8 ? x_9 : int64_t(-1);
-        if ((unsigned)x_10 % 264 != (blockIdx.x / 4)) continue;
-        const unsigned x_11 = (unsigned)tcc_min(tcc_max((int64_t)x_10, 0), 6282);
-        const bool x_12 = x_10 >= int64_t(0);
-        const bool x_13 = x_10 < int64_t(6283);
-        const bool x_14 = x_12 && x_13;
-        {
-            [[maybe_unused]] const unsigned step = 0;
-            [[maybe_unused]] const unsigned column = first_column + across * 4;
-            float h_2[4];
-            tcc_unpack(tcc_fetch<4>(&h[row * 4096 + column]), h_2);
-            float x_15[4];
-            tcc_unpack(x_14 ? tcc_load<4>(&x[x_11 * 4096 + column]) : tcc_pack<float, 4>(), x_15);
-            float x_out[4];
+/* x */
+struct add_rows_x_problem {
+    const int32_t *x;
+    const tcc_bf16 *h;
+    tcc_bf16 *x_2;
+    typedef tcc_bf16 T;
+    static constexpr unsigned positions = 8192, segment = 8192, columns = 4096;
+    static constexpr unsigned width = 8, vectors = 4, spans = 4;
+    static constexpr float scale = 1.0f;
+    TCC_METHOD int32_t key(unsigned position) const { return tcc_fetch_one(&x[position]); }
+    TCC_METHOD void addend([[maybe_unused]] unsigned row, [[maybe_unused]] unsigned column, tcc_pack<T, width> (&results)[1]) const {
+        float h_2[8];
+        tcc_unpack(tcc_fetch<8>(&h[row * 4096 + column]), h_2);
+        float h_out[8];
 #pragma unroll
-            for (unsigned lane = 0; lane < 4; lane++) {
-                const float x_16 = x_15[lane] + h_2[lane];
-                x_out[lane] = x_16;
-            }
-            if (x_14) tcc_store(&x[x_11 * 4096 + column], tcc_repack<float>(x_out));
+        for (unsigned lane = 0; lane < 8; lane++) {
+            h_out[lane] = h_2[lane];
         }
+        tcc_set_result(results[0], tcc_repack<tcc_bf16>(h_out));
     }
+    TCC_METHOD T *target([[maybe_unused]] unsigned row, [[maybe_unused]] unsigned column) const {
+        return &x_2[row * 4096 + column];
+    }
+};
+
+__global__ void __launch_bounds__(128) add_rows_x(
+    const int32_t *__restrict__ x,
+    const tcc_bf16 *__restrict__ h,
+    tcc_bf16 *__restrict__ x_2) {
+    tcc_add_rows(add_rows_x_problem{x, h, x_2});
 }
-const tcc_kernel ge_div_mod_x_2_launch = {
-    TCC_KERNEL(ge_div_mod_x_2), 1056, 256, 0, 2, 1, 1, nullptr, 0, 0xe0825c2b};
+const tcc_kernel add_rows_x_launch = {
+    TCC_KERNEL(add_rows_x), 2048, 128, 0, 2, 1, 0, nullptr, 0, 0x0cec7a69};
 
 /* logits, dtable */
 struct matmul_dtable_problem {
@@ -577,7 +595,7 @@ struct matmul_dtable_problem {
     const tcc_bf16 *h;
     tcc_bf16 *dtable;
     uint32_t *counters;
-    const float *x;
+    const tcc_bf16 *x;
     typedef tcc_bf16 A;
     typedef tcc_bf16 B;
     typedef tcc_results<2> outputs;
@@ -609,7 +627,7 @@ struct matmul_dtable_problem {
 __global__ void TCC_HOPPER_BOUNDS(384) matmul_dtable(
     const tcc_bf16 *__restrict__ losses,
     const tcc_bf16 *__restrict__ h,
-    const float *__restrict__ x,
+    const tcc_bf16 *__restrict__ x,
     tcc_bf16 *__restrict__ dtable,
     uint32_t *__restrict__ counters,
     const __grid_constant__ tcc_hopper_launch<3> launch) {
@@ -622,25 +640,25 @@ const tcc_map matmul_dtable_maps[] = {
     {3, 0, {2, 64, {4096, 6283, 1, 1}, {8192, 16, 16}}},
 };
 const tcc_hopper_kernel matmul_dtable_launch = {
-    {TCC_KERNEL(matmul_dtable), 1600, 384, 230528, 3, 2, 0, nullptr, 0, 0x9762f05d}, 3, matmul_dtable_maps};
+    {TCC_KERNEL(matmul_dtable), 1600, 384, 230528, 3, 2, 0, nullptr, 0, 0x28ba9c46}, 3, matmul_dtable_maps};
 
 /* dtable: 1 x 25735168 elements */
 __global__ void __launch_bounds__(256) add_dtable(
     const tcc_bf16 *__restrict__ logits,
-    const float *__restrict__ x,
+    const tcc_bf16 *__restrict__ x,
     tcc_bf16 *__restrict__ dtable) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    const unsigned first_column = blockIdx.x * 2048;
+    const unsigned first_column = blockIdx.x * 4096;
 #pragma unroll
     for (unsigned step = 0; step < 2; step++) {
-        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 4;
-        float logits_2[4];
-        tcc_unpack(tcc_fetch<4>(&logits[column]), logits_2);
-        float x_2[4];
-        tcc_unpack(tcc_fetch<4>(&x[column]), x_2);
-        float dtable_out[4];
+        [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
+        float logits_2[8];
+        tcc_unpack(tcc_fetch<8>(&logits[column]), logits_2);
+        float x_2[8];
+        tcc_unpack(tcc_fetch<8>(&x[column]), x_2);
+        float dtable_out[8];
 #pragma unroll
-        for (unsigned lane = 0; lane < 4; lane++) {
+        for (unsigned lane = 0; lane < 8; lane++) {
             const float dtable_2 = logits_2[lane] + x_2[lane];
             dtable_out[lane] = dtable_2;
         }
@@ -648,7 +666,7 @@ __global__ void __launch_bounds__(256) add_dtable(
     }
 }
 const tcc_kernel add_dtable_launch = {
-    TCC_KERNEL(add_dtable), 12566, 256, 0, 2, 1, 0, nullptr, 0, 0x02eced3d};
+    TCC_KERNEL(add_dtable), 6283, 256, 0, 2, 1, 0, nullptr, 0, 0x53eeb368};
 
 } // namespace kernels
 
@@ -660,6 +678,7 @@ enum {
     b_table,
     b_x,
     b_x_2,
+    b_x_3,
     b_norm,
     b_h,
     b_h_2,
@@ -671,15 +690,14 @@ enum {
     b_losses_3,
     b_losses_4,
     b_losses_5,
+    b_x_4,
     b_losses_6,
-    b_x_3,
     b_losses_7,
-    b_losses_8,
     b_loss,
-    b_losses_9,
+    b_losses_8,
     b_losses_partials,
     b_counters,
-    b_losses_10,
+    b_losses_9,
     b_logits_2,
     b_logits_3,
     b_h_4,
@@ -694,69 +712,69 @@ const tcc_buffer buffers[] = {
     {"tokens", TCC_ARGUMENT, 0, 65536, 0},
     {"table", TCC_ARGUMENT, 0, 51470336, 2},
     {"x", TCC_WORKSPACE, 0, 67108864},
-    {"x", TCC_WORKSPACE, 67108864, 8388608},
+    {"x", TCC_WORKSPACE, 67108864, 32768},
+    {"x", TCC_WORKSPACE, 67141632, 8388608},
     {"norm", TCC_ARGUMENT, 0, 8192, 3},
     {"h", TCC_WORKSPACE, 0, 4096},
     {"h", TCC_WORKSPACE, 4096, 8388608},
     {"h", TCC_SYMMETRIC, 0, 67108864},
-    {"logits", TCC_WORKSPACE, 75497472, 103022582},
+    {"logits", TCC_WORKSPACE, 75530240, 103022582},
     {"labels", TCC_ARGUMENT, 0, 65536, 1},
+    {"losses", TCC_SYMMETRIC, 67108864, 32768},
     {"losses", TCC_WORKSPACE, 4096, 32768},
     {"losses", TCC_WORKSPACE, 36864, 32768},
     {"losses", TCC_WORKSPACE, 69632, 32768},
     {"losses", TCC_WORKSPACE, 102400, 32768},
-    {"losses", TCC_WORKSPACE, 135168, 32768},
-    {"losses", TCC_WORKSPACE, 167936, 32768},
-    {"x", TCC_WORKSPACE, 178520064, 102940672},
-    {"losses", TCC_SYMMETRIC, 67108864, 32768},
+    {"x", TCC_WORKSPACE, 135168, 51470336},
+    {"losses", TCC_SYMMETRIC, 67141632, 32768},
     {"losses", TCC_WORKSPACE, 4096, 32768},
     {"loss", TCC_ARGUMENT, 0, 4, 4},
     {"losses", TCC_WORKSPACE, 36864, 32768},
     {"losses partials", TCC_WORKSPACE, 69632, 8},
     {"counters", TCC_COUNTERS, 0, 128},
-    {"losses", TCC_WORKSPACE, 281460736, 103022582},
-    {"logits", TCC_WORKSPACE, 75497472, 67108864},
+    {"losses", TCC_WORKSPACE, 178552832, 103022582},
+    {"logits", TCC_WORKSPACE, 75530240, 67108864},
     {"logits", TCC_SYMMETRIC, 67108864, 67108864},
-    {"h", TCC_WORKSPACE, 4096, 8388608},
-    {"h", TCC_WORKSPACE, 8392704, 67108864},
-    {"logits", TCC_WORKSPACE, 0, 51470336},
+    {"h", TCC_WORKSPACE, 51605504, 8388608},
+    {"h", TCC_WORKSPACE, 67141632, 67108864},
+    {"logits", TCC_WORKSPACE, 51605504, 51470336},
     {"dtable", TCC_ARGUMENT, 0, 51470336, 5},
 };
 
 const tcc_step steps[] = {
-    {"x", TCC_STEP_KERNEL, &kernels::ge_div_mod_x_launch, {b_tokens, b_table, b_x}},
+    {"x", TCC_STEP_KERNEL, &kernels::ge_div_mod_x_launch, {b_tokens, b_table, b_x, b_x_2}},
     /* reduce_scatter over tp */
-    {"x", TCC_STEP_COLLECTIVE, &shapes::reduce_scatter_x, {b_x, b_x_2}},
-    {"h", TCC_STEP_KERNEL, &kernels::sum_div_rsqrt_h_launch, {b_x_2, b_norm, b_h_2, b_h}},
+    {"x", TCC_STEP_COLLECTIVE, &shapes::reduce_scatter_x, {b_x, b_x_3}},
+    {"h", TCC_STEP_KERNEL, &kernels::sum_div_rsqrt_h_launch, {b_x_3, b_norm, b_h_2, b_h}},
     /* all_gather over tp, hidden by peer */
     {"h", TCC_STEP_COLLECTIVE, &shapes::all_gather_h, {b_h_2, b_h_3}},
     {"logits", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_logits, {b_h_3, b_table, b_logits}},
     {"losses", TCC_STEP_KERNEL, &kernels::sum_max_sum_exp_order_key_losses_launch, {b_labels, b_logits, b_losses, b_losses_2, b_losses_3, b_losses_4}},
     /* all_reduce over tp */
     {"losses", TCC_STEP_COLLECTIVE, &shapes::all_reduce_losses, {b_losses_4, b_losses_5}},
-    {"losses", TCC_STEP_COLLECTIVE | TCC_JOINED, &shapes::all_reduce_losses_2, {b_losses, b_losses_6}},
-    {"x", TCC_STEP_KERNEL, &kernels::cast_x_launch, {b_x_3}},
-    {"losses", TCC_STEP_KERNEL, &kernels::ne_from_key_exp_losses_launch, {b_losses_2, b_losses_3, b_losses_5, b_losses_7}},
-    {"losses", TCC_STEP_KERNEL, &kernels::log_sum_div_losses_launch, {b_losses_7, b_labels, b_losses_5, b_losses_6, b_losses_8, b_losses_9, b_losses_partials, b_counters, b_loss}},
-    {"losses", TCC_STEP_KERNEL, &kernels::from_key_exp_div_losses_launch, {b_losses_5, b_losses_9, b_losses_8, b_labels, b_logits, b_losses_10}},
+    {"x", TCC_STEP_KERNEL, &kernels::constant_x_launch, {b_x_4}},
+    {"losses", TCC_STEP_KERNEL, &kernels::ne_from_key_exp_losses_launch, {b_losses_2, b_losses_3, b_losses_5, b_losses_6}},
+    {"losses", TCC_STEP_KERNEL, &kernels::all_reduce_losses_launch, {b_losses_6, b_losses_7}},
+    {"losses", TCC_STEP_KERNEL, &kernels::log_sum_div_losses_launch, {b_losses, b_labels, b_losses_5, b_losses_7, b_losses_8, b_losses_partials, b_counters, b_loss}},
+    {"losses", TCC_STEP_KERNEL, &kernels::from_key_exp_div_losses_launch, {b_losses_5, b_losses_8, b_losses_7, b_labels, b_logits, b_losses_9}},
     /* reduce_scatter over tp, hidden by kernel */
-    {"logits", TCC_STEP_HOPPER, &kernels::matmul_scatter_logits_launch, {b_losses_10, b_table, b_counters}},
-    {"logits", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_logits_2, {b_losses_10, b_table, b_logits_2}},
+    {"logits", TCC_STEP_HOPPER, &kernels::matmul_scatter_logits_launch, {b_losses_9, b_table, b_counters}},
+    {"logits", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_logits_2, {b_losses_9, b_table, b_logits_2}},
     {"logits", TCC_STEP_COLLECTIVE | TCC_JOINED, &shapes::reduce_scatter_logits, {b_logits_2, b_logits_3}},
-    {"h", TCC_STEP_KERNEL, &kernels::sum_div_rsqrt_h_2_launch, {b_logits_3, b_x_2, b_norm, b_h, b_h_4}},
+    {"h", TCC_STEP_KERNEL, &kernels::sum_div_rsqrt_h_2_launch, {b_logits_3, b_x_3, b_norm, b_h, b_h_4}},
     /* all_gather over tp */
     {"h", TCC_STEP_COLLECTIVE, &shapes::all_gather_h_2, {b_h_4, b_h_5}},
-    {"x", TCC_STEP_KERNEL, &kernels::ge_div_mod_x_2_launch, {b_tokens, b_h_5, b_x_3}},
-    {"dtable", TCC_STEP_HOPPER, &kernels::matmul_dtable_launch, {b_losses_10, b_h_3, b_x_3, b_dtable, b_counters}},
-    {"logits", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_logits_3, {b_losses_10, b_h_3, b_logits_4}},
-    {"dtable", TCC_STEP_KERNEL | TCC_JOINED, &kernels::add_dtable_launch, {b_logits_4, b_x_3, b_dtable}},
+    {"x", TCC_STEP_KERNEL, &kernels::add_rows_x_launch, {b_x_2, b_h_5, b_x_4}},
+    {"dtable", TCC_STEP_HOPPER, &kernels::matmul_dtable_launch, {b_losses_9, b_h_3, b_x_4, b_dtable, b_counters}},
+    {"logits", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_logits_3, {b_losses_9, b_h_3, b_logits_4}},
+    {"dtable", TCC_STEP_KERNEL | TCC_JOINED, &kernels::add_dtable_launch, {b_logits_4, b_x_4, b_dtable}},
 };
 
 } // namespace stage0
 
 /* buffers, steps, and the bytes of workspace, of symmetric memory and of counters */
 const tcc_stage stages[] = {
-    {31, stage0::buffers, 21, stage0::steps, 384483328, 134217728, 256},
+    {31, stage0::buffers, 21, stage0::steps, 281575424, 134217728, 256},
 };
 
 const tcc_axis axes[] = {
@@ -774,9 +792,9 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    384483328, "vocab_parallel", vocab_parallel_FINGERPRINT, 8, 1, axes, -1, 4, 2, tensors};
+    281575424, "vocab_parallel", vocab_parallel_FINGERPRINT, 8, 1, axes, -1, 4, 2, tensors};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x2509387258687728ull, &signature, 80, 1, stages, 0, nullptr};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x1644261c6cc98587ull, &signature, 80, 1, stages, 0, nullptr};
 
 } // namespace
 

@@ -19,6 +19,7 @@
 #define __expf expf
 #define __logf logf
 #define __clzll __builtin_clzll
+#define __ffs __builtin_ffs
 
 static const uint3 &threadIdx = tcc_twin_now.thread, &blockIdx = tcc_twin_now.block;
 [[maybe_unused]] static const uint3 &blockDim = tcc_twin_now.block_size, &gridDim = tcc_twin_now.grid_size;
@@ -81,6 +82,20 @@ TCC_INLINE float tcc_from_f16(uint32_t bits) { return tcc_soft_from_f16(bits); }
 TCC_INLINE void tcc_from_e4m3x2(uint32_t bits, float &low, float &high) {
     low = tcc_soft_from_e4m3(bits), high = tcc_soft_from_e4m3(bits >> 8);
 }
+
+TCC_INLINE uint32_t tcc_e4m3x2_to_f16x2(uint32_t bits) {
+    return tcc_narrow_pair<tcc_f16>(tcc_soft_from_e4m3(bits), tcc_soft_from_e4m3(bits >> 8));
+}
+
+/* Only for a sum or a product alone, which a float holds exactly enough to be rounded again. */
+template <class T> TCC_INLINE uint32_t tcc_fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+    auto half = [](uint32_t x) { return tcc_same<T, tcc_bf16> ? __uint_as_float(x << 16) : tcc_soft_from_f16(x); };
+    return tcc_narrow_pair<T>(half(a) * half(b) + half(c), half(a >> 16) * half(b >> 16) + half(c >> 16));
+}
+
+TCC_INLINE uint32_t tcc_and_xor(uint32_t x, uint32_t mask, uint32_t flips) { return (x & mask) ^ flips; }
+TCC_INLINE uint32_t tcc_low_halves(uint32_t first, uint32_t second) { return (first & 0xffffu) | second << 16; }
+TCC_INLINE uint32_t tcc_high_halves(uint32_t first, uint32_t second) { return first >> 16 | (second & 0xffff0000u); }
 
 TCC_INLINE float tcc_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 

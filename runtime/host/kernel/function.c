@@ -53,8 +53,10 @@ cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const v
 }
 
 cudaError_t cudaFuncSetAttribute(const void *function, enum cudaFuncAttribute attribute, int value) {
-    (void)attribute;
     CUDA_CALL;
+    if (attribute == cudaFuncAttributePreferredSharedMemoryCarveout)
+        return value >= -1 && value <= 100 ? cudaSuccess
+                                           : CUDA_REFUSE(cudaErrorInvalidValue, "a carveout of %d%%", value);
     if (value > twin.config.shared_bytes_per_block)
         return CUDA_REFUSE(cudaErrorInvalidValue, "%d bytes of shared memory; a block may have %lld", value,
                            (long long)twin.config.shared_bytes_per_block);

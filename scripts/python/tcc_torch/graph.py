@@ -41,6 +41,7 @@ MOVES = {
     "take",
     "gather",
     "scatter",
+    "index_add",
 }
 ON_BOOLS = {"and", "or", "not", "where", "eq", "ne", "lt", "le", "gt", "ge", "maximum", "minimum", "max", "min"}
 ON_INTEGERS = {"neg", "abs", "sign", "relu", "add", "sub", "mul", "div", "mod", "clamp", "sum", "argmax"}

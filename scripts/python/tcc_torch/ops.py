@@ -333,6 +333,24 @@ def index_copy(b: B, out: Tensor, x: Any, dim: int, indices: Any, source: Any) -
     return b.reshape(b.like("scatter", x, indices, source, dim=dim), out.shape)
 
 
+@rule("index_add")
+def index_add(b: B, out: Tensor, x: Any, dim: int, indices: Any, source: Any, alpha: float = 1) -> Value:
+    x, source = with_dim(b, x), with_dim(b, source)
+    source = source if alpha == 1 else b.elementwise("mul", source, alpha)
+    return b.reshape(b.like("index_add", x, with_dim(b, checked(b, indices, x.shape[dim])), source, dim=dim), out.shape)
+
+
+@rule("index_put")
+def index_put(b: B, out: Tensor, x: Any, indices: list[Any], source: Any, accumulate: bool = False) -> Value:
+    dims = [dim for dim, index in enumerate(indices) if index is not None]
+    refuse_if(len(dims) > 1, "a write with more than one tensor of indices")
+    dim, places = dims[0], from_start(b, indices[dims[0]], out.shape[dims[0]])
+    before, count, after = out.shape[:dim], math.prod(places.shape), out.shape[dim + 1 :]
+    source = b.reshape(b.expand(b.value(source, out.dtype), (*before, *places.shape, *after)), (*before, count, *after))
+    places = b.reshape(places, [count] if accumulate else [count if d == dim else 1 for d in range(out.dim())])
+    return b.like("index_add" if accumulate else "scatter", b.value(x), places, source, dim=dim)
+
+
 @rule("select_scatter")
 def select_scatter(b: B, out: Tensor, x: Any, source: Any, dim: int, index: int) -> Any:
     row = b.reshape(b.value(source), [1 if d == dim % out.dim() else size for d, size in enumerate(out.shape)])

@@ -1,0 +1,55 @@
+/* Updates of a few rows move only those. testdata/cases/sparse_updates.yaml has more of their values. */
+#include "codegen/testing/tool.h"
+#include "lib/test.h"
+
+static Arena arena;
+
+static const char *graph(const char *path) { return file_text(&arena, arena_printf(&arena, "testdata/%s.yaml", path)); }
+
+static int64_t kernel_bytes(const char *text, const char *flags) {
+    return figure(report_of(&arena, text, "compile --verify %s", flags), "totals.kernel_bytes");
+}
+
+static void the_bytes_do_not_grow_with_a_table_or_a_stack(void) {
+    const char *text = graph("cases/sparse_updates");
+    CHECK_EQ(kernel_bytes(text, "-D V=100000"), kernel_bytes(text, "-D V=1000"));
+    text = replaced(&arena, replaced(&arena, text, "[3, 2, 6, 8]", "[3, 2, 60000, 8]"), "  - new_middle\n", "");
+    CHECK(kernel_bytes(replaced(&arena, text, "op: sum, args: [stack0]", "op: sum, args: [new]"), "") < 200000);
+    report_of(&arena, graph("cases/sparse_updates"), "compile");
+    const char *faults = has_nvcc() ? nvcc_faults(&arena, 80) : NULL;
+    if (!CHECK(!faults)) fputs(faults, stderr);
+}
+
+/* 0 times infinity is not 0, so every row changes. */
+static void a_rate_that_may_not_be_finite_reaches_every_row(void) {
+    const char *text = graph("plans/embedding_sgd");
+    CHECK(kernel_bytes(replaced(&arena, text, "0.1]", ".inf]"), "") > 10 * kernel_bytes(text, ""));
+}
+
+/* One at a time, bf16 would stop at 256. */
+static void repeated_rows_are_summed_before_they_are_rounded(void) {
+    const char *text = "inputs: [{name: table, dtype: bf16, shape: [3, 16], x-values: [256]},\n"
+                       "  {name: ids, dtype: i32, shape: [2100], x-values: [1]}]\n"
+                       "nodes: [{name: y, op: index_add, args: [table, ids, 0.5]}]\n"
+                       "outputs: [{name: y, alias: table}]\n";
+    CHECK_EQ(count_steps(report_of(&arena, text, "check"), "forms", "sums of rows"), 1);
+}
+
+/* The first stack is read after the second is made, so they cannot be one buffer. */
+static void an_earlier_version_that_is_read_late_is_kept(void) {
+    report_of(&arena,
+              "inputs: [{name: s, dtype: f32, shape: [4, 8]}, {name: x, dtype: f32, shape: [1, 8]}]\n"
+              "nodes: [{name: a, op: dynamic_update, args: [s, x, 0], dim: 0},\n"
+              "  {name: b, op: dynamic_update, args: [a, x, 1], dim: 0}, {name: y, op: sub, args: [a, b]}]\n"
+              "outputs: [{name: b, alias: s}, y]\n",
+              "check --verify");
+}
+
+int main(void) {
+    RUN(the_bytes_do_not_grow_with_a_table_or_a_stack);
+    RUN(a_rate_that_may_not_be_finite_reaches_every_row);
+    RUN(repeated_rows_are_summed_before_they_are_rounded);
+    RUN(an_earlier_version_that_is_read_late_is_kept);
+    arena_free(&arena);
+    return test_summary();
+}
