@@ -30,7 +30,7 @@ TEST_PROGRAMS := $(UNIT_TESTS)
 all: $(PRODUCTS) $(if $(NVCC),$(BUILD)/libexec/tcc/run-cuda)
 host: $(HOST_PRODUCTS) $(BUILD)/lib/libtccrt-host.a
 
-COMPILER_OBJECTS := $(call objects,$(COMPILER_DIRS) runtime/checkpoint)
+COMPILER_OBJECTS := $(call objects,$(COMPILER_DIRS) runtime/checkpoint) $(BUILD)/runtime/listing/room.o
 COMMAND_OBJECTS := $(call objects,cmd/tcc)
 TESTING_OBJECTS := $(call objects,ir/testing codegen/testing)
 OBJECTS := $(COMPILER_OBJECTS) $(COMMAND_OBJECTS) $(TESTING_OBJECTS) $(UNIT_TESTS:=.o)
@@ -55,7 +55,7 @@ $(BUILD)/tcc: $(COMMAND_OBJECTS) $(COMPILER)
 $(UNIT_TESTS): %: %.o $(TESTING_OBJECTS) $(COMPILER)
 	$(CC) $(CFLAGS) $(LDFLAGS) $^ $(LDLIBS) -o $@
 
-# The drivers export the whole runtime, to the compiled graph that they load.
+# The twin's driver exports its device functions, to the compiled graph that they load.
 DRIVER_SOURCES := $(filter-out %/twin.c %/gpu.c,$(call sources,cmd/driver))
 HOST_DRIVER_OBJECTS := $(patsubst %,$(BUILD)/twin/%.o,$(DRIVER_SOURCES) cmd/driver/twin.c)
 CUDA_DRIVER_OBJECTS := $(patsubst %,$(BUILD)/cuda/%.o,$(DRIVER_SOURCES) cmd/driver/gpu.c)

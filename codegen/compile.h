@@ -49,6 +49,7 @@ Totals plan_totals(const Plan *plan);
 
 /* `header_name` is what the .cu includes; with NULL it holds the header's text itself. */
 void print_cuda(Text *out, const Plan *plan, const char *header_name);
+void print_cuda_for_driver(Text *out, const Plan *plan); /* it exports only NAME_program */
 void print_header(Text *out, const Plan *plan);
 void print_report(Text *out, const Plan *plan, const Measured *measured); /* measured may be NULL */
 void print_explanation(Text *out, const Plan *plan);

@@ -136,6 +136,7 @@ typedef struct {
     const char *header; /* that it needs beyond tcc_kernels.cuh, or NULL */
     const char *maps;   /* Hopper's: the rows of its tcc_map table, perhaps none; else NULL */
     Launch launch;      /* the first of its launches; all have its geometry */
+    uint64_t fingerprint;
 } Kernel;
 
 /* kinds.h has a row for each. */
@@ -178,6 +179,7 @@ struct Step {
     int level;             /* greater than that of each step before it */
     Step *merged_into;
     int64_t start_ns, duration_ns;
+    int steps_beside; /* the later ones that begin before this transfer is over */
     Apart apart;
 };
 
@@ -191,6 +193,7 @@ typedef struct {
 typedef struct {
     int buffer;
     int64_t offset;
+    bool is_kept;            /* from one turn to another */
     int copies;              /* one for each microbatch in flight; 0 for a plain buffer */
     int first_use, last_use; /* positions among the stage's steps */
 } Placement;

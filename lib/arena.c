@@ -14,7 +14,7 @@ typedef struct ArenaBlock {
     _Alignas(ALIGNMENT) char data[];
 } ArenaBlock;
 
-static _Noreturn void out_of_memory(void) {
+_Noreturn void out_of_memory(void) {
     fputs("tcc: error: out of memory\n", stderr);
     exit(1);
 }

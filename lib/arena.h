@@ -13,6 +13,7 @@ typedef struct Arena {
     struct Arena *child, *sibling;
 } Arena;
 
+_Noreturn void out_of_memory(void);
 /* Never returns NULL: when memory runs out, the program says so and exits with status 1. */
 void *arena_alloc(Arena *arena, size_t count, size_t size);
 void *arena_copy(Arena *arena, const void *data, size_t size);

@@ -4,7 +4,7 @@
 tcc_status tcc_take_verdict(tcc_plan *plan, cudaStream_t stream) {
     int32_t failed = 0, none = 0;
     if (!plan->program->checks) return TCC_OK;
-    char *verdict = (char *)plan->allocations[BASE_COUNTERS] + plan->stage->counter_bytes - sizeof failed;
+    char *verdict = (char *)plan->bases[BASE_COUNTERS] + plan->stage->counter_bytes - sizeof failed;
     TRY_CUDA(cudaMemcpyAsync(&failed, verdict, sizeof failed, cudaMemcpyDeviceToHost, stream));
     TRY_CUDA(cudaStreamSynchronize(stream));
     if (!failed) return TCC_OK;

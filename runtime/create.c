@@ -90,7 +90,7 @@ static tcc_status prepare_to_vote(tcc_plan *plan) {
     TRY_HOST_MEMORY(plan->bases = calloc((size_t)BASE_ARGUMENTS + (size_t)plan->tensor_count, sizeof *plan->bases));
     TRY(inspect_device(plan));
     TRY(create_streams(plan));
-    if (plan->ranks > 1) TRY_CUDA(cudaMalloc((void **)&plan->votes, TCC_VOTE_BYTES * ((size_t)plan->ranks + 1)));
+    if (plan->ranks > 1) TRY(tcc_allocate(plan, BASE_VOTES, TCC_VOTE_BYTES * ((int64_t)plan->ranks + 1), false));
     TRY(tcc_add_team(plan, NULL));
     return plan->transport->open(plan, plan->teams.items);
 }
@@ -104,7 +104,7 @@ static tcc_status prepare_memory(tcc_plan *plan) {
 }
 
 static uint64_t whole_fingerprint(const tcc_program *program) {
-    uint64_t hash = program->fingerprint;
+    uint64_t hash = program->fingerprint ^ program->signature->fingerprint;
     for (const tcc_stage *stage = program->stages; stage < program->stages + program->stage_count; stage++)
         for (int i = 0; i < stage->step_count; i++)
             if ((stage->steps[i].kind & ~TCC_JOINED) == TCC_STEP_KERNEL ||
@@ -145,6 +145,7 @@ static tcc_status prepare_actions(tcc_plan *plan) {
 
 static tcc_status build(tcc_plan *plan, const tcc_options *options) {
     TRY(read_options(plan, options));
+    TRY(tcc_unfold(plan));
     TRY(find_rank(plan));
     TRY(prepare_to_vote(plan));
     TRY(tcc_find_processes(plan));
@@ -184,7 +185,6 @@ static void free_device_objects(tcc_plan *plan) {
     tcc_free_gemms(plan);
     for (int base = 0; base < BASE_ARGUMENTS; base++)
         if (plan->allocations[base]) cudaFree(plan->allocations[base]);
-    if (plan->votes) cudaFree(plan->votes);
     if (plan->scratch) cudaFree(plan->scratch);
     if (plan->alarm) cudaFreeHost(plan->alarm);
     for (int i = 0; plan->events && i <= plan->event_count; i++)
@@ -207,6 +207,7 @@ void tcc_plan_destroy(tcc_plan *plan) {
     for (int i = 0; i < plan->actions.count; i++)
         if (plan->actions.items[i].kind == ACTION_LAUNCH) free(plan->actions.items[i].launch.last_parameter);
     for (int i = 0; i < plan->teams.count; i++) free(plan->teams.items[i].ranks);
+    tcc_free_unfolded(plan->unfolded);
     void *const owned[] = {plan->teams.items,   plan->bases,       plan->homes,          plan->constant_offsets,
                            plan->actions.items, plan->spans.items, plan->messages.items, plan->patches.items,
                            plan->steps.items,   plan->regions,     (void *)plan->events, plan};

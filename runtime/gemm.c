@@ -5,7 +5,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 
-enum { MOST_WORKSPACE_BYTES = 32 << 20, MOST_ALGORITHMS = 16 };
+enum { MOST_ALGORITHMS = 16 };
 
 typedef struct {
     tcc_gemm_shape shape;
@@ -48,7 +48,7 @@ static tcc_status start(tcc_plan *plan) {
     TRY_HOST_MEMORY(plan->gemms = calloc(1, sizeof *plan->gemms));
     TRY_CUBLAS(cublasLtCreate(&plan->gemms->handle));
     TRY_CUBLAS(cublasLtMatmulPreferenceCreate(&plan->gemms->preference));
-    uint64_t bytes = MOST_WORKSPACE_BYTES;
+    uint64_t bytes = TCC_CUBLAS_BYTES;
     uint32_t schemes = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE; /* the others round partial sums */
     PREFER(plan->gemms->preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, bytes);
     PREFER(plan->gemms->preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, schemes);

@@ -3,6 +3,7 @@
 #ifndef TCC_PLAN_H
 #define TCC_PLAN_H
 
+#include "runtime/listing/room.h"
 #include "runtime/platform.h"
 #include "runtime/status.h"
 
@@ -10,7 +11,6 @@
 #include <string.h>
 #include <tcc_tables.h>
 
-#define TCC_ALIGNMENT 256
 #define TCC_ARGUMENT_ALIGNMENT 16
 
 #define TCC_LIST(T)                                                                                                    \
@@ -34,6 +34,11 @@ static inline int64_t tcc_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t tcc_max(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t tcc_round_up(int64_t x, int64_t unit) { return (x + unit - 1) / unit * unit; }
 
+static inline uint64_t tcc_hash_text(uint64_t hash, const char *text) {
+    while (*text) hash = (hash ^ (unsigned char)*text++) * 0x100000001b3;
+    return hash;
+}
+
 static inline int tcc_element_bytes(tcc_dtype dtype) {
     static const int bytes[] = {4, 2, 2, 1, 1, 4, 8, 1, 1, 1};
     return bytes[dtype];
@@ -52,6 +57,7 @@ enum {
     BASE_GATHERED, /* the members' buffers, for a kernel that cannot map them */
     BASE_ZEROS,
     BASE_CUBLAS,
+    BASE_VOTES,
     BASE_ARGUMENTS,
 };
 
@@ -61,6 +67,8 @@ typedef struct {
     int base;
     bool written;
     bool unordered; /* other actions stand for it in waits.c */
+    bool is_value;  /* of the graph, and so of `dtype` */
+    tcc_dtype dtype;
 } tcc_span;
 
 /* One NCCL call: not an all-to-all or an exchange, which are sends and receives. `peer` is the root where there is one.
@@ -149,6 +157,7 @@ typedef struct {
 
 struct tcc_plan {
     const tcc_program *program;
+    struct tcc_unfolded *unfolded; /* which then holds the program */
     const tcc_stage *stage;
     tcc_options options;
     int rank, ranks, tensor_count;
@@ -162,14 +171,15 @@ struct tcc_plan {
     bool in_callers_graph;      /* which may outlive the plan */
     tcc_local_world *own_world; /* of a single rank */
     TCC_LIST(tcc_team) teams;   /* the first is of all ranks */
-    char *votes, *scratch;      /* on the device, for create */
+    char *scratch;              /* on the device, for create */
     tcc_home *homes;            /* by rank */
     int threads, meetings;      /* the ranks of this process, and how often they have met */
     struct tcc_meeting_place *meeting_place;
 
     uintptr_t *bases;
     void *allocations[BASE_ARGUMENTS];
-    int64_t *constant_offsets; /* by buffer */
+    int64_t workspace_used, state_used; /* of what the caller gave */
+    int64_t *constant_offsets;          /* by buffer */
     int64_t flag_bytes, flag_bytes_used, zero_bytes, cublas_bytes;
     struct tcc_held_memory *symmetric;
     void *window_memory;     /* which takes its place */
@@ -198,6 +208,10 @@ static inline char *tcc_address(const tcc_plan *plan, const tcc_span *span) {
 
 static inline bool tcc_shares_device(const tcc_plan *plan) { return plan->options.local_world && plan->ranks > 1; }
 
+/* listing/unfold.c */
+tcc_status tcc_unfold(tcc_plan *plan);
+void tcc_free_unfolded(struct tcc_unfolded *unfolded);
+
 /* teams.c */
 int64_t tcc_true_extent(const tcc_plan *plan, const tcc_extent *extent);
 int tcc_position_along(const tcc_signature *signature, int rank, tcc_axes axes);
@@ -206,7 +220,6 @@ tcc_status tcc_add_program_teams(tcc_plan *plan);
 int tcc_team_of(const tcc_plan *plan, const tcc_group *group);
 
 /* agree.c */
-#define TCC_VOTE_BYTES 256
 /* Collective. If `status` is a failure on any rank, fails on all. Otherwise `all` gets each rank's `bytes`. */
 tcc_status tcc_agree(tcc_plan *plan, tcc_status status, const void *mine, void *all, size_t bytes);
 tcc_status tcc_all_agree(tcc_plan *plan, bool here, bool *everywhere);

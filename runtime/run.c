@@ -26,12 +26,8 @@ static tcc_status launch(const tcc_plan *plan, tcc_action *action, const tcc_spa
 
 /* Matmuls that may run at once need a workspace each. */
 static tcc_span cublas_workspace(const tcc_plan *plan, tcc_lane lane) {
-    return (tcc_span){"cuBLASLt's workspace",
-                      lane == LANE_SIDE ? plan->cublas_bytes : 0,
-                      plan->cublas_bytes,
-                      BASE_CUBLAS,
-                      true,
-                      false};
+    return (tcc_span){"cuBLASLt's workspace", lane == LANE_SIDE ? plan->cublas_bytes : 0, plan->cublas_bytes,
+                      BASE_CUBLAS, .written = true};
 }
 
 static tcc_status multiply(const tcc_plan *plan, const tcc_action *action, const tcc_span *spans, cudaStream_t stream) {
@@ -195,7 +191,7 @@ tcc_status tcc_plan_run(tcc_plan *plan, const void *const *args, cudaStream_t st
 }
 
 tcc_status tcc_plan_run_as(tcc_plan *plan, const tcc_program *program, const void *const *args, cudaStream_t stream) {
-    if (!plan || plan->program->stages == program->stages) return tcc_plan_run(plan, args, stream);
+    if (!plan || plan->program->listing == program->listing) return tcc_plan_run(plan, args, stream);
     return tcc_fail(TCC_ERROR_ARGUMENT, "%s_run was given the plan of another graph, '%s'", program->signature->name,
                     plan->program->signature->name);
 }

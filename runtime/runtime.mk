@@ -14,7 +14,7 @@ CUDA_LIBS := -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 -lcublasLt -lncc
 CUDA_ARCHS := -gencode arch=compute_80,code=[sm_80,compute_80] -gencode arch=compute_90,code=sm_90
 
 runtime_sources = $(filter-out %_test.c %_test.cu,$(wildcard $(1)))
-RUNTIME_SOURCES := $(call runtime_sources,runtime/*.c runtime/*.cu runtime/checkpoint/*.c runtime/comm/*.c runtime/lower/*.c)
+RUNTIME_SOURCES := $(call runtime_sources,runtime/*.c runtime/*.cu runtime/checkpoint/*.c runtime/comm/*.c runtime/listing/*.c runtime/lower/*.c)
 TWIN_OBJECTS := $(patsubst %,$(BUILD)/twin/%.o,$(RUNTIME_SOURCES) $(call runtime_sources,runtime/host/*.c runtime/host/*/*.c))
 CUDA_OBJECTS := $(patsubst %,$(BUILD)/cuda/%.o,$(RUNTIME_SOURCES) $(call runtime_sources,runtime/cuda/*.c runtime/cuda/*.cu))
 RUNTIME_LIBRARIES := $(BUILD)/lib/libtccrt-host.a $(if $(NVCC),$(BUILD)/lib/libtccrt.a)
@@ -25,21 +25,22 @@ PRODUCTS += $(RUNTIME_LIBRARIES)
 RUNTIME_SCRIPT_TESTS := $(patsubst %.sh,$(BUILD)/%,$(wildcard runtime/*/*_test.sh))
 TEST_PROGRAMS += $(RUNTIME_TESTS) $(RUNTIME_SCRIPT_TESTS)
 
+# Only what the public headers declare is visible outside a shared library.
 $(BUILD)/twin/%.c.o: %.c
 	@mkdir -p $(@D)
-	$(CC) $(STRICT) $(CFLAGS) $(SANITIZE) -fPIC -I. $(TWIN_INCLUDES) -MMD -MP -c $< -o $@
+	$(CC) $(STRICT) $(CFLAGS) $(SANITIZE) -fPIC -fvisibility=hidden -I. $(TWIN_INCLUDES) -MMD -MP -c $< -o $@
 
 $(BUILD)/twin/%.cu.o: %.cu
 	@mkdir -p $(@D)
-	$(CXX) -Wall -Wextra -Wno-missing-field-initializers -Werror $(CXXFLAGS) $(SANITIZE) $(TWIN_CXX) -fPIC -I. $(TWIN_INCLUDES) -MMD -MP -c $< -o $@
+	$(CXX) -Wall -Wextra -Wno-missing-field-initializers -Werror $(CXXFLAGS) $(SANITIZE) $(TWIN_CXX) -fPIC -fvisibility=hidden -I. $(TWIN_INCLUDES) -MMD -MP -c $< -o $@
 
 $(BUILD)/cuda/%.c.o: %.c
 	@mkdir -p $(@D)
-	$(CC) $(STRICT) $(filter-out -fsanitize% --coverage,$(CFLAGS)) -fPIC -I. $(CUDA_INCLUDES) -MMD -MP -c $< -o $@
+	$(CC) $(STRICT) $(filter-out -fsanitize% --coverage,$(CFLAGS)) -fPIC -fvisibility=hidden -I. $(CUDA_INCLUDES) -MMD -MP -c $< -o $@
 
 $(BUILD)/cuda/%.cu.o: %.cu
 	@mkdir -p $(@D)
-	$(NVCC) -O2 $(CUDA_ARCHS) -Werror all-warnings -Xcompiler -fPIC -I. -Iruntime/include -MMD -MP -c $< -o $@
+	$(NVCC) -O2 $(CUDA_ARCHS) -Werror all-warnings -Xcompiler -fPIC,-fvisibility=hidden -I. -Iruntime/include -MMD -MP -c $< -o $@
 
 $(BUILD)/lib/libtccrt-host.a: $(TWIN_OBJECTS)
 $(BUILD)/lib/libtccrt.a: $(CUDA_OBJECTS)

@@ -36,7 +36,7 @@ static tcc_status load_matmuls(tcc_plan *plan) {
         last_loaded = action->matmul.gemm;
         tcc_platform_rehearse(true);
         tcc_status status =
-            tcc_run_gemm(plan, last_loaded, operands, plan->allocations[BASE_CUBLAS], plan->streams[LANE_COMM]);
+            tcc_run_gemm(plan, last_loaded, operands, (void *)plan->bases[BASE_CUBLAS], plan->streams[LANE_COMM]);
         tcc_platform_rehearse(false);
         TRY(tcc_in_step(status, plan->steps.items[action->step].name));
     }

@@ -1,5 +1,4 @@
-/* From a plan to a shared library. Its runtime symbols stay undefined, for the driver to supply, so linking is quick.
- */
+/* From a plan to a shared library. The driver has the runtime, so linking is quick. */
 #include "cmd/tcc/execute.h"
 #include "lib/file.h"
 #include "lib/sha256.h"
@@ -65,7 +64,7 @@ static const char *cache_key(const Execution *execution, const Words *compiler, 
 bool build_library(Execution *execution) {
     Command *command = execution->command;
     Text source = {.arena = command->arena}, library = source, messages = source;
-    print_cuda(&source, command->plan, NULL);
+    print_cuda_for_driver(&source, command->plan);
     Words compiler = compiler_command(execution);
     const char *key = cache_key(execution, &compiler, &source), *path = work_file(execution, "kernels.cu");
     execution->library = work_file(execution, "kernels.so");

@@ -81,7 +81,7 @@ done
 ok "$TCC" --emit runtime -o "$work/sources"
 ok make -C "$work/sources" -n all
 ok cmp runtime/include/tcc_device.cuh "$work/sources/runtime/include/tcc_device.cuh"
-# Only the explanation names the graph's file.
-ok "$TCC" explain testdata/workloads/pipeline_train.yaml && said "(from testdata/workloads/pipeline_train.yaml:10)" &&
-    said "on stage 1 (testdata/workloads/pipeline_train.yaml:18)"
+# The explanation names the annotation behind a collective.
+ok "$TCC" explain testdata/workloads/pipeline_train.yaml && said "'h1' needs it replicated (from 'x')" &&
+    said "'h3' needs it on stage 1"
 summary

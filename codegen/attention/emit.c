@@ -21,7 +21,7 @@ static int64_t bytes_moved(const Plan *plan, const Attention *a, int buffer) {
 static Launch finish(Emitter *e, Writer *w, Step *step, const AttentionTiling *t, KernelForm *form,
                      const char *prefix) {
     const Node *node = step->attention->node;
-    form->name = phrase(w, "%s%s_%s", prefix, short_op_name(node->op), node->name);
+    form->name = phrase(w, "%s%s", prefix, short_op_name(node->op));
     form->nodes = (IntVec){&step->node, 1, 1};
     Launch launch = finish_kernel(e, w, (Launch){t->blocks, 32 * t->warps, .shared_bytes = t->shared_bytes}, form);
     for (int i = 0; i < launch.buffer_count; i++)

@@ -4,6 +4,8 @@
 
 #include "codegen/plan.h"
 
+enum { LONGEST_LINE = 160 };
+
 uint64_t interface_fingerprint(const Plan *plan);
 void emit_declarations(Text *out, const Plan *plan); /* the header, within its guard */
 void emit_signature(Text *out, const Plan *plan);
@@ -11,6 +13,8 @@ void emit_signature(Text *out, const Plan *plan);
 uint64_t emit_stages(Text *out, const Plan *plan);
 const char *axes_initializer(Arena *arena, const AxisList *axes);
 const char *extent_initializer(Arena *arena, const Extent *extent);
+/* The hint, and a few digits that depend only on `content`. */
+const char *name_by_content(Map *taken, const char *hint, const char *content);
 const char *dtype_constant(Dtype dtype);
 
 #endif

@@ -166,9 +166,30 @@ static const char *definition(Writer *w, int index) {
     }
 }
 
+enum { LONGEST_INLINED = 50 };
+
+static bool is_one_term(const char *text) {
+    int depth = 0;
+    for (const char *at = text; *at && (depth || *at != ' '); text = ++at)
+        depth += (*at == '(' || *at == '[') - (*at == ')' || *at == ']');
+    return !*text;
+}
+
+/* Fewer lines make smaller diffs. */
+static bool is_worth_inlining(const Writer *w, int index, const char *value) {
+    const Expr *expr = &w->body->exprs.items[index];
+    bool is_arithmetic = expr->kind == EXPR_OP || expr->kind == EXPR_ROUND || expr->kind == EXPR_RESULT;
+    return (expr->kind == EXPR_FOLD || (is_arithmetic && dtype_is_float(expr->dtype))) &&
+           strlen(value) < LONGEST_INLINED;
+}
+
 void define_needed(Writer *w, const bool *marked, Level level) {
     bool *needed = arena_copy(w->arena, marked, (size_t)w->body->exprs.count);
     mark_needed(w->body, needed, w->known);
+    int *users = arena_array(w->arena, int, w->body->exprs.count);
+    FOR_EACH (expr, w->body->exprs)
+        for (int a = 0; a < COUNT(expr->args); a++)
+            if (expr->args[a] != NO_EXPR) users[expr->args[a]] += needed[expr - w->body->exprs.items] ? 1 : 2;
     for (int i = 0; i < w->body->exprs.count; i++) {
         const Expr *expr = &w->body->exprs.items[i];
         if (!needed[i] || w->known[i] || level_of(w, i) > level || expr->kind == EXPR_CONSTANT ||
@@ -178,8 +199,12 @@ void define_needed(Writer *w, const bool *marked, Level level) {
         const char *type = expr->kind == EXPR_FOLD    ? "auto"
                            : expr->kind == EXPR_BOUND ? w->index_type
                                                       : compute_type(expr->dtype);
-        w->names[i] = new_name(w, plan_node(w->plan, expr->origin)->name);
         w->known[i] = true;
+        if (users[i] == 1 && !marked[i] && is_worth_inlining(w, i, value)) {
+            w->names[i] = is_one_term(value) && !strchr("-(!", *value) ? value : phrase(w, "(%s)", value);
+            continue;
+        }
+        w->names[i] = new_name(w, plan_node(w->plan, expr->origin)->name);
         line(w, "const %s %s = %s;", type, w->names[i], value);
     }
 }

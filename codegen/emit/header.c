@@ -1,7 +1,10 @@
 /* The generated header, and the signature that describes it at run time. */
 #include "codegen/emit/emit.h"
 #include "codegen/report/describe.h"
+#include "codegen/report/memory.h"
 #include "lib/escape.h"
+#include "lib/version.h"
+#include "lib/wrap.h"
 
 static int port_count(const Graph *graph) { return graph->inputs.count + graph->outputs.count; }
 
@@ -48,7 +51,19 @@ static char **stages_of_arguments(const Plan *plan) {
     return stages;
 }
 
-static void add_tensors(Text *out, const Plan *plan) {
+static const char **field_names(Arena *arena, const Graph *graph) {
+    Map taken = {.arena = arena};
+    const char **fields = arena_array(arena, const char *, port_count(graph));
+    for (int i = 0; i < port_count(graph); i++) fields[i] = unique_identifier(&taken, port_at(graph, i)->name);
+    return fields;
+}
+
+/* By name, so that another argument renumbers nothing. */
+static const char *position_text(Arena *arena, const char **fields, int argument) {
+    return argument < 0 ? "-1" : arena_printf(arena, "TCC_ARGUMENT_OF(arguments, %s)", fields[argument]);
+}
+
+static void add_tensors(Text *out, const Plan *plan, const char **fields) {
     const Graph *graph = plan->graph;
     char **stages = graph->pipeline.enabled ? stages_of_arguments(plan) : NULL;
     for (int i = 0; i < port_count(graph); i++) {
@@ -66,7 +81,8 @@ static void add_tensors(Text *out, const Plan *plan) {
         text_printf(out, "%lld, {", (long long)(layout_span(&layout) * dtype_bytes(port->dtype)));
         for (int d = 0; d < local.rank; d++)
             text_printf(out, "%s%s", d ? ", " : "", axes_initializer(out->arena, &port->sharding.dims[d]));
-        text_printf(out, "}, %s, %d", axes_initializer(out->arena, &port->sharding.partial), alias);
+        text_printf(out, "}, %s, %s", axes_initializer(out->arena, &port->sharding.partial),
+                    position_text(out->arena, fields, alias));
         if (stages) text_printf(out, ", \"%s\"", stages[i]);
         text_add(out, "},\n");
     }
@@ -75,14 +91,16 @@ static void add_tensors(Text *out, const Plan *plan) {
 static void add_interface_tables(Text *out, const Plan *plan) {
     static const char *const balances[] = {"TCC_BALANCE_NONE", "TCC_BALANCE_HEAD_TAIL", "TCC_BALANCE_INPUT"};
     const Mesh *mesh = &plan->graph->mesh;
+    const char **fields = field_names(out->arena, plan->graph);
     if (mesh->count) text_add(out, "const tcc_axis axes[] = {\n");
     for (const Axis *axis = mesh->axes; axis < mesh->axes + mesh->count; axis++)
-        text_printf(out, "    {%s, %d, %s, %d},\n", escape_c_string(out->arena, axis->name), axis->size,
-                    balances[axis->balance], axis->balance == BALANCE_INPUT ? axis->balance_input : 0);
+        text_printf(out, "    {%s, %d, %s, %s},\n", escape_c_string(out->arena, axis->name), axis->size,
+                    balances[axis->balance],
+                    axis->balance == BALANCE_INPUT ? position_text(out->arena, fields, axis->balance_input) : "0");
     if (mesh->count) text_add(out, "};\n\n");
     text_add(out, "/* name, dtype, dims, shape, a rank's shape, strides and bytes, sharding, partial, alias */\n");
     text_add(out, "const tcc_tensor tensors[] = {\n");
-    add_tensors(out, plan);
+    add_tensors(out, plan, fields);
     text_add(out, "};\n");
 }
 
@@ -98,23 +116,22 @@ uint64_t interface_fingerprint(const Plan *plan) {
 
 void emit_signature(Text *out, const Plan *plan) {
     const Graph *graph = plan->graph;
+    text_printf(out, "typedef %s_args arguments;\n\n", graph->name);
     add_interface_tables(out, plan);
-    text_add(out, "\nconstexpr tcc_signature signature = {\n");
-    int64_t workspace_bytes = 0;
-    for (int s = 0; s < plan->stage_count; s++)
-        workspace_bytes = max64(workspace_bytes, plan->stages[s].bytes[SPACE_WORKSPACE]);
-    text_printf(out, "    %lld, \"%s\", %s_FINGERPRINT, %d, %d, %s, %d, %d, %d, tensors};\n",
-                (long long)workspace_bytes, graph->name, graph->name, mesh_ranks(&graph->mesh), graph->mesh.count,
-                graph->mesh.count ? "axes" : "nullptr", graph->pipeline.enabled ? graph->pipeline.axis : -1,
-                graph->inputs.count, graph->outputs.count);
+    Provision provision = plan_provision(plan);
+    text_printf(out, "\nconstexpr tcc_signature signature = {\n    %lld, %lld, %lld, ", LL(provision.workspace),
+                LL(provision.state), LL(provision.mapped));
+    text_printf(out, "\"%s\", %s_FINGERPRINT, %d, %d, %s, %d, %d, %d, tensors, %d};\n", graph->name, graph->name,
+                mesh_ranks(&graph->mesh), graph->mesh.count, graph->mesh.count ? "axes" : "nullptr",
+                graph->pipeline.enabled ? graph->pipeline.axis : -1, graph->inputs.count, graph->outputs.count,
+                plan->spmd->checks.count);
 }
 
-static void add_field(Text *out, Map *names, const Graph *graph, int i) {
+static void add_field(Text *out, const char *field, const Graph *graph, int i) {
     const Port *port = port_at(graph, i);
     bool is_input = i < graph->inputs.count;
     Shape local = port_local_shape(&graph->mesh, port);
-    Arena *arena = names->arena;
-    const char *field = unique_identifier(names, port->name);
+    Arena *arena = out->arena;
     text_printf(out, "    %svoid *%s; /* ", is_input ? "const " : "", field);
     if (strcmp(field, port->name) != 0) text_printf(out, "%s: ", escape_comment(arena, port->name));
     text_printf(out, "%s%s", dtype_name(port->dtype), shape_text(arena, &local));
@@ -134,14 +151,14 @@ static void add_symbol(Text *out, const char *name, const char *function, unsign
 void emit_declarations(Text *out, const Plan *plan) {
     const Graph *graph = plan->graph;
     const char *name = graph->name;
-    Map names = {.arena = out->arena};
+    const char **fields = field_names(out->arena, graph);
     unsigned long long fingerprint = interface_fingerprint(plan);
     text_printf(out, "#include <tcc_runtime.h>\n\n#define %s_FINGERPRINT 0x%016llxull\n\n", name, fingerprint);
     text_add(out, "#ifdef __cplusplus\nextern \"C\" {\n#endif\n\n");
     text_add(out, "/* This rank's blocks, in device memory and 16-byte aligned: an array of pointers in the "
                   "signature's order. */\n");
     text_add(out, "typedef struct {\n");
-    for (int i = 0; i < port_count(graph); i++) add_field(out, &names, graph, i);
+    for (int i = 0; i < port_count(graph); i++) add_field(out, fields[i], graph, i);
     text_printf(out, "} %s_args;\n\ntypedef struct tcc_plan %s_plan;\n\n", name, name);
     int ranks = mesh_ranks(&graph->mesh);
     if (ranks > 1)
@@ -162,9 +179,11 @@ void emit_declarations(Text *out, const Plan *plan) {
 
 void print_header(Text *out, const Plan *plan) {
     const char *name = plan->graph->name;
-    text_printf(out,
-                "/* %s: generated by tcc. Do not edit. */\n#ifndef TCC_GENERATED_%s_H\n#define TCC_GENERATED_%s_H\n\n",
-                name, name, name);
-    emit_declarations(out, plan);
-    text_add(out, "\n#endif\n");
+    Text text = {.arena = out->arena};
+    text_printf(out, "/* %s: generated by tcc. Do not edit. */\n/* It is for tcc " TCC_VERSION " and its runtime. */\n",
+                name);
+    text_printf(&text, "#ifndef TCC_GENERATED_%s_H\n#define TCC_GENERATED_%s_H\n\n", name, name);
+    emit_declarations(&text, plan);
+    text_add(&text, "\n#endif\n");
+    add_wrapped_code(out, text.data, LONGEST_LINE);
 }

@@ -2,7 +2,7 @@
 #include "codegen/emit/traffic.h"
 #include "codegen/emit/writer.h"
 
-enum { NAMED_OPS = 3, COUNTER_WORDS = 32, CHAINED_SHARED_BYTES = 32 << 10 };
+enum { NAMED_OPS = 4, COUNTER_WORDS = 32, CHAINED_SHARED_BYTES = 32 << 10 };
 
 IntVec step_nodes(Arena *arena, const Plan *plan, const Step *step) {
     IntVec nodes = {0};
@@ -27,7 +27,7 @@ const char *short_op_name(Op op) {
 }
 
 /* The costliest ops of the first nest, in their order. */
-static const char *describe_ops(Arena *arena, const Plan *plan, const Nest *nest) {
+const char *describe_ops(Arena *arena, const Plan *plan, const Nest *nest) {
     int weights[OP_COUNT] = {0};
     Vec(Op) ops = {0};
     FOR_EACH (expr, nest->body->exprs) {
@@ -75,9 +75,8 @@ static void add_launch(Emitter *e, Writer *w, Step *step, Launch launch) {
                     LL((*nest)->tiling.rows.size), LL((*nest)->tiling.columns.size));
     const char *ops = launch.finishes ? "finish" : describe_ops(w->arena, plan, step->nests.items[0]);
     launch.peer_sum = w->reads_peers ? step->peer_sum : 0;
-    KernelForm form = {phrase(w, "%s_%s", ops, plan_node(plan, step->node)->name), step_nodes(w->arena, plan, step),
-                       launch.finishes ? "The second stage of " : NULL, text_string(&sizes),
-                       .header = launch.peer_sum ? "tcc_peers.cuh" : NULL};
+    KernelForm form = {ops, step_nodes(w->arena, plan, step), launch.finishes ? "The second stage of " : NULL,
+                       text_string(&sizes), .header = launch.peer_sum ? "tcc_peers.cuh" : NULL};
     launch = finish_kernel(e, w, launch, &form);
     count_traffic(plan, step, &launch);
     vec_push(plan->arena, &step->launches, launch);

@@ -120,8 +120,8 @@ static void emit_vector_loads(Writer *w, const Loops *loops, const bool *needed,
                                             : vector_from_memory(w, expr);
         w->names[i] = new_name(w, plan_node(w->plan, expr->origin)->name);
         w->known[i] = w->in_array[i] = true;
-        line(w, "%s %s[%d];", compute_type(expr->dtype), w->names[i], w->tiling->width);
-        line(w, "tcc_unpack(%s, %s);", pack, w->names[i]);
+        line(w, "%s %s[%d]; tcc_unpack(%s, %s);", compute_type(expr->dtype), w->names[i], w->tiling->width, pack,
+             w->names[i]);
     }
 }
 

@@ -1,20 +1,20 @@
-/* The tables that libtccrt walks (tcc_tables.h). Equal descriptions are written once, and steps name their buffers, so
- * that a change to one node changes few lines. */
-#include "codegen/emit/emit.h"
+/* What a generated file's rows point to (tcc_tables.h). Equal descriptions are written once, under a name that comes
+ * from what they say, and not from who uses them. */
+#include "codegen/emit/tables.h"
+
 #include "codegen/matmul/cost.h"
 #include "codegen/report/describe.h"
 #include "codegen/tuning.h"
 #include "lib/escape.h"
 
-typedef struct {
-    Arena *arena;
-    const Plan *plan;
-    Text descriptions, rows;
-    Map described, description_names;
-    Vec(const char *) names; /* of the descriptions */
-    const char **buffer_names;
-    int stage;
-} Tables;
+#include <stdlib.h>
+
+static int by_key(const void *a, const void *b) { return strcmp(((const Entry *)a)->key, ((const Entry *)b)->key); }
+
+void add_sorted(Text *out, Entries *entries) {
+    if (entries->count) qsort(entries->items, (size_t)entries->count, sizeof(Entry), by_key);
+    FOR_EACH (entry, *entries) text_add(out, entry->text);
+}
 
 /* Returns the name of a constant with this initialiser, which is added if it is new. */
 static const char *describe(Tables *t, const char *type, const char *hint, const char *initializer,
@@ -22,12 +22,18 @@ static const char *describe(Tables *t, const char *type, const char *hint, const
     int *index = map_slot_string(&t->described, arena_printf(t->arena, "%s %s", type, initializer));
     if (*index != MAP_ABSENT) return t->names.items[*index];
     *index = t->names.count;
-    const char *name = unique_identifier(&t->description_names, hint);
+    const char *name = name_by_content(&t->description_names, hint, initializer);
     vec_push(t->arena, &t->names, name);
     bool is_array = type[strlen(type) - 1] == ']';
-    if (comment) text_printf(&t->descriptions, "/* %s */\n", escape_comment(t->arena, comment));
-    text_printf(&t->descriptions, "const %.*s %s%s = %s;\n", (int)strlen(type) - 2 * is_array, type, name,
-                is_array ? "[]" : "", initializer);
+    int level = is_array                                                           ? 0
+                : !strcmp(type, "tcc_group") || !strcmp(type, "tcc_matmul_kernel") ? 1
+                                                                                   : 2; /* of what it points to */
+    Text text = {.arena = t->arena};
+    if (comment) text_printf(&text, "/* %s */\n", escape_comment(t->arena, comment));
+    text_printf(&text, "const %.*s %s%s = %s;\n", (int)strlen(type) - 2 * is_array, type, name, is_array ? "[]" : "",
+                initializer);
+    vec_push(t->arena, &t->descriptions, (Entry){arena_printf(t->arena, "%d%s", level, name), text_string(&text)});
+    t->fingerprint += hash_bytes(initializer, strlen(initializer));
     return name;
 }
 
@@ -105,7 +111,7 @@ static const char *describe_matmul(Tables *t, const Matmul *mm, bool is_portable
         arena_printf(t->arena, "[%lld, %lld] x [%lld, %lld]%s%s", LL(mm->m), LL(mm->k), LL(mm->k), LL(mm->n),
                      mm->batch > 1 ? arena_printf(t->arena, " in a batch of %lld", LL(mm->batch)) : "",
                      mm->slots.count ? arena_printf(t->arena, " for each of %lld slots", LL(mm->slots.count)) : "");
-    return describe(t, "tcc_matmul", arena_printf(t->arena, "matmul_%s", plan_node(plan, mm->node)->name),
+    return describe(t, "tcc_matmul", arena_printf(t->arena, "matmul_%lldx%lldx%lld", LL(mm->m), LL(mm->n), LL(mm->k)),
                     text_string(&text), comment);
 }
 
@@ -135,7 +141,7 @@ static const char *describe_transfers(Tables *t, const Node *node) {
         text_printf(&text, "\n    {%d, %d, %lld, %lld, %lld},", x->from, x->to, LL(x->from_row * row),
                     LL(x->to_row * row), LL(x->rows * row));
     text_add(&text, "\n}");
-    return describe(t, "tcc_transfer[]", arena_printf(t->arena, "transfers_%s", node->name), text_string(&text), NULL);
+    return describe(t, "tcc_transfer[]", "transfers", text_string(&text), NULL);
 }
 
 static const char *describe_collective(Tables *t, const Step *step, const Collective *collective) {
@@ -160,42 +166,39 @@ static const char *describe_collective(Tables *t, const Step *step, const Collec
     if (transfers) text_printf(&text, ", %d, %s", node->attrs->transfer_count, transfers);
     text_add(&text, "}");
     const char *kind = node->op == OP_SEND && !sends ? "receive" : collective_name(t->plan, collective->node);
-    return describe(t, "tcc_collective", arena_printf(t->arena, "%s_%s", kind, node->name), text_string(&text), NULL);
+    return describe(t, "tcc_collective", kind, text_string(&text), NULL);
 }
 
-static void add_row(Tables *t, const char *name, const char *kind, bool joined, const char *what, const int *buffers,
+static void add_row(Tables *t, Rows *rows, const char *name, const char *kind, const char *what, const int *buffers,
                     int count) {
-    while (count && !buffers[count - 1]) count--;
-    text_printf(&t->rows, "    {%s, %s%s, &%s, {", escape_c_string(t->arena, name), kind, joined ? " | TCC_JOINED" : "",
-                what);
-    for (int i = 0; i < count; i++)
-        text_printf(&t->rows, "%s%s", i ? ", " : "", buffers[i] ? t->buffer_names[buffers[i]] : "0");
-    text_add(&t->rows, "}},\n");
+    Row row = {name, kind, what, .buffer_count = count, .kernel = -1};
+    memcpy(row.buffers, buffers, sizeof(int) * (size_t)count);
+    while (row.buffer_count && !buffers[row.buffer_count - 1]) row.buffer_count--;
+    vec_push(t->arena, rows, row);
 }
 
-static void add_matmuls(Tables *t, const Step *step, bool joined) {
+static void add_matmuls(Tables *t, Rows *rows, const Step *step) {
     FOR_EACH (matmul, step->matmuls) {
         int buffers[MM_OPERANDS];
         for (int i = 0; i < MM_OPERANDS; i++)
             buffers[i] = (*matmul)->holders[i] == NO_NODE ? 0 : t->plan->values[(*matmul)->holders[i]].buffer;
         const char *what = arena_printf(t->arena, "shapes::%s", describe_matmul(t, *matmul, has_portable_matmul(step)));
-        add_row(t, plan_node(t->plan, (*matmul)->node)->name, "TCC_STEP_MATMUL", joined, what, buffers, MM_OPERANDS);
-        joined = true;
+        add_row(t, rows, plan_node(t->plan, (*matmul)->node)->name, "TCC_STEP_MATMUL", what, buffers, MM_OPERANDS);
     }
 }
 
-static void add_collectives(Tables *t, const Step *step, bool joined) {
+static void add_collectives(Tables *t, Rows *rows, const Step *step) {
     FOR_EACH (collective, step->collectives) {
         const Node *node = plan_node(t->plan, collective->node);
         int buffers[] = {t->plan->values[collective->source].buffer, t->plan->values[collective->node].buffer};
         if (node->op == OP_SEND) buffers[step_sends_from(t->plan, step, t->stage)] = NO_BUFFER;
         const char *what = arena_printf(t->arena, "shapes::%s", describe_collective(t, step, collective));
-        add_row(t, node->name, "TCC_STEP_COLLECTIVE", joined, what, buffers, 2);
-        joined = true;
+        add_row(t, rows, node->name, "TCC_STEP_COLLECTIVE", what, buffers, 2);
     }
 }
 
-static const char *summary(Tables *t, const Step *step) {
+const char *summary_of(Tables *t, const Step *step) {
+    if (!step_communicates(step)) return NULL;
     const Node *node = plan_node(t->plan, step->collectives.items[0].node);
     const char *name = collective_name(t->plan, step->collectives.items[0].node),
                *group = group_text(t->arena, t->plan, node);
@@ -203,23 +206,26 @@ static const char *summary(Tables *t, const Step *step) {
     return arena_printf(t->arena, "%s %s, hidden by %s", name, group, strategy_name(step->strategy));
 }
 
-static void add_launch(Tables *t, const Step *step, const Launch *launch, bool joined) {
+static void add_launch(Tables *t, Rows *rows, const Step *step, const Launch *launch) {
     const Kernel *kernel = &t->plan->kernels.items[launch->kernel];
-    add_row(t, plan_node(t->plan, step->node)->name, kernel->maps ? "TCC_STEP_HOPPER" : "TCC_STEP_KERNEL", joined,
+    add_row(t, rows, plan_node(t->plan, step->node)->name, kernel->maps ? "TCC_STEP_HOPPER" : "TCC_STEP_KERNEL",
             arena_printf(t->arena, "kernels::%s_launch", kernel->name), launch->buffers, launch->buffer_count);
+    rows->items[rows->count - 1].kernel = launch->kernel;
 }
 
-static void add_step(Tables *t, const Step *step) {
-    if (step_communicates(step)) text_printf(&t->rows, "    /* %s */\n", escape_comment(t->arena, summary(t, step)));
-    bool scatters = step->kind == STEP_COLLECTIVE_MATMUL && step->site->scatters, joined = step->launches.count;
-    FOR_EACH (launch, step->launches) add_launch(t, step, launch, launch > step->launches.items);
-    if (!scatters) add_collectives(t, step, joined);
-    add_matmuls(t, step, joined || (!scatters && step->collectives.count));
-    if (scatters) add_collectives(t, step, true);
-    FOR_EACH (launch, step->fallbacks) add_launch(t, step, launch, true);
+Rows rows_of(Tables *t, const Step *step) {
+    int count = step->collectives.count + step->matmuls.count + step->launches.count + step->fallbacks.count;
+    Rows rows = {arena_array(t->arena, Row, count), .capacity = count};
+    bool scatters = step->kind == STEP_COLLECTIVE_MATMUL && step->site->scatters;
+    FOR_EACH (launch, step->launches) add_launch(t, &rows, step, launch);
+    if (!scatters) add_collectives(t, &rows, step);
+    add_matmuls(t, &rows, step);
+    if (scatters) add_collectives(t, &rows, step);
+    FOR_EACH (launch, step->fallbacks) add_launch(t, &rows, step, launch);
+    return rows;
 }
 
-static const char *describe_constant(Tables *t, const Buffer *buffer) {
+const char *describe_constant(Tables *t, const Buffer *buffer) {
     const Node *node = plan_node(t->plan, buffer->node);
     int bytes = dtype_bytes(node->dtype);
     Text text = {.arena = t->arena};
@@ -230,69 +236,7 @@ static const char *describe_constant(Tables *t, const Buffer *buffer) {
         text_printf(&text, "%s0x%llx,", i % (bytes > 2 ? 8 : 12) ? " " : "\n    ", bits);
     }
     text_add(&text, "\n}");
-    return describe(t, arena_printf(t->arena, "uint%d_t[]", 8 * bytes),
-                    arena_printf(t->arena, "constant_%s", node->name), text_string(&text), NULL);
-}
-
-static void add_buffers(Tables *t, Text *out, const Stage *stage) {
-    static const char *const spaces[] = {
-        "", "TCC_ARGUMENT", "TCC_WORKSPACE", "TCC_SYMMETRIC", "TCC_COUNTERS", "TCC_CONSTANT"};
-    Map taken = {.arena = t->arena};
-    Text rows = {.arena = t->arena};
-    text_add(out, "enum {\n    no_buffer,\n");
-    FOR_EACH (placement, stage->buffers) {
-        const Buffer *buffer = plan_buffer(t->plan, placement->buffer);
-        const char *name = t->buffer_names[placement->buffer] =
-            unique_identifier(&taken, arena_printf(t->arena, "b_%s", buffer->name));
-        text_printf(out, "    %s,\n", name);
-        text_printf(&rows, "    {%s, %s, %lld, %lld", escape_c_string(t->arena, buffer->name), spaces[buffer->space],
-                    LL(placement->offset), LL(buffer->bytes));
-        if (buffer->space == SPACE_ARGUMENT) text_printf(&rows, ", %d", buffer->argument);
-        if (buffer->microbatch_stride)
-            text_printf(&rows, ", %d, %lld", t->plan->graph->pipeline.microbatches, LL(buffer->microbatch_stride));
-        if (buffer->space == SPACE_CONSTANT) text_printf(&rows, ", 0, 0, 0, shapes::%s", describe_constant(t, buffer));
-        if (placement->copies)
-            text_printf(&rows, ", 0, %d, %lld", placement->copies, LL(placement_stride(t->plan, placement)));
-        text_add(&rows, "},\n");
-    }
-    text_printf(out,
-                "};\n\n/* name, space, offset, bytes, argument */\nconst tcc_buffer buffers[] = {\n    {},\n%s};\n\n",
-                text_string(&rows));
-}
-
-static int step_rows(const Step *step) {
-    return step->collectives.count + step->matmuls.count + step->launches.count + step->fallbacks.count;
-}
-
-static void add_turns(Tables *t, Text *out, const Stage *stage) {
-    int *first_rows = arena_array(t->arena, int, stage->steps.count + 1);
-    for (int i = 0; i < stage->steps.count; i++) first_rows[i + 1] = first_rows[i] + step_rows(stage->steps.items[i]);
-    text_add(out, "\n/* first row, rows, microbatch */\nconst tcc_turn turns[] = {\n");
-    FOR_EACH (turn, stage->turns)
-        text_printf(out, "    {%d, %d, %d},\n", first_rows[turn->first],
-                    first_rows[turn->first + turn->count] - first_rows[turn->first], turn->microbatch);
-    text_add(out, "};\n");
-}
-
-static void add_stage(Tables *t, Text *out, Text *list) {
-    const Stage *stage = &t->plan->stages[t->stage];
-    const char *scope = arena_printf(t->arena, "stage%d", t->stage);
-    text_printf(out, "namespace %s {\n\n", scope);
-    add_buffers(t, out, stage);
-    t->rows = (Text){.arena = t->arena};
-    int rows = 0;
-    FOR_EACH (step, stage->steps) {
-        add_step(t, *step);
-        rows += step_rows(*step);
-    }
-    if (rows) text_printf(out, "const tcc_step steps[] = {\n%s};\n", text_string(&t->rows));
-    if (stage->turns.count) add_turns(t, out, stage);
-    text_printf(out, "\n} // namespace %s\n\n", scope);
-    text_printf(list, "    {%d, %s::buffers, %d, %s, %lld, %lld, %lld", stage->buffers.count + 1, scope, rows,
-                rows ? arena_printf(t->arena, "%s::steps", scope) : "nullptr", LL(stage->bytes[SPACE_WORKSPACE]),
-                LL(stage->bytes[SPACE_SYMMETRIC]), LL(stage->bytes[SPACE_COUNTERS]));
-    if (stage->turns.count) text_printf(list, ", %d, %s::turns", stage->turns.count, scope);
-    text_add(list, "},\n");
+    return describe(t, arena_printf(t->arena, "uint%d_t[]", 8 * bytes), "constant", text_string(&text), NULL);
 }
 
 static void add_kernel(Tables *t, Text *out, const Kernel *kernel) {
@@ -315,8 +259,7 @@ static void add_kernel(Tables *t, Text *out, const Kernel *kernel) {
     } else {
         text_add(out, ", nullptr, 0");
     }
-    text_printf(out, ", 0x%08x%s}", (unsigned)hash_bytes(kernel->text, strlen(kernel->text)),
-                launch->awaits ? ", 1" : "");
+    text_printf(out, ", 0x%08x%s}", (unsigned)kernel->fingerprint, launch->awaits ? ", 1" : "");
     int maps = 0;
     for (const char *c = kernel->maps; c && *c; c++) maps += *c == '\n';
     if (maps) text_printf(out, ", %d, %s_maps", maps, kernel->name);
@@ -325,27 +268,27 @@ static void add_kernel(Tables *t, Text *out, const Kernel *kernel) {
 
 uint64_t emit_stages(Text *out, const Plan *plan) {
     Arena arena = {0};
-    Tables t = {
-        &arena, plan, {.arena = &arena}, .described = {.arena = &arena}, .description_names = {.arena = &arena}};
-    t.buffer_names = arena_array(&arena, const char *, plan->buffers.count);
+    Tables t = {&arena, plan, .described = {.arena = &arena}, .description_names = {.arena = &arena}};
+    t.first_rows = arena_array(&arena, int, plan->kernels.count);
     Text stages = {.arena = &arena}, list = {.arena = &arena};
     for (t.stage = 0; t.stage < plan->stage_count; t.stage++) add_stage(&t, &stages, &list);
-    Text kernels = {.arena = &arena};
-    FOR_EACH (kernel, plan->kernels) add_kernel(&t, &kernels, kernel);
-    if (t.descriptions.length)
-        text_printf(out, "namespace shapes {\n\n%s\n} // namespace shapes\n\n", text_string(&t.descriptions));
-    if (kernels.length) text_printf(out, "namespace kernels {\n\n%s} // namespace kernels\n\n", text_string(&kernels));
-    text_append(out, stages.data, stages.length);
-    text_add(out, "/* buffers, steps, and the bytes of workspace, of symmetric memory and of counters */\n");
-    text_printf(out, "const tcc_stage stages[] = {\n%s};\n\n", text_string(&list));
-    /* Without the kernels' names, which their own fingerprints cover. */
-    Text tables = t.descriptions;
-    for (const char *at = text_string(&stages), *name; *at; at = name + strcspn(name, ",")) {
-        name = strstr(at, "&kernels::");
-        if (!name) name = at + strlen(at);
-        text_append(&tables, at, (size_t)(name - at));
+    Entries kernels = {0};
+    FOR_EACH (kernel, plan->kernels) {
+        Text text = {.arena = &arena};
+        add_kernel(&t, &text, kernel);
+        vec_push(
+            &arena, &kernels,
+            (Entry){arena_printf(&arena, "%09d", abs(t.first_rows[kernel - plan->kernels.items])), text_string(&text)});
     }
-    uint64_t fingerprint = hash_bytes(tables.data, tables.length) ^ interface_fingerprint(plan);
+    if (t.descriptions.count) text_add(out, "namespace shapes {\n\n");
+    add_sorted(out, &t.descriptions);
+    if (t.descriptions.count) text_add(out, "\n} // namespace shapes\n\n");
+    if (kernels.count) text_add(out, "namespace kernels {\n\n");
+    add_sorted(out, &kernels);
+    if (kernels.count) text_add(out, "} // namespace kernels\n\n");
+    text_append(out, stages.data, stages.length);
+    text_add(out, "/* buffers, rows, and the bytes of workspace, of symmetric memory and of counters */\n");
+    text_printf(out, "const tcc_listed_stage stages[] = {\n%s};\n\n", text_string(&list));
     arena_free(&arena);
-    return fingerprint;
+    return t.fingerprint;
 }

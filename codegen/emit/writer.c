@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { PLACEHOLDER = '\1', LONGEST_NAME = 28 };
+enum { PLACEHOLDER = '\1', SHORTEST_NAME = 3, LONGEST_NAME = 24 };
 
 static void indent(Writer *w, const char *format) {
     for (int i = 0; *format != '#' && i < w->depth; i++) text_add(&w->text, "    ");
@@ -46,10 +46,33 @@ const char *phrase(Writer *w, const char *format, ...) {
     return text_string(&text);
 }
 
+/* Its last words, without a layer's number. */
+const char *short_name(Arena *arena, const char *name) {
+    Text text = {.arena = arena};
+    for (const char *at = name; *at; at++) {
+        size_t digits = strspn(at, "0123456789");
+        bool is_index = digits && (at[digits] ? strchr("._/", at[digits]) != NULL : at > name && at[-1] == '.');
+        if (is_index && at > name && at[-1] == '.' && text.length) text.data[--text.length] = '\0';
+        if (is_index)
+            at += digits - 1;
+        else
+            text_append(&text, at, digits ? digits : 1), at += digits ? digits - 1 : 0;
+    }
+    const char *start = text.length ? text.data : name;
+    for (const char *at = start; *at; at++)
+        if (strchr("./", *at) && strlen(at + 1) >= SHORTEST_NAME && strcmp(at + 1, "weight") != 0) start = at + 1;
+    for (const char *at = start; *at && strlen(start) > LONGEST_NAME; at++)
+        if (strchr("._/ ", *at) && at[1]) start = at + 1;
+    while (strlen(start) > LONGEST_NAME || (*start & 0xc0) == 0x80) start++;
+    return start;
+}
+
 const char *new_name(Writer *w, const char *hint) {
-    vec_push(w->arena, &w->hints, hint);
+    vec_push(w->arena, &w->hints, short_name(w->arena, hint));
     return phrase(w, "%c%d;", PLACEHOLDER, w->hints.count - 1);
 }
+
+int name_number(const char *name) { return (int)strtol(name + 1, NULL, 10); }
 
 const char *buffer_parameter(Writer *w, int buffer, const char *type, bool written) {
     FOR_EACH (parameter, w->parameters) {
@@ -64,12 +87,6 @@ const char *buffer_parameter(Writer *w, int buffer, const char *type, bool writt
 
 const char *node_parameter(Writer *w, int node, bool written) {
     return buffer_parameter(w, w->plan->values[node].buffer, storage_type(plan_node(w->plan, node)->dtype), written);
-}
-
-/* The end of a long name tells more than its beginning. */
-static const char *shortened(const char *name) {
-    size_t length = strlen(name);
-    return length > LONGEST_NAME ? name + length - LONGEST_NAME : name;
 }
 
 static bool is_word_character(char c) {
@@ -94,7 +111,7 @@ const char *resolve_names(Writer *w, const char *text) {
     for (const char *mark; (mark = strchr(text, PLACEHOLDER));) {
         char *end;
         long id = strtol(mark + 1, &end, 10);
-        if (!names[id]) names[id] = unique_identifier(&taken, shortened(w->hints.items[id]));
+        if (!names[id]) names[id] = unique_identifier(&taken, w->hints.items[id]);
         text_append(&out, text, (size_t)(mark - text));
         text_add(&out, names[id]);
         text = end + 1;

@@ -39,6 +39,8 @@ void open_block(Writer *w, const char *format, ...) __attribute__((format(printf
 void close_block(Writer *w);
 const char *phrase(Writer *w, const char *format, ...) __attribute__((format(printf, 2, 3)));
 /* A placeholder for a new variable. */
+const char *short_name(Arena *arena, const char *name);
+int name_number(const char *name); /* its place among the hints */
 const char *new_name(Writer *w, const char *hint);
 const char *buffer_parameter(Writer *w, int buffer, const char *type, bool written);
 const char *node_parameter(Writer *w, int node, bool written);
@@ -99,11 +101,19 @@ int64_t second_stage_blocks(const Tiling *tiling);
 void emit_second_stage(Writer *w, const Scratch *scratch, bool own_launch);
 
 /* kernels.c */
+typedef struct {
+    int kernel;
+    const char *text;
+    int uses;
+} Wording;
+
 typedef struct Emitter {
     Plan *plan;
     Map by_text, names;
     int counters;        /* one buffer serves all kernels: they run in turn, and each leaves it zero */
     bool is_beside_thin; /* the step follows a thin matmul, or comes before one */
+    Map wording_numbers;
+    Vec(Wording) wordings;
 } Emitter;
 
 /* The runtime's tcc_map. */
@@ -135,6 +145,7 @@ Launch finish_kernel(Emitter *e, Writer *w, Launch launch, const KernelForm *for
 
 /* launch.c: the kernels of a step of nests. */
 void emit_nest_step(Emitter *e, Step *step);
+const char *describe_ops(Arena *arena, const Plan *plan, const Nest *nest); /* for a name */
 const char *short_op_name(Op op);
 
 #endif

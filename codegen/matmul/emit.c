@@ -85,8 +85,8 @@ static void emit_sizes(Problem *p, const char *role) {
     Text bytes = {.arena = w->arena};
     for (int i = 0; i < h->result_count; i++)
         text_printf(&bytes, i ? ", %d" : "%d", dtype_bytes(dtype_at(p, &h->results[i])));
-    line(w, "typedef %s A;", storage_type(dtype_at(p, &h->products[0].operands[MM_A])));
-    line(w, "typedef %s B;", storage_type(dtype_at(p, &h->products[0].operands[MM_B])));
+    line(w, "typedef %s A; typedef %s B;", storage_type(dtype_at(p, &h->products[0].operands[MM_A])),
+         storage_type(dtype_at(p, &h->products[0].operands[MM_B])));
     line(w, "typedef tcc_results<%s> outputs;", text_string(&bytes));
     line(w, "static constexpr int m = %lld, n = %lld, k = %lld, batch = %lld, slots = %lld;", LL(h->sizes[BY_ROW]),
          LL(h->sizes[BY_COLUMN]), LL(h->work.slot.k), LL(h->sizes[BY_BATCH]), LL(h->sizes[BY_SLOT]));
@@ -123,8 +123,8 @@ static void load_operands(Problem *p, const Product *product, bool by_column, co
             line(w, "const float %s = %s(%s);", name, arrives ? "tcc_get_coherent" : "tcc_fetch_one", address_of(p, x));
             continue;
         }
-        line(w, "float %s[2];", name);
-        line(w, "tcc_unpack(%s<2>(%s), %s);", arrives ? "tcc_load_coherent" : "tcc_fetch", address_of(p, x), name);
+        line(w, "float %s[2]; tcc_unpack(%s<2>(%s), %s);", name, arrives ? "tcc_load_coherent" : "tcc_fetch",
+             address_of(p, x), name);
     }
 }
 
@@ -144,8 +144,7 @@ static void emit_product(Problem *p, int index, const char **values, int *result
     if (product->is_stored) line(w, "tcc_set_result(results[%d], %s);", (*result)++, pack);
     if (!p->h->epilogue) return;
     const char *name = new_name(w, plan_node(w->plan, d->node)->name);
-    line(w, "float %s[2];", name);
-    line(w, "tcc_unpack(%s, %s);", pack, name);
+    line(w, "float %s[2]; tcc_unpack(%s, %s);", name, pack, name);
     for (int i = 0; i < w->body->exprs.count; i++) {
         const Expr *expr = &w->body->exprs.items[i];
         if (expr->kind != EXPR_LOAD || expr->node != d->node || expr->index->constant != d->offset) continue;
@@ -224,7 +223,7 @@ static void name_kernel(Problem *p) {
     FOR_EACH (node, computed) vec_push(p->w.arena, &form->nodes, *node);
     form->name =
         phrase(&p->w, "%smatmul%s_%s", p->step->site && !scatters(p) ? "gather_" : "", scatters(p) ? "_scatter" : "",
-               plan_node(plan, h->epilogue ? h->epilogue->node : h->products[0].matmul->node)->name);
+               h->epilogue ? describe_ops(p->w.arena, plan, h->epilogue->nests.items[0]) : "");
 }
 
 /* Once each, but for a gathered operand's own slot, which is read from the source instead. */

@@ -25,10 +25,11 @@ static void add_port(Text *out, const Graph *graph, const char *id, int index, c
 }
 
 static void add_step(Text *out, const Plan *plan, const Step *step) {
-    static const char *const colours[] = {"#d9ead3", "#cfe2f3", "#fce5cd", "#ead1dc", "#d9ead3"};
+    static const char *const colours[2][2] = {{"#d9ead3", "#cfe2f3"}, {"#fce5cd", "#ead1dc"}};
     Arena *arena = out->arena;
     StepFacts facts = describe_step(arena, plan, step);
-    text_printf(out, "  step%d [fillcolor=\"%s\", label=\"", step->id, colours[step->kind]);
+    text_printf(out, "  step%d [fillcolor=\"%s\", label=\"", step->id,
+                colours[step->collectives.count > 0][step->matmuls.count > 0]);
     add_label_line(out, facts.kind);
     if (facts.collective) {
         const char *group = group_text(arena, plan, plan_node(plan, facts.collective_node));

@@ -1,5 +1,7 @@
 #include "codegen/report/memory.h"
 
+#include "runtime/listing/room.h"
+
 int64_t port_block_bytes(const Graph *graph, const Port *port) {
     Shape local = port_local_shape(&graph->mesh, port);
     int64_t strides[MAX_FILE_DIMS];
@@ -38,4 +40,45 @@ RankMemory rank_memory(const Plan *plan, int index) {
             memory.outputs += port_block_bytes(graph, &graph->outputs.items[i]);
     arena_free(&scratch);
     return memory;
+}
+
+static int64_t aligned(int64_t bytes) { return round_up(bytes, TCC_ALIGNMENT); }
+
+/* It holds whichever way the runtime falls back. */
+static Provision stage_provision(const Plan *plan, const Stage *stage) {
+    int ranks = mesh_ranks(&plan->graph->mesh);
+    int64_t cublas_streams = 0, copies = 0, zeros = 0, flag_rows = 0, pieces = 1, constants = 0;
+    FOR_EACH (entry, stage->steps) {
+        const Step *step = *entry;
+        FOR_EACH (matmul, step->matmuls) {
+            cublas_streams = max64(cublas_streams, 1 + (step->strategy != STRATEGY_NONE));
+            pieces = max64(pieces, (*matmul)->pieces.count);
+            if ((*matmul)->extent.total) zeros = max64(zeros, max64((*matmul)->m, (*matmul)->n) * TCC_EMPTY_K * 4);
+        }
+        int rows = step->strategy >= STRATEGY_PEER ? step->collectives.count : 0;
+        FOR_EACH (launch, step->launches) {
+            const Node *sum = launch->peer_sum ? plan_node(plan, launch->peer_sum) : NULL;
+            if (!sum) continue;
+            int buffer = plan->values[plan->values[sum->args[0]].held_by].buffer;
+            rows++, copies = max64(copies, aligned(plan_buffer(plan, buffer)->bytes) * sum->attrs->group.size);
+        }
+        flag_rows += (int64_t)rows * step_repeats(plan, step);
+    }
+    FOR_EACH (placement, stage->buffers)
+        if (plan_buffer(plan, placement->buffer)->space == SPACE_CONSTANT)
+            constants += aligned(plan_buffer(plan, placement->buffer)->bytes);
+    return (Provision){stage->bytes[SPACE_WORKSPACE] + copies + cublas_streams * TCC_CUBLAS_BYTES,
+                       stage->bytes[SPACE_COUNTERS] + constants + aligned(zeros) +
+                           (ranks > 1) * TCC_VOTE_BYTES * ((int64_t)ranks + 1),
+                       round_up(stage->bytes[SPACE_SYMMETRIC] + tcc_flag_bytes(flag_rows, pieces), TCC_IPC_UNIT)};
+}
+
+Provision plan_provision(const Plan *plan) {
+    Provision most = {0};
+    for (int s = 0; s < plan->stage_count; s++) {
+        Provision own = stage_provision(plan, &plan->stages[s]);
+        most = (Provision){max64(most.workspace, own.workspace), max64(most.state, own.state),
+                           max64(most.mapped, own.mapped)};
+    }
+    return most;
 }

@@ -16,4 +16,11 @@ static inline int64_t memory_total(RankMemory memory) { return memory.inputs + m
 int64_t bytes_live_at(const Plan *plan, const Placement *placement, int position);
 int64_t port_block_bytes(const Graph *graph, const Port *port);
 
+/* The most that the runtime takes on any rank, as the signature states it. */
+typedef struct {
+    int64_t workspace, state, mapped;
+} Provision;
+
+Provision plan_provision(const Plan *plan);
+
 #endif

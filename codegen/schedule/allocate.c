@@ -3,57 +3,12 @@
  * The runtime orders any two steps that touch the same bytes, so reuse is always safe, but too early a reuse would
  * make a kernel wait for a collective. A collective therefore keeps its buffers until it is estimated to be over. */
 #include "codegen/kinds.h"
+#include "runtime/listing/room.h"
 
-#include <string.h>
-
-enum { ALIGNMENT = 256, MOST_STEPS_IN_FLIGHT = 64, LISTED_BUFFERS = 8 };
-
-typedef struct {
-    int64_t start, end;
-} Gap;
-
-typedef struct {
-    Vec(Gap) gaps; /* in order, none touching another or the top */
-    int64_t top, peak;
-} Heap;
-
-static int64_t take(Heap *heap, int64_t bytes) {
-    Gap *best = NULL;
-    FOR_EACH (gap, heap->gaps)
-        if (gap->end - gap->start >= bytes && (!best || gap->end - gap->start < best->end - best->start)) best = gap;
-    if (!best) {
-        heap->peak = max64(heap->peak, heap->top += bytes);
-        return heap->top - bytes;
-    }
-    int64_t start = best->start;
-    best->start += bytes;
-    if (best->start == best->end)
-        memmove(best, best + 1, (size_t)(heap->gaps.items + --heap->gaps.count - best) * sizeof *best);
-    return start;
-}
-
-static void give_back(Arena *arena, Heap *heap, Gap freed) {
-    int kept = 0, at = 0;
-    FOR_EACH (gap, heap->gaps) {
-        if (gap->end == freed.start)
-            freed.start = gap->start;
-        else if (gap->start == freed.end)
-            freed.end = gap->end;
-        else
-            at += (heap->gaps.items[kept++] = *gap).start < freed.start;
-    }
-    heap->gaps.count = kept;
-    if (freed.end == heap->top) {
-        heap->top = freed.start;
-        return;
-    }
-    vec_push(arena, &heap->gaps, freed);
-    memmove(heap->gaps.items + at + 1, heap->gaps.items + at, (size_t)(kept - at) * sizeof freed);
-    heap->gaps.items[at] = freed;
-}
+enum { MOST_STEPS_IN_FLIGHT = 64, LISTED_BUFFERS = 8 };
 
 int64_t placement_stride(const Plan *plan, const Placement *placement) {
-    return round_up(plan_buffer(plan, placement->buffer)->bytes, ALIGNMENT);
+    return round_up(plan_buffer(plan, placement->buffer)->bytes, TCC_ALIGNMENT);
 }
 
 static int64_t placement_bytes(const Plan *plan, const Placement *placement) {
@@ -75,6 +30,7 @@ static void find_lifetimes(Plan *plan, int index) {
     for (int position = 0; position < stage->steps.count; position++) {
         IntVec buffers = step_buffers(&plan->scratch, plan, stage->steps.items[position], index);
         int over = plan->graph->pipeline.enabled ? position : position_when_over(stage, position);
+        stage->steps.items[position]->steps_beside = over - position;
         FOR_EACH (buffer, buffers) {
             if (!placements[*buffer]) {
                 vec_push(plan->arena, &stage->buffers, (Placement){*buffer, .first_use = position});
@@ -93,35 +49,20 @@ static bool is_reused(const Plan *plan, const Placement *placement) {
     return space == SPACE_WORKSPACE || space == SPACE_SYMMETRIC;
 }
 
-/* Returns the position at which the workspace reaches its size. */
+/* The runtime does the same again, so that generated files need no offsets. Returns the position of the peak. */
 static int place_buffers(Plan *plan, Stage *stage) {
-    IntVec *born = arena_array(plan->arena, IntVec, stage->steps.count),
-           *dead = arena_array(plan->arena, IntVec, stage->steps.count);
-    for (int i = 0; i < stage->buffers.count; i++) {
-        const Placement *placement = &stage->buffers.items[i];
-        const Buffer *buffer = plan_buffer(plan, placement->buffer);
-        if (buffer->space == SPACE_COUNTERS) stage->bytes[SPACE_COUNTERS] = placement_bytes(plan, placement);
-        if (!is_reused(plan, placement)) continue;
-        vec_push(plan->arena, &born[placement->first_use], i);
-        vec_push(plan->arena, &dead[placement->last_use], i);
+    tcc_tenant *tenants = arena_array(plan->arena, tcc_tenant, stage->buffers.count), *next = tenants;
+    FOR_EACH (placement, stage->buffers) {
+        Space space = plan_buffer(plan, placement->buffer)->space;
+        if (space == SPACE_COUNTERS) stage->bytes[SPACE_COUNTERS] = placement_bytes(plan, placement);
+        *next++ = (tcc_tenant){is_reused(plan, placement) ? placement_bytes(plan, placement) : 0,
+                               space == SPACE_SYMMETRIC, placement->first_use, .last_use = placement->last_use};
     }
-    Heap heaps[SPACE_CONSTANT + 1] = {0};
-    int peak_at = 0;
-    for (int position = 0; position < stage->steps.count; position++) {
-        FOR_EACH (i, born[position]) {
-            Placement *placement = &stage->buffers.items[*i];
-            Space space = plan_buffer(plan, placement->buffer)->space;
-            placement->offset = take(&heaps[space], placement_bytes(plan, placement));
-            if (heaps[space].peak > stage->bytes[space]) peak_at = position;
-            stage->bytes[space] = heaps[space].peak;
-        }
-        FOR_EACH (i, dead[position]) {
-            const Placement *placement = &stage->buffers.items[*i];
-            Gap gap = {placement->offset, placement->offset + placement_bytes(plan, placement)};
-            give_back(plan->arena, &heaps[plan_buffer(plan, placement->buffer)->space], gap);
-        }
-    }
-    return peak_at;
+    tcc_room room;
+    if (!tcc_house(tenants, stage->buffers.count, &room)) out_of_memory();
+    for (int i = 0; i < stage->buffers.count; i++) stage->buffers.items[i].offset = tenants[i].offset;
+    stage->bytes[SPACE_WORKSPACE] = room.bytes[0], stage->bytes[SPACE_SYMMETRIC] = room.bytes[1];
+    return room.peak_at;
 }
 
 static bool refuse(Plan *plan, const Stage *stage, int position, int64_t bytes) {

@@ -352,6 +352,7 @@ void keep_across_turns(Plan *plan, int index) {
                        node_of(plan, stage->steps.items[last])->op == OP_SEND;
         int copies = for_one_microbatch ? most_in_flight(stage, first, last) + (travels && has_spare_buffers(plan)) : 1;
         copies = (int)min64(copies, plan->graph->pipeline.microbatches);
+        placement->is_kept = true;
         placement->copies = copies > 1 ? copies : 0;
         placement->first_use = (int)min64(first, begin);
         placement->last_use = (int)max64(last, end - 1);

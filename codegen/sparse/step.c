@@ -119,10 +119,7 @@ static void emit(Emitter *e, Step *step) {
     const char *table = node_parameter(w, step->node, true);
     line(w, "return &%s[%s];", table, index_text(w, body->stores.items[1].offset, "column"));
     close_block(w);
-    KernelForm form = {phrase(w, "add_rows_%s", node->name),
-                       {&step->node, 1, 1},
-                       .solver = "tcc_add_rows",
-                       .header = "tcc_add_rows.cuh"};
+    KernelForm form = {"add_rows", {&step->node, 1, 1}, .solver = "tcc_add_rows", .header = "tcc_add_rows.cuh"};
     Launch launch = {ceil_div(positions, WARPS) * ceil_div(columns, spans * span), .threads = 32 * WARPS};
     launch = finish_kernel(e, w, launch, &form);
     launch.bytes_read = bytes_read(plan, step), launch.bytes_written = touched_bytes(plan, step);

@@ -4,6 +4,7 @@
 
 enum {
     MOST_INSTRUCTIONS = 200, /* for one k of all tokens */
+    MOST_STATEMENTS = 6,
     MOST_SEARCHED = 64,
     MOST_READS = 5,
     DEAR_ADDEND = 12,
@@ -103,18 +104,20 @@ static bool is_total_of_each_token(const Plan *plan, const ThinProduct *p, int r
            shape_elements(&node->shape) == p->tokens;
 }
 
-/* Whether a value is such a total or depends on one. Lists the statements among those that do. */
-static bool follows_a_total(Plan *plan, ThinMatmul *thin, int index, int *budget) {
+/* Whether a value is such a total or depends on one. Lists the statements among those that do. It looks back
+ * over only a few, or a long residual stream would use up the budget. */
+static bool follows_a_total(Plan *plan, ThinMatmul *thin, int index, int statements, int *budget) {
     const Node *node = plan_node(plan, index), *product = plan_node(plan, thin->products.items->node);
     const Value *value = &plan->values[index];
     if (is_listed(&thin->prologue, index)) return true;
-    if (--*budget < 0 || (value->made != MADE_INLINE && value->made != MADE_IN_KERNEL) || value->buffer ||
-        value->over_peers || node->stage != product->stage || node->section != product->section)
+    statements -= value->made == MADE_IN_KERNEL;
+    if (--*budget < 0 || statements < 0 || (value->made != MADE_INLINE && value->made != MADE_IN_KERNEL) ||
+        value->buffer || value->over_peers || node->stage != product->stage || node->section != product->section)
         return false;
     int reduction = reduction_behind(plan, index);
     if (reduction != NO_NODE && !is_total_of_each_token(plan, thin->products.items, reduction)) return false;
     bool follows = reduction != NO_NODE;
-    for (int a = 0; a < node->arg_count; a++) follows |= follows_a_total(plan, thin, node->args[a], budget);
+    for (int a = 0; a < node->arg_count; a++) follows |= follows_a_total(plan, thin, node->args[a], statements, budget);
     if (follows && value->made == MADE_IN_KERNEL) vec_push(plan->arena, &thin->prologue, index);
     return follows;
 }
@@ -146,7 +149,7 @@ static bool is_worth_repeating(Plan *plan, const ThinMatmul *thin) {
 
 void choose_prologue(Plan *plan, ThinMatmul *thin) {
     int budget = MOST_SEARCHED;
-    follows_a_total(plan, thin, x_of(plan, thin->products.items), &budget);
+    follows_a_total(plan, thin, x_of(plan, thin->products.items), MOST_STATEMENTS, &budget);
     if (is_worth_repeating(plan, thin)) return;
     thin->prologue.count = 0;
     Value *source = &plan->values[view_root(plan->graph, source_of(plan, thin->products.items))];

@@ -217,8 +217,9 @@ void emit_thin_matmul(Emitter *e, Step *step) {
 
     for (int i = 0; i < thin->products.count; i++) /* they are fetched before the wait */
         FOR_EACH (stream, weights[i].streams) w->awaits &= is_fixed(plan, stream->node);
-    KernelForm form = {phrase(w, "thin_matmul_%s", plan_node(plan, step->node)->name), thin_nodes(w->arena, plan, thin),
-                       .solver = "tcc_thin_matmul", .header = "tcc_thin_matmul.cuh",
+    const char *last_op = thin->epilogues.count ? short_op_name(plan_node(plan, thin->epilogues.items->node)->op) : "";
+    KernelForm form = {phrase(w, "%sthin_matmul_%s", thin->prologue.count ? "totals_" : "", last_op),
+                       thin_nodes(w->arena, plan, thin), .solver = "tcc_thin_matmul", .header = "tcc_thin_matmul.cuh",
                        .blocks_on_an_sm = p.g.blocks_on_an_sm};
     Launch launch = finish_kernel(e, w, (Launch){p.g.blocks, 32 * p.g.warps, .shared_bytes = p.g.shared_bytes}, &form);
     launch.bytes_read = thin->bytes_read, launch.bytes_written = thin->bytes_written;

@@ -39,7 +39,7 @@ static tcc_status gather_votes(tcc_plan *plan, const vote *mine, vote *all) {
     cudaStream_t stream = plan->streams[LANE_COMM];
     size_t bytes = sizeof(vote) * (size_t)plan->ranks;
     tcc_message gather = {.kind = TCC_ALL_GATHER, .dtype = TCC_BOOL, .count = sizeof(vote)};
-    gather.from = plan->votes + bytes, gather.to = plan->votes;
+    gather.to = (char *)plan->bases[BASE_VOTES], gather.from = gather.to + bytes;
     TRY(tcc_meet_threads(plan));
     TRY_CUDA(cudaMemcpyAsync(gather.from, mine, sizeof(vote), cudaMemcpyHostToDevice, stream));
     TRY(plan->transport->exchange(plan, &gather, 1, stream));

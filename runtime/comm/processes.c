@@ -18,11 +18,6 @@ struct tcc_meeting_place {
 static pthread_mutex_t places_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct tcc_meeting_place *places;
 
-static uint64_t hash_text(uint64_t hash, const char *text) {
-    while (*text) hash = (hash ^ (unsigned char)*text++) * 0x100000001b3;
-    return hash;
-}
-
 /* Containers may share a host name or a process id, so each is hashed with something that they do not. */
 static tcc_home find_home(void) {
     static atomic_uint_fast64_t last_serial;
@@ -31,8 +26,8 @@ static tcc_home find_home(void) {
     if (!file || !fgets(boot, sizeof boot, file)) gethostname(name, sizeof name - 1);
     if (file) fclose(file);
     if (readlink("/proc/self/ns/pid", pid_space, sizeof pid_space - 1) < 0) gethostname(name, sizeof name - 1);
-    uint64_t machine = hash_text(hash_text(1, name), boot);
-    return (tcc_home){machine, hash_text(machine, pid_space) + (uint64_t)getpid(), ++last_serial};
+    uint64_t machine = tcc_hash_text(tcc_hash_text(1, name), boot);
+    return (tcc_home){machine, tcc_hash_text(machine, pid_space) + (uint64_t)getpid(), ++last_serial};
 }
 
 static struct tcc_meeting_place *hold_place(uint64_t serial) {

@@ -4,8 +4,6 @@
 
 #include <pthread.h>
 
-enum { IPC_UNIT = 2 << 20 }; /* less would expose the allocations beside it */
-
 typedef struct {
     uint64_t serial;
     char *memory;
@@ -66,7 +64,8 @@ static bool uses_flags(const tcc_step *step) {
     return kind == TCC_STEP_COLLECTIVE && ((const tcc_collective *)step->what)->strategy >= TCC_STRATEGY_PEER;
 }
 
-/* An upper bound: a step takes at most four sets of flags, each with a row for its start, its end and each piece. */
+_Static_assert(TCC_FLAG_ROWS == 2 && TCC_MAX_PEERS == 16, "tcc_flag_bytes has these");
+
 static int64_t count_flag_bytes(const tcc_stage *stage) {
     int64_t steps = 0, pieces = 1;
     for (int turn = 0; turn < tcc_max(1, stage->turn_count); turn++) {
@@ -78,13 +77,14 @@ static int64_t count_flag_bytes(const tcc_stage *stage) {
                 pieces = tcc_max(pieces, ((const tcc_matmul *)step->what)->pieces.count);
         }
     }
-    return tcc_round_up(steps * 4 * (TCC_FLAG_ROWS + TCC_MAX_PEERS * (3 + pieces)) * 4, TCC_ALIGNMENT);
+    return tcc_flag_bytes(steps, pieces);
 }
 
 tcc_status tcc_allocate_symmetric(tcc_plan *plan) {
     plan->flag_bytes = count_flag_bytes(plan->stage);
     int64_t bytes = plan->flag_bytes + plan->stage->symmetric_bytes;
-    TRY(tcc_allocate(plan, BASE_SYMMETRIC, plan->threads < plan->ranks ? tcc_round_up(bytes, IPC_UNIT) : bytes, false));
+    TRY(tcc_allocate(plan, BASE_SYMMETRIC, plan->threads < plan->ranks ? tcc_round_up(bytes, TCC_IPC_UNIT) : bytes,
+                     false));
     plan->bases[BASE_SYMMETRIC] += (uintptr_t)plan->flag_bytes;
     if (!plan->flag_bytes) return TCC_OK;
     TRY(hold_new(plan));

@@ -242,19 +242,21 @@ void twin_reset_streams(void) {
 
 static bool is_reached(void *mark) { return ((twin_mark *)mark)->reached; }
 
-cudaError_t twin_finish_mark(const char *where, twin_mark *mark) {
-    mark->references++;
+/* Takes over a reference. */
+static cudaError_t finish_held_mark(const char *where, twin_mark *mark) {
     bool reached = twin_await(where, is_reached, mark, 0);
     twin_clock_join(&twin.self->clock, &mark->clock);
     twin_release_mark(mark);
     return reached ? cudaSuccess : cudaErrorLaunchFailure;
 }
 
+cudaError_t twin_finish_mark(const char *where, twin_mark *mark) {
+    mark->references++;
+    return finish_held_mark(where, mark);
+}
+
 cudaError_t twin_finish_stream(const char *where, cudaStream_t stream) {
-    twin_mark *mark = twin_enqueue_mark(stream);
-    cudaError_t error = twin_finish_mark(where, mark);
-    twin_release_mark(mark);
-    return error;
+    return finish_held_mark(where, twin_enqueue_mark(stream));
 }
 
 static bool is_idle(void *device) { return ((twin_device *)device)->finished == ((twin_device *)device)->enqueued; }

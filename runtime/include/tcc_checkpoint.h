@@ -9,6 +9,7 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+#pragma GCC visibility push(default)
 
 #define TCC_MAX_STORED_DIMS 16
 
@@ -80,6 +81,7 @@ bool tcc_checkpoint_orders(const tcc_checkpoint *checkpoint, const tcc_signature
 bool tcc_cut_block(const tcc_stored *stored, const tcc_signature *signature, int tensor, int rank,
                    const int32_t *const *orders, void *block);
 
+#pragma GCC visibility pop
 #ifdef __cplusplus
 }
 #endif

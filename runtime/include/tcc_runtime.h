@@ -10,6 +10,7 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+#pragma GCC visibility push(default)
 
 typedef enum {
     TCC_OK,
@@ -52,6 +53,9 @@ typedef struct {
     /* For each step, which of cuBLASLt's suggestions its matmuls take: 0 is the first, and one too high the last. */
     const uint8_t *matmul_algorithms;
     size_t matmul_algorithm_count;
+    /* Like the workspace, of at least the signature's state_bytes, but this plan's alone. */
+    void *state;
+    size_t state_bytes;
 } tcc_options;
 
 typedef struct tcc_plan tcc_plan;
@@ -73,6 +77,17 @@ tcc_status tcc_plan_time_steps(tcc_plan *plan, const void *const *args, cudaStre
 /* This thread's message for the last call that failed. */
 const char *tcc_last_error(void);
 
+typedef struct {
+    const char *value; /* NULL if there was none */
+    int step;          /* -1 if the value is an input */
+} tcc_special;
+
+/* Collective. A run, one step at a time, that finds where this rank first stores a NaN, and an infinity. It reads the
+ * inputs' padding too. */
+tcc_status tcc_plan_find_specials(tcc_plan *plan, const void *const *args, cudaStream_t stream, tcc_special *nan,
+                                  tcc_special *infinity);
+
+#pragma GCC visibility pop
 #ifdef __cplusplus
 }
 #endif

@@ -49,7 +49,11 @@ typedef struct {
 } tcc_tensor;
 
 typedef struct {
-    int64_t workspace_bytes; /* the most that a rank needs */
+    /* All the device memory that a rank's plan holds, at most, besides NCCL's own. The caller may supply the first two.
+     */
+    int64_t workspace_bytes; /* holds nothing between runs */
+    int64_t state_bytes;     /* counters and constants */
+    int64_t mapped_bytes;    /* which other ranks map */
     const char *name;
     uint64_t fingerprint; /* of this interface */
     int ranks, axis_count;
@@ -57,6 +61,7 @@ typedef struct {
     int pipeline_axis; /* or -1 */
     int input_count, output_count;
     const tcc_tensor *tensors; /* inputs, then outputs */
+    int check_count;
 } tcc_signature;
 
 #endif

@@ -1,4 +1,4 @@
-/* The tables that a generated file hands to libtccrt. Generated code fills them by position, and a zero field means
+/* The tables that libtccrt walks. Generated code fills them by position, and a zero field means
  * "none". The compiler states what runs and in which order; the runtime derives every wait between streams from the
  * bytes that the steps read and write. */
 #ifndef TCC_TABLES_H
@@ -11,7 +11,7 @@
 extern "C" {
 #endif
 
-#define TCC_TABLES_VERSION 2
+#define TCC_TABLES_VERSION 3
 #define TCC_MAX_STEP_BUFFERS 24
 #define TCC_MAX_LOOPS 3
 #define TCC_MAX_PEERS 16
@@ -37,6 +37,7 @@ typedef struct {
     int copies;
     int64_t copy_stride;
     const void *data;
+    tcc_dtype dtype;
 } tcc_buffer;
 
 /* Passed by value, after the buffers, to a kernel that asks for it. */
@@ -290,15 +291,18 @@ typedef struct {
     /* The messages of the graph's checks, or NULL. The last int32_t of a stage's counters is then 0, or the number of
      * the check that failed first, from 1. Only wait sets it to 0 again. */
     const char *const *checks;
+    const struct tcc_listed_stage *listing; /* in place of `stages`, from a generated file: tcc_listing.h */
 } tcc_program;
 
 /* What NAME_create, NAME_run, NAME_wait and NAME_destroy call. A NAME_plan is a tcc_plan. */
+#pragma GCC visibility push(default)
 tcc_status tcc_plan_create(tcc_plan **plan, const tcc_program *program, ncclComm_t world, const tcc_options *options);
 tcc_status tcc_plan_run(tcc_plan *plan, const void *const *args, cudaStream_t stream);
 /* The same, but it refuses a plan that was made from another program. */
 tcc_status tcc_plan_run_as(tcc_plan *plan, const tcc_program *program, const void *const *args, cudaStream_t stream);
 tcc_status tcc_plan_wait(tcc_plan *plan, cudaStream_t stream, int timeout_ms);
 void tcc_plan_destroy(tcc_plan *plan);
+#pragma GCC visibility pop
 
 #ifdef __cplusplus
 }

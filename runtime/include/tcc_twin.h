@@ -11,6 +11,7 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+#pragma GCC visibility push(default)
 
 typedef enum {
     TCC_TWIN_WATCH, /* check and count every access */
@@ -74,6 +75,7 @@ void tcc_twin_fail_call(int n);
 /* The name of the call that failed so, or NULL if it has not come yet. */
 const char *tcc_twin_failed_call(void);
 
+#pragma GCC visibility pop
 #ifdef __cplusplus
 }
 #endif

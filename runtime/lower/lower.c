@@ -4,6 +4,7 @@ tcc_span tcc_buffer_span(const tcc_lowering *l, int index, bool written) {
     const tcc_plan *plan = l->plan;
     const tcc_buffer *buffer = &plan->stage->buffers[index];
     tcc_span span = {.name = buffer->name, .offset = buffer->offset, .bytes = buffer->bytes, .written = written};
+    span.is_value = true, span.dtype = buffer->dtype;
     if (buffer->copies) span.offset += l->microbatch % buffer->copies * buffer->copy_stride;
     switch (buffer->space) {
     case TCC_NO_BUFFER: return (tcc_span){.name = "nothing"};

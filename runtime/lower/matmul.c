@@ -1,8 +1,6 @@
 /* A tcc_matmul becomes one cuBLASLt call for each slot, piece and iteration of its loops. */
 #include "runtime/lower/lower.h"
 
-enum { EMPTY_K = 16 };
-
 static int element_bytes(const tcc_matmul *matmul, int operand) {
     if (operand >= TCC_MATMUL_SCALE_A) return sizeof(float);
     if (operand == TCC_MATMUL_BIAS && tcc_element_bytes(matmul->a_dtype) == 1) return 2; /* never f32 with fp8 */
@@ -78,12 +76,12 @@ static tcc_gemm_shape shape_of(const tcc_lowering *l, const tcc_matmul *matmul, 
 
 /* cuBLASLt does not define an empty sum, and the addend and the bias still count: it multiplies zeros instead. */
 static void multiply_zeros(tcc_plan *plan, tcc_gemm_shape *shape, tcc_operands *x) {
-    int64_t bytes = tcc_max(shape->m, shape->n) * EMPTY_K * (int64_t)sizeof(float);
+    int64_t bytes = tcc_max(shape->m, shape->n) * TCC_EMPTY_K * (int64_t)sizeof(float);
     plan->zero_bytes = tcc_max(plan->zero_bytes, bytes);
-    shape->k = EMPTY_K, shape->scaling = TCC_NO_SCALES;
+    shape->k = TCC_EMPTY_K, shape->scaling = TCC_NO_SCALES;
     shape->a_has_k_inner = shape->b_has_k_inner = true;
     for (int i = TCC_MATMUL_A; i <= TCC_MATMUL_B; i++) {
-        shape->leading[i] = EMPTY_K, shape->batch_strides[i] = 0, shape->alignments[i] = TCC_ALIGNMENT;
+        shape->leading[i] = TCC_EMPTY_K, shape->batch_strides[i] = 0, shape->alignments[i] = TCC_ALIGNMENT;
         x->spans[i] = (tcc_span){.name = "zeros", .bytes = bytes, .base = BASE_ZEROS};
         x->offsets[i] = 0;
     }

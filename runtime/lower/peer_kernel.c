@@ -60,7 +60,7 @@ static tcc_status add_kernel_on_copies(const tcc_lowering *l, const tcc_step *ro
     int64_t stride = tcc_round_up(r->source.bytes, TCC_ALIGNMENT);
     tcc_span gathered = {.name = "the members' copies", .bytes = stride * team->size, .base = BASE_GATHERED};
     tcc_note_strategy(l, TCC_STRATEGY_NONE, no_peers);
-    if (!plan->allocations[BASE_GATHERED]) TRY(tcc_allocate(plan, BASE_GATHERED, most_gathered_bytes(plan), false));
+    if (!plan->bases[BASE_GATHERED]) TRY(tcc_allocate(plan, BASE_GATHERED, most_gathered_bytes(plan), false));
     r->peers = (tcc_peers){.size = team->size, .position = team->position};
     TRY(tcc_add_action(l, ACTION_MESSAGES, LANE_COMM));
     for (int member = 0; member < team->size; member++) {

@@ -8,6 +8,7 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+#pragma GCC visibility push(default)
 
 #define TCC_INLINE static inline __attribute__((always_inline, unused))
 #define TCC_TWIN_MAX_PARAMETERS 32
@@ -133,6 +134,7 @@ TCC_INLINE float __uint_as_float(uint32_t bits) {
     return x;
 }
 
+#pragma GCC visibility pop
 #ifdef __cplusplus
 }
 #endif

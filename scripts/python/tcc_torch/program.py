@@ -21,8 +21,9 @@ from torch import Tensor
 from .blocks import Blocks, Cut, memory_of, note_write
 from .graph import Graph
 from .memory import find_overlap, identity
-from .signature import FUNCTIONS, CProgram, CSignature, Orders, Port, declare_functions
+from .signature import FUNCTIONS, CSignature, Orders, Port, declare_functions
 
+NEEDED = (*FUNCTIONS, "tcc_plan_find_specials")  # a library without the last has another signature
 RankMain = ctypes.CFUNCTYPE(None, c_int, c_void_p)
 
 
@@ -72,7 +73,7 @@ def build(
         else:
             command = [*shlex.split(os.environ.get("NVCC", "nvcc")), *output_of(tcc, "--nvcc-flags").split()]
             command += ["-cudart", "shared", "-Xcompiler", "-fPIC"]
-            libs = [f"-Xlinker=--undefined={name}" for name in FUNCTIONS] + libs
+            libs = [f"-Xlinker=--undefined={name}" for name in NEEDED] + libs
         library = pathlib.Path(directory, "graphs.so")
         output_of(*command, "-O2", "-shared", *cflags, *sources, *libs, "-o", library)
         return Library(library.replace(kept) if kept else library)
@@ -85,7 +86,7 @@ class Library:
         # For a name that it has seen, dlopen returns what it loaded then, though the file is now another.
         with tempfile.TemporaryDirectory() as directory:
             self.c = ctypes.CDLL(shutil.copy(path, directory))
-        if not all(hasattr(self.c, name) for name in FUNCTIONS):
+        if not all(hasattr(self.c, name) for name in NEEDED):
             raise RuntimeError(f"{path} was not built by this release of tcc_torch.build; build it again")
         declare_functions(self.c)
         self.c.tcc_last_error.restype = ctypes.c_char_p
@@ -114,7 +115,7 @@ class Program:
         self.written = {ports[port.alias].name for port in self.outputs if port.alias is not None}
         order_names = {name for port in ports for name in port.order_names.values()}
         self.order_ports = [port for port in self.inputs if port.name in order_names]
-        self.has_checks = bool(CProgram.in_dll(library.c, f"{name}_program").checks)
+        self.has_checks = bool(signature.check_count)
         self.size: int = signature.ranks
         self.distributed = self.size > 1 and torch.distributed.is_available() and torch.distributed.is_initialized()
         self.ranks = [torch.distributed.get_rank()] if self.distributed else list(range(self.size))

@@ -45,6 +45,8 @@ class CTensor(Structure):
 class CSignature(Structure):
     _fields_ = (
         ("workspace_bytes", c_int64),
+        ("state_bytes", c_int64),
+        ("mapped_bytes", c_int64),
         ("name", c_char_p),
         ("fingerprint", c_uint64),
         ("ranks", c_int),
@@ -54,19 +56,7 @@ class CSignature(Structure):
         ("input_count", c_int),
         ("output_count", c_int),
         ("tensors", POINTER(CTensor)),
-    )
-
-
-class CProgram(Structure):
-    _fields_ = (
-        ("tables_version", c_int),
-        ("fingerprint", c_uint64),
-        ("signature", c_void_p),
-        ("arch", c_int),
-        ("stage_count", c_int),
-        ("stages", c_void_p),
-        ("multimem", c_int),
-        ("checks", c_void_p),
+        ("check_count", c_int),
     )
 
 
