@@ -6,7 +6,7 @@ const StepKindInfo *const step_kinds[STEP_KINDS] = {
     [STEP_KERNEL] = &kernel_kind,         [STEP_MATMUL] = &matmul_kind,
     [STEP_COLLECTIVE] = &collective_kind, [STEP_COLLECTIVE_MATMUL] = &collective_matmul_kind,
     [STEP_ATTENTION] = &attention_kind,   [STEP_THIN_MATMUL] = &thin_matmul_kind,
-    [STEP_ADD_ROWS] = &add_rows_kind,
+    [STEP_ADD_ROWS] = &add_rows_kind,     [STEP_LINES] = &lines_kind,
 };
 
 const StepKindInfo *kind_for(const Node *node) {
@@ -35,6 +35,17 @@ int64_t library_bytes_read(const Plan *plan, const Step *step) {
 int64_t library_bytes_written(const Plan *plan, const Step *step) {
     int64_t bytes = 0;
     FOR_EACH (node, step->writes) bytes += node_bytes(plan_node(plan, *node));
+    return bytes;
+}
+
+int64_t inline_bytes_read(const Plan *plan, const Step *step, const Shape *shape, int except) {
+    int64_t bytes = 0;
+    FOR_EACH (read, step->reads) {
+        const Node *source = plan_node(plan, *read);
+        bool is_new = *read != except;
+        for (const int *earlier = step->reads.items; earlier < read; earlier++) is_new &= *earlier != *read;
+        if (is_new) bytes += min64(node_bytes(source), shape_elements(shape) * dtype_bytes(source->dtype));
+    }
     return bytes;
 }
 

@@ -29,7 +29,7 @@ typedef struct {
 
 extern const StepKindInfo *const step_kinds[STEP_KINDS];
 extern const StepKindInfo kernel_kind, matmul_kind, collective_kind, collective_matmul_kind, attention_kind,
-    thin_matmul_kind, add_rows_kind;
+    thin_matmul_kind, add_rows_kind, lines_kind;
 
 static inline const StepKindInfo *kind_of(const Step *step) { return step_kinds[step->kind]; }
 static inline bool is_transfer(const Step *step) { return kind_of(step)->is_transfer; }
@@ -39,6 +39,8 @@ const StepKindInfo *kind_for(const Node *node);
 /* Of a step that only calls libraries. */
 int64_t library_bytes_read(const Plan *plan, const Step *step);
 int64_t library_bytes_written(const Plan *plan, const Step *step);
+/* Of one that computes operands of this shape inline. It leaves out `except`, which may be NO_NODE. */
+int64_t inline_bytes_read(const Plan *plan, const Step *step, const Shape *shape, int except);
 
 int64_t step_compute_ns(const Plan *plan, const Step *step);
 int64_t step_ns(const Plan *plan, const Step *step);

@@ -148,6 +148,7 @@ typedef enum {
     STEP_ATTENTION,
     STEP_THIN_MATMUL,
     STEP_ADD_ROWS,
+    STEP_LINES,
     STEP_KINDS
 } StepKind;
 

@@ -152,12 +152,21 @@ int build_reduction(Builder *b, Op op, int x, int mask, uint32_t dims, bool keep
 
 int build_second_result(Builder *b, int x) {
     const Node *node = graph_node(b->graph, x);
-    Dtype dtype = node->op == OP_ATTEND ? DT_F32 : dtype_of(b, node->args[0]);
+    Dtype dtype = node->op == OP_ATTEND ? DT_F32 : dtype_of(b, node->args[node->op == OP_ORDER]);
     Shape shape = node->shape;
     if (node->op == OP_ATTEND) shape.dims[3] = 2;
     if (node->op == OP_ATTEND_DKV) shape = shape_of(b, node->args[2]);
     Builder beside = {b->graph, *node};
     return build_node(&beside, OP_RESULT, dtype, shape, 1, &x, &(Attrs){.index = 1});
+}
+
+int build_scan(Builder *b, Op op, int x, int dim) {
+    return build_node(b, op, dtype_of(b, x), shape_of(b, x), 1, &x, &(Attrs){.dim = dim});
+}
+
+int build_order(Builder *b, int x, int positions, const Attrs *attrs, int64_t size) {
+    return build_node(b, OP_ORDER, dtype_of(b, x), shape_with(shape_of(b, x), attrs->dim, size), 2,
+                      (int[]){x, positions}, attrs);
 }
 
 int build_identity(Builder *b, int x) { return build_view(b, OP_RESHAPE, x, shape_of(b, x), NULL); }
@@ -205,10 +214,14 @@ int build_slice(Builder *b, int x, int dim, int64_t start, int64_t size) {
 }
 
 int build_pad(Builder *b, int x, int dim, int64_t before, int64_t after) {
+    return build_pad_with(b, x, dim, before, after, (Scalar){0});
+}
+
+int build_pad_with(Builder *b, int x, int dim, int64_t before, int64_t after, Scalar value) {
     if (!before && !after) return x;
     Shape shape = shape_of(b, x);
     shape.dims[dim] += before + after;
-    return build_view(b, OP_PAD, x, shape, &(Attrs){.dim = dim, .start = before});
+    return build_view(b, OP_PAD, x, shape, &(Attrs){.dim = dim, .start = before, .value = value});
 }
 
 int build_resize(Builder *b, int x, int dim, int64_t size) {

@@ -49,6 +49,8 @@ int build_soft_cast(Builder *b, int x, Dtype dtype); /* soft if to a 16-bit floa
 
 int build_reduction(Builder *b, Op op, int x, int mask /* or NO_NODE */, uint32_t dims, bool keepdim);
 int build_second_result(Builder *b, int x);
+int build_scan(Builder *b, Op op, int x, int dim);
+int build_order(Builder *b, int x, int positions, const Attrs *attrs, int64_t size);
 
 int build_identity(Builder *b, int x); /* always a new node: a reshape to the same shape */
 int build_reshape(Builder *b, int x, Shape shape);
@@ -58,7 +60,8 @@ int build_move_dim(Builder *b, int x, int from, int to);
 int build_expand(Builder *b, int x, Shape shape);
 int build_slice(Builder *b, int x, int dim, int64_t start, int64_t size);
 int build_pad(Builder *b, int x, int dim, int64_t before, int64_t after); /* with zeros */
-int build_resize(Builder *b, int x, int dim, int64_t size);               /* cuts or pads the end */
+int build_pad_with(Builder *b, int x, int dim, int64_t before, int64_t after, Scalar value);
+int build_resize(Builder *b, int x, int dim, int64_t size);   /* cuts or pads the end */
 int build_fill_out(Builder *b, int x, int dim, int64_t size); /* the same, with padding that may hold anything */
 int build_dynamic_slice(Builder *b, int x, int start, int dim, int64_t size);
 int build_take(Builder *b, int x, int indices, int dim);

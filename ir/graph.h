@@ -78,6 +78,8 @@ typedef struct Attrs {
     bool literal;                   /* constant that was a number in `args`: keeps f32 precision in a 16-bit dtype */
     bool tanh;                      /* gelu */
     bool causal, masked, biased;    /* attention */
+    bool descending;                /* sorts */
+    Distribution distribution;      /* random */
     bool has_min, has_max;          /* clamp */
     int8_t perm[MAX_DIMS];          /* transpose */
     int64_t start, step;            /* slice; pad's `before` is in start. The result's shape gives the other end */
@@ -117,9 +119,9 @@ typedef struct Node {
     bool recompute, backward;
 } Node;
 
-/* How `tcc check` draws an input: x-range, x-values and x-sorted. */
+/* How `tcc check` draws an input: x-range, x-values and x-sorted. With x-unused, nothing need read it. */
 typedef struct {
-    bool has_range, sorted;
+    bool has_range, sorted, unused;
     double low, high;
     int value_count;
     const Scalar *values;

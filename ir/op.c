@@ -4,8 +4,10 @@
 const char *const attribute_names[ATTR_COUNT] = {
     "dtype", "value", "shape", "dim", "dims", "keepdim", "correction", "perm", "start", "stop", "step", "before",
     "after", "size", "min", "max", "approximate", "spec", "eps", "causal", "scale", "softcap", "axes", "groups", "reduce",
-    "root", "split_dim", "concat_dim", "pairs", "soft", "literal", "masked", "biased", "index", "extent", "transfers",
+    "root", "split_dim", "concat_dim", "pairs", "descending", "distribution", "soft", "literal", "masked", "biased",
+    "index", "extent", "transfers",
 };
+const char *const distribution_names[] = {"uniform", "normal", "exponential", "bits", NULL};
 
 #define OP(name_, class_, operands_, dtypes_, rule) \
     .name = (name_), .class = CLASS_##class_, .operands = (operands_), .dtypes = (dtypes_), .type = type_##rule
@@ -13,6 +15,8 @@ const char *const attribute_names[ATTR_COUNT] = {
     OP(name, ELEMENTWISE, operands, dtypes, elementwise), .c = (c_), .cost = (cost_)
 #define COMPARISON(name, c_) OP(name, ELEMENTWISE, "vv", ORDERED, comparison), .c = (c_), .cost = 1
 #define OVER_DIMS (ATTR(DIMS) | ATTR(KEEPDIM))
+#define SCAN(name, op) OP(name, SCAN, "v", NUMBERS, plain), .needs = ATTR(DIM), .folds = OP_##op
+#define SORTING .takes = ATTR(DIM) | ATTR(DESCENDING) | ATTR(SIZE), .default_dim = -1
 #define IN_GROUP (ATTR(AXES) | ATTR(GROUPS))
 #define ATTENDING (ATTR(CAUSAL) | ATTR(SCALE) | ATTR(SOFTCAP) | ATTR(MASKED) | ATTR(BIASED))
 
@@ -72,6 +76,15 @@ const OpInfo op_table[OP_COUNT] = {
         .gradient = {NULL, "where a d 0", "where a 0 d"}},
     [OP_CAST] = {OP("cast", ELEMENTWISE, "v", ANY_DTYPE, plain), .needs = ATTR(DTYPE), .takes = ATTR(SOFT), .cost = 1,
         .linear = LINEAR_JOINTLY, .gradient = {"d"}},
+    [OP_EXPM1] = {ELEMENTWISE("expm1", "v", FLOATS, "expm1f($0)", 20), .gradient = {"mul d exp a"}},
+    [OP_LOG1P] = {ELEMENTWISE("log1p", "v", FLOATS, "log1pf($0)", 24), .gradient = {"div d add a 1"}},
+    [OP_ERFC] = {ELEMENTWISE("erfc", "v", FLOATS, "erfcf($0)", 40), .gradient = {"mul d mul -1.12837917 exp neg mul a a"}},
+    [OP_ASIN] = {ELEMENTWISE("asin", "v", FLOATS, "asinf($0)", 30), .gradient = {"mul d rsqrt mul sub 1 a add 1 a"}},
+    [OP_ACOS] = {ELEMENTWISE("acos", "v", FLOATS, "acosf($0)", 30), .gradient = {"neg mul d rsqrt mul sub 1 a add 1 a"}},
+    [OP_ASINH] = {ELEMENTWISE("asinh", "v", FLOATS, "asinhf($0)", 50), .gradient = {"mul d rsqrt add mul a a 1"}},
+    [OP_ACOSH] = {ELEMENTWISE("acosh", "v", FLOATS, "acoshf($0)", 50), .gradient = {"mul d rsqrt mul sub a 1 add a 1"}},
+    [OP_ATAN2] = {ELEMENTWISE("atan2", "vv", FLOATS, "atan2f($0, $1)", 50),
+        .gradient = {"where eq = add mul a a mul b b 0 0 mul d div b t", "where eq = add mul a a mul b b 0 0 neg mul d div a t"}},
     [OP_BITWISE_AND] = {ELEMENTWISE("bitwise_and", "vv", INTEGERS, "$0 & $1", 1)},
     [OP_BITWISE_OR] = {ELEMENTWISE("bitwise_or", "vv", INTEGERS, "$0 | $1", 1)},
     [OP_BITWISE_XOR] = {ELEMENTWISE("bitwise_xor", "vv", INTEGERS, "$0 ^ $1", 1)},
@@ -85,6 +98,7 @@ const OpInfo op_table[OP_COUNT] = {
                        "add 1 mul mul a sub 1 t add 1.59576912 mul mul a a 0.214064449"}},
     [OP_ORDER_KEY] = {OP("internal.order_key", ELEMENTWISE, "f", 0, key), .c = "tcc_order_key($0)", .cost = 4},
     [OP_FROM_KEY] = {OP("internal.from_key", ELEMENTWISE, "v", 1 << DT_I32, key), .c = "tcc_from_key($0)", .cost = 2},
+    [OP_PHILOX] = {OP("internal.philox", ELEMENTWISE, "iii", 0, philox), .c = "tcc_philox($0, $1, $2)", .cost = 50},
 
     [OP_SUM] = {OP("sum", REDUCTION, "vB", NUMBERS, reduction), .takes = OVER_DIMS, .linear = LINEAR_JOINTLY},
     [OP_MAX] = {OP("max", REDUCTION, "vB", ORDERED, reduction), .takes = OVER_DIMS},
@@ -94,6 +108,12 @@ const OpInfo op_table[OP_COUNT] = {
     [OP_WELFORD] = {OP("internal.welford", REDUCTION, "fB", 0, reduction), .takes = OVER_DIMS, .extra_results = 1},
     [OP_MAX_SUM_EXP] = {OP("internal.max_sum_exp", REDUCTION, "fB", 0, reduction), .takes = OVER_DIMS,
         .extra_results = 1},
+
+    [OP_CUMSUM] = {SCAN("cumsum", ADD)},
+    [OP_CUMPROD] = {SCAN("cumprod", MUL)},
+    [OP_CUMMAX] = {SCAN("cummax", MAXIMUM)},
+    [OP_CUMMIN] = {SCAN("cummin", MINIMUM)},
+    [OP_ORDER] = {OP("internal.order", ORDER, "vi", NUMBERS, sort), SORTING, .extra_results = 1},
 
     [OP_RESHAPE] = {OP("reshape", VIEW, "v", ANY_DTYPE, reshape), .needs = ATTR(SHAPE), .linear = LINEAR_JOINTLY},
     [OP_TRANSPOSE] = {OP("transpose", VIEW, "v", ANY_DTYPE, transpose), .takes = ATTR(PERM), .linear = LINEAR_JOINTLY},
@@ -111,7 +131,7 @@ const OpInfo op_table[OP_COUNT] = {
     [OP_INDEX_ADD] = {OP("index_add", INDEX, "viv", NUMBERS, index_add), .takes = ATTR(DIM), .linear = LINEAR_JOINTLY},
     [OP_GATHER] = {OP("gather", INDEX, "vi", ANY_DTYPE, gather), .needs = ATTR(DIM), .linear = LINEAR_JOINTLY},
     [OP_SCATTER] = {OP("scatter", INDEX, "viv", ANY_DTYPE, scatter), .needs = ATTR(DIM), .linear = LINEAR_JOINTLY},
-    [OP_SCATTER_ADD] = {OP("internal.scatter_add", INDEX, "viv", NUMBERS, scatter), .needs = ATTR(DIM),
+    [OP_SCATTER_ADD] = {OP("scatter_add", INDEX, "viv", NUMBERS, scatter), .needs = ATTR(DIM),
         .linear = LINEAR_JOINTLY},
 
     [OP_CONTRACT] = {OP("internal.contract", CONTRACTION, "xxFF", 0, contract), .needs = ATTR(SPEC) | ATTR(DTYPE),
@@ -164,5 +184,10 @@ const OpInfo op_table[OP_COUNT] = {
         .takes = ATTR(CAUSAL) | ATTR(SCALE) | ATTR(SOFTCAP)},
     [OP_GRAD] = {OP("grad", COMPOSITE, "vxV", FLOATS | FP8, grad)},
     [OP_STOP_GRADIENT] = {OP("stop_gradient", COMPOSITE, "v", ANY_DTYPE, plain)},
+    [OP_PROD] = {OP("prod", COMPOSITE, "v", NUMBERS, reduction), .takes = OVER_DIMS},
+    [OP_ARGMIN] = {OP("argmin", COMPOSITE, "v", NUMBERS, reduction), .needs = ATTR(DIM), .takes = ATTR(KEEPDIM)},
+    [OP_SORT] = {OP("sort", COMPOSITE, "v", NUMBERS, sort), SORTING},
+    [OP_ARGSORT] = {OP("argsort", COMPOSITE, "v", NUMBERS, sort), SORTING},
+    [OP_RANDOM] = {OP("random", COMPOSITE, "ii", 0, random), .needs = ATTR(SHAPE), .takes = ATTR(DISTRIBUTION)},
 };
 /* clang-format on */

@@ -13,10 +13,12 @@ typedef enum {
     OP_NEG, OP_ABS, OP_SIGN, OP_RELU, OP_EXP, OP_LOG, OP_SQRT, OP_RSQRT, OP_SIN, OP_COS, OP_TANH, OP_ERF, OP_SIGMOID,
     OP_SILU, OP_FLOOR, OP_CEIL, OP_ROUND, OP_ADD, OP_SUB, OP_MUL, OP_DIV, OP_MOD, OP_POW, OP_MAXIMUM, OP_MINIMUM,
     OP_EQ, OP_NE, OP_LT, OP_LE, OP_GT, OP_GE, OP_AND, OP_OR, OP_NOT, OP_WHERE, OP_CAST,
+    OP_EXPM1, OP_LOG1P, OP_ERFC, OP_ASIN, OP_ACOS, OP_ASINH, OP_ACOSH, OP_ATAN2,
     OP_BITWISE_AND, OP_BITWISE_OR, OP_BITWISE_XOR, OP_BITWISE_NOT, OP_SHIFT_LEFT, OP_SHIFT_RIGHT,
     OP_GELU_ERF, OP_GELU_TANH, /* internal: gelu's two forms */
     OP_ORDER_KEY,   /* internal: f32 to an i32 that sorts as it does, NaN greatest, since NCCL's max drops NaN */
     OP_FROM_KEY,    /* internal: the way back */
+    OP_PHILOX,      /* internal: (seed, stream, counter) to that word of the stream's random bits, as an i64 */
 
     /* Reductions: (x) or, in core graphs, (x, mask), where the bool mask broadcasts to x and false skips an element.
      * With every element skipped the result is the identity: 0, the dtype's lowest or highest value, or as stated. */
@@ -25,10 +27,15 @@ typedef enum {
     OP_WELFORD,     /* internal, f32. Result 0: the mean; 1: the sum of squared deviations from it (0 and 0 if none) */
     OP_MAX_SUM_EXP, /* internal, f32. Result 0: m = max(x); 1: sum(exp(x - m)), which is 0 where m is -inf */
 
+    /* Along one dim, of which a rank holds all, or for a sort that keeps only a few elements, any part. */
+    OP_CUMSUM, OP_CUMPROD, OP_CUMMAX, OP_CUMMIN,
+    /* internal: (x, i32 positions of the same shape), by x and then by position. A negative position marks padding,
+     * which comes last. Result 0: the first values; 1: their positions. */
+    OP_ORDER,
+
     /* Views and indexing. */
     OP_RESHAPE, OP_TRANSPOSE, OP_EXPAND, OP_SLICE, OP_CONCAT, OP_PAD, OP_DYNAMIC_SLICE, OP_DYNAMIC_UPDATE, OP_TAKE,
-    OP_INDEX_ADD, OP_GATHER, OP_SCATTER,
-    OP_SCATTER_ADD, /* internal: a scatter that adds, as gather's gradient does */
+    OP_INDEX_ADD, OP_GATHER, OP_SCATTER, OP_SCATTER_ADD,
 
     /* internal: (a, b), or (fp8 a, fp8 b, f32 sa, f32 sb), where each scale broadcasts to the result: sa is one value
      * or varies only along a's free labels, and sb likewise with b's. */
@@ -61,6 +68,7 @@ typedef enum {
     /* Composite: decompose and differentiate remove them. */
     OP_GELU, OP_CLAMP, OP_MEAN, OP_VAR, OP_MATMUL, OP_LINEAR, OP_EINSUM, OP_SCALED_MATMUL, OP_SOFTMAX, OP_LOG_SOFTMAX,
     OP_RMS_NORM, OP_LAYER_NORM, OP_CROSS_ENTROPY, OP_ATTENTION, OP_GRAD, OP_STOP_GRADIENT,
+    OP_PROD, OP_ARGMIN, OP_SORT, OP_ARGSORT, OP_RANDOM,
 
     OP_COUNT
 } Op;
@@ -70,6 +78,8 @@ typedef enum {
     CLASS_SOURCE,
     CLASS_ELEMENTWISE,
     CLASS_REDUCTION,
+    CLASS_SCAN,
+    CLASS_ORDER,
     CLASS_VIEW,  /* reshape, transpose, expand, slice: one operand at a fixed function of the index */
     CLASS_INDEX, /* concat, pad, dynamic_slice, dynamic_update, take, index_add, gather, scatter */
     CLASS_CONTRACTION,
@@ -86,7 +96,7 @@ typedef enum {
     ATTR_DTYPE, ATTR_VALUE, ATTR_SHAPE, ATTR_DIM, ATTR_DIMS, ATTR_KEEPDIM, ATTR_CORRECTION, ATTR_PERM, ATTR_START,
     ATTR_STOP, ATTR_STEP, ATTR_BEFORE, ATTR_AFTER, ATTR_SIZE, ATTR_MIN, ATTR_MAX, ATTR_APPROXIMATE, ATTR_SPEC, ATTR_EPS,
     ATTR_CAUSAL, ATTR_SCALE, ATTR_SOFTCAP, ATTR_AXES, ATTR_GROUPS, ATTR_REDUCE, ATTR_ROOT, ATTR_SPLIT_DIM, ATTR_CONCAT_DIM,
-    ATTR_PAIRS,
+    ATTR_PAIRS, ATTR_DESCENDING, ATTR_DISTRIBUTION,
     /* Only after "internal.", which may stand before any op's name. */
     ATTR_SOFT, ATTR_LITERAL, ATTR_MASKED, ATTR_BIASED, ATTR_INDEX, ATTR_EXTENT, ATTR_TRANSFERS,
     ATTR_COUNT, FIRST_INTERNAL_ATTR = ATTR_SOFT
@@ -132,6 +142,7 @@ typedef struct {
      * has neither: it is tcc_convert<To>(x) between those four types, and then tcc_round<T> for a narrow float. */
     const char *c, *c_integer;
     int cost; /* elementwise: rough instructions for one element */
+    Op folds; /* a scan's elementwise op */
     Linearity linear;
     /* Elementwise: each operand's gradient in prefix notation, or NULL if it is zero. a, b and c are the operands, y is
      * the result and d its gradient; "=" names what follows it t. */
@@ -141,14 +152,17 @@ typedef struct {
 extern const OpInfo op_table[OP_COUNT];
 extern const char *const attribute_names[ATTR_COUNT];
 
+typedef enum { RANDOM_UNIFORM, RANDOM_NORMAL, RANDOM_EXPONENTIAL, RANDOM_BITS } Distribution;
+extern const char *const distribution_names[]; /* ends with NULL */
+
 /* Operand i's letter, in lower case, or 0 past the last that the op takes. */
 char operand_role(Op op, int i);
 
 /* Sets the dtype and shape of a node whose operands are in `graph`. Returns NULL, or what is wrong with the node.
  * What the operands do not settle, the caller sets first:
  *   the dtype  of input, constant, iota, cast, contract, matmul, linear, einsum and scaled_matmul;
- *   the shape  of input, constant, iota, reshape and expand;
- *   shape.dims[dim]  of slice, pad, dynamic_slice and exchange (whose dim is 0). */
+ *   the shape  of input, constant, iota, random, reshape and expand;
+ *   shape.dims[dim]  of slice, pad, dynamic_slice, the sorts and exchange (whose dim is 0). */
 const char *infer_type(const struct Graph *graph, struct Node *node);
 
 /* Widens `shape` as NumPy would to take `other` too. False if they do not fit. */

@@ -158,6 +158,32 @@ RULE(key) {
     return NULL;
 }
 
+RULE(philox) {
+    node->dtype = DT_I64;
+    return type_elementwise(graph, node);
+}
+
+RULE(random) {
+    node->dtype = node->attrs->distribution == RANDOM_BITS ? DT_I64 : DT_F32;
+    for (int i = 0; i < 2; i++)
+        if (!broadcasts_to(SHAPE(i), &node->shape))
+            return WRONG("the %s %s must broadcast to %s", i ? "stream" : "seed", SHOWN(i),
+                         shape_text(graph->arena, &node->shape));
+    return type_plain(graph, node);
+}
+
+RULE(sort) {
+    int dim = node->attrs->dim;
+    if (node->op == OP_ARGSORT) node->dtype = DT_I64;
+    if (node->op == OP_ORDER && (graph_arg(graph, node, 1)->dtype != DT_I32 || !shape_equal(SHAPE(0), SHAPE(1))))
+        return WRONG("%s cannot be the positions of %s", SHOWN(1), SHOWN(0));
+    if (SHAPE(0)->dims[dim] > INT32_MAX)
+        return WRONG("dim %d of %s is past the limit of 2^31 - 1 for a sort", dim, SHOWN(0));
+    if (node->shape.dims[dim] <= SHAPE(0)->dims[dim]) return type_plain(graph, node);
+    return WRONG("%s cannot keep %lld elements of dim %d of %s", OP_NAME, (long long)node->shape.dims[dim], dim,
+                 SHOWN(0));
+}
+
 RULE(clamp) { return node->attrs->has_min || node->attrs->has_max ? NULL : "clamp needs 'min', 'max' or both"; }
 
 RULE(reduction) {
@@ -170,9 +196,9 @@ RULE(reduction) {
     for (int d = 0; d < x->rank; d++)
         if (!(dims >> d & 1) || node->attrs->keepdim)
             node->shape.dims[node->shape.rank++] = dims >> d & 1 ? 1 : x->dims[d];
-    if (node->op != OP_ARGMAX) return NULL;
+    if (node->op != OP_ARGMAX && node->op != OP_ARGMIN) return NULL;
     node->dtype = DT_I64;
-    return __builtin_popcount(dims) == 1 ? NULL : "argmax reduces one dim";
+    return __builtin_popcount(dims) == 1 ? NULL : WRONG("%s reduces one dim", OP_NAME);
 }
 
 RULE(result) {
@@ -180,6 +206,7 @@ RULE(result) {
     if (node->attrs->index < 1 || node->attrs->index > op_table[source->op].extra_results)
         return WRONG("%s has no result %d", SHOWN(0), node->attrs->index);
     if (source->op == OP_ARGMAX) node->dtype = graph_arg(graph, source, 0)->dtype;
+    if (source->op == OP_ORDER) node->dtype = DT_I32;
     if (source->op == OP_ATTEND_DKV) node->shape = graph_arg(graph, source, 2)->shape;
     if (source->op == OP_ATTEND) node->dtype = DT_F32, node->shape.dims[3] = 2;
     return NULL;
@@ -314,7 +341,7 @@ RULE(gather) {
 RULE(scatter) {
     const char *wrong = check_along_axis(graph, node);
     if (wrong || shape_equal(SHAPE(1), SHAPE(2))) return wrong;
-    return WRONG("scatter at %s needs a src of that shape, not %s", SHOWN(1), SHOWN(2));
+    return WRONG("%s at %s needs a src of that shape, not %s", OP_NAME, SHOWN(1), SHOWN(2));
 }
 
 static const char *check_product_dtype(const Graph *graph, const Node *node) {

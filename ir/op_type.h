@@ -4,8 +4,9 @@
 
 #include "ir/graph.h"
 
-TypeRule type_plain, type_iota, type_index_scalar, type_elementwise, type_comparison, type_key;
-TypeRule type_reduction, type_result, type_clamp, type_norm, type_cross_entropy, type_grad;
+TypeRule type_plain, type_iota, type_index_scalar, type_elementwise, type_comparison, type_key, type_philox,
+    type_random;
+TypeRule type_reduction, type_sort, type_result, type_clamp, type_norm, type_cross_entropy, type_grad;
 TypeRule type_reshape, type_transpose, type_expand, type_slice, type_concat, type_pad, type_dynamic_slice;
 TypeRule type_dynamic_update, type_take, type_index_add, type_gather, type_scatter;
 TypeRule type_contract, type_einsum, type_matmul, type_linear, type_scaled_matmul, type_attention;

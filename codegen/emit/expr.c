@@ -108,7 +108,20 @@ Level level_of(const Writer *w, int index) {
     return variables >> VAR_COLUMN & 1 ? LEVEL_VECTOR : variables >> VAR_ROW & 1 ? LEVEL_ROW : LEVEL_KERNEL;
 }
 
+/* nvcc computes a block of random words once only if its number is the very same expression in each of four lanes. */
+static const char *shared_block_text(Writer *w, const Expr *philox) {
+    const Expr *counter = &w->body->exprs.items[philox->args[2]];
+    if (!w->by_lane || w->tiling->width < 4 || counter->kind != EXPR_INDEX ||
+        !is_vector_access(w->body, counter->index, NO_EXPR, w->tiling->width))
+        return NULL;
+    return phrase(w, "tcc_philox_word(%s, %s, (%s) / 4 + lane / 4, %s)", expr_text(w, philox->args[0]),
+                  expr_text(w, philox->args[1]), index_text(w, counter->index, "column"),
+                  expr_text(w, philox->args[2]));
+}
+
 static const char *op_text(Writer *w, const Expr *expr) {
+    const char *shared = expr->op == OP_PHILOX ? shared_block_text(w, expr) : NULL;
+    if (shared) return shared;
     const OpInfo *info = &op_table[expr->op];
     int typed = expr->args[expr->op == OP_WHERE];
     bool on_integers = !dtype_is_float(w->body->exprs.items[typed].dtype);

@@ -82,6 +82,8 @@ int stored_value(const Plan *plan, const Body *body, const Store *store); /* wit
 
 /* Those that some store or reduction needs. Others may have been made for a side of a concat that is never taken. */
 bool *live_exprs(Arena *arena, const Body *body);
+/* For a step that computes operands inline: it reads what the body loads. */
+void add_body_reads(Plan *plan, Step *step, const Body *body);
 /* Each marks the expressions that something uses directly. */
 void mark_index(const Index *index, bool *needed);
 void mark_store(const Plan *plan, const Body *body, const Store *store, bool *needed);

@@ -128,6 +128,15 @@ static int find_needs(Arena *arena, const Plan *plan, Body *body, const Tiling *
     return bytes;
 }
 
+void add_body_reads(Plan *plan, Step *step, const Body *body) {
+    const bool *live = live_exprs(&plan->scratch, body);
+    FOR_EACH (expr, body->exprs) {
+        if (expr->kind != EXPR_LOAD || !live[expr - body->exprs.items]) continue;
+        plan->values[expr->node].readers++;
+        vec_push(plan->arena, &step->reads, expr->node);
+    }
+}
+
 void study_body(Arena *arena, const Plan *plan, Body *body, const Tiling *tiling, int width, bool holds) {
     body->varies = body_lanes(arena, body, width);
     body->needed_in = arena_array(arena, uint32_t, body->exprs.count);

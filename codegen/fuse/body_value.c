@@ -124,10 +124,30 @@ static int source_at(BodyBuilder *b, const Node *node, const Point *at) {
     return make_with_index(b, EXPR_INDEX, node->dtype, position);
 }
 
+/* Sums and multiples of iotas as one index, or NULL. None is negative or overflows. */
+static const Index *as_index(BodyBuilder *b, int value) {
+    const Expr expr = b->body->exprs.items[value];
+    if (expr.dtype != DT_I32 && expr.dtype != DT_I64) return NULL;
+    const Index *index = expr.kind == EXPR_INDEX ? expr.index : NULL;
+    if (expr.kind == EXPR_CONSTANT && expr.constant.i >= 0 && expr.constant.i <= MAX_ELEMENTS)
+        index = index_constant(b->pool, expr.constant.i);
+    if (expr.kind == EXPR_CONVERT) index = as_index(b, expr.args[0]);
+    if (expr.kind == EXPR_OP && (expr.op == OP_ADD || expr.op == OP_MUL)) {
+        const Index *x = as_index(b, expr.args[0]), *y = x ? as_index(b, expr.args[1]) : NULL;
+        if (y && expr.op == OP_ADD) index = index_rejoin(b->pool, index_add(b->pool, x, y, 1));
+        if (y && expr.op == OP_MUL && !y->count && y->constant <= MAX_ELEMENTS / (x->high + 1))
+            index = index_affine(b->pool, x, y->constant, 0);
+    }
+    return index && index->low >= 0 && index->high <= min64(dtype_highest(expr.dtype), MAX_ELEMENTS) ? index : NULL;
+}
+
 static int elementwise_at(BodyBuilder *b, int index, const Point *at, int guard) {
     const Node *node = plan_node(b->plan, index);
     int args[3] = {NO_EXPR, NO_EXPR, NO_EXPR};
     for (int a = 0; a < node->arg_count; a++) args[a] = operand_at(b, node->args[a], &node->shape, at, guard);
+    /* As an index, it shows whether a thread's neighbouring counters share a block. */
+    const Index *counter = node->op == OP_PHILOX ? as_index(b, args[2]) : NULL;
+    if (counter) args[2] = make_with_index(b, EXPR_INDEX, DT_I64, counter);
     if (node->op != OP_CAST) return make_op(b, node->op, node->dtype, args[0], args[1], args[2]);
     int converted = make_converted(b, node->dtype, args[0]);
     return node->attrs->soft ? converted : make_rounded(b, node->dtype, converted);

@@ -87,23 +87,30 @@ typedef struct {
     const Index *quotient, *rest;
 } Division;
 
-static Division divide_terms(IndexPool *pool, const Index *a, int64_t by) {
+/* A factor that `by` does not divide stays in the rest, or with `splits` only its remainder does. */
+static Division share_terms(IndexPool *pool, const Index *a, int64_t by, bool splits) {
     Term local[2][LOCAL_TERMS], *whole = term_space(pool, local[0], a->count),
                                 *rest = term_space(pool, local[1], a->count);
     int wholes = 0, rests = 0;
     int64_t least = a->constant;
     for (const Term *term = a->terms; term < a->terms + a->count; term++) {
-        if (term->factor % by == 0) {
-            whole[wholes++] = (Term){term->atom, term->factor / by};
-        } else {
-            rest[rests++] = *term;
-            least += min64(0, term->factor * term->atom->high);
-        }
+        int64_t left = splits || term->factor % by == 0 ? term->factor % by : term->factor;
+        if (left != term->factor) whole[wholes++] = (Term){term->atom, term->factor / by};
+        if (left) rest[rests++] = (Term){term->atom, left};
+        least += min64(0, left * term->atom->high);
     }
     int64_t times = floor_div(least, by);
     Division division = {intern(pool, whole, wholes, times), NULL};
     division.rest = intern(pool, rest, rests, a->constant - times * by);
     return division;
+}
+
+/* Splitting settles a sliding window's (59 * tap + place) % 58. */
+static Division divide_terms(IndexPool *pool, const Index *a, int64_t by) {
+    Division division = share_terms(pool, a, by, false);
+    if (division.rest->high < by) return division;
+    Division split = share_terms(pool, a, by, true);
+    return split.rest->high < by ? split : division;
 }
 
 /* The largest divisor of `by` below which the small terms of `a` stay; 1 if there is none. */

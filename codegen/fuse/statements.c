@@ -88,7 +88,8 @@ static bool is_cheaper_stored(const Plan *plan, const Node *node, const Work *wo
 }
 
 static void mark_rounded(Plan *plan, const Node *node) {
-    bool compares = node->op == OP_MAX || node->op == OP_MIN || node->op == OP_ARGMAX ||
+    bool compares = node->op == OP_MAX || node->op == OP_MIN || node->op == OP_ARGMAX || node->op == OP_ORDER ||
+                    node->op == OP_CUMMAX || node->op == OP_CUMMIN ||
                     (node_class(node) == CLASS_ELEMENTWISE && node->dtype == DT_BOOL);
     for (int a = 0; compares && a < node->arg_count; a++) plan->values[node->args[a]].rounded = true;
 }

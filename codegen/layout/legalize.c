@@ -4,6 +4,7 @@
  * shape with no other user. A use costs nothing if a buffer already suits it, and otherwise becomes a copy in the
  * layout that it needs. That is how one value comes to have two buffers. */
 #include "codegen/attention/attention.h"
+#include "codegen/lines/lines.h"
 #include "codegen/sparse/sparse.h"
 #include "codegen/thin/thin.h"
 #include "ir/build.h"
@@ -192,6 +193,7 @@ static int legal_index_add(Builder *b, const Node *node, int *args) {
 static int legal_node(Builder *b, const Plan *plan, const Node *node, int *args) {
     switch (node->op) {
     case OP_CONTRACT: return legal_contraction(b, plan, node, args);
+    case OP_ORDER: return order_in_stages(b, plan->target, node, args);
     case OP_CONCAT: return legal_concat(b, node, args);
     case OP_SCATTER_ADD:
     case OP_INDEX_ADD: return legal_index_add(b, node, args);
@@ -199,6 +201,7 @@ static int legal_node(Builder *b, const Plan *plan, const Node *node, int *args)
     case OP_DYNAMIC_UPDATE: return with_own_base(b, node, args);
     default: break;
     }
+    if (node_class(node) == CLASS_SCAN) return scan_in_stages(b, plan->target, node, args[0]);
     int in_memory = node_class(node) == CLASS_ATTENTION ? attention_tensors(node) : node->arg_count;
     return with_uses(b, node, args, is_library_op(node) ? in_memory : 0);
 }

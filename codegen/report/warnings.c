@@ -18,6 +18,7 @@ static void warn_of_unused(const Review *r) {
     FOR_EACH (check, graph->checks) users[check->node]++;
     for (const Axis *axis = graph->mesh.axes; axis < graph->mesh.axes + graph->mesh.count; axis++)
         if (axis->balance == BALANCE_INPUT) users[graph->inputs.items[axis->balance_input].node]++;
+    FOR_EACH (input, graph->inputs) users[input->node] += input->hints.unused;
     FOR_EACH (output, graph->outputs)
         if (output->alias >= 0) users[graph->inputs.items[output->alias].node]++;
     FOR_EACH (node, graph->nodes)

@@ -45,14 +45,8 @@ static Body *build_rows(Arena *arena, const Plan *plan, int index, int *width) {
 
 static void add_inline_reads(Plan *plan, Step *step) {
     int width, base = update_base(plan, step->node);
-    const Body *body = build_rows(&plan->scratch, plan, step->node, &width);
-    const bool *live = live_exprs(&plan->scratch, body);
     plan->values[step->reads.items[0]].readers++;
-    FOR_EACH (expr, body->exprs) {
-        if (expr->kind != EXPR_LOAD || !live[expr - body->exprs.items]) continue;
-        plan->values[expr->node].readers++;
-        vec_push(plan->arena, &step->reads, expr->node);
-    }
+    add_body_reads(plan, step, build_rows(&plan->scratch, plan, step->node, &width));
     if (base != NO_NODE) vec_push(plan->arena, &step->reads, base);
     arena_reset(&plan->scratch);
 }
@@ -71,15 +65,8 @@ static int64_t touched_bytes(const Plan *plan, const Step *step) {
 }
 
 static int64_t bytes_read(const Plan *plan, const Step *step) {
-    const Node *node = plan_node(plan, step->node), *rows = graph_arg(plan->graph, node, 2);
-    int64_t bytes = touched_bytes(plan, step);
-    FOR_EACH (read, step->reads) {
-        const Node *source = plan_node(plan, *read);
-        bool is_new = *read != update_base(plan, step->node);
-        for (const int *earlier = step->reads.items; earlier < read; earlier++) is_new &= *earlier != *read;
-        if (is_new) bytes += min64(node_bytes(source), shape_elements(&rows->shape) * dtype_bytes(source->dtype));
-    }
-    return bytes;
+    const Node *rows = graph_arg(plan->graph, plan_node(plan, step->node), 2);
+    return touched_bytes(plan, step) + inline_bytes_read(plan, step, &rows->shape, update_base(plan, step->node));
 }
 
 static int64_t compute_ns(const Plan *plan, const Step *step) {

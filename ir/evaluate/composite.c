@@ -270,11 +270,33 @@ static Tensor evaluate_wide(const Evaluator *e, const Node *node, const Tensor *
                                   : binary(e, OP_SUB, x, log_sum_exp(e, &parts));
 }
 
+static Tensor evaluate_scan(const Evaluator *e, const Node *node, Tensor x) {
+    uint32_t dims = node->op == OP_PROD ? node->attrs->dims : 1u << node->attrs->dim;
+    for (int d = x.shape.rank - 1; d >= 0; d--) {
+        if (!(dims >> d & 1)) continue;
+        x = scanned(e, node->op == OP_PROD ? OP_MUL : op_table[node->op].folds, x, d);
+        if (node->op == OP_PROD) x = sliced(e, x, d, x.shape.dims[d] - 1, 1, 1);
+    }
+    return x.dtype == node->dtype ? x : narrowed(e, x, node->dtype);
+}
+
+static Results evaluate_sort(const Evaluator *e, const Node *node, const Tensor *args) {
+    const Attrs *attrs = node->attrs;
+    Results results = ordered(e, attrs, args[0], node->op == OP_ORDER ? &args[1] : NULL, node->shape.dims[attrs->dim]);
+    return node->op == OP_ARGSORT ? (Results){.first = converted(e, results.second, DT_I64, false)} : results;
+}
+
 Results evaluate_composite(const Evaluator *e, const Node *node, const Tensor *args) {
     const Attrs *attrs = node->attrs;
     Results results = {0};
-    if (op_table[node->op].class == CLASS_REDUCTION)
+    if (op_table[node->op].class == CLASS_REDUCTION || node->op == OP_ARGMIN)
         results = evaluate_reduction(e, node, args);
+    else if (op_table[node->op].class == CLASS_SCAN || node->op == OP_PROD)
+        results.first = evaluate_scan(e, node, args[0]);
+    else if (op_table[node->op].takes & ATTR(DESCENDING))
+        results = evaluate_sort(e, node, args);
+    else if (node->op == OP_RANDOM)
+        results.first = drawn(e, node, args);
     else if (op_table[node->op].takes & ATTR(CAUSAL))
         results = attend(e, node, args);
     else if ((op_table[node->op].takes | op_table[node->op].needs) & ATTR(DTYPE))

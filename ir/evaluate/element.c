@@ -51,6 +51,14 @@ static double real_op(Op op, double a, double b) {
     case OP_COS: return cos(a);
     case OP_TANH: return tanh(a);
     case OP_ERF: return erf(a);
+    case OP_EXPM1: return expm1(a);
+    case OP_LOG1P: return log1p(a);
+    case OP_ERFC: return erfc(a);
+    case OP_ASIN: return asin(a);
+    case OP_ACOS: return acos(a);
+    case OP_ASINH: return asinh(a);
+    case OP_ACOSH: return acosh(a);
+    case OP_ATAN2: return atan2(a, b);
     case OP_SIGMOID: return 1 / (1 + exp(-a));
     case OP_SILU: return a / (1 + exp(-a));
     case OP_GELU_ERF: return a / 2 * erfc(-a / sqrt(2));
@@ -86,7 +94,8 @@ static double carried_error(Op op, const Element *x, const Element *y, double va
     if (!ea && !eb) return 0;
     if ((op == OP_DIV || op == OP_MOD) && eb >= fabs(b) && eb) return INFINITY;
     if (op == OP_POW && ea >= fabs(a) && ea && (b < 0 || eb)) return INFINITY;
-    if (op == OP_POW && a < 0 && eb) return INFINITY; /* NaN, unless the power rounds to an integer */
+    if (op == OP_POW && a < 0 && eb) return INFINITY;                /* NaN, unless the power rounds to an integer */
+    if (op == OP_ATAN2 && ea >= fabs(a) && b <= eb) return INFINITY; /* the sign of a zero decides */
     double by_a = reach(op, a, b, ea, 0, value), by_b = reach(op, a, b, 0, eb, value);
     switch (op) {
     case OP_SIN:
@@ -185,13 +194,16 @@ static Element integer_element(Op op, Dtype dtype, const Element *a, const Eleme
 
 static Element comparison(Op op, Dtype dtype, const Element *x, const Element *y) {
     double a = real_value(dtype, x->value), b = real_value(dtype, y->value), slack = x->error + y->error;
-    bool real = dtype_is_float(dtype), equal = real ? a == b : x->value.i == y->value.i;
+    bool is_open = isinf(slack) || (slack && fabs(a - b) <= slack);
+    bool real = dtype_is_float(dtype);
+    if (real) a = dtype_round(DT_F32, a), b = dtype_round(DT_F32, b); /* a value equals what comes back from its key */
+    bool equal = real ? a == b : x->value.i == y->value.i;
     bool less = real ? a < b : x->value.i < y->value.i, greater = real ? a > b : x->value.i > y->value.i;
     bool holds = op == OP_EQ ? equal
                  : op == OP_NE
                      ? !equal
                      : ((op == OP_LE || op == OP_GE) && equal) || (op == OP_LT || op == OP_LE ? less : greater);
-    return (Element){.value.i = holds, .error = isinf(slack) || (slack && fabs(a - b) <= slack)};
+    return (Element){.value.i = holds, .error = is_open};
 }
 
 static Element choice(Dtype dtype, const Element *condition, const Element *a, const Element *b) {
@@ -226,6 +238,7 @@ static Element key_element(Op op, const Element *x) {
 
 Tensor elementwise(const Evaluator *e, Op op, const Tensor *args, int count) {
     static const Element nothing;
+    if (op == OP_PHILOX) return random_words(e, args);
     Shape shape = {0};
     for (int i = 0; i < count; i++) broadcast_with(&shape, &args[i].shape);
     const Element *next[3] = {&nothing, &nothing, &nothing};

@@ -50,6 +50,15 @@ Tensor converted(const Evaluator *e, Tensor x, Dtype dtype, bool soft);
 Tensor reduced(const Evaluator *e, Op op, Tensor x, const Tensor *mask, uint32_t dims);
 Tensor combined(const Evaluator *e, ReduceOp how, const Tensor *parts, int count);
 Tensor contracted(const Evaluator *e, const Contraction *spec, Tensor a, Tensor b, Dtype dtype);
+Tensor running_sums(const Evaluator *e, Tensor rows); /* along the last dim, in f32 */
+
+/* lines.c: ops along one dim. A scan is named by its elementwise op, and gives f32 for any float. */
+Tensor scanned(const Evaluator *e, Op op, Tensor x, int dim);
+Results ordered(const Evaluator *e, const Attrs *attrs, Tensor x, const Tensor *positions /* or NULL */, int64_t size);
+
+/* random.c */
+Tensor random_words(const Evaluator *e, const Tensor args[3]); /* seed, stream and counter */
+Tensor drawn(const Evaluator *e, const Node *node, const Tensor *args);
 
 /* composite.c: reductions, contractions, attention and composite ops. */
 Results evaluate_composite(const Evaluator *e, const Node *node, const Tensor *args);

@@ -33,32 +33,59 @@ static void finish_sum(const Evaluator *e, Element *sum, Terms terms, Dtype dtyp
     allow_rounding(sum, dtype, e->hops / 2.0);
 }
 
+typedef struct {
+    Element sum;
+    Terms terms;
+    double squares;
+} Tally;
+
 /* The terms' errors add in full here, as they may well be copies of one. */
-static Element sum_of(const Evaluator *e, const Element *row, int64_t count, Dtype dtype) {
-    Element sum = {0};
-    Terms terms = {.count = count, .grain = 1};
-    double squares = 0;
-    for (const Element *x = row; x < row + count; x++) {
-        sum.error += x->error;
-        if (!dtype_is_float(dtype)) {
-            sum.value.i = (int64_t)((uint64_t)sum.value.i + (uint64_t)x->value.i);
-            continue;
-        }
-        sum.value.f += x->value.f;
-        squares += size_of(x) * size_of(x);
-        terms.mass += size_of(x);
-        terms.size = fmax(terms.size, fabs(sum.value.f));
-        terms.grain = fmin(terms.grain, grain_of(x));
+static void add_term(Tally *tally, const Element *x, Dtype dtype) {
+    Element *sum = &tally->sum;
+    Terms *terms = &tally->terms;
+    sum->error += x->error;
+    terms->count++;
+    if (!dtype_is_float(dtype)) {
+        sum->value.i = (int64_t)((uint64_t)sum->value.i + (uint64_t)x->value.i);
+        return;
     }
-    terms.size = fmax(terms.size, sqrt(squares));
-    if (dtype_is_float(dtype)) finish_sum(e, &sum, terms, dtype);
-    if (dtype_is_integer(dtype)) sum = wrapped(sum, dtype);
-    return sum;
+    sum->value.f += x->value.f;
+    tally->squares += size_of(x) * size_of(x);
+    terms->mass += size_of(x);
+    terms->size = fmax(terms->size, fabs(sum->value.f));
+    terms->grain = fmin(terms->grain, grain_of(x));
 }
 
+static Element total_of(const Evaluator *e, Tally tally, Dtype dtype) {
+    tally.terms.size = fmax(tally.terms.size, sqrt(tally.squares));
+    if (dtype_is_float(dtype)) finish_sum(e, &tally.sum, tally.terms, dtype);
+    return dtype_is_integer(dtype) ? wrapped(tally.sum, dtype) : tally.sum;
+}
+
+static Element sum_of(const Evaluator *e, const Element *row, int64_t count, Dtype dtype) {
+    Tally tally = {.terms.grain = 1};
+    for (const Element *x = row; x < row + count; x++) add_term(&tally, x, dtype);
+    return total_of(e, tally, dtype);
+}
+
+Tensor running_sums(const Evaluator *e, Tensor rows) {
+    Tensor result = new_tensor(e, rows.dtype, rows.shape);
+    Tally tally = {0};
+    for (int64_t i = 0, n = tensor_size(&rows); i < n; i++) {
+        if (i % rows.shape.dims[rows.shape.rank - 1] == 0) tally = (Tally){.terms.grain = 1};
+        add_term(&tally, &rows.elements[i], rows.dtype);
+        result.elements[i] = total_of(e, tally, rows.dtype);
+        result.elements[i].addends = 0; /* no rank holds a part of it */
+    }
+    return result;
+}
+
+static bool gives_index(Op op) { return op == OP_ARGMAX || op == OP_ARGMIN; }
+
 static bool beats(Op op, Dtype dtype, Scalar a, Scalar b) {
-    if (!dtype_is_float(dtype)) return op == OP_MIN ? a.i < b.i : a.i > b.i;
-    return !isnan(b.f) && (isnan(a.f) || (op == OP_MIN ? a.f < b.f : a.f > b.f));
+    bool least = op == OP_MIN || op == OP_ARGMIN;
+    if (!dtype_is_float(dtype)) return least ? a.i < b.i : a.i > b.i;
+    return !isnan(b.f) && (isnan(a.f) || (least ? a.f < b.f : a.f > b.f));
 }
 
 static Element identity_of(Op op, Dtype dtype) {
@@ -72,13 +99,13 @@ static Element extreme_of(Op op, const Element *row, const int64_t *places, int6
     int64_t best = 0;
     for (int64_t i = 1; i < count; i++)
         if (beats(op, dtype, row[i].value, row[best].value)) best = i;
-    Element result = {.value = op == OP_ARGMAX ? (Scalar){.i = places[best]} : row[best].value};
+    Element result = {.value = gives_index(op) ? (Scalar){.i = places[best]} : row[best].value};
     for (int64_t i = 0; i < count; i++) {
         double gap = i == best ? 0 : fabs(real_value(dtype, row[i].value) - real_value(dtype, row[best].value));
         double slack = row[i].error + row[best].error;
         if (isinf(slack))
             result.error = INFINITY;
-        else if (op != OP_ARGMAX)
+        else if (!gives_index(op))
             result.error = fmax(result.error, row[i].error - gap);
         else if (slack && gap <= slack)
             result.error = fmax(result.error, fabs((double)(places[i] - places[best])));
@@ -92,7 +119,7 @@ Tensor reduced(const Evaluator *e, Op op, Tensor x, const Tensor *mask, uint32_t
     for (unsigned last = 0; last < 2; last++)
         for (int d = 0; d < shape.rank; d++)
             if ((dims >> d & 1) == last) perm[placed++] = (int8_t)d, shape.dims[d] = last ? 1 : shape.dims[d];
-    Tensor result = new_tensor(e, op == OP_ARGMAX ? DT_I64 : x.dtype, shape);
+    Tensor result = new_tensor(e, gives_index(op) ? DT_I64 : x.dtype, shape);
     const Element *next = permuted(e, x, perm).elements;
     const Element *keep = mask ? permuted(e, broadcast_to(e, *mask, x.shape), perm).elements : NULL;
     int64_t rows = tensor_size(&result), length = tensor_size(&x) / rows,

@@ -162,14 +162,17 @@ static void print_attribute(const Printer *p, const Node *node, Attribute attrib
     const Attrs *a = node->attrs;
     const char *key = attribute_names[attribute];
     const Scalar *values = a->values;
-    const bool flags[ATTR_COUNT] = {[ATTR_KEEPDIM] = a->keepdim, [ATTR_CAUSAL] = a->causal, [ATTR_SOFT] = a->soft,
-                                    [ATTR_LITERAL] = a->literal, [ATTR_MASKED] = a->masked, [ATTR_BIASED] = a->biased};
+    const bool flags[ATTR_COUNT] = {
+        [ATTR_KEEPDIM] = a->keepdim,      [ATTR_CAUSAL] = a->causal, [ATTR_SOFT] = a->soft,
+        [ATTR_LITERAL] = a->literal,      [ATTR_MASKED] = a->masked, [ATTR_BIASED] = a->biased,
+        [ATTR_DESCENDING] = a->descending};
     int64_t size = node->shape.dims[a->dim], number = 0;
     int8_t dims[MAX_DIMS], count = 0;
     switch (attribute) {
     case ATTR_DTYPE: PUT(", dtype: %s", dtype_name(node->dtype)); return;
     case ATTR_SHAPE: PUT(", shape: %s", shape_text(p->scratch, &node->shape)); return;
     case ATTR_APPROXIMATE: PUT(", approximate: %s", a->tanh ? "tanh" : "none"); return;
+    case ATTR_DISTRIBUTION: PUT(", distribution: %s", distribution_names[a->distribution]); return;
     case ATTR_REDUCE: PUT(", reduce: %s", reductions[a->reduce]); return;
     case ATTR_PERM: print_dims(p, key, a->perm, node->shape.rank); return;
     case ATTR_SPEC: print_contraction(p, node); return;

@@ -250,12 +250,16 @@ static bool read_numbers(Reader *reader, Reading *n) {
     int64_t index = 0;
     int approximation =
         GIVEN(APPROXIMATE) ? read_choice(reader, GIVEN(APPROXIMATE), approximations, "'approximate'") : 0;
+    int distribution =
+        GIVEN(DISTRIBUTION) ? read_choice(reader, GIVEN(DISTRIBUTION), distribution_names, "'distribution'") : 0;
     attrs->tanh = approximation == 1;
+    attrs->distribution = (Distribution)distribution;
+    if (HAS(DESCENDING)) n->node->shape = n->x;
     attrs->eps = op_table[n->node->op].default_eps;
     attrs->has_min = GIVEN(MIN), attrs->has_max = GIVEN(MAX);
     if (HAS(SCALE) && n->x.rank) attrs->scale = 1 / sqrt((double)n->x.dims[n->x.rank - 1]);
     if (HAS(CORRECTION)) attrs->correction = 1;
-    bool valid = approximation >= 0 && read_finite(reader, GIVEN(EPS), "eps", &attrs->eps) &&
+    bool valid = approximation >= 0 && distribution >= 0 && read_finite(reader, GIVEN(EPS), "eps", &attrs->eps) &&
                  read_finite(reader, GIVEN(SCALE), "scale", &attrs->scale) &&
                  read_softcap(reader, GIVEN(SOFTCAP), &attrs->softcap) &&
                  read_rounded(reader, GIVEN(MIN), n->x_dtype, DT_F32, &attrs->min) &&
@@ -275,6 +279,7 @@ static bool read_flags(Reader *reader, Reading *n) {
     }
     return read_bool(reader, GIVEN(KEEPDIM), "'keepdim'", &attrs->keepdim) &&
            read_bool(reader, GIVEN(CAUSAL), "'causal'", &attrs->causal) &&
+           read_bool(reader, GIVEN(DESCENDING), "'descending'", &attrs->descending) &&
            read_bool(reader, GIVEN(SOFT), "'soft'", &attrs->soft) &&
            read_bool(reader, GIVEN(LITERAL), "'literal'", &attrs->literal) &&
            read_bool(reader, GIVEN(MASKED), "'masked'", &attrs->masked) &&

@@ -128,7 +128,7 @@ static int expanded(Reader *reader, const Node *user, int operand, const Shape *
 /* Some ops broadcast operands in a file, and take equal shapes in the IR. */
 static bool match_shapes(Reader *reader, const Doc *list, Node *node, int *args) {
     const Graph *graph = reader->graph;
-    if (node->op == OP_GATHER || node->op == OP_SCATTER) {
+    if (node->op == OP_GATHER || node->op == OP_SCATTER || node->op == OP_SCATTER_ADD) {
         Shape x = graph_node(graph, args[0])->shape, indices = graph_node(graph, args[1])->shape;
         for (int d = 0; d < x.rank && x.rank == indices.rank; d++)
             if (d != node->attrs->dim) x.dims[d] = indices.dims[d] = max64(x.dims[d], indices.dims[d]);
@@ -136,7 +136,7 @@ static bool match_shapes(Reader *reader, const Doc *list, Node *node, int *args)
             return false;
         if (node->op == OP_GATHER) args[0] = expanded(reader, node, args[0], &x);
         args[1] = expanded(reader, node, args[1], &indices);
-        if (node->op == OP_SCATTER) args[2] = expanded(reader, node, args[2], &indices);
+        if (node->op != OP_GATHER) args[2] = expanded(reader, node, args[2], &indices);
     } else if ((node->op == OP_GRAD || node->op == OP_INDEX_ADD) && node->arg_count == 3 &&
                is_number(reader, &list->items[2])) {
         Node like = {.op = node->op == OP_GRAD ? OP_STOP_GRADIENT : OP_TAKE, .args = args, .attrs = node->attrs};

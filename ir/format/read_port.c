@@ -103,6 +103,7 @@ static bool read_range(Reader *reader, const Doc *range, Dtype dtype, InputHints
 static bool read_hints(Reader *reader, const Doc *doc, Dtype dtype, InputHints *hints) {
     const Doc *range = doc_get(doc, "x-range"), *values = doc_get(doc, "x-values");
     if (!read_bool(reader, doc_get(doc, "x-sorted"), "'x-sorted'", &hints->sorted)) return false;
+    if (!read_bool(reader, doc_get(doc, "x-unused"), "'x-unused'", &hints->unused)) return false;
     if (range && !read_range(reader, range, dtype, hints)) return false;
     if (!values) return true;
     if (values->kind != DOC_LIST || !values->count) return FAIL(values, "'x-values' is a list of one or more values");

@@ -61,6 +61,7 @@ static const char *attribute_schema(Attribute attribute) {
     case ATTR_PERM: return "<sizes>";
     case ATTR_DIMS: return "{'anyOf': [<size>, <sizes>]}";
     case ATTR_KEEPDIM:
+    case ATTR_DESCENDING:
     case ATTR_CAUSAL: return "{'type': 'boolean'}";
     case ATTR_MIN:
     case ATTR_MAX:
@@ -68,6 +69,7 @@ static const char *attribute_schema(Attribute attribute) {
     case ATTR_SOFTCAP:
     case ATTR_SCALE: return "<number>";
     case ATTR_APPROXIMATE: return "{'enum': ['none', 'tanh']}";
+    case ATTR_DISTRIBUTION: return "{'enum': ['uniform', 'normal', 'exponential', 'bits']}";
     case ATTR_REDUCE: return "{'enum': ['sum', 'mean', 'max', 'min']}";
     case ATTR_SPEC: return "{'type': 'string'}";
     case ATTR_AXES: return "<axes>";

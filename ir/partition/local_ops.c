@@ -131,6 +131,34 @@ static int reduction(Local *l) {
                          sharers.why);
 }
 
+/* One gather brings every rank's first values, as integers, beside their positions in the whole dim. */
+static int order(Local *l) {
+    Builder *b = l->b;
+    const Attrs *attrs = l->node->attrs;
+    int dim = attrs->dim;
+    Sharding sharding = sharding_at(l, 0), cuts = sharding_on(&sharding, 1u << dim);
+    if (!cuts.count) return as_it_is(l);
+    fill_padding(l, 1, 1u << dim, -1);
+    int64_t size = l->shape.dims[dim], kept = min64(size, shape_of(b, l->args[0]).dims[dim]);
+    int own = build_order(b, l->args[0], l->args[1], attrs, kept), both[] = {own, build_second_result(b, own)};
+    Dtype dtype = l->node->dtype, carrier = dtype == DT_I64 ? DT_I64 : DT_I32;
+    if (dtype_is_float(dtype)) both[0] = build_unary(b, OP_ORDER_KEY, build_cast(b, own, DT_F32));
+    Shape half = shape_insert(shape_of(b, own), 0, 1), shape = shape_with(half, 0, 2);
+    for (int i = 0; i < 2; i++) both[i] = build_reshape(b, build_cast(b, both[i], carrier), half);
+    Attrs gathering = {.dim = dim + 1, .group = group_over(&b->graph->mesh, axes_of_cuts(&cuts))};
+    const char *why = arena_printf(
+        l->p->scratch, "'%s' keeps the first %lld along a sharded dim of %s%s", l->node->name, (long long)size,
+        sharding_text(l->p->scratch, &b->graph->mesh, &sharding, whole_shape(l, 0)),
+        source_text(l->p->scratch, l->shardings, l->shardings->labels[cuts.cuts[0].axis][l->index].source));
+    int all = build_node(b, OP_CONCAT, carrier, shape, 2, both, NULL);
+    shape.dims[dim + 1] *= gathering.group.size;
+    all = communicate(l->p, OP_ALL_GATHER, all, shape, &gathering, why);
+    for (int i = 0; i < 2; i++) both[i] = build_reshape(b, build_slice(b, all, 0, i, 1), shape_remove(shape, 0));
+    if (dtype_is_float(dtype)) both[0] = build_unary(b, OP_FROM_KEY, both[0]);
+    int values = build_soft_cast(b, both[0], dtype);
+    return build_order(b, values, build_cast(b, both[1], DT_I32), attrs, size);
+}
+
 static int own_index(Local *l, int global) {
     Sharding sharding = sharding_at(l, 0);
     int dim = l->node->attrs->dim;
@@ -361,21 +389,14 @@ static int attention(Local *l) {
 }
 
 static int (*const by_op[OP_COUNT])(Local *) = {
-    [OP_SLICE] = slice,
-    [OP_PAD] = shifting,
-    [OP_CONCAT] = shifting,
-    [OP_DYNAMIC_SLICE] = slice,
-    [OP_DYNAMIC_UPDATE] = dynamic_update,
-    [OP_TAKE] = indexed,
-    [OP_INDEX_ADD] = indexed,
-    [OP_GATHER] = indexed,
-    [OP_SCATTER] = indexed,
-    [OP_SCATTER_ADD] = indexed,
-    [OP_CONTRACT] = contraction,
-    [OP_ATTEND] = attention,
-    [OP_ATTEND_DQ] = attention,
-    [OP_ATTEND_DKV] = attention,
-    [OP_ATTEND_DBIAS] = attention,
+    [OP_ORDER] = order,          [OP_SLICE] = slice,
+    [OP_PAD] = shifting,         [OP_CONCAT] = shifting,
+    [OP_DYNAMIC_SLICE] = slice,  [OP_DYNAMIC_UPDATE] = dynamic_update,
+    [OP_TAKE] = indexed,         [OP_INDEX_ADD] = indexed,
+    [OP_GATHER] = indexed,       [OP_SCATTER] = indexed,
+    [OP_SCATTER_ADD] = indexed,  [OP_CONTRACT] = contraction,
+    [OP_ATTEND] = attention,     [OP_ATTEND_DQ] = attention,
+    [OP_ATTEND_DKV] = attention, [OP_ATTEND_DBIAS] = attention,
 };
 
 LocalResults local_op(Partitioner *p, const Shardings *shardings, int index, int *args) {

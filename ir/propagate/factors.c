@@ -156,6 +156,16 @@ static void dynamic_slice(Draft *draft) {
     reads_own_part(draft);
 }
 
+/* To keep a few elements, each rank finds its own first, and only those travel. */
+static void order(Draft *draft) {
+    int dim = draft->node->attrs->dim;
+    int64_t size = shape_at(draft, 0)->dims[dim];
+    beside_dim(draft);
+    if (draft->over_time || 2 * draft->node->shape.dims[dim] > size) return;
+    int factor = new_factor(draft, size, FACTOR_COMBINED);
+    for (int i = 0; i < 2; i++) use(draft, i, dim, factor);
+}
+
 static void shifting(Draft *draft) {
     int dim = draft->node->attrs->dim;
     beside_dim(draft);
@@ -287,10 +297,8 @@ static void (*const by_op[OP_COUNT])(Draft *) = {
 };
 
 static void (*const by_class[CLASS_COMPOSITE + 1])(Draft *) = {
-    [CLASS_ELEMENTWISE] = broadcasting,
-    [CLASS_REDUCTION] = reduction,
-    [CLASS_CONTRACTION] = contraction,
-    [CLASS_ATTENTION] = attention,
+    [CLASS_ELEMENTWISE] = broadcasting, [CLASS_REDUCTION] = reduction, [CLASS_SCAN] = beside_dim, [CLASS_ORDER] = order,
+    [CLASS_CONTRACTION] = contraction,  [CLASS_ATTENTION] = attention,
 };
 
 Rule rule_of(Arena *arena, const Graph *graph, const Node *node, bool over_time) {

@@ -121,10 +121,12 @@ static int64_t work_ns(const Planner *planner, int index) {
     OpClass class = op_table[node->op].class;
     if (!node->arg_count || class == CLASS_VIEW || class == CLASS_RESULT || node->dtype == DT_BOOL) return 0;
     const Node *first = graph_arg(graph, node, 0);
-    int64_t ns = is_heavy(node)
-                     ? matmul_ns(target, first->dtype, node_flops(graph, node),
-                                 node_bytes(node) + node_bytes(first) + node_bytes(graph_arg(graph, node, 1)))
-                     : memory_ns(target, 2 * shape_elements(class == CLASS_REDUCTION ? &first->shape : &node->shape));
+    int64_t ns =
+        is_heavy(node)
+            ? matmul_ns(target, first->dtype, node_flops(graph, node),
+                        node_bytes(node) + node_bytes(first) + node_bytes(graph_arg(graph, node, 1)))
+            : memory_ns(target, 2 * shape_elements(class == CLASS_REDUCTION || class == CLASS_ORDER ? &first->shape
+                                                                                                    : &node->shape));
     for (int axis = 0; axis < graph->mesh.count; axis++) {
         const Label *labels = planner->shardings->labels[axis];
         if (axis != planner->axis && labels && labels[index].kind == ROLE_CUT) ns /= graph->mesh.axes[axis].size;
@@ -189,6 +191,7 @@ void planner_price(Planner *planner, int axis) {
         site->shift_ns = repeated(graph, node, transfer_ns(direct, shift_bytes(graph, node, bytes, group.size)));
         site->work_ns = repeated(graph, node, work_ns(planner, i));
         site->combine_ns = site->reduce_ns * (1 + op_table[node->op].extra_results);
+        if (node->op == OP_ORDER) site->combine_ns = repeated(graph, node, transfer_ns(link, 2 * sent * group.size));
     }
 }
 

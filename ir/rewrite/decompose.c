@@ -7,6 +7,7 @@
 #include "ir/attention.h"
 #include "ir/passes.h"
 #include "ir/rewrite/gradient.h"
+#include "ir/rewrite/random.h"
 
 #include <math.h>
 
@@ -218,6 +219,31 @@ static int attention(const Composite *c) {
     return build_node(b, OP_ATTEND, c->node->dtype, c->node->shape, count, args, &attrs);
 }
 
+static int argmin(const Composite *c) {
+    int reversed = build_unary(c->b, dtype_is_float(dtype_of(c->b, c->args[0])) ? OP_NEG : OP_BITWISE_NOT, c->args[0]);
+    return build_reduction(c->b, OP_ARGMAX, reversed, NO_NODE, c->node->attrs->dims, c->node->attrs->keepdim);
+}
+
+/* A scan gives the gradient what it needs, with no division. */
+static int prod(const Composite *c) {
+    int x = dtype_is_float(c->node->dtype) ? widened(c, 0) : c->args[0];
+    for (int d = shape_of(c->b, x).rank - 1; d >= 0; d--) {
+        int64_t size = shape_of(c->b, x).dims[d];
+        if (c->node->attrs->dims >> d & 1 && size > 1)
+            x = build_slice(c->b, build_scan(c->b, OP_CUMPROD, x, d), d, size - 1, 1);
+    }
+    return build_reshape(c->b, narrowed(c, x), c->node->shape);
+}
+
+static int sort(const Composite *c) {
+    const Attrs *attrs = c->node->attrs;
+    int positions = build_iota(c->b, DT_I32, shape_of(c->b, c->args[0]), attrs->dim);
+    int sorted = build_order(c->b, c->args[0], positions, attrs, c->node->shape.dims[attrs->dim]);
+    return c->node->op == OP_SORT ? sorted : build_cast(c->b, build_second_result(c->b, sorted), DT_I64);
+}
+
+static int random_numbers(const Composite *c) { return build_random(c->b, c->node, c->args[0], c->args[1]); }
+
 static int (*const expansions[OP_COUNT])(const Composite *) = {
     [OP_GELU] = gelu,
     [OP_CLAMP] = clamp,
@@ -233,6 +259,11 @@ static int (*const expansions[OP_COUNT])(const Composite *) = {
     [OP_LAYER_NORM] = layer_norm,
     [OP_CROSS_ENTROPY] = cross_entropy,
     [OP_ATTENTION] = attention,
+    [OP_PROD] = prod,
+    [OP_ARGMIN] = argmin,
+    [OP_SORT] = sort,
+    [OP_ARGSORT] = sort,
+    [OP_RANDOM] = random_numbers,
 };
 
 static int expand_composite(Builder *b, const Node *node, const int *map) {

@@ -228,6 +228,54 @@ static int scatter(Derivation *step, int i) {
     return build_where_else(b, stays, gathered(b, step->d, indices, dim), 0);
 }
 
+static int reversed(Builder *b, int x, int dim) {
+    int64_t size = shape_of(b, x).dims[dim];
+    int i = build_iota(b, DT_I64, SHAPE(size), 0);
+    return build_take(b, x, build_binary(b, OP_SUB, build_integer(b, DT_I64, size - 1), i), dim);
+}
+
+static int cumsum(Derivation *step, int i) {
+    assert(i == 0);
+    int dim = step->node.attrs->dim;
+    return reversed(step->b, build_scan(step->b, OP_CUMSUM, reversed(step->b, step->d, dim), dim), dim);
+}
+
+/* x[j] has y[j - 1] * g[j], where g[j] = d[j] + x[j + 1] * g[j + 1]. That is solved by doubling, with no division, so
+ * it holds at zeros too. After each round, link[j] is the product of the `reach` elements after j. */
+static int cumprod(Derivation *step, int i) {
+    Builder *b = step->b;
+    int dim = step->node.attrs->dim, g = widened(b, step->d);
+    int64_t size = step->node.shape.dims[dim];
+    if (size == 1) return step->d;
+    int link = build_slice(b, widened(b, operand(step, i)), dim, 1, size - 1);
+    for (int64_t reach = 1; reach < size; reach *= 2) {
+        int later = build_binary(b, OP_MUL, link, build_slice(b, g, dim, reach, size - reach));
+        g = build_binary(b, OP_ADD, g, build_pad(b, later, dim, 0, reach));
+        if (2 * reach >= size) break;
+        int near = build_slice(b, link, dim, 0, size - 2 * reach);
+        link = build_binary(b, OP_MUL, near, build_slice(b, link, dim, reach, size - 2 * reach));
+    }
+    int before = build_slice(b, widened(b, step->index), dim, 0, size - 1);
+    before = build_pad_with(b, before, dim, 1, 0, (Scalar){.f = 1});
+    return build_soft_cast(b, build_binary(b, OP_MUL, before, g), step->node.dtype);
+}
+
+/* Of equal elements, the last so far takes it. */
+static int running_extreme(Derivation *step, int i) {
+    Builder *b = step->b;
+    int dim = step->node.attrs->dim, x = operand(step, i);
+    int leads = build_cast(b, ties(b, x, step->index), DT_BOOL);
+    leads = build_binary(b, OP_OR, leads, build_binary(b, OP_NE, x, x));
+    int own = build_where_else(b, leads, build_iota(b, DT_I64, step->node.shape, dim), 0);
+    int leaders = build_scan(b, OP_CUMMAX, own, dim);
+    return written(b, OP_SCATTER_ADD, zeros_like(step, i), leaders, step->d, dim);
+}
+
+static int order(Derivation *step, int i) {
+    int positions = build_second_result(step->b, step->index);
+    return written(step->b, OP_SCATTER, zeros_like(step, i), positions, step->d, step->node.attrs->dim);
+}
+
 static int contract(Derivation *step, int i) {
     Builder *b = step->b;
     const Contraction *forward = step->node.attrs->contraction;
@@ -298,6 +346,11 @@ static int (*const rules[OP_COUNT])(Derivation *, int) = {
     [OP_MIN] = extreme,
     [OP_WELFORD] = welford,
     [OP_MAX_SUM_EXP] = max_sum_exp,
+    [OP_CUMSUM] = cumsum,
+    [OP_CUMPROD] = cumprod,
+    [OP_CUMMAX] = running_extreme,
+    [OP_CUMMIN] = running_extreme,
+    [OP_ORDER] = order,
     [OP_RESHAPE] = reshape,
     [OP_TRANSPOSE] = transpose,
     [OP_EXPAND] = expand,

@@ -75,19 +75,24 @@ static void elementwise_ops(void) {
                             "cos",
                             "tanh",
                             "erf",
+                            "erfc",
+                            "expm1",
+                            "asinh",
                             "sigmoid",
                             "silu",
                             "gelu",
                             "gelu, approximate: tanh",
                             "clamp, min: -1, max: 1"};
-    const char *of_positive[] = {"log", "sqrt", "rsqrt"},
-               *of_two[] = {"add", "sub", "mul", "div", "mod", "pow", "maximum", "minimum"};
+    const char *of_positive[] = {"log", "sqrt", "rsqrt", "log1p"},
+               *of_two[] = {"add", "sub", "mul", "div", "mod", "pow", "maximum", "minimum", "atan2"};
     for (int i = 0; i < COUNT(of_any); i++)
         check_op(arena_printf(&arena, "%s, args: [a]", of_any[i]), "[3, 4]", "[]", "[]");
     for (int i = 0; i < COUNT(of_positive); i++)
         check_op(arena_printf(&arena, "%s, args: [c]", of_positive[i]), "[]", "[]", "[3, 4]");
     for (int i = 0; i < COUNT(of_two); i++)
         check_op(arena_printf(&arena, "%s, args: [c, b]", of_two[i]), "[]", "[4]", "[3, 1]");
+    check_gradients(false, (const char *[]){"[3, 4]", "[3, 4]", "[3, 4]"},
+                    "{name: y, expr: asin(a / 3) + acos(b / 3) + acosh(c + 1)}");
     check_gradients(false, (const char *[]){"[3, 4]", "[4]", "[3, 1]"},
                     "{name: m, op: lt, args: [a, 0]}, {name: y, op: where, args: [m, b, c]}");
 }
@@ -99,6 +104,13 @@ static void other_ops(void) {
         {"max, args: [a], dims: [1], keepdim: true", "[3, 4]"},
         {"min, args: [a], dims: [0]", "[3, 4]"},
         {"var, args: [a], dims: [1]", "[3, 4]"},
+        {"prod, args: [a], dims: [0, 2]", "[2, 3, 3]"},
+        {"cumsum, args: [a], dim: 0", "[3, 4]"},
+        {"cumprod, args: [a], dim: 1", "[2, 7]"},
+        {"cummax, args: [a], dim: 1", "[3, 4]"},
+        {"cummin, args: [a], dim: 0", "[3, 4]"},
+        {"sort, args: [a], dim: 0", "[3, 4]"},
+        {"sort, args: [a], descending: true, size: 2", "[3, 4]"},
         {"reshape, args: [a], shape: [2, 6]", "[3, 4]"},
         {"transpose, args: [a], perm: [1, 2, 0]", "[2, 3, 2]"},
         {"expand, args: [a], shape: [2, 3, 4]", "[3, 1]"},
@@ -112,6 +124,7 @@ static void other_ops(void) {
         {"index_add, args: [a, i, b], dim: 1", "[2, 4]", "[2, 3]"},
         {"gather, args: [a, j], dim: 1", "[3, 2]"},
         {"scatter, args: [a, j, b], dim: 1", "[3, 2]", "[3, 4]"},
+        {"scatter_add, args: [a, j, b], dim: 1", "[3, 2]", "[3, 4]"},
         {"matmul, args: [a, b]", "[2, 1, 2, 3]", "[2, 3, 2]"},
         {"linear, args: [a, b, c]", "[2, 2, 3]", "[4, 3]", "[4]"},
         {"einsum, args: [a, b], spec: 'abc,cda->db'", "[2, 3, 2]", "[2, 3, 2]"},
@@ -125,6 +138,8 @@ static void other_ops(void) {
         {"attention, args: [a, b, c], causal: true, scale: 0.4", "[1, 2, 4, 2]", "[1, 1, 3, 2]", "[1, 1, 3, 2]"},
     };
     for (int r = 0; r < COUNT(rows); r++) check_op(rows[r][0], rows[r][1], rows[r][2], rows[r][3]);
+    check_gradients(false, (const char *[]){"[3, 4]", "[]", "[]"},
+                    "{name: y, expr: 'cumprod(where(j > 0, a, 0), dim=1)'}");
     check_gradients(false, (const char *[]){"[1, 2, 3, 2]", "[1, 2, 4, 2]", "[1, 2, 4, 2]"},
                     "{name: m, op: gt, args: [j, 0]}, {name: y, op: attention, args: [a, b, c, m]}");
 }

@@ -55,7 +55,8 @@ static bool commutes(Op op) {
 static void make_key(Simplifier *s, const Node *node) {
     const Attrs *a = node->attrs;
     s->key.count = 0;
-    int flags = a->keepdim | a->soft << 1 | a->literal << 2 | a->causal << 3 | a->masked << 4 | (int)a->reduce << 5;
+    int flags = a->keepdim | a->soft << 1 | a->literal << 2 | a->causal << 3 | a->masked << 4 | (int)a->reduce << 5 |
+                a->descending << 7;
     key_add(s, (int64_t)node->op | (int64_t)node->dtype << 8 | node->shape.rank << 12 | flags << 20 |
                    (int64_t)node->section << 28 | (int64_t)node->arg_count << 32);
     key_add(s, (int64_t)node->instance << 32 | node->stage);

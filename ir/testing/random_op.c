@@ -42,15 +42,16 @@ static const char *unary(Sketch *sketch, const Subject *s) {
     if (dtype_is_integer(s->dtype) && !BELOW(4)) return FORMAT("op: bitwise_not, args: [v%d]", s->x);
     const char *op = sketch->exact || !BELOW(3) ? PICK("neg", "abs", "sign", "relu", "floor", "ceil", "round",
                                                        "stop_gradient", "clamp, min: -1, max: 2")
-                                                : PICK("exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf",
-                                                       "sigmoid", "silu", "gelu", "gelu, approximate: tanh");
+                     : !BELOW(3)                ? PICK("expm1", "log1p", "erfc", "asin", "acos", "asinh", "acosh")
+                                 : PICK("exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "silu",
+                                        "gelu", "gelu, approximate: tanh");
     return FORMAT("op: %s, args: [v%d]", op, s->x);
 }
 
 static const char *binary(Sketch *sketch, const Subject *s) {
     const char *op =
         s->dtype == DT_BOOL ? PICK("and", "or") : PICK("add", "add", "sub", "mul", "mul", "maximum", "minimum");
-    if (!BELOW(4) && (!sketch->exact || dtype_is_integer(s->dtype))) op = PICK("div", "div", "mod", "pow");
+    if (!BELOW(4) && (!sketch->exact || dtype_is_integer(s->dtype))) op = PICK("div", "div", "mod", "pow", "atan2");
     if (dtype_is_integer(s->dtype) && !BELOW(3))
         op = PICK("bitwise_and", "bitwise_or", "bitwise_xor", "shift_left", "shift_right");
     if (!BELOW(8)) op = PICK("eq", "ne", "lt", "le", "gt", "ge");
@@ -85,14 +86,35 @@ static const char *reduction(Sketch *sketch, const Subject *s) {
     const char *op = sketch->exact ? PICK("sum", "sum", "max", "min")
                                    : PICK("sum", "sum", "max", "min", "mean", "var, correction: 0", "var");
     const char *keepdim = PICK("true", "true", "false");
-    if (!BELOW(6)) return FORMAT("op: argmax, args: [v%d], dim: %d, keepdim: %s", s->x, s->dim, keepdim);
+    if (!BELOW(6))
+        return FORMAT("op: arg%s, args: [v%d], dim: %d, keepdim: %s", PICK("max", "min"), s->x, s->dim, keepdim);
+    if (!BELOW(12) && (!sketch->exact || dtype_is_integer(s->dtype))) op = "prod";
     Shape dims = {0};
     for (int d = 0; d < s->shape.rank; d++)
         if (d == s->dim || !BELOW(4)) dims.dims[dims.rank++] = d;
     return FORMAT("op: %s, args: [v%d], dims: %s, keepdim: %s", op, s->x, SHOWN(dims), keepdim);
 }
 
+static const char *along_line(Sketch *sketch, const Subject *s) {
+    if (BELOW(2)) {
+        const char *op = PICK("sum", "sum", "max", "min", "prod");
+        bool may_round = op[0] == 'p' && sketch->exact && dtype_is_float(s->dtype);
+        return FORMAT("op: cum%s, args: [v%d], dim: %d", may_round ? "sum" : op, s->x, s->dim);
+    }
+    const char *op = PICK("sort", "argsort"), *descending = PICK("true", "false");
+    long long size = BELOW(3) ? 1 + BELOW(BELOW(2) ? s->size : min64(s->size, 4)) : s->size;
+    return FORMAT("op: %s, args: [v%d], dim: %d, descending: %s, size: %lld", op, s->x, s->dim, descending, size);
+}
+
+static const char *random_numbers(Sketch *sketch, const Subject *s) {
+    int seed = indices(sketch, BELOW(2) ? (Shape){0} : narrower(sketch, s->shape), 1000), stream = BELOW(3);
+    const char *distribution = sketch->exact ? "bits" : PICK("uniform", "uniform", "normal", "exponential", "bits");
+    return FORMAT("op: random, args: [v%d, %d], shape: %s, distribution: %s", seed, stream, SHOWN(s->shape),
+                  distribution);
+}
+
 static const char *source(Sketch *sketch, const Subject *s) {
+    if (!BELOW(3)) return random_numbers(sketch, s);
     if (BELOW(3))
         return FORMAT("op: iota, shape: %s, dim: %d, dtype: %s", SHOWN(s->shape), s->dim, dtype_name(s->dtype));
     if (BELOW(2)) return FORMAT("op: constant, shape: %s, value: 2, dtype: %s", SHOWN(s->shape), dtype_name(s->dtype));
@@ -159,8 +181,8 @@ static const char *indexing(Sketch *sketch, const Subject *s) {
     }
     int at = indices(sketch, shape, s->size);
     if (!writes) return FORMAT("op: %s, args: [v%d, v%d], dim: %d", by_element ? "gather" : "take", s->x, at, s->dim);
-    return FORMAT("op: %s, args: [v%d, v%d, v%d], dim: %d", by_element ? "scatter" : "index_add", s->x, at,
-                  value_like(sketch, s->dtype, taken), s->dim);
+    const char *op = by_element ? PICK("scatter", "scatter_add") : "index_add";
+    return FORMAT("op: %s, args: [v%d, v%d, v%d], dim: %d", op, s->x, at, value_like(sketch, s->dtype, taken), s->dim);
 }
 
 static const char *einsum(Sketch *sketch, const Subject *s) {
@@ -277,9 +299,9 @@ static int operand_count(const SketchValue *node) {
 const char *draw_op(Sketch *sketch, int x) {
     /* The first few need no dim. */
     static const char *(*const kinds[])(Sketch *, const Subject *) = {
-        gradient,  gradient, gradient,  unary,     binary,  binary,  expand,  cast,      unary,
-        binary,    where,    reduction, reduction, source,  reshape, reshape, transpose, along_dim,
-        along_dim, indexing, indexing,  product,   product, product, by_rows, by_rows,   attention};
+        gradient, gradient,  gradient,  unary,   binary,  binary,  expand,    cast,       unary,     binary,
+        where,    reduction, reduction, source,  reshape, reshape, transpose, along_dim,  along_dim, indexing,
+        indexing, product,   product,   product, by_rows, by_rows, attention, along_line, along_line};
     static const char *(*const fusing[])(Sketch *, const Subject *) = {rejoin,  rejoin,    reduction, reduction,
                                                                        by_rows, transpose, product};
     const SketchValue *value = &sketch->values[x];

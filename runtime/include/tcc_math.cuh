@@ -69,6 +69,22 @@ TCC_MATH int32_t tcc_order_key(float x) {
 }
 TCC_MATH float tcc_from_key(int32_t key) { return __int_as_float(key ^ (key >> 31 & INT32_MAX)); }
 
+/* Philox4x32-10 (Salmon and others, 2011) gives a block of four words. The lowest bits of `word` choose one. */
+TCC_MATH int64_t tcc_philox_word(int64_t seed, int64_t stream, uint64_t block, int64_t word) {
+    uint32_t a = (uint32_t)block, b = (uint32_t)(block >> 32), c = (uint32_t)stream, d = (uint32_t)(stream >> 32);
+#pragma unroll
+    for (uint32_t round = 0; round < 10; round++) {
+        const uint32_t first = a, second = c;
+        a = __umulhi(0xcd9e8d57u, second) ^ b ^ ((uint32_t)seed + round * 0x9e3779b9u);
+        c = __umulhi(0xd2511f53u, first) ^ d ^ ((uint32_t)(seed >> 32) + round * 0xbb67ae85u);
+        b = 0xcd9e8d57u * second, d = 0xd2511f53u * first;
+    }
+    return word & 2 ? (word & 1 ? d : c) : word & 1 ? b : a;
+}
+TCC_MATH int64_t tcc_philox(int64_t seed, int64_t stream, int64_t counter) {
+    return tcc_philox_word(seed, stream, (uint64_t)counter / 4, counter);
+}
+
 /* From float to an integer: truncates and saturates, with NaN to 0. The rest is as in C. */
 template <class To, class From> TCC_MATH To tcc_convert(From x) { return (To)x; }
 template <> __device__ __forceinline__ int32_t tcc_convert<int32_t, float>(float x) {

@@ -98,12 +98,14 @@ def test_a_view_sees_a_later_write():
 
 
 def test_an_op_that_cannot_be_expressed_is_named_with_its_line():
-    class Sorting(nn.Module):
+    class Spectral(nn.Module):
         def forward(self, x):
-            return x.sort().values
+            return torch.fft.fft(x).abs()
 
-    with pytest.raises(tcc_torch.ExportError, match=r"export_test.py:\d+: .*aten.sort.*\n +return x.sort\(\).values"):
-        tcc_torch.export(Sorting(), arguments()[:1])
+    with pytest.raises(
+        tcc_torch.ExportError, match=r"export_test.py:\d+: .*aten.fft_fft.*\n +return torch.fft.fft\(x\)"
+    ):
+        tcc_torch.export(Spectral(), arguments()[:1])
 
 
 def test_padding_idx_stops_a_gradient_on_a_data_and_tensor_parallel_mesh():

@@ -285,10 +285,9 @@ REFUSED = {
     r"sets self.memo, and its next call": remembering,
     r"replaces self.plain with something of another shape": growing,
     r"assignment to .data": assigning_data,
-    r"call eval\(\) first": lambda m, x, i: F.dropout(x).sum(),
     r"bits as another dtype": lambda m, x, i: x.view(torch.int32).sum(),
     r"2147483648 does not fit i32": lambda m, x, i: (i.int() < 2**31).sum(),
-    r"no matmul of i64": lambda m, x, i: i[None] @ i[:, None],
+    r"a shape that depends on the data": lambda m, x, i: i.nonzero().sum() * x.sum(),
     r"more than 8 dims": lambda m, x, i: x.view(*[1] * 8, 12).cos().sum(),
     r"an index is outside \[-3, 3\)": lambda m, x, i: x[torch.tensor([0, 3])].sum(),
     r"meaning_test.py:\d+: PyTorch cannot export this": lambda m, x, i: x.sum() if x[0, 0] > 0 else x.mean(),
@@ -329,8 +328,8 @@ def test_arguments_that_a_graph_cannot_take_are_refused():
 
     with pytest.raises(tcc_torch.ExportError, match="assigns to arguments.0.h"):
         tcc_torch.export(Model(stepping), ({"h": torch.ones(2)}, torch.ones(2)))
-    with pytest.raises(tcc_torch.ExportError, match=r"'x' has shape \[0\]"):
-        tcc_torch.export(Model(lambda m, x, i: torch.cat([x, i])), (torch.ones(0), torch.ones(2)))
+    with pytest.raises(tcc_torch.ExportError, match="complex tensor cannot be an input"):
+        tcc_torch.export(Model(lambda m, x, i: x.abs() + i), (torch.ones(2, dtype=torch.cfloat), torch.ones(2)))
 
 
 class Indexing(nn.Module):

@@ -49,6 +49,7 @@ TCC_INLINE float __int_as_float(int bits) { return __uint_as_float((uint32_t)bit
 TCC_INLINE float __fmul_rn(float a, float b) { return a * b; }
 TCC_INLINE float __fadd_rn(float a, float b) { return a + b; }
 TCC_INLINE float __fdividef(float a, float b) { return a / b; }
+TCC_INLINE uint32_t __umulhi(uint32_t a, uint32_t b) { return (uint32_t)((uint64_t)a * b >> 32); }
 #define rsqrtf(x) (1.0f / sqrtf(x))
 template <class T> TCC_INLINE T min(T a, T b) { return b < a ? b : a; }
 template <class T> TCC_INLINE T max(T a, T b) { return a < b ? b : a; }

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .graph import DTYPES, Builder, ExportError, Value
+from .graph import DTYPES, Builder, ExportError, Graph, Value, dtype_name
 
 LISTED_ELEMENTS = 4096
 
@@ -23,10 +23,11 @@ def without_repeats(x: torch.Tensor) -> torch.Tensor:
 class FoldingBuilder(Builder):
     """Takes a known tensor wherever a value is wanted."""
 
-    recipes: dict[int, tuple[torch.Tensor, Callable[[], Any]]]
-    """By a tensor's id: how to compute it in the graph, which beats listing a large one."""
-    folded: dict[Value, torch.Tensor]
-    """The tensor that a value stands for."""
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        # By a tensor's id: how to compute it in the graph, which beats listing a large one.
+        self.recipes: dict[int, tuple[torch.Tensor, Callable[[], Any]]] = {}
+        self.folded: dict[Value, torch.Tensor] = {}  # the tensor that a value stands for
 
     def value(self, x: Any, dtype: torch.dtype | None = None) -> Value:
         if not isinstance(x, Value):
@@ -37,14 +38,16 @@ class FoldingBuilder(Builder):
         return self.cast(x, dtype or x.dtype)
 
     def constant(self, x: torch.Tensor) -> Value:
+        dtype_name(x.dtype)
         if not x.numel():
             raise ExportError("a tensor cannot be empty")
         core = without_repeats(x)
         if core.numel() == 1:
             return self.filled(core.item(), x.dtype, x.shape)
         counts = x.dtype in (torch.int32, torch.int64) and core.numel() in core.shape
-        if counts and bool((core.flatten().diff() == 1).all()):
+        if counts and len(steps := core.flatten().diff().unique()) == 1:
             iota, first = self.iota(x.shape, core.shape.index(core.numel()), x.dtype), int(core.flatten()[0])
+            iota = iota if steps == 1 else self.elementwise("mul", iota, int(steps))
             return self.elementwise("add", iota, first) if first else iota
         if core.numel() > LISTED_ELEMENTS and id(x) in self.recipes:
             with contextlib.suppress(Exception):  # if the op has no rule for this form, listing is still right

@@ -1,6 +1,5 @@
 """Walks torch.export's program. What is known already is computed on the spot; the rest goes through the ops' rules."""
 
-import operator
 import os
 import pathlib
 import re
@@ -13,85 +12,63 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.utils import _pytree as pytree
 
-from .constants import FoldingBuilder
-from .graph import ExportError, Graph, Value
+from . import ops  # noqa: F401
+from .graph import DTYPES, NOTHING, ExportError, Graph, Value
 from .lines import model_line
+from .lowering import RULES, Lowering, op_name
 from .memory import find_overlap
 from .names import find_checkpoint, tensor_names, unwrapped
-from .ops import EMPTY, RULES
 from .plan import apply_plan, apply_shardings, own_plan
-from .trace import ADVICE, Trace, decompositions, functional
+from .scalars import FROM_DATA, Scalar
+from .trace import ADVICE, Trace, functional
+
+# Odd, so that the seed takes every value before it repeats, and far from the difference between two seeds of a user's.
+SEED_STEP = 0x61C8864680B583EB
 
 
-class UnsupportedOp(ExportError):
-    def __init__(self, node: fx.Node, reason: str) -> None:
-        super().__init__(model_line(node.meta.get("stack_trace") or "").says(reason))
-        self.target = node.target
+def refusal(node: fx.Node, reason: str) -> ExportError:
+    return ExportError(model_line(node.meta.get("stack_trace") or "").says(reason))
 
 
-def op_name(target: Any) -> str:
-    schema = getattr(target, "_schema", None)
-    return str(schema.name.removeprefix("aten::")) if schema else ""
+def with_plain_dicts(tree: Any) -> Any:
+    """Some libraries' classes of results do not tell pytree their keys."""
 
+    def is_special(x: Any) -> bool:
+        return isinstance(x, dict) and type(x) is not dict
 
-def type_of(x: Any) -> Any:
-    return pytree.tree_map(lambda leaf: (leaf.dtype, list(leaf.shape)), list(x) if isinstance(x, tuple) else x)
+    return pytree.tree_map(lambda x: with_plain_dicts(dict(x)) if is_special(x) else x, tree, is_leaf=is_special)
 
 
 class Walk:
     def __init__(self, trace: Trace, names: dict[int, str]) -> None:
         module, self.trace, self.graph, self.names = trace.module, trace, Graph("", {}), names
-        self.builder = FoldingBuilder(self.graph)
-        self.builder.recipes, self.builder.folded = {}, {}
+        self.builder = Lowering(self.graph)
         self.module_names = {id(m): name for name, m in unwrapped(module).named_modules()}
         self.modules = dict(module.named_modules(remove_duplicate=False))
         self.weights: dict[int, Value] = {}  # by the id of the module's tensor
         self.results: dict[int, Value] = {}  # by the id of a submodule: the last value that it made
 
-    def lower(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        name, expected = op_name(node.target), node.meta.get("val")
-        if isinstance(expected, Tensor) and expected.numel() == 0:
-            return torch.empty(expected.shape, dtype=expected.dtype)
-        if name not in RULES:
-            raise ExportError("tcc cannot express it")
-        result = RULES[name](self.builder, expected, *args, **kwargs)
-        if expected is not None and type_of(result) != type_of(expected):
-            raise ExportError(f"tcc cannot express it: it would give {type_of(result)}, not {type_of(expected)}")
-        return result
-
-    def call(self, node: Any, args: Any, kwargs: Any) -> Any:
-        if node.target is operator.getitem:
-            return args[0][args[1]]
-        if op_name(node.target) == "_assert_tensor_metadata":
-            return None
-        random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        unset = (
-            op_name(node.target) in EMPTY.split()
-        )  # what PyTorch leaves there would differ from one export to the next
-        if random or unset or any(isinstance(leaf, Value) for leaf in pytree.tree_leaves((args, kwargs))):
-            return self.lower(node, args, kwargs)
-        on_cpu = pytree.tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, kwargs))
-        result = node.target(*on_cpu[0], **on_cpu[1])
-        if isinstance(result, Tensor) and not any(result is arg for arg in args):
-            self.builder.recipes[id(result)] = (result, lambda: self.lower(node, args, kwargs))
-        return result
-
     def run(self, graph: fx.Graph, values: dict[fx.Node, Any]) -> list[Any]:
         """`values` begins with the placeholders'."""
         for node in graph.nodes:
             if node.op == "get_attr":
-                raise UnsupportedOp(next(iter(node.users), node), "tcc cannot express control flow or a nested graph")
+                raise refusal(next(iter(node.users), node), "tcc cannot express control flow or a nested graph")
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "call_function":
                 stack = [id(self.modules.get(path)) for path, _ in node.meta.get("nn_module_stack", {}).values()]
                 self.builder.scope = self.module_names.get(stack[-1], "") if stack else ""
                 self.builder.stack = node.meta.get("stack_trace") or ""
                 try:
-                    values[node] = self.call(node, args, kwargs)
+                    values[node] = self.builder.call(node, args, kwargs)
                 except Exception as error:  # also from a rule that does not take this form of its op
-                    raise UnsupportedOp(node, f"{node.target}: {error}") from error
+                    raise refusal(node, f"{node.target}: {error}".partition("\n")[0]) from error
                 if isinstance(values[node], Value):
                     self.results.update(dict.fromkeys(stack, values[node]))
+        for node in graph.output_node().all_input_nodes:
+            if isinstance(result := values[node], Scalar):
+                raise refusal(node, FROM_DATA)
+            if getattr(result, "dtype", torch.bool) not in DTYPES and all(result.shape):
+                raise refusal(node, f"an output cannot be {result.dtype}")
         return list(args[0])
 
     def own_tensor(self, target: str, tensor: Tensor, is_state: bool) -> Value | Tensor:
@@ -103,6 +80,27 @@ class Walk:
             self.graph.tensors[value.name] = tensor
         return self.weights[id(tensor)]
 
+    def argument(self, name: str, example: Tensor) -> Value | Tensor:
+        if example.numel():
+            return self.builder.input(name, example)
+        self.graph.empty_inputs[name] = list(example.shape)
+        return torch.empty(example.shape, dtype=example.dtype)
+
+    def result(self, name: str, x: Value | Tensor) -> None:
+        if all(x.shape):
+            self.builder.output(name, self.builder.value(x))
+        else:
+            place = len(self.graph.outputs) + len(self.graph.empty_outputs)
+            self.graph.empty_outputs[name] = (list(x.shape), str(x.dtype).removeprefix("torch."), place)
+
+    def advance_seed(self, seed: Value) -> None:
+        self.weights[id(seed)], self.builder.scope = seed, ""
+        self.graph.tensors[seed.name] = torch.tensor(0)
+        if seed in self.graph.live_values():
+            if self.trace.real.saw_seeding:
+                raise ExportError("forward seeds PyTorch's generator; the graph's input 'seed' takes its place")
+            self.builder.output(f"{seed.name}.next", self.builder.elementwise("add", seed, SEED_STEP), alias=seed.name)
+
     def add_inputs(self, program: ExportedProgram) -> dict[fx.Node, Any]:
         written = {spec.target for spec in program.graph_signature.output_specs}
         own = {**program.constants, **self.trace.tensors}
@@ -110,7 +108,7 @@ class Walk:
         used = [
             (s.target, own[s.target], s.target in written)
             for s, n in placeholders
-            if s.target and (n.users or s.target in written)
+            if isinstance(own.get(s.target), Tensor) and (n.users or s.target in written)
         ]
         if pair := find_overlap(used):
             raise ExportError("forward writes '{}', which shares its memory with '{}'".format(*pair))
@@ -122,9 +120,11 @@ class Walk:
         for spec, node in placeholders:
             example = node.meta.get("val")
             if spec.target is None:
-                sources[node] = self.builder.input(node.name, example) if isinstance(example, Tensor) else example
+                sources[node] = self.argument(node.name, example) if isinstance(example, Tensor) else example
             elif id(own[spec.target]) in is_state:
                 sources[node] = self.own_tensor(spec.target, own[spec.target], is_state[id(own[spec.target])])
+            else:  # such as a generator, which the op that takes it refuses
+                sources[node] = own[spec.target]
         return sources
 
     def convert(self, program: ExportedProgram) -> None:
@@ -132,12 +132,12 @@ class Walk:
         results = list(zip(signature.output_specs, self.run(program.graph, dict(sources))))
         returned = [result for spec, result in results if spec.kind == OutputKind.USER_OUTPUT]
         for path, index in pytree.tree_flatten_with_path(
-            pytree.tree_unflatten(range(len(returned)), program.call_spec.out_spec)
+            with_plain_dicts(pytree.tree_unflatten(range(len(returned)), program.call_spec.out_spec))
         )[0]:
             name = ".".join(re.findall(r"\w+", pytree.keystr(path)))
             if isinstance(returned[index], Value | Tensor):
                 name = name if name[:1].isalpha() else f"output.{name}".rstrip(".")
-                self.builder.output(name, self.builder.value(returned[index]))
+                self.result(name, returned[index])
         placeholders = zip(signature.input_specs, program.graph.find_nodes(op="placeholder"))
         by_target = {(spec.target is None, spec.target or node.name): node for spec, node in placeholders}
         for spec, result in results:
@@ -145,8 +145,12 @@ class Walk:
                 old = sources[by_target[spec.kind == OutputKind.USER_INPUT_MUTATION, spec.target]]
                 if isinstance(old, Value):
                     self.builder.output(f"{old.name}.next", self.builder.value(result, old.dtype), alias=old.name)
+        if self.builder.seed:
+            self.advance_seed(self.builder.seed)
         if not self.graph.outputs:
-            raise ExportError("forward returns no tensor, and writes none")
+            if not self.graph.empty_outputs:
+                raise ExportError("forward returns no tensor, and writes none")
+            self.builder.output(NOTHING, self.builder.value(False))
         live = self.graph.live_values()
         for name in [
             x.name for x in self.weights.values() if x not in live and f"{x.name}.next" not in self.graph.outputs
@@ -166,18 +170,10 @@ class Walk:
 
 
 def walked(trace: Trace, names: dict[int, str]) -> Walk:
-    program, tried = functional(trace.program, lambda op: op_name(op) not in RULES), set()
-    while True:
-        walk = Walk(trace, names)
-        try:
-            with torch.autocast("cpu", enabled=False), torch.device("cpu"):  # for what is folded
-                walk.convert(program)
-            return walk
-        except UnsupportedOp as error:  # PyTorch may know how to say this form of the op in simpler ones
-            if error.target in tried or error.target not in decompositions():
-                raise
-            tried.add(error.target)
-            program = functional(program, lambda op: op in tried or op_name(op) not in RULES)
+    program, walk = functional(trace.program, lambda op: op_name(op) not in RULES), Walk(trace, names)
+    with torch.autocast("cpu", enabled=False), torch.device("cpu"):  # for what is folded
+        walk.convert(program)
+    return walk
 
 
 def check_later_calls(first: Walk, changed: Trace, second: Trace, names: dict[int, str]) -> None:

@@ -27,6 +27,7 @@ DTYPES = {
     torch.int8: "i8",
     torch.uint8: "u8",
 }
+NOTHING = "nothing"  # the output of a graph whose results are all empty
 MOST_DIMS, MESSAGE_BYTES = 8, 1024
 # The format's ops that take more than floats.
 MOVES = {
@@ -42,9 +43,11 @@ MOVES = {
     "gather",
     "scatter",
     "index_add",
+    "scatter_add",
 }
 ON_BOOLS = {"and", "or", "not", "where", "eq", "ne", "lt", "le", "gt", "ge", "maximum", "minimum", "max", "min"}
 ON_INTEGERS = {"neg", "abs", "sign", "relu", "add", "sub", "mul", "div", "mod", "clamp", "sum", "argmax"}
+ON_INTEGERS |= {"prod", "argmin", "cumsum", "cumprod", "cummax", "cummin", "sort", "argsort", "random"}
 ON_INTEGERS |= {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "shift_left", "shift_right"}
 
 
@@ -53,6 +56,8 @@ class ExportError(Exception):
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    if dtype.is_complex:
+        raise ExportError("a complex tensor cannot be an input or an output; use view_as_real and view_as_complex")
     if dtype not in DTYPES:
         raise ExportError(f"tcc has no dtype {dtype}")
     return DTYPES[dtype]
@@ -114,6 +119,10 @@ class Graph:
     """The file whose names the inputs have, if one was found."""
     checks: dict[Value, str] = field(default_factory=dict)
     """Conditions that must hold in every run, and the message for each."""
+    empty_inputs: dict[str, list[int]] = field(default_factory=dict)
+    """The shapes of arguments with no elements, for which the format has no ports."""
+    empty_outputs: dict[str, tuple[list[int], str, int]] = field(default_factory=dict)
+    """The same for results, with each one's dtype and its place among all."""
 
     def live_values(self) -> set[Value]:
         live = {value for value, _ in self.outputs.values()} | set(self.checks)
@@ -143,7 +152,9 @@ class Graph:
             "name": self.name,
             "mesh": [{"name": name, "size": size} for name, size in self.mesh.items()],
             "inputs": [
-                {"name": x.name, "dtype": dtype_name(x.dtype), "shape": x.shape, **x.attrs} for x in self.inputs
+                {"name": x.name, "dtype": dtype_name(x.dtype), "shape": x.shape, **x.attrs}
+                | ({} if x in live else {"x-unused": True})  # an argument may serve only for its shape
+                for x in self.inputs
             ],
             "nodes": [
                 {"name": n.name, "op": n.op, "args": [a.name if isinstance(a, Value) else a for a in n.args], **n.attrs}

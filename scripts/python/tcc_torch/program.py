@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import difflib
+import json
 import operator
 import os
 import pathlib
@@ -19,7 +20,7 @@ import torch
 from torch import Tensor
 
 from .blocks import Blocks, Cut, memory_of, note_write
-from .graph import Graph
+from .graph import NOTHING, Graph
 from .memory import find_overlap, identity
 from .signature import FUNCTIONS, CSignature, Orders, Port, declare_functions
 
@@ -66,6 +67,10 @@ def build(
                 graph.save(file)
             sources.append(file.with_suffix(".cu"))
             output_of(tcc, file if isinstance(graph, Graph) else graph, "-o", sources[-1], *options)
+            if isinstance(graph, Graph) and (graph.empty_inputs or graph.empty_outputs):
+                text = json.dumps(json.dumps([graph.empty_inputs, graph.empty_outputs]))
+                with sources[-1].open("a") as source:
+                    source.write(f'extern "C" const char *const {graph.name}_empty_tensors = {text};\n')
         cflags, libs = (output_of(tcc, flag, "--device", device).split() for flag in ("--cflags", "--libs"))
         if device == "host":
             command = [*shlex.split(os.environ.get("CXX", "c++")), "-std=c++17", "-fPIC", "-Wl,-Bsymbolic", "-x", "c++"]
@@ -112,6 +117,9 @@ class Program:
         signature = CSignature.in_dll(library.c, f"{name}_signature")
         ports = [Port(library.c, signature, i) for i in range(signature.input_count + signature.output_count)]
         self.inputs, self.outputs = ports[: signature.input_count], ports[signature.input_count :]
+        empty = f"{name}_empty_tensors"
+        listed = ctypes.c_char_p.in_dll(library.c, empty).value if hasattr(library.c, empty) else None
+        self.empty_inputs, self.empty_outputs = json.loads(listed or "[{}, {}]")
         self.written = {ports[port.alias].name for port in self.outputs if port.alias is not None}
         order_names = {name for port in ports for name in port.order_names.values()}
         self.order_ports = [port for port in self.inputs if port.name in order_names]
@@ -273,13 +281,23 @@ class Program:
     def __call__(self, blocks: Mapping[str, Blocks] | None = None, /, **tensors: Tensor) -> dict[str, Tensor]:
         """Runs on `blocks`, from `cut`, and on whole `tensors`. Returns the outputs that are not written in place:
         whole, or under torch.distributed this rank's block."""
+        for name, shape in self.empty_inputs.items():
+            if name in tensors and list(tensors.pop(name).shape) != shape:
+                raise ValueError(f"'{name}' must have the shape {shape}")
         self.refuse_unknown(tensors, self.inputs, "input")
         inputs = {**(blocks or {}), **self.unloaded(tensors)}
         orders, results = self.orders(inputs), self.run(inputs)
         returned = {port.name: port for port in self.outputs if port.alias is None}
         if self.distributed:
-            return {name: block for name in returned if (block := results[name][0]) is not None}
-        return {name: port.join(results[name], orders) for name, port in returned.items()}
+            return self.with_empty([(name, block) for name in returned if (block := results[name][0]) is not None])
+        return self.with_empty([(name, port.join(results[name], orders)) for name, port in returned.items()])
+
+    def with_empty(self, results: list[tuple[str, Tensor]]) -> dict[str, Tensor]:
+        if self.empty_outputs and [port.name for port in self.outputs] == [NOTHING]:
+            results = []
+        for name, (shape, dtype, place) in self.empty_outputs.items():
+            results.insert(place, (name, torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)))
+        return dict(results)
 
     def close(self) -> None:
         def close_rank(i: int) -> None:

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import re
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,11 +16,14 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .attributes import Change, Snapshot, is_same
+from .branches import KnownBranches
 from .gradients import Watch, check_hooks, tensors_in
 from .graph import ExportError
 from .lines import model_line
+from .lowering import core_decompositions
 
 ADVICE = "keep state in a tensor of fixed shape and dtype"
+UNLIKELY_SEED = 0x7CC5EED5EED
 TO_PYTHON = {"item", "tolist", "numpy", "equal", "__bool__", "__int__", "__index__", "__float__", "__array__"}
 
 
@@ -34,6 +38,18 @@ def pytorchs_errors() -> Iterator[None]:
         raise ExportError(model_line(traceback.format_tb(error.__traceback__)).says(reason)) from error
 
 
+@contextlib.contextmanager
+def unlikely_seed() -> Iterator[None]:
+    """So that it shows if forward seeds the generator. Nothing draws from it meanwhile."""
+    state = torch.default_generator.clone_state()
+    torch.default_generator.manual_seed(UNLIKELY_SEED)
+    try:
+        yield
+    finally:
+        with _disable_current_modes():
+            torch.default_generator.set_state(state.get_state())
+
+
 class RealTensors(TorchFunctionMode):
     """torch.export makes fakes of parameters, buffers and arguments only. A write to another tensor really happens,
     so this saves them. Python can read their numbers too, so this notes which of them are `frozen` into the graph."""
@@ -43,8 +59,10 @@ class RealTensors(TorchFunctionMode):
         self.saved: dict[UntypedStorage, UntypedStorage] = {}
         self.sources: dict[UntypedStorage, set[UntypedStorage]] = {}
         self.frozen: set[UntypedStorage] = set()
+        self.saw_seeding = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.saw_seeding |= torch.initial_seed() != UNLIKELY_SEED
         sources: set[UntypedStorage] = set()
         for x in tensors_in((args, kwargs)):
             storage = x.untyped_storage()
@@ -121,7 +139,7 @@ class Trace:
         vars(self.module).pop("_call_impl")
         before = Snapshot(self.module, "self")
         try:
-            with self.real:
+            with unlikely_seed(), self.real, KnownBranches():
                 if self.second:
                     self.first_call(args, kwargs)
                 return self.watched_call(args, kwargs)
@@ -184,16 +202,21 @@ def is_state(change: Change, watch: Watch) -> bool:
     return is_plain and (change.is_buffer or change.old in watch.read)
 
 
-@functools.cache
-def decompositions() -> Mapping[Any, Callable[..., Any]]:
-    table = torch.export.default_decompositions().materialize()
-    # Its decomposition returns the weights where the op returns their logsumexp.
-    wrong = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-    return {op: how for op, how in table.items() if op != wrong}
+def may_write(node: fx.Node) -> bool:
+    """Some norms update their statistics, though their schemas do not say so."""
+    schema = getattr(node.target, "_schema", None)
+    if schema is None or not re.search("(batch|instance)_norm", schema.name):
+        return bool(schema and schema.is_mutable)
+    given = dict(zip((argument.name for argument in schema.arguments), node.args))
+    return bool(given.get("training", given.get("use_input_stats", True)))
 
 
 def functional(program: ExportedProgram, decomposed: Callable[[Any], bool]) -> ExportedProgram:
-    """PyTorch turns writes, views of what is written and autocast into plain ops, and says some ops in simpler ones."""
+    """PyTorch turns writes, views of what is written and autocast into plain ops. That is another trace of the whole
+    program, so one that has none of them goes without."""
+    has_regions = program.graph.find_nodes(op="get_attr") or torch._C._is_any_autocast_enabled()
+    if not has_regions and not any(map(may_write, program.graph.nodes)):
+        return program
     with pytorchs_errors():
-        program = program.run_decompositions({op: how for op, how in decompositions().items() if decomposed(op)})
+        program = program.run_decompositions({op: how for op, how in core_decompositions().items() if decomposed(op)})
     return program

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .constants import FoldingBuilder as B
-from .constants import without_repeats
-from .graph import Value
-from .patterns import match, unrepeated
+from ..constants import without_repeats
+from ..graph import Value
+from ..patterns import match, unrepeated
+from .rules import B, rule
 
 LARGEST_HEAD = 256  # that tcc's kernels take
 FLOATS = {torch.float32, torch.bfloat16, torch.float16}
@@ -98,7 +98,7 @@ def before_softmax(b: B, weights: Value) -> tuple[Value, Value | None] | None:
     scores = without(softmax.operand, "cast")
     shifted = match(scores, ("sub", "scores", "shift"), {})
     if shifted and isinstance(shifted["shift"], Value) and shifted["shift"].shape[-1:] in ((), (1,)):
-        scores = shifted["scores"] if shifted["shift"].op in ("max", "gather") else scores
+        scores = shifted["scores"]  # a softmax does not see what is taken from a whole row
     if not drops_last:
         return scores, None
     parts = match(scores, ("concat", "scores", "column"), {})
@@ -159,3 +159,35 @@ def as_attention(b: B, weights: Value, v: Value) -> Value | None:
             functools.reduce(functools.partial(b.elementwise, "add"), (b.cast(x, torch.float32) for x in addends))
         ]
     return attention(b, q, k, v, addends[0] if addends else None, False, sinks, **attrs)
+
+
+def spelled_out(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *args: Any, **keys: Any) -> Any:
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, 0, -math.inf).to(q.dtype)
+    return torch.ops.aten._scaled_dot_product_attention_math(q, k, v, mask, *args, **keys)[0]
+
+
+@rule("scaled_dot_product_attention")
+def scaled_dot_product(
+    b: B,
+    out: Tensor,
+    q: Any,
+    k: Any,
+    v: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    is_empty = not all((*k.shape, *v.shape))
+    if dropout_p or out.dim() > 4 or (is_causal and attn_mask is not None) or is_empty:
+        return b.traced(spelled_out, q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    q, k, v = (b.reshape(b.value(x), (1,) * (4 - len(x.shape)) + tuple(x.shape)) for x in (q, k, v))
+    batch, heads = (1, 1, *out.shape)[-4:-2]
+    q = b.expand(q, (batch, heads, *q.shape[2:]))
+    queries, keys, mask = q.shape[2], k.shape[2], None if attn_mask is None else b.value(attn_mask)
+    if is_causal and queries != keys:  # PyTorch's triangle begins at the top left, and tcc's ends at the bottom right
+        mask = b.elementwise("le", b.iota((1, keys), 1), b.iota((queries, 1), 0))
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    return b.reshape(attention(b, q, k, v, mask, is_causal, scale=scale), out.shape)
