@@ -16,6 +16,7 @@ static const GraphPass rank_passes[] = {
     {"decompose", decompose},
     {"simplify", simplify},
     {"find matmuls", find_matmuls},
+    {"join totals", join_totals},
     {"push slices", push_slices},
     {"propagate", propagate},
     {"partition", partition},

@@ -20,6 +20,7 @@ static double estimate(const char *graph, const char *flags) {
 static double total_of(const Doc *report, const char *key) {
     if (!strcmp(key, "estimated_us")) return microseconds(field(report, "totals"));
     if (!strcmp(key, "bytes_sent")) return (double)figure(report, "totals.bytes_sent");
+    if (!strcmp(key, "kernels")) return (double)figure(report, "totals.kernels");
     int64_t total = 0;
     FOR_EACH_STEP (step, report) {
         int64_t moved = figure(step, "bytes_read") + figure(step, "bytes_written");

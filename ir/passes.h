@@ -22,9 +22,11 @@ typedef struct {
 Graph *decompose(PassContext *context, const Graph *graph);
 /* Merges equal nodes, folds trivial ones and drops those that no output needs. Inputs all stay. */
 Graph *simplify(PassContext *context, const Graph *graph);
-/* Each returns its operand if it finds nothing to do. The first turns sums of broadcast products into contractions, and
- * the second moves slices up through the work that makes their operands. */
+/* Each returns its operand if it finds nothing to do. The first turns sums of broadcast products into contractions, the
+ * second makes one total of a total of totals, and the third moves slices up through the work that makes their
+ * operands. */
 Graph *find_matmuls(PassContext *context, const Graph *graph);
+Graph *join_totals(PassContext *context, const Graph *graph);
 Graph *push_slices(PassContext *context, const Graph *graph);
 /* Chooses a sharding for every value of a global graph, and settles the `auto` ports. */
 Graph *propagate(PassContext *context, const Graph *graph);

@@ -74,7 +74,8 @@ const char *multiple_of(Writer *w, const char *count, int64_t factor) {
 const char *expr_text(Writer *w, int index) {
     const Expr *expr = &w->body->exprs.items[index];
     if (expr->kind == EXPR_CONSTANT) return scalar_literal(w->arena, expr->dtype, expr->constant);
-    if (expr->kind == EXPR_TOTAL) return w->totals[expr->constant.i];
+    if (expr->kind == EXPR_TOTAL)
+        return phrase(w, w->body->varies[index] ? "%s[lane]" : "%s", w->totals[expr->constant.i]);
     return w->in_array[index] ? phrase(w, "%s[lane]", w->names[index]) : w->names[index];
 }
 
@@ -146,10 +147,15 @@ const char *load_call(Writer *w, const Expr *load, int width, const char *column
     return width ? sum : phrase(w, "tcc_only_element(%s)", sum);
 }
 
+const char *guard_text(Writer *w, int guard) {
+    const char *own = guard == NO_EXPR ? NULL : expr_text(w, guard);
+    return !w->idles ? own : own ? phrase(w, "%s && %s", w->counts, own) : w->counts;
+}
+
 static const char *load_text(Writer *w, int index, const char *column) {
     const Expr *expr = &w->body->exprs.items[index];
     const char *get = load_call(w, expr, 0, column);
-    const char *guard = expr->args[0] == NO_EXPR ? NULL : expr_text(w, expr->args[0]);
+    const char *guard = guard_text(w, expr->args[0]);
     if (w->live && level_of(w, index) == LEVEL_ROW) guard = guard ? phrase(w, "%s && %s", w->live, guard) : w->live;
     return guard ? phrase(w, "%s ? %s : 0", guard, get) : get;
 }
@@ -232,7 +238,7 @@ const char *repack_text(Writer *w, const Store *store, const char *array) {
 void put_element(Writer *w, const Store *store, const char *column) {
     const char *pointer = node_parameter(w, store->node, true),
                *value = expr_text(w, stored_value(w->plan, w->body, store));
-    const char *guard = store->guard == NO_EXPR ? "" : phrase(w, "if (%s) ", expr_text(w, store->guard));
+    const char *condition = guard_text(w, store->guard), *guard = condition ? phrase(w, "if (%s) ", condition) : "";
     const char *offset = index_text(w, store->offset, column);
     if (plan_node(w->plan, store->node)->dtype == DT_F8E5M2)
         line(w, "%stcc_store(&%s[%s], %s);", guard, pointer, offset, repack_text(w, store, phrase(w, "{%s}", value)));

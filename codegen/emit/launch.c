@@ -31,7 +31,7 @@ const char *describe_ops(Arena *arena, const Plan *plan, const Nest *nest) {
     int weights[OP_COUNT] = {0};
     Vec(Op) ops = {0};
     FOR_EACH (expr, nest->body->exprs) {
-        bool reduces = expr->kind == EXPR_TOTAL || expr->kind == EXPR_FOLD;
+        bool reduces = expr->kind == EXPR_TOTAL || expr->kind == EXPR_FOLD || expr->kind == EXPR_SEGMENT;
         if (!reduces && expr->kind != EXPR_OP && expr->kind != EXPR_ROUND) continue;
         Op op = plan_node(plan, expr->kind == EXPR_FOLD ? expr->node : expr->origin)->op;
         if (expr->kind == EXPR_ROUND && (op != OP_CAST || plan_node(plan, expr->origin)->attrs->soft)) continue;

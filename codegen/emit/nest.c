@@ -39,6 +39,7 @@ static void declare_totals(Writer *w, Span span) {
     for (int i = 0; i < w->body->reductions.count; i++) {
         if (w->body->reductions.items[i].span != span) continue;
         const char *shape = span == SPAN_COLUMN ? phrase(w, "[%lld][%d]", LL(w->tiling->steps), w->tiling->width) : "";
+        if (span == SPAN_STRIPE) shape = phrase(w, "[%d]", w->tiling->width);
         line(w, "%s %s%s;", accumulator_type(w, w->body->reductions.items[i].node), w->totals[i], shape);
     }
 }
@@ -46,6 +47,7 @@ static void declare_totals(Writer *w, Span span) {
 static void emit_row(Writer *w, Loops *loops) {
     const Tiling *t = w->tiling;
     declare_totals(w, SPAN_ROW);
+    declare_totals(w, SPAN_STRIPE);
     declare_held_rows(w, loops);
     for (int pass = 0; pass < w->body->passes; pass++) {
         emit_pass(w, loops, pass);
@@ -54,44 +56,62 @@ static void emit_row(Writer *w, Loops *loops) {
             if (reduction->span == SPAN_ROW && reduction_pass(w->body, reduction) == pass)
                 line(w, "%s = tcc_reduce_row<%d, %d>(%s);", w->totals[i], t->row_threads, tiling_threads(t),
                      w->totals[i]);
+            if (reduction->span == SPAN_STRIPE && reduction_pass(w->body, reduction) == pass)
+                line(w, "tcc_reduce_stripes<%d, %d, %d>(%s);", segment_threads(t), t->row_threads, tiling_threads(t),
+                     w->totals[i]);
         }
     }
     emit_row_results(w, loops);
 }
 
-/* How many neighbouring rows one access of a transposed tensor can take. */
+static bool runs_down_tile(const Writer *w, const Index *offset, int depth) {
+    const Tiling *t = w->tiling;
+    if (!t->tile_in_row)
+        return t->rows.size % depth == 0 && index_lanes(offset, VAR_ROW, depth, w->known) == LANES_CONSECUTIVE;
+    int unaligned = offset->constant % depth != 0;
+    for (const Term *term = offset->terms; term < offset->terms + offset->count; term++) {
+        unaligned += term->factor % depth != 0;
+        if (term->factor == 1 && (term->atom->high + 1) % depth) return false;
+    }
+    return unaligned == 1;
+}
+
+/* How many neighbouring lines one access of a transposed tensor can take. */
 static int tile_depth(const Writer *w, const Index *offset, Dtype dtype) {
-    int depth = (int)min64(16 / dtype_bytes(dtype), w->tiling->tile_rows);
-    while (depth > 1 &&
-           (w->tiling->rows.size % depth || index_lanes(offset, VAR_ROW, depth, w->known) != LANES_CONSECUTIVE))
-        depth /= 2;
+    int depth = (int)gcd64(16 / dtype_bytes(dtype), tile_lines(w->tiling));
+    while (depth > 1 && !runs_down_tile(w, offset, depth)) depth /= 2;
     return depth;
 }
 
 static const char *declare_tile(Writer *w, int node, const Index *offset, int *at) {
     const Node *tensor = plan_node(w->plan, node);
     const char *name = new_name(w, phrase(w, "%s_tile", tensor->name));
-    line(w, "const tcc_tile<%s, %d, %d, %d, %d> %s = {tcc_shared() + %d};", storage_type(tensor->dtype),
-         w->tiling->tile_rows, tile_pitch(w->tiling), w->tiling->width, tile_depth(w, offset, tensor->dtype), name,
+    line(w, "const tcc_tile<%s, %lld, %d, %d, %d> %s = {tcc_shared() + %d};", storage_type(tensor->dtype),
+         LL(tile_lines(w->tiling)), tile_pitch(w->tiling), w->tiling->width, tile_depth(w, offset, tensor->dtype), name,
          *at);
     *at += tile_bytes(w->tiling, dtype_bytes(tensor->dtype));
     return name;
 }
 
-/* Between a tile and memory, with neighbouring threads on neighbouring rows. */
+/* Between a tile and memory, with neighbouring threads on neighbouring lines. */
 static void emit_transposition(Writer *w, const char *tile, int node, const Index *offset, bool stores) {
     const Tiling *t = w->tiling;
-    int depth = tile_depth(w, offset, plan_node(w->plan, node)->dtype), groups = t->tile_rows / depth;
-    int64_t columns = min64(tile_columns(t), t->columns.size);
+    int depth = tile_depth(w, offset, plan_node(w->plan, node)->dtype), groups = (int)tile_lines(t) / depth;
+    int64_t columns = line_length(t), segments = t->columns.size / t->segment;
+    const char *down = phrase(w, "i %% %d * %d", groups, depth);
     line(w, "#pragma unroll 4");
     open_block(w, "for (unsigned i = threadIdx.x; i < %lld; i += %d)", LL(groups * columns), tiling_threads(t));
-    line(w, "const %s row = first_row + i %% %d * %d, column = %si / %d;", w->index_type, groups, depth,
-         t->column_groups > 1 ? "first_column + " : "", groups);
+    if (t->tile_in_row)
+        line(w, "const %s row = first_row + %s / %lld, column = %s %% %lld * %lld + i / %d;", w->index_type, down,
+             LL(segments), down, LL(segments), LL(columns), groups);
+    else
+        line(w, "const %s row = first_row + %s, column = %si / %d;", w->index_type, down,
+             t->column_groups > 1 ? "first_column + " : "", groups);
     if (t->rows.size % t->tile_rows) line(w, "if (row >= %lld) continue;", LL(t->rows.size));
     if (t->columns.size % columns) line(w, "if (column >= %lld) continue;", LL(t->columns.size));
     const char *pointer = node_parameter(w, node, stores);
     const char *address = phrase(w, "&%s[%s]", pointer, index_text(w, offset, "column"));
-    const char *in_tile = phrase(w, "i %% %d * %d, i / %d", groups, depth, groups);
+    const char *in_tile = phrase(w, "%s, i / %d", down, groups);
     if (stores)
         line(w, "tcc_store(%s, %s.take_column(%s));", address, tile, in_tile);
     else

@@ -31,15 +31,20 @@ static bool is_vector_load(const Writer *w, int index) {
 }
 
 static bool is_vector_store(const Writer *w, const Store *store) {
-    return store->transposed || is_vector_access(w->body, store->offset, store->guard, w->tiling->width);
+    return store->transposed ||
+           (store->span == SPAN_FULL && is_vector_access(w->body, store->offset, store->guard, w->tiling->width));
 }
 
 static bool is_in_pass(const Writer *w, const Store *store, int pass) {
-    return store->span == SPAN_FULL && store_pass(w->plan, w->body, store) == pass;
+    return is_along_rows(store->span) && store_pass(w->plan, w->body, store) == pass;
 }
 
-static const char *column_in_tile(Writer *w) {
-    return w->tiling->column_groups > 1 ? "column - first_column" : "column";
+static const char *place_in_tile(Writer *w, const char *tile) {
+    const Tiling *t = w->tiling;
+    if (!t->tile_in_row)
+        return phrase(w, "%s.at(row_in_tile, %s)", tile, t->column_groups > 1 ? "column - first_column" : "column");
+    return phrase(w, "%s.at(row_in_tile * %lld + column / %lld, column %% %lld)", tile,
+                  LL(t->columns.size / t->segment), LL(t->segment), LL(t->segment));
 }
 
 /* Steps in registers have to be unrolled, and too many of the others with them would spill. Returns how many runs. */
@@ -51,7 +56,8 @@ static int runs_of_steps(const Tiling *t, Steps runs[2]) {
     return 1 + both;
 }
 
-static void open_steps(Writer *w, Steps run) {
+/* Threads that are past the end skip the step, unless `all_take_part`. */
+static void open_steps(Writer *w, Steps run, bool all_take_part) {
     const Tiling *t = w->tiling;
     const char *first = t->column_groups > 1 ? "first_column + " : "";
     if (t->steps > 1) {
@@ -71,18 +77,36 @@ static void open_steps(Writer *w, Steps run) {
         if (whole_steps) past = phrase(w, "(step >= %lld && %s)", LL(whole_steps), past);
         missing = missing ? phrase(w, "%s || %s", missing, past) : past;
     }
-    if (missing) open_block(w, "if (!(%s))", missing);
+    if (missing && !all_take_part) open_block(w, "if (!(%s))", missing);
+    if (!missing || !all_take_part) return;
+    line(w, "const bool inside = !(%s);", missing);
+    w->counts = "inside";
+    w->idles = true;
 }
 
 static void close_steps(Writer *w, int depth) {
     while (w->depth > depth) close_block(w);
+    w->counts = NULL;
+    w->idles = false;
+}
+
+static const char *guarded_pack(Writer *w, const char *pack, Dtype dtype, int guard) {
+    const char *condition = guard_text(w, guard);
+    if (!condition) return pack;
+    return phrase(w, "%s ? %s : tcc_pack<%s, %d>()", condition, pack, storage_type(dtype), w->tiling->width);
 }
 
 static const char *vector_from_memory(Writer *w, const Expr *expr) {
-    const char *load = load_call(w, expr, w->tiling->width, "column");
-    if (expr->args[0] == NO_EXPR) return load;
-    return phrase(w, "%s ? %s : tcc_pack<%s, %d>()", expr_text(w, expr->args[0]), load, storage_type(expr->dtype),
-                  w->tiling->width);
+    return guarded_pack(w, load_call(w, expr, w->tiling->width, "column"), expr->dtype, expr->args[0]);
+}
+
+static const char *vector_on_chip(Writer *w, const Loops *loops, int index) {
+    const Expr *expr = &w->body->exprs.items[index];
+    const char *holder = loops->holders[index];
+    const char *pack = expr->transposed
+                           ? phrase(w, "tcc_load_shared<%d>(%s)", w->tiling->width, place_in_tile(w, holder))
+                           : phrase(w, "%s.at(step)", holder);
+    return guarded_pack(w, pack, held_dtype(expr), NO_EXPR);
 }
 
 static void mark_address(const Expr *expr, bool *needed) {
@@ -101,7 +125,7 @@ static void emit_early_loads(Writer *w, const Loops *loops, const bool *needed, 
     if (!any) return;
     bool *scope = save_scope(w);
     int depth = w->depth;
-    open_steps(w, run);
+    open_steps(w, run, false);
     define_needed(w, addresses, LEVEL_VECTOR);
     for (int i = 0; i < w->body->exprs.count; i++)
         if (needed[i] && is_loaded_early(w, i, pass))
@@ -114,10 +138,8 @@ static void emit_vector_loads(Writer *w, const Loops *loops, const bool *needed,
     for (int i = 0; i < w->body->exprs.count; i++) {
         const Expr *expr = &w->body->exprs.items[i];
         if (!needed[i] || w->known[i] || !(at_hand[i] || is_vector_load(w, i))) continue;
-        const char *pack = expr->transposed ? phrase(w, "tcc_load_shared<%d>(%s.at(row_in_tile, %s))", w->tiling->width,
-                                                     loops->holders[i], column_in_tile(w))
-                           : is_held(w, i)  ? phrase(w, "%s.at(step)", loops->holders[i])
-                                            : vector_from_memory(w, expr);
+        const char *pack =
+            expr->transposed || is_held(w, i) ? vector_on_chip(w, loops, i) : vector_from_memory(w, expr);
         w->names[i] = new_name(w, plan_node(w->plan, expr->origin)->name);
         w->known[i] = w->in_array[i] = true;
         line(w, "%s %s[%d]; tcc_unpack(%s, %s);", compute_type(expr->dtype), w->names[i], w->tiling->width, pack,
@@ -130,7 +152,10 @@ void emit_addends(Writer *w, Span domain, int pass) {
         const Reduction *reduction = &w->body->reductions.items[i];
         if (reduction->domain != domain || (domain == SPAN_FULL && reduction_pass(w->body, reduction) != pass))
             continue;
-        const char *total = reduction->span == SPAN_COLUMN ? phrase(w, "%s[step][lane]", w->totals[i]) : w->totals[i];
+        const char *own = reduction->span == SPAN_COLUMN   ? "[step][lane]"
+                          : reduction->span == SPAN_STRIPE ? "[lane]"
+                                                           : "";
+        const char *total = phrase(w, "%s%s", w->totals[i], own);
         line(w, "%s%s = %s;", w->counts ? phrase(w, "if (%s) ", w->counts) : "", total,
              addend_text(w, total, reduction->value, reduction->mask, reduction->position));
     }
@@ -145,14 +170,30 @@ static void emit_vector_store(Writer *w, const Loops *loops, const Store *store,
         line(w, "tcc_set_result(results[%d], %s);", result, pack);
         return;
     }
+    const char *condition = guard_text(w, store->guard), *guard = condition ? phrase(w, "if (%s) ", condition) : "";
     if (store->transposed) {
-        line(w, "tcc_store_shared(%s.at(row_in_tile, %s), %s);", loops->tiles[store - w->body->stores.items],
-             column_in_tile(w), pack);
+        line(w, "%stcc_store_shared(%s, %s);", guard, place_in_tile(w, loops->tiles[store - w->body->stores.items]),
+             pack);
         return;
     }
-    const char *guard = store->guard == NO_EXPR ? "" : phrase(w, "if (%s) ", expr_text(w, store->guard));
     const char *pointer = node_parameter(w, store->node, true);
     line(w, "%stcc_store(&%s[%s], %s);", guard, pointer, index_text(w, store->offset, "column"), pack);
+}
+
+/* Defines the roots, and returns the scope from before. */
+static bool *open_lanes(Writer *w, const bool *roots) {
+    bool *scope = save_scope(w);
+    line(w, "#pragma unroll");
+    open_block(w, "for (unsigned lane = 0; lane < %d; lane++)", w->tiling->width);
+    w->by_lane = true;
+    define_needed(w, roots, LEVEL_LANE);
+    return scope;
+}
+
+static void close_lanes(Writer *w, bool *scope) {
+    w->by_lane = false;
+    close_block(w);
+    restore_scope(w, scope);
 }
 
 static void emit_lanes(Writer *w, const Loops *loops, const bool *roots, int pass) {
@@ -169,10 +210,7 @@ static void emit_lanes(Writer *w, const Loops *loops, const bool *roots, int pas
         left[i] = new_name(w, phrase(w, "%s_kept", plan_node(w->plan, w->body->exprs.items[i].origin)->name));
         line(w, "%s %s[%d];", compute_type(w->body->exprs.items[i].dtype), left[i], w->tiling->width);
     }
-    line(w, "#pragma unroll");
-    open_block(w, "for (unsigned lane = 0; lane < %d; lane++)", w->tiling->width);
-    w->by_lane = true;
-    define_needed(w, roots, LEVEL_LANE);
+    bool *scope = open_lanes(w, roots);
     emit_addends(w, SPAN_FULL, pass);
     FOR_EACH (store, w->body->stores) {
         const char *array = arrays[store - w->body->stores.items];
@@ -183,8 +221,7 @@ static void emit_lanes(Writer *w, const Loops *loops, const bool *roots, int pas
     }
     for (int i = 0; i < w->body->exprs.count; i++)
         if (left[i]) line(w, "%s[lane] = %s;", left[i], expr_text(w, i));
-    w->by_lane = false;
-    close_block(w);
+    close_lanes(w, scope);
     for (int i = 0; i < w->body->exprs.count; i++)
         if (left[i])
             line(w, "%s.keep(step, tcc_repack<%s>(%s));", loops->holders[i],
@@ -194,22 +231,61 @@ static void emit_lanes(Writer *w, const Loops *loops, const bool *roots, int pas
             emit_vector_store(w, loops, store, arrays[store - w->body->stores.items]);
 }
 
-void emit_vector(Writer *w, const Loops *loops, const bool *roots, int pass) {
-    bool *at_hand = no_exprs(w), *uniform = no_exprs(w);
+static bool *needed_for(Writer *w, const bool *roots, const bool *at_hand) {
     bool *needed = arena_copy(w->arena, roots, (size_t)w->body->exprs.count);
-    for (int i = 0; i < w->body->exprs.count; i++)
-        at_hand[i] = w->known[i] || (is_held(w, i) && !is_left_by(w, i, pass));
     mark_needed(w->body, needed, at_hand);
+    return needed;
+}
+
+/* Loads the vectors that the roots need, and defines what is the same in all lanes. */
+static void prepare_lanes(Writer *w, const Loops *loops, const bool *roots, const bool *at_hand) {
+    bool *needed = needed_for(w, roots, at_hand), *uniform = no_exprs(w);
     for (int i = 0; i < w->body->exprs.count; i++) uniform[i] = needed[i] && level_of(w, i) < LEVEL_LANE;
     define_needed(w, uniform, LEVEL_VECTOR);
     emit_vector_loads(w, loops, needed, at_hand);
+}
+
+/* What later lanes compute again, nvcc shares. */
+static void emit_segment_total(Writer *w, const Loops *loops, int index, const bool *at_hand) {
+    const Expr *expr = &w->body->exprs.items[index];
+    const Reduction addend = {expr->node, expr->args[0], expr->args[1], expr->args[2], .span = SPAN_SEGMENT};
+    const char *total = new_name(w, phrase(w, "%s_total", plan_node(w->plan, expr->node)->name));
+    bool *roots = no_exprs(w);
+    mark_addend(&addend, roots);
+    prepare_lanes(w, loops, roots, at_hand);
+    line(w, "%s %s;", accumulator_type(w, expr->node), total);
+    bool *scope = open_lanes(w, roots);
+    line(w, "%s = %s;", total, addend_text(w, total, addend.value, addend.mask, addend.position));
+    close_lanes(w, scope);
+    line(w, "%s = tcc_reduce_row<%d, %d>(%s);", total, segment_threads(w->tiling), tiling_threads(w->tiling), total);
+    w->names[index] = total;
+    w->known[index] = true;
+}
+
+void emit_vector(Writer *w, const Loops *loops, const bool *roots, int pass) {
+    bool *at_hand = no_exprs(w);
+    for (int i = 0; i < w->body->exprs.count; i++)
+        at_hand[i] = w->known[i] || (is_held(w, i) && !is_left_by(w, i, pass));
+    const bool *needed = needed_for(w, roots, at_hand);
+    for (int i = 0; i < w->body->exprs.count; i++) {
+        if (!needed[i] || w->body->exprs.items[i].kind != EXPR_SEGMENT) continue;
+        emit_segment_total(w, loops, i, at_hand);
+        at_hand[i] = true;
+    }
+    prepare_lanes(w, loops, roots, at_hand);
     emit_lanes(w, loops, roots, pass);
+}
+
+static bool totals_segments(const Writer *w, int pass) {
+    for (int i = 0; i < w->body->exprs.count; i++)
+        if (w->body->exprs.items[i].kind == EXPR_SEGMENT && w->body->needed_in[i] >> pass & 1) return true;
+    return false;
 }
 
 static void emit_steps(Writer *w, const Loops *loops, const bool *roots, int pass, Steps run) {
     bool *scope = save_scope(w);
     int depth = w->depth;
-    open_steps(w, run);
+    open_steps(w, run, totals_segments(w, pass));
     emit_vector(w, loops, roots, pass);
     close_steps(w, depth);
     restore_scope(w, scope);

@@ -38,7 +38,7 @@ static int64_t bytes_read(const Plan *plan, const Nest *nest, int node) {
 static bool is_in_second_launch(const Nest *nest, const Walk *walk) {
     const Tiling *t = &nest->tiling;
     FOR_EACH (store, nest->body->stores)
-        if (store->node == walk->node && store->span != SPAN_FULL && nest->body->exprs.items[store->value].pass)
+        if (store->node == walk->node && !is_along_rows(store->span) && nest->body->exprs.items[store->value].pass)
             return t->second_launch && t->finish[store->span] > FINISH_DIRECT;
     return false;
 }

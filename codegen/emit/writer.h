@@ -30,6 +30,7 @@ typedef struct {
     bool *known;         /* for each expression: it is in scope */
     const char *live;    /* the condition under which the row exists, or NULL */
     const char *counts;  /* the condition under which an element is added to the totals, or NULL */
+    bool idles;          /* where `counts` does not hold, the thread may not touch memory either */
     bool by_lane;        /* what varies between lanes is loaded as vectors, into arrays */
     bool *in_array;      /* for each expression: it is such an array */
 } Writer;
@@ -68,6 +69,8 @@ bool *no_exprs(Writer *w);
 void define_needed(Writer *w, const bool *marked, Level level);
 bool *save_scope(Writer *w);
 void restore_scope(Writer *w, bool *saved);
+/* The condition for an access under `guard`, which may be NO_EXPR. NULL if there is none. */
+const char *guard_text(Writer *w, int guard);
 void put_element(Writer *w, const Store *store, const char *column);
 const char *repack_text(Writer *w, const Store *store, const char *array);
 

@@ -9,11 +9,24 @@ static Span span_of_walk(const BodyBuilder *b, WalkKind kind, int node) {
     return b->tiling ? span_of(b->tiling, nest_find(b->nest, kind, node)->loops) : SPAN_FULL;
 }
 
+/* A segment's or a stripe's value is computed at each of its elements, and the first of them speaks for it. */
+static int is_first_of(BodyBuilder *b, Span span) {
+    if (span != SPAN_SEGMENT && span != SPAN_STRIPE) return NO_EXPR;
+    const LoopGroup *columns = &b->tiling->columns;
+    const Index *place = index_constant(b->pool, 0);
+    for (int i = 0; i < columns->count; i++)
+        if ((b->tiling->segment_loops >> columns->loops[i] & 1) == (span == SPAN_SEGMENT))
+            place = index_add(b->pool, index_variable(b->pool, columns->loops[i], columns->sizes[i]), place,
+                              columns->sizes[i]);
+    return make_within(b, place, 1);
+}
+
 static void store(BodyBuilder *b, int node, const Point *at, int value, int guard) {
     if (b->tiling && !b->plan->values[node].buffer) return;
     const Index *offset = offset_of(b, node, at);
     Span span = span_of_walk(b, is_whole_reduction(b->plan, b->statement) ? WALK_WRITE : WALK_DOMAIN, node);
     bool transposed = span == SPAN_FULL && guard == NO_EXPR && goes_through_tile(b, WALK_WRITE, node, offset);
+    guard = make_and(b, guard, is_first_of(b, span));
     vec_push(b->arena, &b->body->stores,
              (Store){node, b->statement, value, guard, in_tiling(b, offset), span, transposed});
 }
@@ -30,9 +43,19 @@ static void define(BodyBuilder *b, int node, const Point *at, int value) {
 int add_total(BodyBuilder *b, Reduction reduction) {
     Expr total = blank_expr(EXPR_TOTAL, plan_node(b->plan, reduction.node)->dtype, NO_EXPR, NO_EXPR, NO_EXPR);
     total.constant.i = b->body->reductions.count;
-    total.variables = reduction.span == SPAN_ROW ? 1u << VAR_ROW : reduction.span == SPAN_COLUMN ? 1u << VAR_COLUMN : 0;
+    if (reduction.span == SPAN_ROW || reduction.span == SPAN_STRIPE) total.variables |= 1u << VAR_ROW;
+    if (reduction.span == SPAN_COLUMN || reduction.span == SPAN_STRIPE) total.variables |= 1u << VAR_COLUMN;
     total.pass = reduction_pass(b->body, &reduction) + 1;
     vec_push(b->arena, &b->body->reductions, reduction);
+    return make_expr(b, total);
+}
+
+/* Neighbouring threads have all of a segment at once, so its total is no more than an expression. */
+static int segment_total(BodyBuilder *b, Reduction reduction) {
+    Expr total = blank_expr(EXPR_SEGMENT, plan_node(b->plan, reduction.node)->dtype, reduction.value, reduction.mask,
+                            reduction.position);
+    total.node = reduction.node;
+    total.variables = 1u << VAR_COLUMN | 1u << VAR_SEGMENT;
     return make_expr(b, total);
 }
 
@@ -47,7 +70,10 @@ static void add_reduction(BodyBuilder *b, int index, const Point *at) {
     Reduction reduction = addend_at(b, index, at, NO_EXPR);
     reduction.domain = span_of_walk(b, WALK_DOMAIN, index);
     reduction.span = span_of_walk(b, WALK_WRITE, index);
-    int accumulator = add_total(b, reduction), second = second_result(b->plan, index);
+    reduction.mask = make_and(b, reduction.mask, is_first_of(b, reduction.domain));
+    if (is_along_rows(reduction.domain)) reduction.domain = SPAN_FULL;
+    int accumulator = (reduction.span == SPAN_SEGMENT ? segment_total : add_total)(b, reduction);
+    int second = second_result(b->plan, index);
     define(b, index, &kept, result_of(b, index, accumulator));
     if (second != NO_NODE) define(b, second, &kept, result_of(b, second, accumulator));
 }

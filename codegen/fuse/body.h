@@ -17,6 +17,7 @@ typedef enum {
     EXPR_BOUND,   /* (x) clamped to [0, constant], for use in an index */
     EXPR_FOLD,    /* (accumulator or none, x, mask or none, position or none): one step of `node`, unrolled */
     EXPR_TOTAL,   /* the finished accumulator of reduction number `constant` */
+    EXPR_SEGMENT, /* (x, mask or none, position or none): the finished accumulator of `node` over this segment */
     EXPR_RESULT,  /* (accumulator): its result number `constant` */
 } ExprKind;
 

@@ -9,6 +9,8 @@ static bool *body_lanes(Arena *arena, const Body *body, int width) {
         /* An aligned run of indices never straddles zero. */
         varies[i] = expr->kind == EXPR_INSIDE ? lanes == LANES_SCATTERED : lanes != LANES_UNIFORM;
         for (int a = 0; a < EXPR_ARGS; a++) varies[i] |= expr->args[a] != NO_EXPR && varies[expr->args[a]];
+        if (expr->kind == EXPR_SEGMENT) varies[i] = false;
+        if (expr->kind == EXPR_TOTAL) varies[i] = body->reductions.items[expr->constant.i].span == SPAN_STRIPE;
     }
     return varies;
 }
@@ -40,7 +42,7 @@ static int last_pass(const Body *body) {
     FOR_EACH (reduction, body->reductions)
         if (reduction->domain == SPAN_FULL) last = (int)max64(last, reduction_pass(body, reduction));
     FOR_EACH (store, body->stores)
-        if (store->span == SPAN_FULL) last = (int)max64(last, body->exprs.items[store->value].pass);
+        if (is_along_rows(store->span)) last = (int)max64(last, body->exprs.items[store->value].pass);
     return last;
 }
 
@@ -88,7 +90,7 @@ void mark_pass(const Plan *plan, const Body *body, int pass, bool *needed) {
     FOR_EACH (reduction, body->reductions)
         if (reduction->domain == SPAN_FULL && reduction_pass(body, reduction) == pass) mark_addend(reduction, needed);
     FOR_EACH (store, body->stores)
-        if (store->span == SPAN_FULL && store_pass(plan, body, store) == pass) mark_store(plan, body, store, needed);
+        if (is_along_rows(store->span) && store_pass(plan, body, store) == pass) mark_store(plan, body, store, needed);
 }
 
 bool is_vector_access(const Body *body, const Index *offset, int guard, int width) {
@@ -120,8 +122,8 @@ static int find_needs(Arena *arena, const Plan *plan, Body *body, const Tiling *
         /* What every row reads alike stays in the caches. */
         bool is_this_rows = expr->variables >> VAR_ROW & 1 || tiling->rows.size == 1;
         if (expr->kind == EXPR_LOAD)
-            body->held[i] =
-                !expr->transposed && is_this_rows && is_vector_access(body, expr->index, expr->args[0], width);
+            body->held[i] = !expr->transposed && is_this_rows && !(expr->variables >> VAR_SEGMENT & 1) &&
+                            is_vector_access(body, expr->index, expr->args[0], width);
         body->held[i] &= __builtin_popcount(body->needed_in[i]) > 1 && width * dtype_bytes(held_dtype(expr)) <= 16;
         bytes += body->held[i] ? dtype_bytes(held_dtype(expr)) : 0;
     }

@@ -27,12 +27,6 @@ typedef struct {
 
 static Nest *nest_of(const Step *step) { return step->nests.items[0]; }
 
-/* In bytes, so that a target without latency still ranks small kernels. */
-static int64_t tiling_cost(const Target *target, const Tiling *t) {
-    int64_t bytes = t->traffic + 2 * t->partial_bytes, idle_factor = max64(1, target->sms / (2 * tiling_blocks(t)));
-    return (1 + t->second_launch) * max64(target->launch_ns * target->memory_gb_per_s, 1024) + bytes * idle_factor;
-}
-
 typedef struct {
     bool alone, forward, recomputed;
     int peer_sums;

@@ -30,11 +30,15 @@ int64_t span_parts(const Tiling *t, Span span) {
     return span == SPAN_ROW ? t->column_groups : span == SPAN_COLUMN ? t->row_groups : tiling_blocks(t);
 }
 
-int tile_pitch(const Tiling *t) { return (int)round_up(min64(tile_columns(t), t->columns.size), WARP); }
+int64_t tile_lines(const Tiling *t) { return t->tile_rows * (t->tile_in_row ? t->columns.size / t->segment : 1); }
 
-/* As tcc_tile lays it out: each group of rows is skewed by up to 128 bytes against the one before. */
+int64_t line_length(const Tiling *t) { return t->tile_in_row ? t->segment : min64(tile_columns(t), t->columns.size); }
+
+int tile_pitch(const Tiling *t) { return (int)round_up(line_length(t), WARP); }
+
+/* As tcc_tile lays it out: each group of lines is skewed by up to 128 bytes against the one before. */
 int tile_bytes(const Tiling *t, int element_bytes) {
-    return t->tile_rows * (tile_pitch(t) * element_bytes + VECTOR_BYTES) + 128;
+    return (int)tile_lines(t) * (tile_pitch(t) * element_bytes + VECTOR_BYTES) + 128;
 }
 
 typedef struct {
@@ -50,7 +54,7 @@ static int64_t transposed_bytes(const Fit *f) {
     const Demand *d = f->demand;
     if (!d->transposed_count) return 0;
     if (min64(tile_columns(f->t), f->t->columns.size) > f->target->shared_bytes_per_block) return INT32_MAX;
-    return (int64_t)f->t->tile_rows * tile_pitch(f->t) * d->transposed_bytes +
+    return tile_lines(f->t) * tile_pitch(f->t) * d->transposed_bytes +
            (int64_t)d->transposed_count * tile_bytes(f->t, 0);
 }
 
@@ -59,8 +63,16 @@ static int64_t column_dump_bytes(const Tiling *t) {
     return 4 * t->words[SPAN_COLUMN] * t->rows_at_once * t->steps * t->width * pitch;
 }
 
+/* The threads that must lie on one segment, side by side. */
+static int least_row_threads(const Tiling *t) {
+    return t->words[SPAN_SEGMENT] || t->words[SPAN_STRIPE] ? segment_threads(t) : 1;
+}
+
 static int row_scratch_bytes(const Fit *f) {
-    return FLAG_BYTES + (int)round_up((int64_t)tiling_threads(f->t) / WARP * f->demand->most_words * 4, VECTOR_BYTES);
+    const Tiling *t = f->t;
+    int64_t totals = tiling_threads(t) / WARP, group = max64(WARP, segment_threads(t));
+    if (t->words[SPAN_STRIPE] && t->row_threads > group) totals = tiling_threads(t) / group * t->segment;
+    return FLAG_BYTES + (int)round_up(totals * f->demand->most_words * 4, VECTOR_BYTES);
 }
 
 static bool fits(const Fit *f) {
@@ -71,6 +83,7 @@ static bool fits(const Fit *f) {
 static void set_threads(Fit *f, int64_t row_threads, int threads) {
     Tiling *t = f->t;
     if (f->demand->request.threads) threads = f->demand->request.threads;
+    row_threads = max64(row_threads, least_row_threads(t));
     t->row_threads = (int)min64(row_threads, f->demand->request.threads ? threads : f->most_threads);
     t->rows_at_once = (int)max64(1, threads / t->row_threads);
     if (!f->demand->request.threads) /* no idle warps */
@@ -78,10 +91,12 @@ static void set_threads(Fit *f, int64_t row_threads, int threads) {
     t->tile_rows = t->rows_at_once;
 }
 
+static bool transposes_rows(const Fit *f) { return f->demand->transposed_count && !f->t->tile_in_row; }
+
 static bool fewer_rows_at_once(Fit *f) {
     Tiling *t = f->t;
     if (t->rows_at_once == 1 || tiling_threads(t) == WARP || f->demand->request.threads) return false;
-    if (t->tile_rows == t->rows_at_once && !f->demand->transposed_count) t->tile_rows /= 2;
+    if (t->tile_rows == t->rows_at_once && !transposes_rows(f)) t->tile_rows /= 2;
     t->rows_at_once /= 2;
     return true;
 }
@@ -109,7 +124,7 @@ static const char *fit_whole_rows(Fit *f) {
     const Demand *d = f->demand;
     int64_t columns = t->columns.size, column_words = t->words[SPAN_COLUMN];
     int64_t part =
-        max64(t->width, EASY_REGISTERS / max64(1 + !!d->transposed_count, d->request.cached_loads + column_words));
+        max64(t->width, EASY_REGISTERS / max64(1 + transposes_rows(f), d->request.cached_loads + column_words));
     int64_t row_threads = power_of_two(ceil_div(columns, part)), widest = power_of_two(f->vectors);
     row_threads = max64(row_threads, t->width > 2 ? WARP / 2 : WARP);
     while (t->rows.size * row_threads < f->target->sms * USUAL_THREADS && row_threads < widest) row_threads *= 2;
@@ -120,7 +135,8 @@ static const char *fit_whole_rows(Fit *f) {
     t->steps = ceil_div(f->vectors, t->row_threads);
     if (t->steps * t->width * column_words > (tiling_threads(t) > 512 ? EASY_REGISTERS : MOST_REGISTERS))
         return "a row's worth of column totals does not fit in registers";
-    if (d->transposed_count) {
+    if (t->width * t->words[SPAN_STRIPE] > EASY_REGISTERS) return "the totals of stripes do not fit in registers";
+    if (transposes_rows(f)) {
         int least_rows = (int)min64(SECTOR_BYTES / d->narrowest_transposed, power_of_two(t->rows.size));
         t->tile_rows = (int)max64(t->rows_at_once, least_rows);
         /* A tile that leaves room for one block on an SM needs a large block. */
@@ -142,7 +158,8 @@ static const char *fit_tiles(Fit *f) {
     while (!fits(f)) {
         if (t->tile_rows > max64(t->rows_at_once, SECTOR_BYTES / narrowest)) {
             t->tile_rows /= 2;
-        } else if (t->row_threads * t->width > WARP && tiling_threads(t) > WARP && !f->demand->request.threads) {
+        } else if (t->row_threads > max64(WARP / t->width, least_row_threads(t)) && tiling_threads(t) > WARP &&
+                   !f->demand->request.threads) {
             t->row_threads /= 2;
         } else if (!fewer_rows_at_once(f)) {
             return "the transposed tiles do not fit in shared memory";
@@ -258,12 +275,14 @@ static const char *fit_block(Fit *f) {
 
 const char *choose_geometry(const Target *target, const Demand *demand, Tiling *t) {
     t->width = demand->request.width ? demand->request.width : (int)min64(8, VECTOR_BYTES / demand->widest_element);
-    while (t->columns.size % t->width) t->width /= 2;
+    while ((t->segment_loops ? t->segment : t->columns.size) % t->width) t->width /= 2;
+    if (t->segment > INT32_MAX) return "the segments are too long";
     Fit f = {target, demand, t, t->columns.size / t->width, WARP, 0};
     while (f.most_threads < 1024 && 2 * f.most_threads * 32 <= target->shared_bytes_per_block) f.most_threads *= 2;
     f.threads = (int)min64(demand->usual_threads, f.most_threads);
     const char *fault = fit_block(&f);
     if (fault) return fault;
+    if (t->row_threads % least_row_threads(t)) return "a segment does not take a whole share of a row's threads";
     t->column_groups = ceil_div(t->columns.size, tile_columns(t));
     choose_row_groups(&f);
     choose_finish(&f);

@@ -6,8 +6,8 @@
 #include "lib/map.h"
 
 enum { MAX_LOOPS = 16 };
-/* Variables below MAX_LOOPS are a nest's loops. */
-enum { VAR_ROW = MAX_LOOPS, VAR_COLUMN, VAR_RANK, VAR_MICROBATCH };
+/* Variables below MAX_LOOPS are a nest's loops. The last only marks what follows from a segment's total. */
+enum { VAR_ROW = MAX_LOOPS, VAR_COLUMN, VAR_RANK, VAR_MICROBATCH, VAR_SEGMENT };
 
 typedef enum { ATOM_VARIABLE, ATOM_VALUE, ATOM_QUOTIENT, ATOM_REMAINDER } AtomKind;
 

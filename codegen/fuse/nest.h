@@ -25,9 +25,13 @@ typedef struct {
 } Walk;
 
 /* A tiling sees the loops as rows and columns, with neighbouring threads on neighbouring columns. Each statement spans
- * both, one or neither. */
-typedef enum { SPAN_ROW, SPAN_COLUMN, SPAN_SCALAR, SPAN_FULL } Span;
-enum { REDUCED_SPANS = SPAN_FULL };
+ * both, one or neither. A row may also be cut into equal segments. A statement may then have a value for each segment,
+ * or for each stripe, which is one place in all the segments of a row. */
+typedef enum { SPAN_ROW, SPAN_COLUMN, SPAN_SCALAR, SPAN_FULL, SPAN_SEGMENT, SPAN_STRIPE } Span;
+enum { REDUCED_SPANS = SPAN_FULL /* those whose totals may span blocks */, SPANS = SPAN_STRIPE + 1 };
+
+/* Its values are computed during the passes over a row. */
+static inline bool is_along_rows(Span span) { return span >= SPAN_FULL; }
 
 typedef enum {
     FINISH_NONE,     /* nothing is reduced to this span */
@@ -38,9 +42,12 @@ typedef enum {
 
 typedef struct {
     LoopGroup rows, columns;
-    int tile_loop;   /* the loop along which transposed accesses run, or -1 */
-    bool whole_rows; /* a block takes all columns of its rows */
-    bool in_order;   /* an update whose rows may collide: each block takes, in order, the rows whose target it owns */
+    uint32_t segment_loops; /* the innermost of the columns, or 0 */
+    int64_t segment;        /* its length, or 1 */
+    int tile_loop;          /* the loop along which transposed accesses run, or -1 */
+    bool tile_in_row;       /* that loop counts segments, which are then the lines of a tile. Otherwise rows are */
+    bool whole_rows;        /* a block takes all columns of its rows */
+    bool in_order; /* an update whose rows may collide: each block takes, in order, the rows whose target it owns */
 
     int width;                         /* columns that a thread takes at once */
     int row_threads;                   /* threads on one row */
@@ -52,8 +59,8 @@ typedef struct {
     /* Where a row waits between passes over it. The steps that are in neither place are read again. */
     int register_steps, shared_steps;
 
-    Finish finish[REDUCED_SPANS];
-    int words[REDUCED_SPANS]; /* 32-bit words in the accumulators of each span */
+    Finish finish[SPANS];
+    int words[SPANS]; /* 32-bit words in the accumulators of each span */
     bool second_launch;
     int64_t partial_bytes, key_bytes;
     int tiles_at, cache_at, shared_bytes; /* shared memory: scratch, then transposed tiles, then waiting rows */
@@ -73,6 +80,7 @@ static inline uint32_t all_loops(const Nest *nest) { return (1u << nest->loop_co
 static inline int tiling_threads(const Tiling *t) { return t->row_threads * t->rows_at_once; }
 static inline int64_t tiling_blocks(const Tiling *t) { return t->row_groups * t->column_groups; }
 static inline int64_t tile_columns(const Tiling *t) { return t->steps * t->row_threads * t->width; }
+static inline int segment_threads(const Tiling *t) { return (int)(t->segment / t->width); }
 
 bool is_whole_reduction(const Plan *plan, int node);
 /* The node that stands for a statement's second result, or NO_NODE. */
@@ -105,6 +113,8 @@ typedef struct {
 
 /* Returns NULL on success, or else why the statements cannot share a kernel. A single statement always can. */
 const char *tile_nest(const Plan *plan, const Nest *nest, TilingRequest request, Tiling *tiling);
+/* In bytes, so that a target without latency still ranks small kernels. */
+int64_t tiling_cost(const Target *target, const Tiling *tiling);
 /* Returns false, and leaves the nest alone, if it has no tiling with this many threads; 0 is any. */
 bool split_nest(Plan *plan, Nest *nest, int threads);
 Span span_of(const Tiling *tiling, uint32_t loops);
@@ -112,7 +122,9 @@ bool walk_is_transposed(const Nest *nest, const Tiling *tiling, const Walk *walk
 int accumulator_words(const Plan *plan, int node);
 int64_t span_elements(const Tiling *tiling, Span span);
 int64_t span_parts(const Tiling *tiling, Span span); /* blocks that share one result */
-int tile_pitch(const Tiling *tiling);                /* elements in a row of a transposed tile */
+int64_t tile_lines(const Tiling *tiling);
+int64_t line_length(const Tiling *tiling);
+int tile_pitch(const Tiling *tiling); /* from one line of a transposed tile to the next, in elements */
 int tile_bytes(const Tiling *tiling, int element_bytes);
 
 #endif

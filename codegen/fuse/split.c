@@ -37,7 +37,8 @@ static int widest_access(const Body *body, const Plan *plan, int width) {
 }
 
 static bool same_orientation(const Tiling *a, const Tiling *b) {
-    return a->tile_loop == b->tile_loop && a->columns.count == b->columns.count && a->rows.count == b->rows.count &&
+    return a->tile_loop == b->tile_loop && a->segment_loops == b->segment_loops &&
+           a->columns.count == b->columns.count && a->rows.count == b->rows.count &&
            !memcmp(a->columns.loops, b->columns.loops, sizeof a->columns.loops) &&
            !memcmp(a->rows.loops, b->rows.loops, sizeof a->rows.loops);
 }

@@ -11,19 +11,19 @@ static const char *tiling_owner(const Tiling *t) {
                                    : "runs that fill the SMs";
 }
 
-static void explain_reduction(StepFacts *facts, const Plan *plan, const Tiling *t, const Reduction *reduction) {
-    static const char *const over[] = {"each row", "each column", "everything"};
-    const Node *node = plan_node(plan, reduction->node);
+static void explain_reduction(StepFacts *facts, const Plan *plan, const Tiling *t, int index, Span span) {
+    static const char *const over[] = {"each row", "each column", "everything", [SPAN_SEGMENT] = "each segment",
+                                       "one place in all segments of a row"};
+    const Node *node = plan_node(plan, index);
     const char *op = strrchr(op_table[node->op].name, '.');
     sentence(facts, "the %s in '%s', over %s, ", op ? op + 1 : op_table[node->op].name, node->name,
-             over[t->rows.size == 1 ? SPAN_SCALAR : reduction->span]);
-    if (t->finish[reduction->span] == FINISH_DIRECT) {
+             over[t->rows.size == 1 ? SPAN_SCALAR : span]);
+    if (t->finish[span] <= FINISH_DIRECT) {
         text_add(&facts->why, "stays within one block");
         return;
     }
-    text_printf(&facts->why, "is split in %lld parts that follow %s; ", LL(span_parts(t, reduction->span)),
-                tiling_owner(t));
-    if (t->finish[reduction->span] == FINISH_ATOMICS) text_add(&facts->why, "they meet as integer keys, and ");
+    text_printf(&facts->why, "is split in %lld parts that follow %s; ", LL(span_parts(t, span)), tiling_owner(t));
+    if (t->finish[span] == FINISH_ATOMICS) text_add(&facts->why, "they meet as integer keys, and ");
     text_add(&facts->why, t->second_launch ? "a second launch finishes it" : "the last block finishes it");
 }
 
@@ -37,8 +37,9 @@ static void explain_nest(StepFacts *facts, const Plan *plan, const Nest *nest) {
     const Tiling *t = &nest->tiling;
     sentence(facts, "%lld x %lld elements in %lld block%s of %d threads, %d at a time", LL(t->rows.size),
              LL(t->columns.size), LL(tiling_blocks(t)), tiling_blocks(t) > 1 ? "s" : "", tiling_threads(t), t->width);
+    if (t->segment_loops) text_printf(&facts->why, ", in segments of %lld", LL(t->segment));
     if (t->tile_loop >= 0)
-        text_printf(&facts->why, ", transposed through tiles of %d x %d", t->tile_rows, tile_pitch(t));
+        text_printf(&facts->why, ", transposed through tiles of %lld x %d", LL(tile_lines(t)), tile_pitch(t));
     if (nest->body->passes > 1) {
         const char *held = t->register_steps && t->shared_steps            ? "held in registers and shared memory"
                            : t->register_steps                             ? "held in registers"
@@ -46,7 +47,9 @@ static void explain_nest(StepFacts *facts, const Plan *plan, const Nest *nest) {
                                                                            : "read again";
         text_printf(&facts->why, "; %d passes over each row, which is %s", nest->body->passes, held);
     }
-    FOR_EACH (reduction, nest->body->reductions) explain_reduction(facts, plan, t, reduction);
+    FOR_EACH (reduction, nest->body->reductions) explain_reduction(facts, plan, t, reduction->node, reduction->span);
+    FOR_EACH (expr, nest->body->exprs)
+        if (expr->kind == EXPR_SEGMENT) explain_reduction(facts, plan, t, expr->node, SPAN_SEGMENT);
 }
 
 /* It computes nothing, and what it reads is not written by a kernel that could have done its work. */
@@ -74,6 +77,7 @@ static void explain_kernel(StepFacts *facts, const Plan *plan, const Step *step)
 /* The paths that a kernel takes through the emitter, so that a test can tell which have been run. */
 static const char *loop_form(const Tiling *t) {
     if (t->in_order) return "updates in order";
+    if (t->tile_in_row) return "transposed segments";
     if (t->whole_rows) return t->tile_loop >= 0 ? "transposed rows" : "whole rows";
     return t->tile_loop >= 0 ? "transposed tiles" : t->words[SPAN_COLUMN] ? "column strips" : "runs";
 }
@@ -88,6 +92,8 @@ static void add_nest_forms(StepFacts *facts, const Nest *nest) {
     const Tiling *t = &nest->tiling;
     list_form(facts, loop_form(t));
     if (nest->body->passes > 1) list_form(facts, holding_form(t));
+    if (t->words[SPAN_SEGMENT]) list_form(facts, "segment totals");
+    if (t->words[SPAN_STRIPE]) list_form(facts, "stripe totals");
     for (int span = 0; span < REDUCED_SPANS; span++) {
         if (!t->finish[span]) continue;
         const char *finish = t->finish[span] == FINISH_DIRECT    ? "in one block"

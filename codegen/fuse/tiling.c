@@ -1,11 +1,17 @@
 /* Sorts a nest's loops into rows and columns, and checks that its statements can share them.
  *
  * Columns run along memory. A statement may use a row's total within that row, which then stays in one block. A total
- * over columns or over everything is known only when all blocks are done, so only what has its shape may follow it. */
+ * over columns or over everything is known only when all blocks are done, so only what has its shape may follow it.
+ *
+ * Where statements divide the loops in three, a row is cut into segments. A norm beside scales for 128 values has
+ * segments of 128. With scales for 128 values of a column too, a "row" is a square of 128 by 128. */
 #include "codegen/fuse/tiling.h"
 #include "codegen/tuning.h"
 
 enum { MAX_MEMBERS = 64, MAX_PASSES = 8, MAX_ROW_WORDS = 24, READ_WEIGHT = 4 };
+enum { MOST_KINDS = 3, SHORTEST_SEGMENT = 4, SHORTEST_LONE_RUN = 16 };
+
+static const char DIFFERENT_DIMS[] = "they reduce along different dims";
 
 static uint32_t group_mask(const LoopGroup *group) {
     uint32_t mask = 0;
@@ -15,7 +21,11 @@ static uint32_t group_mask(const LoopGroup *group) {
 
 Span span_of(const Tiling *tiling, uint32_t loops) {
     uint32_t rows = group_mask(&tiling->rows), columns = group_mask(&tiling->columns);
-    return loops == (rows | columns) ? SPAN_FULL : loops == rows ? SPAN_ROW : loops ? SPAN_COLUMN : SPAN_SCALAR;
+    if (loops == (rows | columns)) return SPAN_FULL;
+    if (loops == rows) return SPAN_ROW;
+    if (loops == (rows | (columns & ~tiling->segment_loops))) return SPAN_SEGMENT;
+    if (loops == (rows | tiling->segment_loops)) return SPAN_STRIPE;
+    return loops ? SPAN_COLUMN : SPAN_SCALAR;
 }
 
 bool walk_is_transposed(const Nest *nest, const Tiling *tiling, const Walk *walk) {
@@ -40,11 +50,23 @@ static uint32_t spanned(const Plan *plan, const Nest *nest, const Walk *walk) {
 typedef struct {
     const Plan *plan;
     const Nest *nest;
-    int64_t *bytes;           /* for each walk: what it moves in memory */
-    int64_t along[MAX_LOOPS]; /* for each loop: the bytes that are contiguous along it, reads counting more */
-    const Walk *heaviest;     /* gives the loops their order */
-    uint32_t side;            /* the loops that some statement keeps or spans alone; 0 if none does */
+    int64_t *bytes;             /* for each walk: what it moves in memory */
+    int64_t along[MAX_LOOPS];   /* for each loop: the bytes that are contiguous along it, reads counting more */
+    const Walk *heaviest;       /* gives the loops their order */
+    uint32_t side;              /* the loops that some statement keeps or spans alone; 0 if none does */
+    uint32_t kinds[MOST_KINDS]; /* sets of loops that no statement tells apart */
+    int kind_count;
 } Survey;
+
+static bool divide_kinds(Survey *s, uint32_t loops) {
+    for (int k = s->kind_count - 1; k >= 0; k--) {
+        if (!(s->kinds[k] & loops) || !(s->kinds[k] & ~loops)) continue;
+        if (s->kind_count == MOST_KINDS) return false;
+        s->kinds[s->kind_count++] = s->kinds[k] & ~loops;
+        s->kinds[k] &= loops;
+    }
+    return true;
+}
 
 static bool survey_nest(Survey *s) {
     const Nest *nest = s->nest;
@@ -53,7 +75,7 @@ static bool survey_nest(Survey *s) {
         const Walk *walk = &nest->walks.items[w];
         uint32_t loops = spanned(s->plan, nest, walk), rest = all_loops(nest) & ~loops;
         if (loops && rest && !s->side) s->side = loops;
-        if (loops && rest && loops != s->side && rest != s->side) return false;
+        if (!divide_kinds(s, loops)) return false;
         s->bytes[w] = walk->in_memory ? walk_bytes(s->plan, nest, walk) : 0;
         int64_t weight = s->bytes[w] * (walk->kind == WALK_READ ? READ_WEIGHT : 1);
         for (int l = 0; l < nest->loop_count; l++) s->along[l] += walk->strides[l] == 1 ? weight : 0;
@@ -77,8 +99,7 @@ static int leading_loop(const Survey *s, uint32_t among) {
     return best;
 }
 
-static void fill_group(const Survey *s, LoopGroup *group, int variable, uint32_t loops, int innermost) {
-    *group = (LoopGroup){variable, .size = 1};
+static void add_loops(const Survey *s, LoopGroup *group, uint32_t loops, int innermost) {
     while (loops) {
         int outer = -1;
         for (int l = 0; l < s->nest->loop_count; l++)
@@ -125,29 +146,55 @@ static uint32_t colliding_loops(const Plan *plan, const Nest *nest) {
     return loops;
 }
 
-static void orient(Survey *s, int vector, bool transposes, Tiling *t) {
+/* `vector` and the loops that whole tensors have inside `loop`. */
+static uint32_t loops_inside(const Survey *s, int loop, int vector) {
+    uint32_t inside = 1u << vector;
+    for (int l = 0; l < s->nest->loop_count; l++)
+        inside |= (uint32_t)(s->heaviest->strides[l] < s->heaviest->strides[loop]) << l;
+    return inside;
+}
+
+static Tiling blank_tiling(int tile_loop) {
+    return (Tiling){{VAR_ROW, .size = 1}, {VAR_COLUMN, .size = 1}, .segment = 1, .tile_loop = tile_loop};
+}
+
+static Tiling orient(Survey *s, int vector, bool transposes) {
     const Nest *nest = s->nest;
     uint32_t columns = all_loops(nest);
-    *t = (Tiling){.tile_loop = transposes && vector >= 0 ? crossing_loop(s, vector) : -1};
+    Tiling t = blank_tiling(transposes && vector >= 0 ? crossing_loop(s, vector) : -1);
     Op op = plan_node(s->plan, nest->walks.items->node)->op;
     if (op == OP_INDEX_ADD || op == OP_SCATTER || op == OP_SCATTER_ADD) {
-        t->in_order = true;
-        t->tile_loop = -1;
+        t.in_order = true;
+        t.tile_loop = -1;
         columns &= ~colliding_loops(s->plan, nest);
-        fill_group(s, &t->columns, VAR_COLUMN, columns, leading_loop(s, columns));
+        add_loops(s, &t.columns, columns, leading_loop(s, columns));
         s->heaviest = nest->walks.items; /* the rows go in their logical order */
-        fill_group(s, &t->rows, VAR_ROW, all_loops(nest) & ~columns, -1);
-        return;
+        add_loops(s, &t.rows, all_loops(nest) & ~columns, -1);
+        return t;
     }
     if (s->side) {
         columns &= s->side >> vector & 1 ? s->side : ~s->side;
-        if (t->tile_loop >= 0 && columns >> t->tile_loop & 1) t->tile_loop = -1;
-    } else if (t->tile_loop >= 0) {
-        for (int l = 0; l < nest->loop_count; l++)
-            if (l != vector && s->heaviest->strides[l] >= s->heaviest->strides[t->tile_loop]) columns &= ~(1u << l);
+        if (t.tile_loop >= 0 && columns >> t.tile_loop & 1) t.tile_loop = -1;
+    } else if (t.tile_loop >= 0) {
+        columns = loops_inside(s, t.tile_loop, vector);
     }
-    fill_group(s, &t->rows, VAR_ROW, all_loops(nest) & ~columns, t->tile_loop);
-    fill_group(s, &t->columns, VAR_COLUMN, columns, vector);
+    add_loops(s, &t.rows, all_loops(nest) & ~columns, t.tile_loop);
+    add_loops(s, &t.columns, columns, vector);
+    return t;
+}
+
+static Tiling orient_in_segments(const Survey *s, int vector, uint32_t rows, uint32_t segment) {
+    uint32_t between = all_loops(s->nest) & ~rows & ~segment;
+    int crossing = crossing_loop(s, vector);
+    Tiling t = blank_tiling(crossing >= 0 && segment >> crossing & 1 ? -1 : crossing);
+    t.tile_in_row = t.tile_loop >= 0 && between >> t.tile_loop & 1;
+    add_loops(s, &t.rows, rows, t.tile_in_row ? -1 : t.tile_loop);
+    add_loops(s, &t.columns, between, t.tile_in_row ? t.tile_loop : -1);
+    int64_t segments = t.columns.size;
+    add_loops(s, &t.columns, segment, vector);
+    t.segment_loops = segment;
+    t.segment = t.columns.size / segments;
+    return t;
 }
 
 typedef struct {
@@ -157,6 +204,10 @@ typedef struct {
     int pass;
 } Statement;
 
+static bool ends_a_pass(const Statement *statement) {
+    return statement->reduces && (statement->span == SPAN_ROW || statement->span == SPAN_STRIPE);
+}
+
 static const char *check_read(const Survey *s, const Walk *read, Statement *reader, const Statement *statements,
                               Demand *d) {
     const Walk *write = nest_find(s->nest, WALK_WRITE, read->node);
@@ -165,12 +216,12 @@ static const char *check_read(const Survey *s, const Walk *read, Statement *read
     const Statement *source = statements;
     while (source->node != write->statement) source++;
     if (source->span == SPAN_SCALAR && !source->late) return NULL;
-    bool within_row = reader->domain == SPAN_FULL && source->span == SPAN_ROW;
+    bool within_row = is_along_rows(reader->domain) && (source->span == SPAN_ROW || is_along_rows(source->span));
     if ((source->span != reader->domain && !within_row) || (source->late && reader->reduces))
         return "one needs a total that is known only when all blocks of the other are done";
     d->needs_whole_rows |= source->pass && (within_row || (reader->reduces && source->span == SPAN_ROW));
     reader->late |= source->late;
-    reader->pass = (int)max64(reader->pass, source->pass + (reader->reduces && reader->span == SPAN_ROW));
+    reader->pass = (int)max64(reader->pass, source->pass + ends_a_pass(reader));
     return reader->pass > MAX_PASSES ? "a row would need too many passes" : NULL;
 }
 
@@ -182,12 +233,12 @@ static Statement statement_of(const Survey *s, const Walk *domain, Tiling *t, De
     if (!statement.reduces) return statement;
     const Node *node = plan_node(s->plan, domain->node);
     int words = accumulator_words(s->plan, domain->node);
-    statement.late = statement.span != SPAN_ROW;
-    statement.pass = !statement.late;
+    statement.late = statement.span == SPAN_COLUMN || statement.span == SPAN_SCALAR;
+    statement.pass = ends_a_pass(&statement);
     t->words[statement.span] += words;
     d->most_words = (int)max64(d->most_words, words);
     d->only_extremes[statement.span] &= words == 1 && (node->op == OP_MAX || node->op == OP_MIN);
-    d->needs_whole_rows |= statement.domain == SPAN_ROW;
+    d->needs_whole_rows |= statement.domain == SPAN_ROW || statement.span == SPAN_STRIPE;
     return statement;
 }
 
@@ -195,6 +246,8 @@ static const char *check_statements(const Survey *s, Tiling *t, Demand *d) {
     Statement statements[MAX_MEMBERS];
     int count = 0;
     FOR_EACH (walk, s->nest->walks) {
+        uint32_t loops = spanned(s->plan, s->nest, walk);
+        if (span_of(t, loops) == SPAN_COLUMN && loops != group_mask(&t->columns)) return DIFFERENT_DIMS;
         if (walk->kind == WALK_DOMAIN && count == MAX_MEMBERS) return "the kernel would be too long";
         if (walk->kind == WALK_DOMAIN) statements[count++] = statement_of(s, walk, t, d);
         const char *fault = walk->kind == WALK_READ ? check_read(s, walk, &statements[count - 1], statements, d) : NULL;
@@ -204,10 +257,13 @@ static const char *check_statements(const Survey *s, Tiling *t, Demand *d) {
         if (s->plan->values[statement->node].over_peers && statement->domain != SPAN_FULL)
             return "each thread would fetch the peers' values again";
         bool across_rows = statement->domain == SPAN_COLUMN || statement->domain == SPAN_SCALAR;
-        bool early_column = statement->domain == SPAN_COLUMN && !statement->late;
+        /* Every row, or every segment, would compute it again. */
+        bool early_column = (statement->domain == SPAN_COLUMN && !statement->late) ||
+                            (statement->domain == SPAN_STRIPE && !statement->pass);
         if ((across_rows && statement->reduces) || early_column) return "they loop over different dims";
     }
-    int words = t->words[SPAN_ROW] + t->words[SPAN_COLUMN] + t->words[SPAN_SCALAR];
+    int words = 0;
+    for (int span = 0; span < SPANS; span++) words += t->words[span];
     return words > MAX_ROW_WORDS ? "the accumulators would not fit in registers" : NULL;
 }
 
@@ -235,10 +291,10 @@ static bool measure_accesses(const Survey *s, Tiling *t, Demand *d) {
     return coalesced;
 }
 
-static const char *try_orientation(Survey *s, int vector, bool transposes, TilingRequest request, bool must_coalesce,
-                                   Tiling *t) {
-    Demand demand = {request, .only_extremes = {true, true, true}, .widest_element = 1};
-    orient(s, vector, transposes, t);
+/* Completes a tiling that has its rows and columns. */
+static const char *try_tiling(const Survey *s, TilingRequest request, bool must_coalesce, Tiling *t) {
+    Demand demand = {request, .needs_whole_rows = t->tile_in_row, .only_extremes = {true, true, true},
+                     .widest_element = 1};
     const char *fault = check_statements(s, t, &demand);
     if (fault) return fault;
     if (!measure_accesses(s, t, &demand) && must_coalesce) return "one would have to walk a tensor across its layout";
@@ -250,10 +306,53 @@ static const char *try_orientation(Survey *s, int vector, bool transposes, Tilin
     return choose_geometry(s->plan->target, &demand, t);
 }
 
+static const char *try_orientation(Survey *s, int vector, bool transposes, TilingRequest request, bool must_coalesce,
+                                   Tiling *t) {
+    *t = orient(s, vector, transposes);
+    return try_tiling(s, request, must_coalesce, t);
+}
+
+static const char *tile_in_two(Survey *s, int vector, TilingRequest request, bool small, bool fused, Tiling *t) {
+    const char *fault = try_orientation(s, vector, true, request, fused && !small, t);
+    if (!fault) return NULL;
+    if (s->side && fused) {
+        int other = leading_loop(s, s->side >> vector & 1 ? all_loops(s->nest) & ~s->side : s->side);
+        if (!try_orientation(s, other, true, request, !small, t)) return NULL;
+    }
+    return (small || !fused) && !try_orientation(s, vector, false, request, false, t) ? NULL : fault;
+}
+
+/* Segments that lie apart in memory must be long enough to be worth an access, and so must a tile's columns. */
+static bool has_long_runs(const Survey *s, const Tiling *t) {
+    int next = t->columns.loops[t->columns.count - __builtin_popcount(t->segment_loops) - 1];
+    if (t->tile_in_row && s->nest->sizes[next] < SHORTEST_LONE_RUN) return false;
+    return t->segment >= (s->heaviest->strides[next] == t->segment ? SHORTEST_SEGMENT : SHORTEST_LONE_RUN);
+}
+
+int64_t tiling_cost(const Target *target, const Tiling *t) {
+    int64_t bytes = t->traffic + 2 * t->partial_bytes, idle_factor = max64(1, target->sms / (2 * tiling_blocks(t)));
+    return (1 + t->second_launch) * max64(target->launch_ns * target->memory_gb_per_s, 1024) + bytes * idle_factor;
+}
+
+/* A segment is the kind of loops that runs along memory. Either of the other two kinds may be the rows. */
+static const char *tile_in_three(const Survey *s, int vector, TilingRequest request, bool small, Tiling *best) {
+    const char *fault = DIFFERENT_DIMS;
+    int inner = 0;
+    while (!(s->kinds[inner] >> vector & 1)) inner++;
+    for (int rows = 0; rows < MOST_KINDS; rows++) {
+        if (rows == inner) continue;
+        Tiling t = orient_in_segments(s, vector, s->kinds[rows], s->kinds[inner]);
+        if (!has_long_runs(s, &t) || try_tiling(s, request, !small, &t)) continue;
+        if (fault || tiling_cost(s->plan->target, &t) < tiling_cost(s->plan->target, best)) *best = t;
+        fault = NULL;
+    }
+    return fault;
+}
+
 const char *tile_nest(const Plan *plan, const Nest *nest, TilingRequest request, Tiling *tiling) {
     int64_t bytes[nest->walks.count];
-    Survey s = {plan, nest, bytes, .heaviest = nest->walks.items};
-    if (!survey_nest(&s)) return "they reduce along different dims";
+    Survey s = {plan, nest, bytes, .heaviest = nest->walks.items, .kinds = {all_loops(nest)}, .kind_count = 1};
+    if (!survey_nest(&s)) return DIFFERENT_DIMS;
     int statements = 0;
     int64_t traffic = 0;
     for (int w = 0; w < nest->walks.count; w++) {
@@ -261,13 +360,13 @@ const char *tile_nest(const Plan *plan, const Nest *nest, TilingRequest request,
         traffic += bytes[w];
     }
     /* A launch costs more than any access pattern of a small tensor. */
-    bool small = traffic <= plan->target->shared_bytes_per_block / 8, fused = statements > 1;
+    bool small = traffic <= plan->target->shared_bytes_per_block / 8;
     int vector = leading_loop(&s, all_loops(nest));
-    const char *fault = try_orientation(&s, vector, true, request, fused && !small, tiling);
-    if (!fault) return NULL;
-    if (s.side && fused) {
-        int other = leading_loop(&s, s.side >> vector & 1 ? all_loops(nest) & ~s.side : s.side);
-        if (!try_orientation(&s, other, true, request, !small, tiling)) return NULL;
-    }
-    return (small || !fused) && !try_orientation(&s, vector, false, request, false, tiling) ? NULL : fault;
+    if (s.kind_count == MOST_KINDS) return tile_in_three(&s, vector, request, small, tiling);
+    const char *fault = tile_in_two(&s, vector, request, small, statements > 1, tiling);
+    int crossing = fault && s.side ? crossing_loop(&s, vector) : -1;
+    if (crossing < 0 || (s.side >> crossing & 1) != (s.side >> vector & 1)) return fault;
+    /* A tensor in the other order tells the columns' loops apart. */
+    divide_kinds(&s, loops_inside(&s, crossing, vector) & (s.side >> vector & 1 ? s.side : ~s.side));
+    return tile_in_three(&s, vector, request, small, tiling) ? fault : NULL;
 }

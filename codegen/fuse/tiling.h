@@ -8,7 +8,7 @@ typedef struct {
     TilingRequest request;
     int usual_threads;
     bool needs_whole_rows;
-    bool only_extremes[REDUCED_SPANS];                            /* every reduction to this span has a 32-bit key */
+    bool only_extremes[SPANS];                                    /* every reduction to this span has a 32-bit key */
     int most_words;                                               /* in one accumulator */
     int transposed_bytes, transposed_count, narrowest_transposed; /* for each element */
     int widest_element;                                           /* among the accesses along columns */

@@ -161,7 +161,7 @@ static bool is_product(const HopperMatmul *h, int node) {
 static bool add_body(Fit *f) {
     HopperMatmul *h = &f->hopper;
     Plan *plan = f->plan;
-    h->tiling = (Tiling){{VAR_ROW, .size = 1}, {VAR_COLUMN, .size = 1}, -1, .width = 2};
+    h->tiling = (Tiling){{VAR_ROW, .size = 1}, {VAR_COLUMN, .size = 1}, .tile_loop = -1, .width = 2};
     for (int loop = BY_SLOT; loop >= BY_COLUMN; loop--)
         append_loops(f, loop == BY_COLUMN ? &h->tiling.columns : &h->tiling.rows, (KernelLoop)loop);
     Body *body = h->body = build_body(plan->arena, plan, &f->nest, &h->tiling);

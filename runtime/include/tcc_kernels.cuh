@@ -173,6 +173,35 @@ template <int COUNT, int THREADS, class A> TCC_INLINE A tcc_reduce_row(A own) {
     return own;
 }
 
+/* A row has COUNT threads, of which those that are LANES apart share their WIDTH stripes. All get the results. */
+template <int LANES, int COUNT, int THREADS, class A, int WIDTH> TCC_INLINE void tcc_reduce_stripes(A (&own)[WIDTH]) {
+#pragma unroll
+    for (int i = 0; i < WIDTH; i++) own[i] = tcc_reduce_lanes<LANES, (COUNT < 32 ? COUNT : 32)>(own[i]);
+    constexpr unsigned group = LANES < 32 ? 32 : LANES, layers = COUNT / group, stripes = LANES * WIDTH;
+    if constexpr (layers > 1) {
+        constexpr unsigned pitch = THREADS / group * stripes;
+        const unsigned across = threadIdx.x % COUNT;
+        uint32_t *const row = tcc_scratch() + threadIdx.x / COUNT * layers * stripes;
+        uint32_t *const first = row + across % LANES;
+#pragma unroll
+        for (int i = 0; i < WIDTH; i++)
+            if (across % group < LANES)
+                tcc_put_words<TCC_SHARED>(first + across / group * stripes + i * LANES, pitch, own[i]);
+        tcc_sync_block();
+        for (unsigned stripe = across; stripe < stripes; stripe += COUNT) {
+            A all;
+#pragma unroll
+            for (unsigned layer = 0; layer < layers; layer++)
+                all = all.merge(tcc_get_words<TCC_SHARED, A>(row + layer * stripes + stripe, pitch));
+            tcc_put_words<TCC_SHARED>(row + stripe, pitch, all);
+        }
+        tcc_sync_block();
+#pragma unroll
+        for (int i = 0; i < WIDTH; i++) own[i] = tcc_get_words<TCC_SHARED, A>(first + i * LANES, pitch);
+        tcc_sync_block();
+    }
+}
+
 /* Combines the PARTS partials of one of ELEMENTS results, which lie as [word][part][element]. Threads that are WIDTH
  * apart share the work, and the first WIDTH threads get the results. */
 template <int WIDTH, int THREADS, class A>
@@ -237,7 +266,7 @@ template <int N> TCC_INLINE tcc_pack<tcc_f8e5m2, N> tcc_repack_unrounded(const f
 template <class T, int ROWS, int PITCH, int WIDTH, int DEPTH> struct tcc_tile {
     static constexpr int groups = ROWS / DEPTH;
     static constexpr int least_skew = WIDTH * sizeof(T) < 4 ? 4 : WIDTH * sizeof(T);
-    static constexpr int skew = 128 / groups < least_skew ? least_skew : 128 / groups;
+    static constexpr int skew = 128 / groups < least_skew ? least_skew : 128 / groups / least_skew * least_skew;
     char *base;
 
     TCC_METHOD T *at(unsigned row, unsigned column) const {
