@@ -1,6 +1,7 @@
 /* The pipeline. */
 #include "codegen/attention/attention.h"
 #include "codegen/overlap/approach.h"
+#include "ir/callee.h"
 #include "ir/rewrite/checks.h"
 #include "ir/verify.h"
 
@@ -86,9 +87,18 @@ static const Graph *run_graph_passes(Plan *plan, PassContext *context, const Gra
 
 /* From the user's graph to one rank's program. */
 static bool lower(Plan *plan, const Graph *given) {
-    PassContext context = {plan->arena, plan->diag, plan->target, plan->options.context_parallel,
-                           .notes = plan->options.explain ? &plan->notes : NULL};
+    PassContext context = {plan->arena,
+                           plan->diag,
+                           plan->target,
+                           plan->options.context_parallel,
+                           .notes = plan->options.explain ? &plan->notes : NULL,
+                           .without_calls = plan->options.without_calls};
     if (!(plan->lowered = run_graph_passes(plan, &context, rank_passes, COUNT(rank_passes), given))) return false;
+    const Node *call = plan->options.without_calls ? first_call(plan->lowered) : NULL;
+    if (call)
+        return error_at(plan->diag, call->pos,
+                        "'%s' calls %s; give it an equivalent, or to run it, pass its file to --link", call->name,
+                        call->attrs->callee->symbol);
     for (int i = 0; i < plan->lowered->nodes.count; i++) graph_node(plan->lowered, i)->serial = i;
     plan->spmd = restore_checks(plan->arena, plan->spmd);
     return true;

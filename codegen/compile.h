@@ -9,11 +9,12 @@ typedef enum { OVERLAP_AUTO, OVERLAP_NONE, OVERLAP_RING, OVERLAP_PEER, OVERLAP_K
 typedef struct {
     const Target *target;
     Overlap overlap;
-    bool unoptimised; /* -O0 */
-    bool verify;      /* check the IR between passes */
-    bool explain;     /* keep the passes' notes, for print_explanation */
-    bool multimem;    /* allow reduction inside the switch */
-    bool no_hopper;   /* leave out the kernels that only Hopper runs */
+    bool unoptimised;   /* -O0 */
+    bool verify;        /* check the IR between passes */
+    bool explain;       /* keep the passes' notes, for print_explanation */
+    bool multimem;      /* allow reduction inside the switch */
+    bool no_hopper;     /* leave out the kernels that only Hopper runs */
+    bool without_calls; /* their equivalents stand for the user's kernels */
     ContextParallel context_parallel;
     int64_t memory_limit;  /* bytes of workspace; 0 for no limit */
     struct Tuning *tuning; /* measured choices, or NULL; the passes record there what they ask */

@@ -3,10 +3,15 @@
 #include "ir/cost.h"
 
 const StepKindInfo *const step_kinds[STEP_KINDS] = {
-    [STEP_KERNEL] = &kernel_kind,         [STEP_MATMUL] = &matmul_kind,
-    [STEP_COLLECTIVE] = &collective_kind, [STEP_COLLECTIVE_MATMUL] = &collective_matmul_kind,
-    [STEP_ATTENTION] = &attention_kind,   [STEP_THIN_MATMUL] = &thin_matmul_kind,
-    [STEP_ADD_ROWS] = &add_rows_kind,     [STEP_LINES] = &lines_kind,
+    [STEP_KERNEL] = &kernel_kind,
+    [STEP_MATMUL] = &matmul_kind,
+    [STEP_COLLECTIVE] = &collective_kind,
+    [STEP_COLLECTIVE_MATMUL] = &collective_matmul_kind,
+    [STEP_ATTENTION] = &attention_kind,
+    [STEP_THIN_MATMUL] = &thin_matmul_kind,
+    [STEP_ADD_ROWS] = &add_rows_kind,
+    [STEP_LINES] = &lines_kind,
+    [STEP_CALL] = &call_kind,
 };
 
 const StepKindInfo *kind_for(const Node *node) {

@@ -149,6 +149,7 @@ typedef enum {
     STEP_THIN_MATMUL,
     STEP_ADD_ROWS,
     STEP_LINES,
+    STEP_CALL,
     STEP_KINDS
 } StepKind;
 
@@ -252,6 +253,10 @@ static inline bool replaces_input(const Plan *plan, int buffer) {
 static inline bool uses_hopper(const Plan *plan) {
     return plan->target->arch == 90 && plan->target->shared_bytes_per_block >= HOPPER_SHARED_BYTES &&
            !plan->options.no_hopper && !plan->options.unoptimised;
+}
+/* The buffer of which a sum over peers reads each member's copy. */
+static inline int summed_buffer(const Plan *plan, int sum) {
+    return plan->values[plan->values[plan_node(plan, sum)->args[0]].held_by].buffer;
 }
 static inline bool is_recomputed(const Node *node) { return node->recompute && node->instance; }
 static inline OpClass node_class(const Node *node) { return op_table[node->op].class; }

@@ -90,7 +90,8 @@ static const char *check_order(Check *c) {
 static const char *check_launches(Check *c) {
     FOR_EACH (step, c->plan->steps) {
         c->node = (*step)->node;
-        if (!(*step)->launches.count && !(*step)->matmuls.count && !(*step)->collectives.count)
+        if (!(*step)->launches.count && !(*step)->matmuls.count && !(*step)->collectives.count &&
+            (*step)->kind != STEP_CALL)
             return "nothing runs it";
         FOR_EACH (launch, (*step)->launches)
             if (launch->buffer_count > MAX_STEP_BUFFERS) return "its kernel has too many buffers";

@@ -84,7 +84,7 @@ typedef struct Attrs {
     int8_t perm[MAX_DIMS];          /* transpose */
     int64_t start, step;            /* slice; pad's `before` is in start. The result's shape gives the other end */
     int64_t correction;             /* var */
-    int index;                      /* result: which one */
+    int index;                      /* result, call: which one */
     int root;                       /* reduce, broadcast */
     ReduceOp reduce;                /* collectives, accumulate */
     double eps, scale, softcap;     /* norms; attention, where a softcap of 0 is none */
@@ -92,6 +92,7 @@ typedef struct Attrs {
     Scalar value;                   /* constant that fills its shape; pad */
     const Scalar *values;           /* constant with a value for each element, row-major; else NULL */
     const Contraction *contraction; /* contract, einsum */
+    const struct Callee *callee;    /* call */
     Group group;                    /* collectives, axis_index */
     int transfer_count;
     const Transfer *transfers; /* exchange; permute uses only `from` and `to` */
@@ -178,6 +179,8 @@ static inline bool adds_by_index(const Node *node) { return node->op == OP_INDEX
 static inline bool is_update(const Node *node) {
     return adds_by_index(node) || node->op == OP_SCATTER || node->op == OP_DYNAMIC_UPDATE;
 }
+/* No pass may split one of its dims in two. */
+static inline bool has_fixed_ranks(const Node *node) { return op_table[node->op].class == CLASS_CALL; }
 static inline int64_t node_bytes(const Node *node) { return shape_elements(&node->shape) * dtype_bytes(node->dtype); }
 
 int mesh_ranks(const Mesh *mesh);

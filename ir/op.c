@@ -4,8 +4,8 @@
 const char *const attribute_names[ATTR_COUNT] = {
     "dtype", "value", "shape", "dim", "dims", "keepdim", "correction", "perm", "start", "stop", "step", "before",
     "after", "size", "min", "max", "approximate", "spec", "eps", "causal", "scale", "softcap", "axes", "groups", "reduce",
-    "root", "split_dim", "concat_dim", "pairs", "descending", "distribution", "soft", "literal", "masked", "biased",
-    "index", "extent", "transfers",
+    "root", "split_dim", "concat_dim", "pairs", "descending", "distribution", "kernel", "index",
+    "soft", "literal", "masked", "biased", "extent", "transfers",
 };
 const char *const distribution_names[] = {"uniform", "normal", "exponential", "bits", NULL};
 
@@ -143,6 +143,8 @@ const OpInfo op_table[OP_COUNT] = {
         .extra_results = 1},
     [OP_ATTEND_DBIAS] = {OP("internal.attend_dbias", ATTENTION, "vvvvffXXXXXX", FLOATS, attention),
         .needs = ATTR(SHAPE), .takes = ATTENDING},
+    [OP_CALL] = {OP("call", CALL, "x*", 0, call), .needs = ATTR(KERNEL), .takes = ATTR(INDEX)},
+    [OP_CALL_RESULT] = {OP("call_result", CALL, "x", 0, call), .needs = ATTR(INDEX)},
     [OP_RESULT] = {OP("internal.result", RESULT, "x", 0, result), .needs = ATTR(INDEX)},
 
     [OP_ALL_REDUCE] = {OP("all_reduce", COLLECTIVE, "v", ORDERED, collective), .takes = IN_GROUP | ATTR(REDUCE)},
@@ -189,5 +191,8 @@ const OpInfo op_table[OP_COUNT] = {
     [OP_SORT] = {OP("sort", COMPOSITE, "v", NUMBERS, sort), SORTING},
     [OP_ARGSORT] = {OP("argsort", COMPOSITE, "v", NUMBERS, sort), SORTING},
     [OP_RANDOM] = {OP("random", COMPOSITE, "ii", 0, random), .needs = ATTR(SHAPE), .takes = ATTR(DISTRIBUTION)},
+    [OP_EQUIVALENT] = {OP("equivalent", COMPOSITE, "vv", ANY_DTYPE, pairs)},
+    [OP_RESULT_GRADIENT] = {OP("result_gradient", COMPOSITE, "v", FLOATS, plain)},
+    [OP_WITH_GRADIENT] = {OP("with_gradient", COMPOSITE, "vvxx*", FLOATS, pairs)},
 };
 /* clang-format on */

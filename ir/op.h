@@ -52,6 +52,10 @@ typedef enum {
      * the sum of the weighted gradients of its biased scores. */
     OP_ATTEND_DBIAS,
 
+    /* Result `index` of a kernel of the user's. Each is a node of its own, until legalize joins those of one call. */
+    OP_CALL,
+    OP_CALL_RESULT, /* (a call): read as an OP_CALL */
+
     OP_RESULT, /* internal: result `index` >= 1 of its operand. A node with several results is itself result 0 */
 
     /* Collectives. */
@@ -69,6 +73,7 @@ typedef enum {
     OP_GELU, OP_CLAMP, OP_MEAN, OP_VAR, OP_MATMUL, OP_LINEAR, OP_EINSUM, OP_SCALED_MATMUL, OP_SOFTMAX, OP_LOG_SOFTMAX,
     OP_RMS_NORM, OP_LAYER_NORM, OP_CROSS_ENTROPY, OP_ATTENTION, OP_GRAD, OP_STOP_GRADIENT,
     OP_PROD, OP_ARGMIN, OP_SORT, OP_ARGSORT, OP_RANDOM,
+    OP_EQUIVALENT, OP_RESULT_GRADIENT, OP_WITH_GRADIENT,
 
     OP_COUNT
 } Op;
@@ -84,6 +89,7 @@ typedef enum {
     CLASS_INDEX, /* concat, pad, dynamic_slice, dynamic_update, take, index_add, gather, scatter */
     CLASS_CONTRACTION,
     CLASS_ATTENTION,
+    CLASS_CALL,
     CLASS_RESULT,
     CLASS_COLLECTIVE,
     CLASS_PIPELINE,
@@ -96,9 +102,9 @@ typedef enum {
     ATTR_DTYPE, ATTR_VALUE, ATTR_SHAPE, ATTR_DIM, ATTR_DIMS, ATTR_KEEPDIM, ATTR_CORRECTION, ATTR_PERM, ATTR_START,
     ATTR_STOP, ATTR_STEP, ATTR_BEFORE, ATTR_AFTER, ATTR_SIZE, ATTR_MIN, ATTR_MAX, ATTR_APPROXIMATE, ATTR_SPEC, ATTR_EPS,
     ATTR_CAUSAL, ATTR_SCALE, ATTR_SOFTCAP, ATTR_AXES, ATTR_GROUPS, ATTR_REDUCE, ATTR_ROOT, ATTR_SPLIT_DIM, ATTR_CONCAT_DIM,
-    ATTR_PAIRS, ATTR_DESCENDING, ATTR_DISTRIBUTION,
+    ATTR_PAIRS, ATTR_DESCENDING, ATTR_DISTRIBUTION, ATTR_KERNEL, ATTR_INDEX,
     /* Only after "internal.", which may stand before any op's name. */
-    ATTR_SOFT, ATTR_LITERAL, ATTR_MASKED, ATTR_BIASED, ATTR_INDEX, ATTR_EXTENT, ATTR_TRANSFERS,
+    ATTR_SOFT, ATTR_LITERAL, ATTR_MASKED, ATTR_BIASED, ATTR_EXTENT, ATTR_TRANSFERS,
     ATTR_COUNT, FIRST_INTERNAL_ATTR = ATTR_SOFT
 } Attribute;
 /* clang-format on */

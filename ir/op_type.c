@@ -3,6 +3,7 @@
 #include "ir/op_type.h"
 
 #include "ir/attention.h"
+#include "ir/callee.h"
 
 #include <string.h>
 
@@ -203,6 +204,7 @@ RULE(reduction) {
 
 RULE(result) {
     const Node *source = graph_arg(graph, node, 0);
+    if (source->op == OP_CALL) return type_of_call(graph, source, node->attrs->index, node);
     if (node->attrs->index < 1 || node->attrs->index > op_table[source->op].extra_results)
         return WRONG("%s has no result %d", SHOWN(0), node->attrs->index);
     if (source->op == OP_ARGMAX) node->dtype = graph_arg(graph, source, 0)->dtype;

@@ -12,5 +12,6 @@ TypeRule type_dynamic_update, type_take, type_index_add, type_gather, type_scatt
 TypeRule type_contract, type_einsum, type_matmul, type_linear, type_scaled_matmul, type_attention;
 TypeRule type_collective, type_all_gather, type_reduce_scatter, type_all_to_all, type_exchange;
 TypeRule type_microbatch, type_collect;
+TypeRule type_call, type_pairs; /* callee.c */
 
 #endif

@@ -15,6 +15,7 @@ typedef struct {
     struct Shardings *shardings; /* from propagate, for partition */
     Text *notes;                 /* if not NULL, passes add lines for `explain` */
     bool must_overlap;           /* a strategy was asked for, so overlap is worth a copy */
+    bool without_calls;          /* take the second operand of each `equivalent` */
     const int64_t *exposed_ns;   /* by serial: how long a rank waits for each collective; NULL if for all of it */
 } PassContext;
 

@@ -92,7 +92,14 @@ typedef struct {
     const char *address;    /* that it holds */
 } tcc_patch;
 
-typedef enum { ACTION_NOTHING, ACTION_LAUNCH, ACTION_MATMUL, ACTION_MESSAGES, ACTION_COPY } tcc_action_kind;
+typedef enum {
+    ACTION_NOTHING,
+    ACTION_LAUNCH,
+    ACTION_MATMUL,
+    ACTION_MESSAGES,
+    ACTION_COPY,
+    ACTION_CALL
+} tcc_action_kind;
 
 typedef struct {
     tcc_action_kind kind;
@@ -121,6 +128,7 @@ typedef struct {
         struct {
             int first, count; /* two spans each: from, to */
         } messages;
+        const tcc_callee *callee;
     };
 } tcc_action;
 

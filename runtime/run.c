@@ -50,9 +50,19 @@ static tcc_status exchange(tcc_plan *plan, const tcc_action *action, const tcc_s
     return plan->transport->exchange(plan, messages, action->messages.count, stream);
 }
 
+static tcc_status call(const tcc_plan *plan, const tcc_action *action, const tcc_span *spans, cudaStream_t stream) {
+    const tcc_callee *callee = action->callee;
+    void *pointers[TCC_MAX_STEP_BUFFERS + 1] = {0}, **results = pointers + callee->operands;
+    for (int i = 0; i < action->span_count; i++) pointers[i] = tcc_address(plan, &spans[i]);
+    tcc_call given = {stream,         (const void *const *)pointers, results, results[callee->results], callee->sizes,
+                      callee->numbers};
+    return tcc_check_cuda((cudaError_t)callee->function(&given), "the graph's own kernel");
+}
+
 static tcc_status act(tcc_plan *plan, tcc_action *action, const tcc_span *spans, cudaStream_t stream) {
     if (action->kind == ACTION_LAUNCH) return launch(plan, action, spans, stream);
     if (action->kind == ACTION_MATMUL) return multiply(plan, action, spans, stream);
+    if (action->kind == ACTION_CALL) return call(plan, action, spans, stream);
     if (action->kind == ACTION_MESSAGES) return exchange(plan, action, spans, stream);
     TRY_CUDA(cudaMemcpyAsync(tcc_address(plan, &spans[1]), tcc_address(plan, &spans[0]), (size_t)spans[0].bytes,
                              cudaMemcpyDeviceToDevice, stream));

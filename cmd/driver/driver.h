@@ -24,6 +24,12 @@ typedef struct {
     int step_count;
 } Times;
 
+/* Where a rank first stored a NaN or an infinity, in words; NULL if it did not. */
+typedef struct {
+    char *place;
+    int step;
+} Sighting;
+
 typedef struct {
     Arena arena;
     Words settings;
@@ -34,8 +40,9 @@ typedef struct {
     tcc_local_world *local_world;
     int devices, timed_runs;
     Times *times;
-    int process_rank;     /* under a launcher, this process's only rank; else -1 */
-    _Atomic int arrivals; /* at meet_ranks, in all */
+    Sighting (*sightings)[2]; /* by rank, with find_nan */
+    int process_rank;         /* under a launcher, this process's only rank; else -1 */
+    _Atomic int arrivals;     /* at meet_ranks, in all */
     _Atomic bool failed;
 } Job;
 
@@ -47,6 +54,7 @@ bool fail(Job *job, const char *format, ...) __attribute__((format(printf, 2, 3)
 /* Gives every process of a launcher the id that rank 0 has. */
 bool share_id(Job *job);
 void run_rank(int rank, void *job);
+void print_sightings(Job *job);
 void print_times(const Job *job);
 bool write_outputs(Job *job, const Run *run);
 

@@ -106,6 +106,8 @@ static void run_job(Job *job) {
     job->process_rank = (int)setting(job, "rank", -1);
     job->timed_runs = (int)setting(job, "time", 0);
     job->times = arena_array(&job->arena, Times, job->signature->ranks);
+    if (setting(job, "find_nan", 0))
+        job->sightings = arena_alloc(&job->arena, (size_t)job->signature->ranks, sizeof *job->sightings);
     device_prepare(job);
     if (!make_world(job)) return;
     if (job->process_rank >= 0)
@@ -113,6 +115,7 @@ static void run_job(Job *job) {
     else
         device_run_ranks(job);
     if (job->local_world) tcc_local_world_destroy(job->local_world);
+    if (job->sightings) print_sightings(job);
     if (job->timed_runs)
         print_times(job);
     else if (job->process_rank < 0)

@@ -54,7 +54,7 @@ static bool cut_input(const Rank *self, const Run *run, int input, void *block) 
     char name[300];
     snprintf(name, sizeof name, ADDEND_NAME, tensor->name, tcc_axes_position(signature, &tensor->partial, self->rank));
     const tcc_stored *addend = tcc_checkpoint_find(run->inputs, name);
-    memset(block, 0xff, (size_t)tensor->bytes); /* padding is NaN in every float dtype */
+    memset(block, self->job->sightings ? 0 : 0xff, (size_t)tensor->bytes); /* padding is NaN in every float dtype */
     return (addend ? tcc_cut_block(addend, signature, input, self->rank, (const int32_t *const *)run->orders, block)
                    : tcc_checkpoint_read(run->inputs, signature, input, self->rank, block)) ||
            fail(self->job, "%s", tcc_checkpoint_error());
@@ -137,7 +137,8 @@ static bool live(Rank *self) {
         return false;
     device_start_counting(job, self->rank);
     if (!meet_ranks(self)) return false;
-    for (int run = 0; run < self->runs; run++)
+    if (job->sightings && !search_rank(self)) return false;
+    for (int run = 0; run < self->runs && !job->sightings; run++)
         if (!tcc_ok(self,
                     tcc_plan_run(self->plan, (const void *const *)&self->buffers[run * self->tensors], self->stream)))
             return false;

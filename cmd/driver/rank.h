@@ -20,6 +20,7 @@ bool finish_stream(const Rank *self);
 /* Waits on the host for this process's other ranks. Allocating or freeing may wait for a peer's GPU, and so for a
  * kernel that is waiting for this rank: no rank may do either while another has work in flight. */
 bool meet_ranks(Rank *self);
+bool search_rank(Rank *self); /* a run that fills in its sightings */
 bool time_rank(Rank *self);
 
 #endif

@@ -90,6 +90,7 @@ static bool time_variants(Command *command, Execution *execution, Timing *timing
                                   .overlap = OVERLAP_NONE,
                                   .unoptimised = v == 2,
                                   .no_hopper = command->compile.no_hopper,
+                                  .without_calls = command->compile.without_calls,
                                   .context_parallel = command->compile.context_parallel};
         if (v && !(command->plan = compile(command->arena, command->graph, &options, command->diag))) return false;
         timings[v].median = timings[v].low = timings[v].high = plan_totals(command->plan).estimated_ns;

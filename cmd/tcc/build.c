@@ -5,6 +5,7 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -61,6 +62,17 @@ static const char *cache_key(const Execution *execution, const Words *compiler, 
     return sha256_hex(arena, key.data, key.length);
 }
 
+/* nvcc knows a file's language by its name. */
+static void add_links(const Execution *execution, Words *compiler) {
+    Arena *arena = execution->command->arena;
+    FOR_EACH (link, execution->command->links) {
+        bool is_cuda = !fnmatch("*.cu", *link, 0);
+        if (execution->device == DEVICE_HOST)
+            ADD_WORDS(arena, compiler, "-x", is_cuda ? "c++" : !fnmatch("*.c", *link, 0) ? "c" : "none");
+        ADD_WORDS(arena, compiler, **link == '/' ? *link : arena_printf(arena, "./%s", *link));
+    }
+}
+
 bool build_library(Execution *execution) {
     Command *command = execution->command;
     Text source = {.arena = command->arena}, library = source, messages = source;
@@ -68,9 +80,12 @@ bool build_library(Execution *execution) {
     Words compiler = compiler_command(execution);
     const char *key = cache_key(execution, &compiler, &source), *path = work_file(execution, "kernels.cu");
     execution->library = work_file(execution, "kernels.so");
-    if (cache_get(&execution->cache, key, &library)) return write_work_file(command, execution->library, &library);
+    bool is_cached = !command->links.count; /* what those include is not known */
+    if (is_cached && cache_get(&execution->cache, key, &library))
+        return write_work_file(command, execution->library, &library);
     if (!write_work_file(command, path, &source)) return false;
     ADD_WORDS(command->arena, &compiler, path, "-o", execution->library);
+    add_links(execution, &compiler);
     show_progress("building");
     int status = run_program(&compiler, &messages, true);
     if (status == CANNOT_START && !messages.length)
@@ -78,9 +93,10 @@ bool build_library(Execution *execution) {
                         execution->device == DEVICE_HOST ? "CXX" : "NVCC");
     if (status) {
         text_printf(&command->diag->messages, "%.4000s\n", text_string(&messages));
-        return complain(command, "%s could not build the generated code", compiler.items[0]);
+        return complain(command, "%s could not build the generated code%s", compiler.items[0],
+                        command->links.count ? " with the files to link" : "");
     }
     library.length = 0;
-    if (read_file(execution->library, INT32_MAX, &library)) cache_put(&execution->cache, key, &library);
+    if (is_cached && read_file(execution->library, INT32_MAX, &library)) cache_put(&execution->cache, key, &library);
     return true;
 }

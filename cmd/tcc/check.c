@@ -14,9 +14,11 @@ typedef struct {
 } Trial;
 
 static const Graph *reference_graph(Command *command) {
-    PassContext context = {.arena = command->arena, .diag = command->diag, .target = &command->target};
+    PassContext context = {
+        .arena = command->arena, .diag = command->diag, .target = &command->target, .without_calls = true};
     FOR_EACH (node, command->graph->nodes) {
-        if (node->op == OP_GRAD) return decompose(&context, command->graph);
+        if (node->op == OP_GRAD || node->op == OP_EQUIVALENT || node->op == OP_RESULT_GRADIENT)
+            return decompose(&context, command->graph);
     }
     return command->graph;
 }

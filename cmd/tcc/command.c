@@ -1,6 +1,7 @@
 #include "cmd/tcc/command.h"
 
 #include "codegen/tuning.h"
+#include "ir/callee.h"
 #include "lib/escape.h"
 
 bool complain(Command *command, const char *format, ...) {
@@ -23,6 +24,9 @@ bool load_plan(Command *command) {
     command->compile.target = &command->target;
     command->compile.explain = command->subcommand == EXPLAIN;
     command->compile.pass_times = command->time_passes ? &command->diag->messages : NULL;
+    bool runs = command->subcommand >= RUN && command->subcommand <= TUNE && command->subcommand != EXPLAIN;
+    bool stands_in = runs && !command->links.count && !command->compile.without_calls;
+    command->compile.without_calls |= stands_in;
     Diag about_tuning = {.messages = {.arena = command->arena}};
     if (command->tuning_file) {
         command->compile.tuning = arena_new(command->arena, Tuning);
@@ -35,7 +39,12 @@ bool load_plan(Command *command) {
                              : read_graph_file(command->arena, command->file, &command->read, command->diag);
     for (int i = 0; command->graph && i < command->graph->included.count; i++)
         if (!claim_input(command, "an included file", command->graph->included.items[i])) return false;
+    FOR_EACH (link, command->links)
+        if (!claim_input(command, "a file to link", *link)) return false;
     command->plan = command->graph ? compile(command->arena, command->graph, &command->compile, command->diag) : NULL;
+    if (command->plan && stands_in && first_call(command->graph))
+        text_add(&command->diag->messages,
+                 "tcc: note: without --link, equivalents run in place of the graph's calls\n");
     if (command->plan && command->tuning_file) {
         print_cuda(&(Text){.arena = command->arena}, command->plan, NULL); /* the matmuls' choices are made there */
         warn_of_unused(command->compile.tuning, &about_tuning);

@@ -17,13 +17,13 @@ typedef struct {
     Subcommand subcommand;
     const char *file, *second_file, *output, *report, *tuning_file, *depfile;
     const char *target_name; /* NULL for the default */
-    Words inputs, statistics;
+    Words inputs, statistics, links, dumps;
     ReadOptions read;
     CompileOptions compile;
     Emit emit;
     Device device;
     int64_t seed, seeds, runs, timed_runs, held_back, timeout_ms;
-    bool diff, dry, time_passes, share_gpu, replay, json, cflags, nvcc_flags, libs, help, version;
+    bool diff, dry, time_passes, share_gpu, replay, find_nan, json, cflags, nvcc_flags, libs, help, version;
 
     bool warnings_are_errors, silenced[WARNING_KINDS];
     bool found_differences; /* the outputs are written, and the status is 1 */

@@ -136,7 +136,10 @@ bool execute(Execution *execution, int64_t seed, const Words *arguments, Text *o
     ADD_WORDS(arena, &words, driver_path(arena, execution->device), execution->library, command->graph->name);
 #define SETTING(key, value) ADD_WORDS(arena, &words, arena_printf(arena, key "=%lld", (long long)(value)))
     SETTING("seed", seed);
-    SETTING("watch", command->subcommand == CHECK || (command->subcommand == RUN && command->report));
+    /* The twin cannot watch a user's kernel, which uses its pointers directly. */
+    SETTING("watch",
+            !command->links.count && (command->subcommand == CHECK || (command->subcommand == RUN && command->report)));
+    SETTING("find_nan", command->find_nan);
     SETTING("random_inputs", command->subcommand != RUN);
     SETTING("share", command->share_gpu);
     SETTING("replay", command->replay);
@@ -159,6 +162,7 @@ bool execute(Execution *execution, int64_t seed, const Words *arguments, Text *o
     if (status == CANNOT_START) return complain(command, "cannot start %s", words.items[0]);
     if (status > KILLED_BY)
         return complain(command, "the run ended with the signal '%s'", strsignal(status - KILLED_BY));
-    if (execution->device == DEVICE_HOST && printed.length) read_counters(execution, printed.data);
+    if (execution->device == DEVICE_HOST && printed.length && !command->links.count)
+        read_counters(execution, printed.data);
     return !status;
 }

@@ -119,8 +119,8 @@ void emit_signature(Text *out, const Plan *plan) {
     text_printf(out, "typedef %s_args arguments;\n\n", graph->name);
     add_interface_tables(out, plan);
     Provision provision = plan_provision(plan);
-    text_printf(out, "\nconstexpr tcc_signature signature = {\n    %lld, %lld, %lld, ", LL(provision.workspace),
-                LL(provision.state), LL(provision.mapped));
+    text_printf(out, "\nconstexpr tcc_signature signature = {\n    %lld, %lld, %lld, %lld, ", LL(provision.workspace),
+                LL(provision.state), LL(provision.mapped), LL(provision.warm_up));
     text_printf(out, "\"%s\", %s_FINGERPRINT, %d, %d, %s, %d, %d, %d, tensors, %d};\n", graph->name, graph->name,
                 mesh_ranks(&graph->mesh), graph->mesh.count, graph->mesh.count ? "axes" : "nullptr",
                 graph->pipeline.enabled ? graph->pipeline.axis : -1, graph->inputs.count, graph->outputs.count,

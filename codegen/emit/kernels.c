@@ -27,14 +27,16 @@ static const char *comment_text(Writer *w, const KernelForm *form) {
 
 static const char *parameter_list(Writer *w, Launch *launch) {
     Text text = {.arena = w->arena};
+    int summed = launch->peer_sum ? summed_buffer(w->plan, launch->peer_sum) : NO_BUFFER; /* read through `peers` */
     for (int written = 0; written < 2; written++) {
         FOR_EACH (parameter, w->parameters) {
             if (parameter->written != written) continue;
-            text_printf(&text, "%s%s%s *__restrict__ %s",
+            text_printf(&text, "%s%s%s%s *__restrict__ %s",
                         !launch->buffer_count      ? "\n    "
                         : launch->buffer_count % 3 ? ", "
                                                    : ",\n    ",
-                        written ? "" : "const ", parameter->type, parameter->name);
+                        parameter->buffer == summed ? "[[maybe_unused]] " : "", written ? "" : "const ",
+                        parameter->type, parameter->name);
             launch->buffers[launch->buffer_count++] = parameter->buffer;
             launch->read_count += !written;
         }

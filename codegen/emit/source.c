@@ -1,5 +1,6 @@
 /* The generated .cu: kernels, then tables, then the four functions of its header. */
 #include "codegen/emit/tables.h"
+#include "ir/callee.h"
 #include "lib/escape.h"
 #include "lib/version.h"
 #include "lib/wrap.h"
@@ -23,6 +24,14 @@ static void add_includes(Text *out, const Plan *plan) {
         if (has_portable_matmul(*step)) add_include(&includes, &included, "tcc_matmul.cuh");
     add_sorted(out, &includes);
     text_add(out, "\n");
+}
+
+static void add_callees(Text *out, const Plan *plan) {
+    Map declared = {.arena = out->arena};
+    FOR_EACH (node, plan->graph->nodes)
+        if (node->op == OP_CALL && ++*map_slot_string(&declared, node->attrs->callee->symbol) == MAP_ABSENT + 1)
+            text_printf(out, "extern \"C\" int " CALLEE_PREFIX "%s(const tcc_call *)\n    __asm__(\"%s\");\n\n",
+                        node->attrs->callee->symbol, node->attrs->callee->symbol);
 }
 
 static int least_arch(const Plan *plan) {
@@ -83,6 +92,7 @@ static void add_source(Text *out, const Plan *plan, const char *header_name, boo
     text_printf(
         out, "static_assert(%s_FINGERPRINT == 0x%016llxull, \"the header is from another version of the graph\");\n\n",
         name, (unsigned long long)interface_fingerprint(plan));
+    add_callees(out, plan);
     text_add(out, "namespace {\n\n");
     uint64_t fingerprint = emit_stages(out, plan);
     emit_signature(out, plan);

@@ -2,6 +2,7 @@
  * from what they say, and not from who uses them. */
 #include "codegen/emit/tables.h"
 
+#include "codegen/call/call.h"
 #include "codegen/matmul/cost.h"
 #include "codegen/report/describe.h"
 #include "codegen/tuning.h"
@@ -197,6 +198,23 @@ static void add_collectives(Tables *t, Rows *rows, const Step *step) {
     }
 }
 
+static void add_call(Tables *t, Rows *rows, const Step *step) {
+    const Node *node = plan_node(t->plan, step->node);
+    const Callee *callee = node->attrs->callee;
+    int64_t sizes[MAX_CALL_FACTORS];
+    int buffers[MAX_STEP_BUFFERS], count = call_buffers(t->plan, step, buffers);
+    size_factors(t->plan->graph, node, sizes);
+    Text text = {.arena = t->arena};
+    text_printf(&text, "{\n    " CALLEE_PREFIX "%s, %d, %d, %d, {", callee->symbol, callee->operand_count,
+                callee->result_count, callee->has_workspace);
+    for (int f = 0; f < callee->factor_count; f++) text_printf(&text, f ? ", %lld" : "%lld", LL(sizes[f]));
+    text_add(&text, "}, {");
+    for (int i = 0; i < callee->number_count; i++) text_printf(&text, i ? ", %#.17g" : "%#.17g", callee->numbers[i]);
+    text_add(&text, "}}");
+    const char *what = describe(t, "tcc_callee", callee->symbol, text_string(&text), NULL);
+    add_row(t, rows, node->name, "TCC_STEP_CALL", arena_printf(t->arena, "shapes::%s", what), buffers, count);
+}
+
 const char *summary_of(Tables *t, const Step *step) {
     if (!step_communicates(step)) return NULL;
     const Node *node = plan_node(t->plan, step->collectives.items[0].node);
@@ -217,6 +235,7 @@ Rows rows_of(Tables *t, const Step *step) {
     int count = step->collectives.count + step->matmuls.count + step->launches.count + step->fallbacks.count;
     Rows rows = {arena_array(t->arena, Row, count), .capacity = count};
     bool scatters = step->kind == STEP_COLLECTIVE_MATMUL && step->site->scatters;
+    if (step->kind == STEP_CALL) add_call(t, &rows, step);
     FOR_EACH (launch, step->launches) add_launch(t, &rows, step, launch);
     if (!scatters) add_collectives(t, &rows, step);
     add_matmuls(t, &rows, step);
@@ -253,7 +272,7 @@ static void add_kernel(Tables *t, Text *out, const Kernel *kernel) {
                 launch->buffer_count - launch->read_count, launch->takes_place);
     if (launch->peer_sum) {
         const Node *sum = plan_node(t->plan, launch->peer_sum);
-        int buffer = t->plan->values[t->plan->values[sum->args[0]].held_by].buffer, position = 0;
+        int buffer = summed_buffer(t->plan, launch->peer_sum), position = 0;
         while (launch->buffers[position] != buffer) position++;
         text_printf(out, ", &shapes::%s, %d", describe_group(t, sum), position);
     } else {

@@ -4,6 +4,9 @@
 
 #include "codegen/emit/emit.h"
 
+/* A user's function is declared under this and its name, which can then clash with nothing in the file. */
+#define CALLEE_PREFIX "tcc_callee_"
+
 /* A piece of the file. They are written in the order of their keys. */
 typedef struct {
     const char *key, *text;

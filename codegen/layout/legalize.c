@@ -4,6 +4,7 @@
  * shape with no other user. A use costs nothing if a buffer already suits it, and otherwise becomes a copy in the
  * layout that it needs. That is how one value comes to have two buffers. */
 #include "codegen/attention/attention.h"
+#include "codegen/call/call.h"
 #include "codegen/lines/lines.h"
 #include "codegen/sparse/sparse.h"
 #include "codegen/thin/thin.h"
@@ -207,7 +208,7 @@ static int legal_node(Builder *b, const Plan *plan, const Node *node, int *args)
 }
 
 bool legalize(Plan *plan) {
-    const Graph *graph = find_row_sums(plan, regather(plan, plan->lowered));
+    const Graph *graph = find_row_sums(plan, join_calls(plan, regather(plan, plan->lowered)));
     Builder b = build_begin(plan->arena, graph);
     int *map = arena_array(plan->arena, int, graph->nodes.count);
     IntVec args = {0};

@@ -44,10 +44,35 @@ RankMemory rank_memory(const Plan *plan, int index) {
 
 static int64_t aligned(int64_t bytes) { return round_up(bytes, TCC_ALIGNMENT); }
 
+static int64_t held_bytes(const Plan *plan, int node) {
+    return node == NO_NODE ? 0 : aligned(plan_buffer(plan, plan->values[node].buffer)->bytes) + TCC_ALIGNMENT;
+}
+
+/* What runtime/warm_up.c takes for the step: room for a matmul's result and largest operand, or for its messages. */
+static int64_t warm_up_bytes(const Plan *plan, const Step *step) {
+    int64_t messages = 0, most = 0;
+    FOR_EACH (matmul, step->matmuls)
+        for (int i = 0; i < MM_OPERANDS; i++)
+            if (i != MM_D)
+                most =
+                    max64(most, held_bytes(plan, (*matmul)->holders[MM_D]) + held_bytes(plan, (*matmul)->holders[i]));
+    FOR_EACH (collective, step->collectives) {
+        const Node *node = plan_node(plan, collective->node);
+        int64_t parts = node->attrs->group.size + node->attrs->transfer_count;
+        messages += held_bytes(plan, collective->source) * (node->op == OP_EXCHANGE ? node->attrs->group.size : 1) +
+                    held_bytes(plan, collective->node) + 4 * parts * TCC_ALIGNMENT;
+    }
+    if (step->peer_sum) {
+        const Node *sum = plan_node(plan, step->peer_sum);
+        messages += held_bytes(plan, plan->values[sum->args[0]].held_by) * (sum->attrs->group.size + 1);
+    }
+    return mesh_ranks(&plan->graph->mesh) > 1 ? max64(most, messages) : 0;
+}
+
 /* It holds whichever way the runtime falls back. */
 static Provision stage_provision(const Plan *plan, const Stage *stage) {
     int ranks = mesh_ranks(&plan->graph->mesh);
-    int64_t cublas_streams = 0, copies = 0, zeros = 0, flag_rows = 0, pieces = 1, constants = 0;
+    int64_t cublas_streams = 0, copies = 0, zeros = 0, flag_rows = 0, pieces = 1, constants = 0, warm_up = 0;
     FOR_EACH (entry, stage->steps) {
         const Step *step = *entry;
         FOR_EACH (matmul, step->matmuls) {
@@ -59,18 +84,19 @@ static Provision stage_provision(const Plan *plan, const Stage *stage) {
         FOR_EACH (launch, step->launches) {
             const Node *sum = launch->peer_sum ? plan_node(plan, launch->peer_sum) : NULL;
             if (!sum) continue;
-            int buffer = plan->values[plan->values[sum->args[0]].held_by].buffer;
+            int buffer = summed_buffer(plan, launch->peer_sum);
             rows++, copies = max64(copies, aligned(plan_buffer(plan, buffer)->bytes) * sum->attrs->group.size);
         }
+        warm_up = max64(warm_up, warm_up_bytes(plan, step));
         flag_rows += (int64_t)rows * step_repeats(plan, step);
     }
     FOR_EACH (placement, stage->buffers)
         if (plan_buffer(plan, placement->buffer)->space == SPACE_CONSTANT)
             constants += aligned(plan_buffer(plan, placement->buffer)->bytes);
-    return (Provision){stage->bytes[SPACE_WORKSPACE] + copies + cublas_streams * TCC_CUBLAS_BYTES,
-                       stage->bytes[SPACE_COUNTERS] + constants + aligned(zeros) +
-                           (ranks > 1) * TCC_VOTE_BYTES * ((int64_t)ranks + 1),
-                       round_up(stage->bytes[SPACE_SYMMETRIC] + tcc_flag_bytes(flag_rows, pieces), TCC_IPC_UNIT)};
+    return (Provision){
+        stage->bytes[SPACE_WORKSPACE] + copies + cublas_streams * TCC_CUBLAS_BYTES,
+        stage->bytes[SPACE_COUNTERS] + constants + aligned(zeros) + (ranks > 1) * TCC_VOTE_BYTES * ((int64_t)ranks + 1),
+        round_up(stage->bytes[SPACE_SYMMETRIC] + tcc_flag_bytes(flag_rows, pieces), TCC_IPC_UNIT), warm_up};
 }
 
 Provision plan_provision(const Plan *plan) {
@@ -78,7 +104,7 @@ Provision plan_provision(const Plan *plan) {
     for (int s = 0; s < plan->stage_count; s++) {
         Provision own = stage_provision(plan, &plan->stages[s]);
         most = (Provision){max64(most.workspace, own.workspace), max64(most.state, own.state),
-                           max64(most.mapped, own.mapped)};
+                           max64(most.mapped, own.mapped), max64(most.warm_up, own.warm_up)};
     }
     return most;
 }

@@ -18,7 +18,7 @@ int64_t port_block_bytes(const Graph *graph, const Port *port);
 
 /* The most that the runtime takes on any rank, as the signature states it. */
 typedef struct {
-    int64_t workspace, state, mapped;
+    int64_t workspace, state, mapped, warm_up;
 } Provision;
 
 Provision plan_provision(const Plan *plan);

@@ -162,6 +162,9 @@ static bool joins_microbatches(const Node *node) { return node->op == OP_ACCUMUL
 
 static bool check_node(const Run *run, const Node *node, int copies, Diag *diag) {
     if (node->op == OP_GRAD) return error_at(diag, node->pos, "internal error: the evaluator met a gradient");
+    if (node->op == OP_CALL)
+        return error_at(diag, node->pos, "there is nothing to compare the call '%s' with; give it an equivalent",
+                        node->name);
     for (int i = 0; i < node->arg_count && run->staged; i++) {
         const Node *arg = graph_arg(run->graph, node, i);
         bool away = arg->arg_count && arg->stage != node->stage && node->op != OP_SEND;

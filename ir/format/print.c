@@ -1,5 +1,6 @@
 #include "ir/format/print.h"
 
+#include "ir/callee.h"
 #include "lib/escape.h"
 
 #include <ctype.h>
@@ -176,6 +177,7 @@ static void print_attribute(const Printer *p, const Node *node, Attribute attrib
     case ATTR_REDUCE: PUT(", reduce: %s", reductions[a->reduce]); return;
     case ATTR_PERM: print_dims(p, key, a->perm, node->shape.rank); return;
     case ATTR_SPEC: print_contraction(p, node); return;
+    case ATTR_KERNEL: PUT(", kernel: %s", a->callee->text); return;
     case ATTR_AXES: print_group(p, node); return;
     case ATTR_DIMS:
         for (int d = 0; d < MAX_DIMS; d++)

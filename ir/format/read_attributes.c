@@ -266,7 +266,7 @@ static bool read_numbers(Reader *reader, Reading *n) {
                  read_rounded(reader, GIVEN(MAX), n->x_dtype, DT_F32, &attrs->max) &&
                  optional_integer(reader, n, ATTR_CORRECTION, 0, MAX_ELEMENTS, &attrs->correction) &&
                  optional_integer(reader, n, ATTR_SIZE, 1, MAX_ELEMENTS, &n->node->shape.dims[attrs->dim]) &&
-                 optional_integer(reader, n, ATTR_INDEX, 1, INT8_MAX, &index);
+                 optional_integer(reader, n, ATTR_INDEX, n->node->op == OP_RESULT, INT8_MAX, &index);
     attrs->index = (int)index;
     return valid;
 }
@@ -297,5 +297,5 @@ bool read_attributes(Reader *reader, const Doc *doc, int max_rank, Node *node, A
            read_numbers(reader, n) && (node->op != OP_CONSTANT || read_constant(reader, n)) &&
            (!HAS(PERM) || read_perm(reader, n)) && (!HAS(STOP) || read_slice(reader, n)) &&
            (!HAS(AFTER) || read_pad(reader, n)) && (!HAS(SPEC) || read_spec(reader, n)) &&
-           (!HAS(AXES) || read_collective(reader, n));
+           (!HAS(KERNEL) || read_callee(reader, GIVEN(KERNEL), attrs)) && (!HAS(AXES) || read_collective(reader, n));
 }

@@ -159,6 +159,13 @@ static bool expand_constant(Reader *reader, const Doc *doc, int max_rank, Node *
     return true;
 }
 
+static void call_again(const Graph *graph, Node *node, Attrs *attrs) {
+    const Node *call = graph_arg(graph, node, 0);
+    if (call->op != OP_CALL) return;
+    node->op = OP_CALL, node->args = call->args, node->arg_count = call->arg_count;
+    attrs->callee = call->attrs->callee;
+}
+
 static bool check_type(Reader *reader, const Doc *list, bool internal, Node *node) {
     const Graph *graph = reader->graph;
     const char *wrong = infer_type(graph, node);
@@ -227,9 +234,11 @@ static int add_node(Reader *reader, const Doc *doc, const Node *owner) {
     node.attrs = attrs;
     if (!read_operands(reader, list, &node, args)) return BROKEN;
     make_logical(reader->graph, &node);
-    if (!read_attributes(reader, doc, max_rank, &node, attrs) || !match_shapes(reader, list, &node, args) ||
-        !expand_constant(reader, doc, max_rank, &node, args) || !check_type(reader, list, internal, &node) ||
-        !check_elements(reader, node.pos, &node.shape, max_rank))
+    if (!read_attributes(reader, doc, max_rank, &node, attrs)) return BROKEN;
+    if (node.op == OP_CALL_RESULT) call_again(reader->graph, &node, attrs);
+    if (!match_shapes(reader, list, &node, args) || !expand_constant(reader, doc, max_rank, &node, args) ||
+        !check_type(reader, list, internal, &node) || !check_elements(reader, node.pos, &node.shape, max_rank) ||
+        (node.op == OP_CALL && !check_call_sizes(reader, &node)))
         return BROKEN;
     read_constraint(reader, doc, &node); /* the type is sound either way */
     return graph_add(reader->graph, node);

@@ -99,6 +99,10 @@ void read_check(Reader *reader, const Doc *doc);
 bool read_sharding(Reader *reader, const Doc *map, int rank, DeclaredSharding *sharding);
 bool check_balance(Reader *reader, const DeclaredSharding *sharding, const Shape *shape);
 
+/* read_callee.c */
+bool read_callee(Reader *reader, const Doc *doc, Attrs *attrs);
+bool check_call_sizes(Reader *reader, const Node *call); /* of all that it writes */
+
 /* read_node.c, read_attributes.c */
 void read_node(Reader *reader, const Doc *doc);
 bool read_attributes(Reader *reader, const Doc *doc, int max_rank, Node *node, Attrs *attrs);

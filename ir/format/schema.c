@@ -72,6 +72,7 @@ static const char *attribute_schema(Attribute attribute) {
     case ATTR_DISTRIBUTION: return "{'enum': ['uniform', 'normal', 'exponential', 'bits']}";
     case ATTR_REDUCE: return "{'enum': ['sum', 'mean', 'max', 'min']}";
     case ATTR_SPEC: return "{'type': 'string'}";
+    case ATTR_KERNEL: return "{'type': 'object', 'required': ['symbol', 'operands', 'results']}";
     case ATTR_AXES: return "<axes>";
     case ATTR_GROUPS:
     case ATTR_PAIRS: return "{'type': 'array', 'items': <sizes>}";

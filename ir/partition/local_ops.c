@@ -1,5 +1,6 @@
 /* A node's work on one rank's blocks. Most ops are just themselves at a smaller shape. Those here must keep padding
  * out of a result, turn indices of the whole dim into the block's, or combine a few numbers across ranks. */
+#include "ir/callee.h"
 #include "ir/lse.h"
 #include "ir/partition/halo.h"
 
@@ -388,15 +389,46 @@ static int attention(Local *l) {
     return reorder(l->p, result, order, true);
 }
 
+/* A user's kernel knows nothing of padding. It gets zeros, and must not have them in a sum. */
+static int call(Local *l) {
+    const Callee *callee = l->node->attrs->callee;
+    uint32_t kept = factors_in(callee_result(callee, l->node->attrs->index));
+    for (int i = 0; i < l->node->arg_count; i++) {
+        Sharding sharding = sharding_at(l, i);
+        const Shape *shape = whole_shape(l, i);
+        for (int d = 0; d < shape->rank; d++) {
+            int factor = (int)callee->tensors[i].factors[d];
+            if (factor == FIXED_SIZE || kept >> factor & 1 ||
+                padded_size(&sharding, d, shape->dims[d]) == shape->dims[d])
+                continue;
+            error_at(l->p->diag, l->node->pos,
+                     "'%s' sums over '%s', whose %lld elements would be cut unevenly; take it out of 'sharded'",
+                     l->node->name, callee->factors[factor], (long long)shape->dims[d]);
+            return as_it_is(l);
+        }
+        fill_padding(l, i, ~0u, 0);
+    }
+    return as_it_is(l);
+}
+
 static int (*const by_op[OP_COUNT])(Local *) = {
-    [OP_ORDER] = order,          [OP_SLICE] = slice,
-    [OP_PAD] = shifting,         [OP_CONCAT] = shifting,
-    [OP_DYNAMIC_SLICE] = slice,  [OP_DYNAMIC_UPDATE] = dynamic_update,
-    [OP_TAKE] = indexed,         [OP_INDEX_ADD] = indexed,
-    [OP_GATHER] = indexed,       [OP_SCATTER] = indexed,
-    [OP_SCATTER_ADD] = indexed,  [OP_CONTRACT] = contraction,
-    [OP_ATTEND] = attention,     [OP_ATTEND_DQ] = attention,
-    [OP_ATTEND_DKV] = attention, [OP_ATTEND_DBIAS] = attention,
+    [OP_ORDER] = order,
+    [OP_SLICE] = slice,
+    [OP_PAD] = shifting,
+    [OP_CONCAT] = shifting,
+    [OP_DYNAMIC_SLICE] = slice,
+    [OP_DYNAMIC_UPDATE] = dynamic_update,
+    [OP_TAKE] = indexed,
+    [OP_INDEX_ADD] = indexed,
+    [OP_GATHER] = indexed,
+    [OP_SCATTER] = indexed,
+    [OP_SCATTER_ADD] = indexed,
+    [OP_CONTRACT] = contraction,
+    [OP_ATTEND] = attention,
+    [OP_ATTEND_DQ] = attention,
+    [OP_ATTEND_DKV] = attention,
+    [OP_ATTEND_DBIAS] = attention,
+    [OP_CALL] = call,
 };
 
 LocalResults local_op(Partitioner *p, const Shardings *shardings, int index, int *args) {

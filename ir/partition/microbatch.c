@@ -161,6 +161,7 @@ Graph *cut_microbatches(PassContext *context, const Graph *given) {
     cut_backwards(&cutter);
     release_balanced_cuts(context->arena, &cutter, &given->mesh);
     Graph *graph = write_rank_program(context, cutter.shardings);
+    if (!graph) return NULL;
     graph->mesh = given->mesh;
     for (int i = 0; i < graph->inputs.count; i++) graph->inputs.items[i].sharding = given->inputs.items[i].sharding;
     for (int i = 0; i < graph->outputs.count; i++) graph->outputs.items[i].sharding = given->outputs.items[i].sharding;

@@ -229,10 +229,11 @@ static void announce_all(Writer *w) {
 Graph *write_rank_program(const PassContext *context, const Shardings *shardings) {
     Arena scratch = {0};
     const Graph *graph = shardings->graph;
-    int count = graph->nodes.count;
+    int count = graph->nodes.count, errors = context->diag->errors;
     Writer w = {.target = context->target, .graph = graph, .shardings = shardings};
     w.p = (Partitioner){.b = build_begin(context->arena, graph),
                         .scratch = &scratch,
+                        .diag = context->diag,
                         .over_microbatches = shardings->over_time,
                         .reordering_of = {.arena = &scratch}};
     w.local = arena_array(&scratch, int, count);
@@ -253,13 +254,14 @@ Graph *write_rank_program(const PassContext *context, const Shardings *shardings
         }
     }
     arena_free(&scratch);
-    return w.p.b.graph;
+    return context->diag->errors > errors ? NULL : w.p.b.graph;
 }
 
 Graph *partition(PassContext *context, const Graph *graph) {
     if (graph->manual) return (Graph *)graph;
     const Shardings *shardings = context->shardings;
     Graph *program = write_rank_program(context, shardings ? shardings : shardings_begin(context->arena, graph, false));
+    if (!program) return NULL;
     program->manual = true;
     return graph->pipeline.enabled ? connect_stages(context, program) : program;
 }

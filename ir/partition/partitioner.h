@@ -17,6 +17,7 @@ typedef struct {
 typedef struct {
     Builder b;
     Arena *scratch;
+    Diag *diag;
     bool over_microbatches; /* the one axis is time: its collectives are the pipeline ops */
     int balance_inputs[MAX_AXES];
     Vec(Reordering) reorderings;

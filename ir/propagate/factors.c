@@ -3,6 +3,7 @@
 
 #include "ir/attention.h"
 #include "ir/build.h"
+#include "ir/callee.h"
 
 typedef struct {
     const Graph *graph;
@@ -284,6 +285,22 @@ static void attention(Draft *draft) {
         }
 }
 
+static void call(Draft *draft) {
+    const Callee *callee = draft->node->attrs->callee;
+    const CallTensor *result = callee_result(callee, draft->node->attrs->index);
+    int64_t sizes[MAX_CALL_FACTORS];
+    size_factors(draft->graph, draft->node, sizes);
+    for (int f = 0; f < callee->factor_count; f++) {
+        if (!(callee->sharded >> f & 1)) continue;
+        int factor = new_factor(draft, sizes[f], factors_in(result) >> f & 1 ? FACTOR_PARALLEL : FACTOR_SUMMED);
+        for (int i = RESULT; i < callee->operand_count; i++) {
+            const CallTensor *tensor = i == RESULT ? result : &callee->tensors[i];
+            for (int d = 0; d < tensor->shape.rank; d++)
+                if (tensor->factors[d] == f) use(draft, i, d, factor);
+        }
+    }
+}
+
 static void (*const by_op[OP_COUNT])(Draft *) = {
     [OP_INPUT] = pinned,          [OP_RESHAPE] = reshape,
     [OP_TRANSPOSE] = transpose,   [OP_EXPAND] = broadcasting,
@@ -298,7 +315,7 @@ static void (*const by_op[OP_COUNT])(Draft *) = {
 
 static void (*const by_class[CLASS_COMPOSITE + 1])(Draft *) = {
     [CLASS_ELEMENTWISE] = broadcasting, [CLASS_REDUCTION] = reduction, [CLASS_SCAN] = beside_dim, [CLASS_ORDER] = order,
-    [CLASS_CONTRACTION] = contraction,  [CLASS_ATTENTION] = attention,
+    [CLASS_CONTRACTION] = contraction,  [CLASS_ATTENTION] = attention, [CLASS_CALL] = call,
 };
 
 Rule rule_of(Arena *arena, const Graph *graph, const Node *node, bool over_time) {

@@ -103,7 +103,8 @@ static int operand_apart(Unflattener *u, const Node *node, int operand, const Di
 static bool can_split(const Node *node, const Rule *rule, int operand, const Digits *outer) {
     int factor = factor_of_digits(node, rule, operand, outer);
     OpClass class = op_table[node->op].class;
-    if (factor == NO_FACTOR || class == CLASS_ATTENTION || node->shape.rank >= MAX_FILE_DIMS) return false;
+    if (factor == NO_FACTOR || class == CLASS_ATTENTION || has_fixed_ranks(node) || node->shape.rank >= MAX_FILE_DIMS)
+        return false;
     if (class == CLASS_REDUCTION)
         return node->arg_count == 1 && (node->op != OP_ARGMAX || !(node->attrs->dims >> factor & 1));
     return class == CLASS_CONTRACTION ||

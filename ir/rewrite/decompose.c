@@ -284,7 +284,7 @@ typedef struct {
     int *map;
     int *next_grad; /* the next `grad` node with the same y and dy, or 0 */
     int *gradient;  /* of a `grad` node, once its backward pass is made; else 0 */
-    bool plain_attention;
+    bool plain_attention, without_calls;
 } Decomposer;
 
 static void link_grads(Decomposer *state, Arena *scratch) {
@@ -339,6 +339,17 @@ static int made_plain(Decomposer *state, int attend) {
     return build_plain_attention(&state->b, state->differentiator.diag, &node, node.args, &unused);
 }
 
+/* The gradient of an equivalent is that of its second operand. */
+static int with_given_gradient(Decomposer *state, const Node *node) {
+    int *args = arena_array(state->differentiator.scratch, int, node->arg_count);
+    for (int i = 0; i < node->arg_count; i++) args[i] = state->map[node->args[i]];
+    if (node->op == OP_WITH_GRADIENT)
+        return with_gradient(&state->differentiator, args[0], args[1], args + 2, node->arg_count / 2 - 1);
+    if (state->without_calls) return args[1];
+    int placeholder = build_zeros(&state->b, node->dtype, node->shape);
+    return with_gradient(&state->differentiator, args[0], placeholder, (int[]){args[1], placeholder}, 1);
+}
+
 static int decompose_node(Decomposer *state, int index) {
     Builder *b = &state->b;
     const Node *node = graph_node(state->graph, index);
@@ -348,6 +359,10 @@ static int decompose_node(Decomposer *state, int index) {
         result = gradient_of(state, index);
     else if (node->op == OP_STOP_GRADIENT)
         result = stop_gradient(&state->differentiator, state->map[node->args[0]]);
+    else if (node->op == OP_RESULT_GRADIENT)
+        result = build_zeros(b, node->dtype, node->shape);
+    else if (node->op == OP_EQUIVALENT || node->op == OP_WITH_GRADIENT)
+        result = with_given_gradient(state, node);
     else if (expansions[node->op])
         result = expand_composite(b, node, state->map);
     else
@@ -373,6 +388,7 @@ static Graph *decompose_nodes(PassContext *context, const Graph *graph, bool *pl
     int count = graph->nodes.count, done = 0;
     Decomposer state = {.graph = graph,
                         .plain_attention = *plain_attention,
+                        .without_calls = context->without_calls,
                         .b = build_begin(context->arena, graph),
                         .differentiator = {.b = &state.b, .diag = context->diag, .scratch = &scratch}};
     state.differentiator.most_nodes = (int)min64(1000000 + 100 * (int64_t)count, INT32_MAX / 2);

@@ -15,12 +15,36 @@ int stop_gradient(Differentiator *state, int x) {
     return fixed;
 }
 
+static GivenGradient *new_given(Differentiator *state, int node, int placeholder, int count) {
+    GivenGradient *given = arena_new(state->scratch, GivenGradient);
+    *given = (GivenGradient){placeholder, count, arena_array(state->scratch, int, count),
+                             arena_array(state->scratch, int, count)};
+    adjoint(state, node)->given = given;
+    return given;
+}
+
+int with_gradient(Differentiator *state, int x, int placeholder, const int *pairs, int count) {
+    int result = build_identity(state->b, x);
+    GivenGradient *given = new_given(state, result, placeholder, count);
+    for (int i = 0; i < count; i++) given->operands[i] = pairs[2 * i], given->gradients[i] = pairs[2 * i + 1];
+    return result;
+}
+
+/* The values that a node's gradient goes on to. */
+static IntVec sources(Differentiator *state, int index) {
+    const Adjoint *entry = adjoint(state, index);
+    const Node *node = graph_node(state->b->graph, index);
+    if (entry->is_fixed) return (IntVec){0};
+    return entry->given ? (IntVec){entry->given->operands, .count = entry->given->count}
+                        : (IntVec){(int *)node->args, .count = node->arg_count};
+}
+
 static int compare_ints(const void *a, const void *b) { return *(const int *)a - *(const int *)b; }
 
 static void reach(Differentiator *state, IntVec *found, int node) {
     Adjoint *entry = adjoint(state, node);
     if (entry->visit == state->visit || !dtype_is_float(dtype_of(state->b, node))) return;
-    *entry = (Adjoint){state->visit, NO_NODE, NO_NODE, .is_fixed = entry->is_fixed};
+    *entry = (Adjoint){state->visit, NO_NODE, NO_NODE, .is_fixed = entry->is_fixed, .given = entry->given};
     vec_push(state->scratch, found, node);
 }
 
@@ -29,10 +53,9 @@ static IntVec ancestors(Differentiator *state, int y, int earliest) {
     IntVec found = {0};
     reach(state, &found, y);
     for (int i = 0; i < found.count; i++) {
-        if (adjoint(state, found.items[i])->is_fixed) continue;
-        const Node *node = graph_node(state->b->graph, found.items[i]);
-        for (int k = 0; k < node->arg_count; k++)
-            if (node->args[k] >= earliest) reach(state, &found, node->args[k]);
+        IntVec operands = sources(state, found.items[i]);
+        FOR_EACH (operand, operands)
+            if (*operand >= earliest) reach(state, &found, *operand);
     }
     if (found.count) qsort(found.items, (size_t)found.count, sizeof(int), compare_ints);
     return found;
@@ -46,9 +69,9 @@ bool is_active(Differentiator *state, int node) {
 bool is_wanted(Differentiator *state, int node) { return adjoint(state, node)->wanted; }
 
 static bool has_active_operand(Differentiator *state, int index) {
-    const Node *node = graph_node(state->b->graph, index);
-    for (int k = 0; k < node->arg_count && !adjoint(state, index)->is_fixed; k++)
-        if (is_active(state, node->args[k])) return true;
+    IntVec operands = sources(state, index);
+    FOR_EACH (operand, operands)
+        if (is_active(state, *operand)) return true;
     return false;
 }
 
@@ -74,10 +97,39 @@ void add_gradient(Differentiator *state, int node, int addend) {
 static bool refuse(Differentiator *state, const Node *asking, const Node *node) {
     error_at(state->diag, asking->pos, "this gradient would pass through '%s', but %s", node->name,
              node->op == OP_CONTRACT ? "the fp8 operands and the scales of scaled_matmul have no gradient"
+             : node->op == OP_CALL   ? "a call has no gradient of its own; give it an equivalent, or use with_gradient"
                                      : "fp8 values have no gradient");
     note_at(state->diag, node->pos, "'%s' is here; put a stop_gradient after it, or write its backward pass by hand",
             node->name);
     return false;
+}
+
+/* Copies the pattern with `d` for its placeholder. */
+static void follow_given(Differentiator *state, int index, const GivenGradient *given, int d) {
+    Builder *b = state->b;
+    int first = given->placeholder, *copies = arena_array(state->scratch, int, index - first);
+#define COPY_OF(node) ((node) >= first && copies[(node)-first] ? copies[(node)-first] : (node))
+    copies[0] = d;
+    for (int i = first + 1; i < index; i++) {
+        Node node = *graph_node(b->graph, i);
+        int *args = arena_array(state->scratch, int, node.arg_count);
+        bool depends = false;
+        for (int k = 0; k < node.arg_count; k++) depends |= (args[k] = COPY_OF(node.args[k])) != node.args[k];
+        if (!depends) continue;
+        node.args = args, node.backward = true, node.recompute = false, node.instance = BACKWARD_INSTANCE;
+        int copy = copies[i - first] = graph_add(b->graph, node);
+        Adjoint original = *adjoint(state, i);
+        adjoint(state, copy)->is_fixed = original.is_fixed;
+        if (!original.given) continue;
+        GivenGradient *inner = new_given(state, copy, original.given->placeholder, original.given->count);
+        for (int k = 0; k < inner->count; k++)
+            inner->operands[k] = COPY_OF(original.given->operands[k]),
+            inner->gradients[k] = COPY_OF(original.given->gradients[k]);
+    }
+    for (int k = 0; k < given->count; k++) {
+        work_behind(b, graph_node(b->graph, index));
+        if (is_active(state, given->operands[k])) add_gradient(state, given->operands[k], COPY_OF(given->gradients[k]));
+    }
 }
 
 static bool step_back(Differentiator *state, const Node *asking, int index) {
@@ -85,6 +137,7 @@ static bool step_back(Differentiator *state, const Node *asking, int index) {
     Adjoint own = *adjoint(state, index);
     if (own.gradient == NO_NODE && own.second == NO_NODE) return true;
     if (!has_active_operand(state, index)) return true;
+    if (own.given) return follow_given(state, index, own.given, own.gradient), true;
     Derivation step = {b, index, *graph_node(b->graph, index), own.gradient, own.second, NO_NODE, .state = state};
     if (!has_gradient_rule(&step.node) || (step.node.op == OP_ATTEND && own.second != NO_NODE)) {
         state->needs_plain_attention = op_table[step.node.op].class == CLASS_ATTENTION;

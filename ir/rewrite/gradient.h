@@ -27,6 +27,12 @@ int operand_gradient(Derivation *step, int operand);
 int elementwise_gradient(const Derivation *step, int operand);
 int attention_gradient(Derivation *step, int operand);
 
+/* A gradient that the graph spells out: the nodes that depend on `placeholder` are a pattern for the backward pass. */
+typedef struct {
+    int placeholder, count;
+    int *operands, *gradients;
+} GivenGradient;
+
 typedef struct {
     int visit;     /* the last backward pass that reached the node */
     int gradient;  /* in that pass, or NO_NODE */
@@ -34,6 +40,7 @@ typedef struct {
     bool active;   /* it depends on a value whose gradient is wanted */
     bool wanted;   /* it is such a value */
     bool is_fixed; /* a stop_gradient */
+    const GivenGradient *given;
 } Adjoint;
 
 typedef struct Differentiator {
@@ -56,6 +63,8 @@ void add_gradient(Differentiator *state, int node, int addend);
 
 /* x, through which no gradient passes. */
 int stop_gradient(Differentiator *state, int x);
+/* x, whose gradient goes only to the first of each pair, as the second says. */
+int with_gradient(Differentiator *state, int x, int placeholder, const int *pairs, int count);
 /* Appends one backward pass for the `grad` node that is the builder's origin, and replaces each of `xs` by its
  * gradient. dy may be NO_NODE. */
 bool differentiate(Differentiator *state, int y, int dy, int *xs, int count);

@@ -104,6 +104,7 @@ static bool is_narrowed(Pusher *p, int index) {
     const Node *node = graph_node(p->graph, index);
     const Wanted *wanted = &p->wanted[index];
     if (wanted->count <= 0 || !node->arg_count || node->shape.rank + 2 > MAX_DIMS) return false;
+    if (has_fixed_ranks(node)) return false;
     const Digits *digits = &wanted->windows[0].digits;
     int64_t rows = 0;
     for (const Window *window = wanted->windows; window < wanted->windows + wanted->count; window++) {

@@ -4,6 +4,7 @@
  * x * 1 goes, and x + 0 stays for floats, where it changes -0. A broadcast is moved past the elementwise ops that read
  * it, which broadcast anyway. */
 #include "ir/build.h"
+#include "ir/callee.h"
 #include "ir/passes.h"
 #include "lib/map.h"
 
@@ -71,6 +72,7 @@ static void make_key(Simplifier *s, const Node *node) {
     if (op_table[node->op].class == CLASS_ATTENTION)
         key_add_bytes(s, (double[]){a->scale, a->softcap, a->biased}, 3 * sizeof(double));
     if (a->values) key_add_bytes(s, a->values, sizeof(Scalar) * (size_t)shape_elements(&node->shape));
+    if (a->callee) key_add_bytes(s, a->callee->text, strlen(a->callee->text));
     if (a->contraction) key_add_contraction(s, node);
     if (a->group.size) key_add_group(s, a);
 }

@@ -60,6 +60,17 @@ typedef struct {
 
 typedef struct tcc_plan tcc_plan;
 
+/* For a kernel of the user's, `int symbol(const tcc_call *)`, which enqueues its work and returns 0 or a cudaError_t.
+ * The tensors are this rank's blocks, dense and row-major. Lists are in the order of the graph's declaration. */
+typedef struct {
+    cudaStream_t stream;
+    const void *const *operands;
+    void *const *results;
+    void *workspace;
+    const int64_t *sizes; /* of the factors */
+    const double *numbers;
+} tcc_call;
+
 /* A NAME_plan is a tcc_plan. Its steps are those of this rank's stage, in the order of the report. */
 typedef struct {
     const char *name;

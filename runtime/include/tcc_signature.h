@@ -54,6 +54,7 @@ typedef struct {
     int64_t workspace_bytes; /* holds nothing between runs */
     int64_t state_bytes;     /* counters and constants */
     int64_t mapped_bytes;    /* which other ranks map */
+    int64_t warm_up_bytes;   /* which create frees before it returns */
     const char *name;
     uint64_t fingerprint; /* of this interface */
     int ranks, axis_count;

@@ -234,6 +234,14 @@ typedef struct {
     const tcc_transfer *transfers;
 } tcc_collective;
 
+/* The step's buffers are the operands, the results, and perhaps a workspace. */
+typedef struct {
+    int (*function)(const tcc_call *call);
+    int operands, results, has_workspace;
+    int64_t sizes[16];
+    double numbers[16];
+} tcc_callee;
+
 /* Kernels and matmuls run in order on the caller's stream, and collectives in order on a stream of the plan's.
  *
  * A row with TCC_JOINED belongs to the step of the row before it. A step of several rows computes what its rows would
@@ -255,13 +263,14 @@ typedef enum {
     TCC_STEP_MATMUL,
     TCC_STEP_COLLECTIVE,
     TCC_STEP_HOPPER,
+    TCC_STEP_CALL,
     TCC_JOINED = 16
 } tcc_step_kind;
 
 typedef struct {
     const char *name;
     int kind;
-    const void *what; /* a tcc_kernel, tcc_matmul, tcc_collective or tcc_hopper_kernel */
+    const void *what; /* a tcc_kernel, tcc_matmul, tcc_collective, tcc_hopper_kernel or tcc_callee */
     int buffers[TCC_MAX_STEP_BUFFERS];
 } tcc_step;
 

@@ -156,6 +156,18 @@ tcc_status tcc_lower_collectives(const tcc_lowering *l, const tcc_step *rows, in
     return TCC_OK;
 }
 
+static tcc_status lower_call(const tcc_lowering *l, const tcc_step *row) {
+    const tcc_callee *callee = row->what;
+    TRY(tcc_add_action(l, ACTION_CALL, LANE_MAIN));
+    tcc_last_action(l->plan)->callee = callee;
+    for (int i = 0; i < callee->operands + callee->results + callee->has_workspace; i++) {
+        tcc_span span = tcc_buffer_span(l, row->buffers[i], i >= callee->operands);
+        span.is_value = i < callee->operands + callee->results;
+        TRY(tcc_add_span(l->plan, span));
+    }
+    return TCC_OK;
+}
+
 void tcc_note_strategy(const tcc_lowering *l, tcc_strategy strategy, const char *why) {
     tcc_step_info *info = &l->plan->steps.items[l->step];
     info->strategy = strategy;
@@ -169,6 +181,7 @@ tcc_status tcc_lower_in_order(const tcc_lowering *l) {
         switch (tcc_row_kind(row)) {
         case TCC_STEP_KERNEL: TRY(tcc_lower_kernel(l, row)); break;
         case TCC_STEP_MATMUL: TRY(tcc_lower_matmul(l, row)); break;
+        case TCC_STEP_CALL: TRY(lower_call(l, row)); break;
         case TCC_STEP_COLLECTIVE:
             while (i + count < l->row_count && tcc_row_kind(row + count) == TCC_STEP_COLLECTIVE) count++;
             TRY(tcc_lower_collectives(l, row, count));

@@ -28,6 +28,7 @@ for origin in tarball clone; do
     ok cmake -S "$user" -B "$user/twin" -DCMAKE_PREFIX_PATH="$prefix" -DDEVICE=HOST -DGRAPH="$graph"
     ok cmake --build "$user/twin"
     ok "$user/twin/host" "$user/in.safetensors" && said "$expected"
+    ok "$user/twin/own_kernel" && said "rank 3: y begins with 16"
     ok grep -q 'memory\\-limit' "$prefix/share/man/man1/tcc.1"
     [ -n "$toolkit" ] || continue
     ok cmake -S "$prefix/share/doc/tensorcc/examples" -B "$user/gpu" -DCMAKE_PREFIX_PATH="$prefix" -DCMAKE_CUDA_COMPILER="$toolkit"

@@ -187,7 +187,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    369098752, 2560, 203423744, "batch_first_mlp", batch_first_mlp_FINGERPRINT, 8, 1, axes, -1, 3, 1, tensors, 0};
+    369098752, 2560, 203423744, 402661888, "batch_first_mlp", batch_first_mlp_FINGERPRINT, 8, 1, axes, -1, 3, 1, tensors, 0};
 
 constexpr tcc_program program = {TCC_TABLES_VERSION, 0xa80f72ceef89a6b1ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 

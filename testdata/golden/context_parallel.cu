@@ -350,7 +350,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    168034304, 2560, 0, "context_parallel", context_parallel_FINGERPRINT, 8, 1, axes, -1, 4, 1, tensors, 0};
+    168034304, 2560, 0, 134226432, "context_parallel", context_parallel_FINGERPRINT, 8, 1, axes, -1, 4, 1, tensors, 0};
 
 constexpr tcc_program program = {TCC_TABLES_VERSION, 0xc7b9673ee027b840ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 

@@ -167,7 +167,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    4352, 256, 0, "cross_entropy_step", cross_entropy_step_FINGERPRINT, 1, 0, nullptr, -1, 2, 2, tensors, 0};
+    4352, 256, 0, 0, "cross_entropy_step", cross_entropy_step_FINGERPRINT, 1, 0, nullptr, -1, 2, 2, tensors, 0};
 
 constexpr tcc_program program = {TCC_TABLES_VERSION, 0x323b58e075e179cbull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 

@@ -378,7 +378,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    570425856, 256, 0, "fp8_checkpoint_step", fp8_checkpoint_step_FINGERPRINT, 1, 0, nullptr, -1, 6, 6, tensors, 0};
+    570425856, 256, 0, 0, "fp8_checkpoint_step", fp8_checkpoint_step_FINGERPRINT, 1, 0, nullptr, -1, 6, 6, tensors, 0};
 
 constexpr tcc_program program = {TCC_TABLES_VERSION, 0xeece49a485ac52a7ull, &signature, 89, 1, nullptr, 0, nullptr, stages};
 

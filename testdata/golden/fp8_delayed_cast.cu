@@ -107,7 +107,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    16896, 256, 0, "fp8_delayed_cast", fp8_delayed_cast_FINGERPRINT, 1, 0, nullptr, -1, 2, 3, tensors, 0};
+    16896, 256, 0, 0, "fp8_delayed_cast", fp8_delayed_cast_FINGERPRINT, 1, 0, nullptr, -1, 2, 3, tensors, 0};
 
 constexpr tcc_program program = {TCC_TABLES_VERSION, 0x5d9167fd6c1ec592ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 

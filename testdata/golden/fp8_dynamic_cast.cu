@@ -132,7 +132,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    4608, 256, 0, "fp8_dynamic_cast", fp8_dynamic_cast_FINGERPRINT, 1, 0, nullptr, -1, 1, 3, tensors, 0};
+    4608, 256, 0, 0, "fp8_dynamic_cast", fp8_dynamic_cast_FINGERPRINT, 1, 0, nullptr, -1, 1, 3, tensors, 0};
 
 constexpr tcc_program program = {TCC_TABLES_VERSION, 0xc809e613fc730a42ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 

@@ -336,7 +336,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    687866624, 256, 0, "fp8_linear_step", fp8_linear_step_FINGERPRINT, 1, 0, nullptr, -1, 6, 6, tensors, 0};
+    687866624, 256, 0, 0, "fp8_linear_step", fp8_linear_step_FINGERPRINT, 1, 0, nullptr, -1, 6, 6, tensors, 0};
 
 constexpr tcc_program program = {TCC_TABLES_VERSION, 0xab1d4f3bd8cc00e3ull, &signature, 89, 1, nullptr, 0, nullptr, stages};
 

@@ -295,7 +295,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    239079424, 2560, 136314880, "fp8_mlp", fp8_mlp_FINGERPRINT, 8, 1, axes, -1, 6, 1, tensors, 0};
+    239079424, 2560, 136314880, 268444160, "fp8_mlp", fp8_mlp_FINGERPRINT, 8, 1, axes, -1, 6, 1, tensors, 0};
 
 constexpr tcc_program program = {TCC_TABLES_VERSION, 0xe24262fb621aa76full, &signature, 90, 1, nullptr, 0, nullptr, stages};
 

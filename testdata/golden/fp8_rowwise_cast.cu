@@ -163,7 +163,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    0, 33024, 0, "fp8_rowwise_cast", fp8_rowwise_cast_FINGERPRINT, 1, 0, nullptr, -1, 1, 4, tensors, 0};
+    0, 33024, 0, 0, "fp8_rowwise_cast", fp8_rowwise_cast_FINGERPRINT, 1, 0, nullptr, -1, 1, 4, tensors, 0};
 
 constexpr tcc_program program = {TCC_TABLES_VERSION, 0x0e9ec2bf4bb58122ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 

@@ -214,7 +214,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    369098752, 2560, 203423744, "gpt3_mlp", gpt3_mlp_FINGERPRINT, 8, 1, axes, -1, 5, 2, tensors, 0};
+    369098752, 2560, 203423744, 402661888, "gpt3_mlp", gpt3_mlp_FINGERPRINT, 8, 1, axes, -1, 5, 2, tensors, 0};
 
 constexpr tcc_program program = {TCC_TABLES_VERSION, 0xd8ffdb10ecd51b44ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 

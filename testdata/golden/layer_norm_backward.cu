@@ -179,7 +179,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    8650752, 0, 0, "layer_norm_backward", layer_norm_backward_FINGERPRINT, 1, 0, nullptr, -1, 4, 3, tensors, 0};
+    8650752, 0, 0, 0, "layer_norm_backward", layer_norm_backward_FINGERPRINT, 1, 0, nullptr, -1, 4, 3, tensors, 0};
 
 constexpr tcc_program program = {TCC_TABLES_VERSION, 0x91f0d4a125e93f07ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 

@@ -591,7 +591,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    293601280, 2560, 136314880, "llama_block", llama_block_FINGERPRINT, 8, 1, axes, -1, 12, 1, tensors, 0};
+    293601280, 2560, 136314880, 268444160, "llama_block", llama_block_FINGERPRINT, 8, 1, axes, -1, 12, 1, tensors, 0};
 
 constexpr tcc_program program = {TCC_TABLES_VERSION, 0x7d480ade153adfd9ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 

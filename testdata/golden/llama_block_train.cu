@@ -805,8 +805,8 @@ const tcc_kernel finish_a67a_launch = {
     TCC_KERNEL(finish_a67a), 128, 512, 8208, 1, 1, 0, nullptr, 0, 0x67adb058};
 
 /* several values: 1 x 4096 elements */
-__global__ void __launch_bounds__(256) all_reduce_2618(
-    const tcc_bf16 *__restrict__ in, tcc_bf16 *__restrict__ out,
+__global__ void __launch_bounds__(256) all_reduce_2d6d(
+    [[maybe_unused]] const tcc_bf16 *__restrict__ in, tcc_bf16 *__restrict__ out,
     const tcc_peers peers) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
     const unsigned first_column = blockIdx.x * 2048;
@@ -824,8 +824,8 @@ __global__ void __launch_bounds__(256) all_reduce_2618(
     }
     tcc_peers_leave(peers);
 }
-const tcc_kernel all_reduce_2618_launch = {
-    TCC_KERNEL(all_reduce_2618), 2, 256, 0, 1, 1, 0, &shapes::group_fsdp_tp_2ac3, 0, 0x6184fa5b};
+const tcc_kernel all_reduce_2d6d_launch = {
+    TCC_KERNEL(all_reduce_2d6d), 2, 256, 0, 1, 1, 0, &shapes::group_fsdp_tp_2ac3, 0, 0xd6de5337};
 
 /* o */
 struct gather_matmul_038c_problem {
@@ -1640,7 +1640,7 @@ const tcc_row rows[] = {
         "y", "h2{#2}", "h2 partials"}},
     {"h2", TCC_STEP_KERNEL | TCC_JOINED, &kernels::finish_a67a_launch, {
         "h2 partials", "dnorm2{#2}"}},
-    {"dnorm2", TCC_STEP_KERNEL, &kernels::all_reduce_2618_launch, {
+    {"dnorm2", TCC_STEP_KERNEL, &kernels::all_reduce_2d6d_launch, {
         "dnorm2{#2}", "dnorm2"}},
     /* all_gather over tp, hidden by kernel */
     {"o", TCC_STEP_HOPPER, &kernels::gather_matmul_038c_launch, {
@@ -1722,7 +1722,7 @@ const tcc_row rows[] = {
         "dx partials"}},
     {"dx", TCC_STEP_KERNEL | TCC_JOINED, &kernels::finish_a67a_launch, {
         "dx partials", "dnorm1{#2}"}},
-    {"dnorm1", TCC_STEP_KERNEL, &kernels::all_reduce_2618_launch, {
+    {"dnorm1", TCC_STEP_KERNEL, &kernels::all_reduce_2d6d_launch, {
         "dnorm1{#2}", "dnorm1"}},
     {},
 };
@@ -1770,9 +1770,9 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    1036075008, 2560, 568328192, "llama_block_train", llama_block_train_FINGERPRINT, 8, 2, axes, -1, 13, 11, tensors, 0};
+    1036075008, 2560, 568328192, 268440064, "llama_block_train", llama_block_train_FINGERPRINT, 8, 2, axes, -1, 13, 11, tensors, 0};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0xe472dc29938e3ad8ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x6359892095e8c768ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 
 } // namespace
 

@@ -275,7 +275,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    276824064, 2560, 136314880, "llama_mlp", llama_mlp_FINGERPRINT, 8, 1, axes, -1, 5, 1, tensors, 0};
+    276824064, 2560, 136314880, 268444160, "llama_mlp", llama_mlp_FINGERPRINT, 8, 1, axes, -1, 5, 1, tensors, 0};
 
 constexpr tcc_program program = {TCC_TABLES_VERSION, 0x3d00a04d2edba2ecull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 

@@ -161,8 +161,8 @@ const tcc_kernel silu_sigmoid_neg_mul_1df0_launch = {
     TCC_KERNEL(silu_sigmoid_neg_mul_1df0), 7168, 256, 0, 2, 2, 0, nullptr, 0, 0xdf09ec24};
 
 /* dw1: 1 x 8388608 elements */
-__global__ void __launch_bounds__(256) all_reduce_dc2d(
-    const tcc_bf16 *__restrict__ dw_dp, tcc_bf16 *__restrict__ dw1,
+__global__ void __launch_bounds__(256) all_reduce_534d(
+    [[maybe_unused]] const tcc_bf16 *__restrict__ dw_dp, tcc_bf16 *__restrict__ dw1,
     const tcc_peers peers) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
     const unsigned first_column = blockIdx.x * 4096;
@@ -180,12 +180,12 @@ __global__ void __launch_bounds__(256) all_reduce_dc2d(
     }
     tcc_peers_leave(peers);
 }
-const tcc_kernel all_reduce_dc2d_launch = {
-    TCC_KERNEL(all_reduce_dc2d), 2048, 256, 0, 1, 1, 0, &shapes::group_dp_acd4, 0, 0xc2dd2a36};
+const tcc_kernel all_reduce_534d_launch = {
+    TCC_KERNEL(all_reduce_534d), 2048, 256, 0, 1, 1, 0, &shapes::group_dp_acd4, 0, 0x34df6bf1};
 
 /* dw1: 1 x 4194304 elements */
-__global__ void __launch_bounds__(256) all_reduce_1c78(
-    const tcc_bf16 *__restrict__ dw_dp, tcc_bf16 *__restrict__ dw1,
+__global__ void __launch_bounds__(256) all_reduce_ecdd(
+    [[maybe_unused]] const tcc_bf16 *__restrict__ dw_dp, tcc_bf16 *__restrict__ dw1,
     const tcc_peers peers) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
     const unsigned first_column = blockIdx.x * 2048;
@@ -203,12 +203,12 @@ __global__ void __launch_bounds__(256) all_reduce_1c78(
     }
     tcc_peers_leave(peers);
 }
-const tcc_kernel all_reduce_1c78_launch = {
-    TCC_KERNEL(all_reduce_1c78), 2048, 256, 0, 1, 1, 0, &shapes::group_dp_acd4, 0, 0xc7809a37};
+const tcc_kernel all_reduce_ecdd_launch = {
+    TCC_KERNEL(all_reduce_ecdd), 2048, 256, 0, 1, 1, 0, &shapes::group_dp_acd4, 0, 0xcdd55406};
 
 /* dw1: 1 x 2097152 elements */
-__global__ void __launch_bounds__(256) all_reduce_41f2(
-    const tcc_bf16 *__restrict__ dw_dp, tcc_bf16 *__restrict__ dw1,
+__global__ void __launch_bounds__(256) all_reduce_9877(
+    [[maybe_unused]] const tcc_bf16 *__restrict__ dw_dp, tcc_bf16 *__restrict__ dw1,
     const tcc_peers peers) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
     const unsigned first_column = blockIdx.x * 2048;
@@ -226,8 +226,8 @@ __global__ void __launch_bounds__(256) all_reduce_41f2(
     }
     tcc_peers_leave(peers);
 }
-const tcc_kernel all_reduce_41f2_launch = {
-    TCC_KERNEL(all_reduce_41f2), 1024, 256, 0, 1, 1, 0, &shapes::group_dp_acd4, 0, 0x1f2f7e01};
+const tcc_kernel all_reduce_9877_launch = {
+    TCC_KERNEL(all_reduce_9877), 1024, 256, 0, 1, 1, 0, &shapes::group_dp_acd4, 0, 0x87723b14};
 
 /* dw1: 1 x 14680064 elements */
 __global__ void __launch_bounds__(256) concat_div_f8b5(
@@ -342,15 +342,15 @@ const tcc_row rows[] = {
         "h", "dx"}, 1},
     {"dw1_dp", TCC_STEP_MATMUL, &shapes::matmul_2048x4096x8192_d781, {
         "act", "xs", "dw1_dp{#3}"}},
-    {"dw1", TCC_STEP_KERNEL, &kernels::all_reduce_dc2d_launch, {
+    {"dw1", TCC_STEP_KERNEL, &kernels::all_reduce_534d_launch, {
         "dw1_dp{#3}", "dw1{#4}"}},
     {"dw1_dp", TCC_STEP_MATMUL, &shapes::matmul_1024x4096x8192_8ec2, {
         "act", "xs", "dw1_dp{#2}"}},
-    {"dw1", TCC_STEP_KERNEL, &kernels::all_reduce_1c78_launch, {
+    {"dw1", TCC_STEP_KERNEL, &kernels::all_reduce_ecdd_launch, {
         "dw1_dp{#2}", "dw1{#3}"}},
     {"dw1_dp", TCC_STEP_MATMUL, &shapes::matmul_512x4096x8192_90a1, {
         "act", "xs", "dw1_dp"}},
-    {"dw1", TCC_STEP_KERNEL, &kernels::all_reduce_41f2_launch, {
+    {"dw1", TCC_STEP_KERNEL, &kernels::all_reduce_9877_launch, {
         "dw1_dp", "dw1{#2}"}},
     {"dw1", TCC_STEP_KERNEL, &kernels::concat_div_f8b5_launch, {
         "dw1{#4}", "dw1{#3}", "dw1{#2}",
@@ -387,9 +387,9 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    343932928, 2560, 136314880, "manual_mlp", manual_mlp_FINGERPRINT, 8, 2, axes, -1, 4, 4, tensors, 0};
+    343932928, 2560, 136314880, 125829632, "manual_mlp", manual_mlp_FINGERPRINT, 8, 2, axes, -1, 4, 4, tensors, 0};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x7ae3e68928923b05ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x6aa767134fbdeebcull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 
 } // namespace
 

@@ -59,7 +59,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    67108864, 0, 0, "mm_plus_mm", mm_plus_mm_FINGERPRINT, 1, 0, nullptr, -1, 5, 1, tensors, 0};
+    67108864, 0, 0, 0, "mm_plus_mm", mm_plus_mm_FINGERPRINT, 1, 0, nullptr, -1, 5, 1, tensors, 0};
 
 constexpr tcc_program program = {TCC_TABLES_VERSION, 0xffb12662fb383733ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 

@@ -136,7 +136,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    2048, 256, 0, "norm_delayed_cast", norm_delayed_cast_FINGERPRINT, 1, 0, nullptr, -1, 4, 4, tensors, 0};
+    2048, 256, 0, 0, "norm_delayed_cast", norm_delayed_cast_FINGERPRINT, 1, 0, nullptr, -1, 4, 4, tensors, 0};
 
 constexpr tcc_program program = {TCC_TABLES_VERSION, 0x1720e9b2f3a8e441ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 

@@ -457,7 +457,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    1342177280, 2560, 0, "pipeline_train", pipeline_train_FINGERPRINT, 8, 2, axes, 0, 6, 5, tensors, 0};
+    1342177280, 2560, 0, 352322048, "pipeline_train", pipeline_train_FINGERPRINT, 8, 2, axes, 0, 6, 5, tensors, 0};
 
 constexpr tcc_program program = {TCC_TABLES_VERSION, 0x5144934a88bb3df7ull, &signature, 80, 2, nullptr, 0, nullptr, stages};
 

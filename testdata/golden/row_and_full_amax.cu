@@ -123,7 +123,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    16896, 256, 0, "row_and_full_amax", row_and_full_amax_FINGERPRINT, 1, 0, nullptr, -1, 3, 3, tensors, 0};
+    16896, 256, 0, 0, "row_and_full_amax", row_and_full_amax_FINGERPRINT, 1, 0, nullptr, -1, 3, 3, tensors, 0};
 
 constexpr tcc_program program = {TCC_TABLES_VERSION, 0xebdad0a88503709dull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 

@@ -186,7 +186,7 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    134217728, 2304, 0, "staged_reduction", staged_reduction_FINGERPRINT, 8, 1, axes, -1, 1, 2, tensors, 0};
+    134217728, 2304, 0, 134226432, "staged_reduction", staged_reduction_FINGERPRINT, 8, 1, axes, -1, 1, 2, tensors, 0};
 
 constexpr tcc_program program = {TCC_TABLES_VERSION, 0x77c4be37f1216298ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 

@@ -234,8 +234,8 @@ const tcc_kernel ne_from_key_sub_exp_25e7_launch = {
     TCC_KERNEL(ne_from_key_sub_exp_25e7), 8, 256, 0, 3, 1, 0, nullptr, 0, 0x5e72d909};
 
 /* losses: 1 x 8192 elements */
-__global__ void __launch_bounds__(256) all_reduce_ab2c(
-    const float *__restrict__ losses, float *__restrict__ losses_2,
+__global__ void __launch_bounds__(256) all_reduce_d9ea(
+    [[maybe_unused]] const float *__restrict__ losses, float *__restrict__ losses_2,
     const tcc_peers peers) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
     const unsigned first_column = blockIdx.x * 1024;
@@ -253,12 +253,12 @@ __global__ void __launch_bounds__(256) all_reduce_ab2c(
     }
     tcc_peers_leave(peers);
 }
-const tcc_kernel all_reduce_ab2c_launch = {
-    TCC_KERNEL(all_reduce_ab2c), 8, 256, 0, 1, 1, 0, &shapes::group_tp_6639, 0, 0xb2ca637a};
+const tcc_kernel all_reduce_d9ea_launch = {
+    TCC_KERNEL(all_reduce_d9ea), 8, 256, 0, 1, 1, 0, &shapes::group_tp_6639, 0, 0x9ea3f691};
 
 /* losses, loss: 1 x 8192 elements */
-__global__ void __launch_bounds__(256) from_key_log_sum_div_8469(
-    const float *__restrict__ losses, const int64_t *__restrict__ labels, const int32_t *__restrict__ losses_2,
+__global__ void __launch_bounds__(256) from_key_log_sum_div_661c(
+    [[maybe_unused]] const float *__restrict__ losses, const int64_t *__restrict__ labels, const int32_t *__restrict__ losses_2,
     const float *__restrict__ losses_3, float *__restrict__ losses_4, uint32_t *__restrict__ losses_partials,
     uint32_t *__restrict__ counters, float *__restrict__ loss,
     const tcc_peers peers) {
@@ -302,8 +302,8 @@ __global__ void __launch_bounds__(256) from_key_log_sum_div_8469(
         }
     }
 }
-const tcc_kernel from_key_log_sum_div_8469_launch = {
-    TCC_KERNEL(from_key_log_sum_div_8469), 2, 256, 1040, 4, 4, 0, &shapes::group_tp_6639, 0, 0x469c30b5};
+const tcc_kernel from_key_log_sum_div_661c_launch = {
+    TCC_KERNEL(from_key_log_sum_div_661c), 2, 256, 1040, 4, 4, 0, &shapes::group_tp_6639, 0, 0x61c0b62a};
 
 /* losses: 1 x 51470336 elements */
 __global__ void __launch_bounds__(256) from_key_sub_exp_div_4bae(
@@ -620,9 +620,9 @@ const tcc_row rows[] = {
     {"losses", TCC_STEP_KERNEL, &kernels::ne_from_key_sub_exp_25e7_launch, {
         "losses{#8}", "losses{#7}", "losses{#5}",
         "losses{#4}"}},
-    {"losses", TCC_STEP_KERNEL, &kernels::all_reduce_ab2c_launch, {
+    {"losses", TCC_STEP_KERNEL, &kernels::all_reduce_d9ea_launch, {
         "losses{#4}", "losses{#3}"}},
-    {"losses", TCC_STEP_KERNEL, &kernels::from_key_log_sum_div_8469_launch, {
+    {"losses", TCC_STEP_KERNEL, &kernels::from_key_log_sum_div_661c_launch, {
         "losses{#9}", "labels", "losses{#5}",
         "losses{#3}", "losses{#2}", "losses partials",
         "counters", "loss"}},
@@ -678,9 +678,9 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    348946432, 264704, 136314880, "vocab_parallel", vocab_parallel_FINGERPRINT, 8, 1, axes, -1, 4, 2, tensors, 0};
+    348946432, 264704, 136314880, 170131968, "vocab_parallel", vocab_parallel_FINGERPRINT, 8, 1, axes, -1, 4, 2, tensors, 0};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x12d947477dcdd857ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x2d9886eececc74c1ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 
 } // namespace
 

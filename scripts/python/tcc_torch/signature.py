@@ -47,6 +47,7 @@ class CSignature(Structure):
         ("workspace_bytes", c_int64),
         ("state_bytes", c_int64),
         ("mapped_bytes", c_int64),
+        ("warm_up_bytes", c_int64),
         ("name", c_char_p),
         ("fingerprint", c_uint64),
         ("ranks", c_int),

@@ -1,0 +1,84 @@
+/* tcc run --dump. Most values never reach memory, so a second plan computes them, and the first stays as it was. */
+#include "cmd/tcc/execute.h"
+#include "ir/build.h"
+#include "lib/map.h"
+#include "lib/suggest.h"
+#include "runtime/include/tcc_checkpoint.h"
+
+#include <fnmatch.h>
+
+/* In manual mode, the ranks' values are stacked along a new first dim. */
+static void add_dumped(Builder *b, int index) {
+    const Node node = b->origin = *graph_node(b->graph, index);
+    const Mesh *mesh = &b->graph->mesh;
+    Port port = {node.name, index, node.dtype, node.shape, .alias = -1, .microbatch_dim = -1, .pos = node.pos};
+    if (b->graph->manual) {
+        port.node = build_reshape(b, index, shape_insert(node.shape, 0, 1));
+        port.shape = shape_insert(node.shape, 0, mesh_ranks(mesh));
+        for (int8_t a = 0; a < mesh->count; a++) port.sharding.dims[0].axes[port.sharding.dims[0].count++] = a;
+    }
+    port.sharding.is_auto = !b->graph->manual;
+    for (int8_t d = 0; d < MAX_FILE_DIMS; d++) port.layout[d] = d;
+    vec_push(b->graph->arena, &b->graph->outputs, port);
+}
+
+bool choose_dumps(Command *command, const Graph **dumping) {
+    const Graph *graph = command->graph;
+    Arena *arena = command->arena;
+    Builder b = build_begin(arena, graph);
+    Map values = {.arena = arena}; /* of the nodes that share a name, the last is the user's */
+    for (int i = 0; i < graph->nodes.count; i++)
+        *map_slot_string(&values, graph_node(graph, i)->name) = graph_add(b.graph, *graph_node(graph, i));
+    bool *written = arena_array(arena, bool, graph->nodes.count);
+    FOR_EACH (port, graph->outputs)
+        if (map_get_string(&values, port->name) != MAP_ABSENT) written[map_get_string(&values, port->name)] = true;
+    b.graph->outputs.count = b.graph->checks.count = 0;
+    FOR_EACH (pattern, command->dumps) {
+        Suggestion near = {.arena = arena, .word = *pattern};
+        int exact = map_get_string(&values, *pattern), found = 0;
+        for (int i = 0; i < graph->nodes.count; i++) {
+            const Node *node = graph_node(graph, i);
+            if (map_get_string(&values, node->name) != i) continue;
+            suggest(&near, node->name);
+            if (exact == MAP_ABSENT ? fnmatch(*pattern, node->name, 0) != 0 : i != exact) continue;
+            if (node->shape.rank + graph->manual > MAX_FILE_DIMS)
+                return complain(command, "--dump: '%s' has too many dims for an output", node->name);
+            if (!written[i]) add_dumped(&b, i);
+            written[i] = true, found++;
+        }
+        if (!found) return complain(command, "--dump: no value is called '%s'%s", *pattern, suggestion_text(&near));
+    }
+    *dumping = b.graph->outputs.count ? b.graph : NULL;
+    return true;
+}
+
+static bool merge_files(Command *command, const char *first, const char *second, Text *merged) {
+    tcc_checkpoint *both = tcc_checkpoint_create();
+    bool read = both && tcc_checkpoint_add(both, first) && tcc_checkpoint_add(both, second);
+    Vec(SavedTensor) saved = {0};
+    for (const tcc_stored *t; read && (t = tcc_checkpoint_at(both, (size_t)saved.count));) {
+        size_t elements = 1;
+        for (int d = 0; d < t->dims; d++) elements *= (size_t)t->shape[d];
+        vec_push(command->arena, &saved,
+                 (SavedTensor){t->name, t->dtype, t->dims, t->shape, (int)(t->bytes / elements), NULL});
+    }
+    if (read) *merged = lay_out_safetensors(command->arena, saved.items, saved.count);
+    for (int i = 0; i < saved.count; i++)
+        memcpy(saved.items[i].data, tcc_checkpoint_at(both, (size_t)i)->data,
+               tcc_checkpoint_at(both, (size_t)i)->bytes);
+    tcc_checkpoint_destroy(both);
+    return read || complain(command, "%s", tcc_checkpoint_error());
+}
+
+bool run_with_dumps(const Execution *execution, const Graph *dumping, Words inputs, const char *outputs) {
+    Command second = *execution->command, *command = execution->command;
+    second.graph = dumping, second.find_nan = false, second.report = NULL;
+    second.compile.tuning = NULL, second.compile.memory_limit = 0, second.compile.pass_times = NULL;
+    if (!(second.plan = compile(command->arena, dumping, &second.compile, command->diag))) return false;
+    Execution again = *execution;
+    const char *values = work_file(execution, "values");
+    again.command = &second;
+    ADD_WORDS(command->arena, &inputs, "-o", values);
+    return build_library(&again) && execute(&again, command->seed, &inputs, NULL) &&
+           merge_files(command, outputs, values, add_output(command, command->output));
+}
