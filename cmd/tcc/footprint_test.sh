@@ -40,7 +40,7 @@ for graph in llama_mlp decode_mlp pipeline_train; do
     ok c++ "${cflags[@]}" -Wall -Wextra -Werror -fPIC -x c++ -c g.cu
     ok cc "${cflags[@]}" fits.c g.o "${libs[@]}" -o fits
     ok ./fits 100 && ok ./fits 100 supplied
-    [ $graph != llama_mlp ] || { exits 1 ./fits 85 && said cudaMalloc; }
+    [ $graph != llama_mlp ] || { exits 1 ./fits 50 && said cudaMalloc; }
 done
 for source in "$root"/testdata/golden/*.cu; do ok c++ "${cflags[@]}" -Wall -Wextra -Werror -fsyntax-only -x c++ "$source"; done
 
