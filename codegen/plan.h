@@ -57,6 +57,7 @@ typedef struct {
     int held_by;     /* the operand of a sum over peers: the node whose buffer has it, laid out as `layout` */
     int next_copy;   /* a chain of the uses that hold this value in other layouts */
     bool rounded;    /* a 16-bit value that may not stay in f32, since it is stored or compared */
+    bool quick;      /* an exp whose last bits no result shows */
     bool unrolled;   /* a reduction over so few elements that one thread does it */
     bool over_peers; /* an all-reduce that a kernel does itself, by reading each member's operand */
     bool alone;      /* fuses with nothing */
@@ -125,6 +126,7 @@ typedef struct {
     int read_count, buffer_count;
     int buffers[MAX_STEP_BUFFERS];
     bool takes_place, awaits;
+    int cluster;   /* blocks in one, or 0 */
     int peer_sum;  /* as in its step */
     bool finishes; /* the second stage of the launch before it */
     int kernel;    /* index into Plan.kernels */

@@ -117,6 +117,7 @@ typedef struct {
             int threads, shared_bytes;
             int pointers; /* its first spans are its first parameters */
             int first_patch, patch_count;
+            int cluster;
             bool takes_place, awaits, is_dependent;
             tcc_place place;
             void *last_parameter; /* owned, or NULL */

@@ -12,14 +12,17 @@ static tcc_status launch(const tcc_plan *plan, tcc_action *action, const tcc_spa
         TRY(tcc_apply_patch(plan, &plan->patches.items[action->launch.first_patch + i]));
     if (action->launch.takes_place) parameters[count++] = &action->launch.place;
     parameters[count] = action->launch.last_parameter;
-    cudaLaunchAttribute dependent = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-                                     .val.programmaticStreamSerializationAllowed = 1};
+    cudaLaunchAttribute attributes[] = {
+        {.id = cudaLaunchAttributeClusterDimension, .val.clusterDim = {(unsigned)action->launch.cluster, 1, 1}},
+        {.id = cudaLaunchAttributeProgrammaticStreamSerialization, .val.programmaticStreamSerializationAllowed = 1},
+    };
+    bool has_clusters = action->launch.cluster;
     cudaLaunchConfig_t config = {.gridDim = {(unsigned)action->launch.blocks, 1, 1},
                                  .blockDim = {(unsigned)action->launch.threads, 1, 1},
                                  .dynamicSmemBytes = (size_t)action->launch.shared_bytes,
                                  .stream = stream,
-                                 .attrs = &dependent,
-                                 .numAttrs = action->launch.is_dependent};
+                                 .attrs = attributes + !has_clusters,
+                                 .numAttrs = has_clusters + action->launch.is_dependent};
     TRY_CUDA(cudaLaunchKernelExC(&config, action->launch.function, parameters));
     return TCC_OK;
 }

@@ -123,6 +123,7 @@ static const char *shared_block_text(Writer *w, const Expr *philox) {
 static const char *op_text(Writer *w, const Expr *expr) {
     const char *shared = expr->op == OP_PHILOX ? shared_block_text(w, expr) : NULL;
     if (shared) return shared;
+    if (expr->constant.i) return phrase(w, "tcc_quick_exp(%s)", expr_text(w, expr->args[0]));
     const OpInfo *info = &op_table[expr->op];
     int typed = expr->args[expr->op == OP_WHERE];
     bool on_integers = !dtype_is_float(w->body->exprs.items[typed].dtype);
@@ -136,9 +137,13 @@ static const char *op_text(Writer *w, const Expr *expr) {
     return text_string(&text);
 }
 
+bool may_change(const Writer *w, const Expr *load) {
+    return load->overwritten || (w->awaits && !is_fixed(w->plan, load->node));
+}
+
 const char *load_call(Writer *w, const Expr *load, int width, const char *column) {
     const char *pointer = node_parameter(w, load->node, false), *offset = index_text(w, load->index, column);
-    bool changes = load->overwritten || (w->awaits && !is_fixed(w->plan, load->node));
+    bool changes = may_change(w, load);
     const char *vector = changes ? "tcc_load" : "tcc_fetch", *scalar = changes ? "tcc_get" : "tcc_fetch_one";
     if (!load->constant.i)
         return phrase(w, "%s(&%s[%s])", width ? phrase(w, "%s<%d>", vector, width) : scalar, pointer, offset);

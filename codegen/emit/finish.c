@@ -107,13 +107,27 @@ static void emit_column_totals(Writer *w, const Scratch *scratch, const char *bl
     close_block(w);
 }
 
+/* Into the first thread of the block, or of the cluster, whose other blocks are then done. */
+static void gather_scalar_totals(Writer *w) {
+    const Tiling *t = w->tiling;
+    Text in_cluster = {.arena = w->arena};
+    for (int i = 0; i < w->body->reductions.count; i++) {
+        const Reduction *reduction = &w->body->reductions.items[i];
+        if (reduction->span != SPAN_SCALAR || (reduction->domain == SPAN_ROW && t->rows_at_once == 1)) continue;
+        if (t->cluster)
+            text_printf(&in_cluster, ", %s", w->totals[i]);
+        else
+            line(w, "%s = tcc_reduce_row<%d, %d>(%s);", w->totals[i], tiling_threads(t), tiling_threads(t),
+                 w->totals[i]);
+    }
+    if (in_cluster.length) emit_meeting(w, in_cluster.data, t->words[SPAN_ROW]);
+    if (t->cluster) line(w, "if (across >= %d) return;", tiling_threads(t));
+}
+
 void emit_totals_across_rows(Writer *w, const Scratch *scratch, const char *block) {
     const Tiling *t = w->tiling;
     if (t->finish[SPAN_SCALAR]) {
-        for (int i = 0; i < w->body->reductions.count; i++)
-            if (w->body->reductions.items[i].span == SPAN_SCALAR)
-                line(w, "%s = tcc_reduce_row<%d, %d>(%s);", w->totals[i], tiling_threads(t), tiling_threads(t),
-                     w->totals[i]);
+        gather_scalar_totals(w);
         open_block(w, "if (threadIdx.x == 0)");
         if (t->finish[SPAN_SCALAR] == FINISH_DIRECT)
             emit_stores(w, SPAN_SCALAR, true, NULL);
@@ -173,7 +187,7 @@ void emit_second_stage(Writer *w, const Scratch *scratch, bool own_launch) {
     if (!own_launch) {
         const char *counters = buffer_parameter(w, scratch->counters_buffer, "uint32_t", true);
         line(w, "if (!tcc_is_last_block(&%s[%lld], %lld)) return;", counters, LL(scratch->counters_at),
-             LL(tiling_blocks(t)));
+             LL(span_parts(t, SPAN_SCALAR)));
     }
     for (Span span = 0; span < (Span)REDUCED_SPANS; span++)
         if (t->finish[span] > FINISH_DIRECT) emit_combination(w, scratch, span, own_launch);

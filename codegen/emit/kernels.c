@@ -152,9 +152,9 @@ Launch finish_kernel(Emitter *e, Writer *w, Launch launch, const KernelForm *for
     if (maps)
         parameters =
             phrase(w, "%s,\n    const __grid_constant__ tcc_hopper_launch<%d> launch", parameters, form->map_slots);
-    const char *heading =
-        phrase(w, "__global__ void %s(%d%s) " OWN_NAME "(%s)", maps ? "TCC_HOPPER_BOUNDS" : "__launch_bounds__",
-               launch.threads, form->blocks_on_an_sm ? phrase(w, ", %d", form->blocks_on_an_sm) : "", parameters);
+    const char *bounds = maps ? "TCC_HOPPER_BOUNDS" : launch.cluster ? "TCC_CLUSTER_BOUNDS" : "__launch_bounds__";
+    const char *heading = phrase(w, "__global__ void %s(%d%s) " OWN_NAME "(%s)", bounds, launch.threads,
+                                 form->blocks_on_an_sm ? phrase(w, ", %d", form->blocks_on_an_sm) : "", parameters);
     const char *text =
         form->solver ? problem_text(w, form, heading) : phrase(w, "%s {\n%s}\n", heading, text_string(&w->text));
     const char *group = launch.peer_sum ? group_key(w, &plan_node(plan, launch.peer_sum)->attrs->group) : "";

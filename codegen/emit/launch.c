@@ -77,6 +77,8 @@ static void add_launch(Emitter *e, Writer *w, Step *step, Launch launch) {
     launch.peer_sum = w->reads_peers ? step->peer_sum : 0;
     KernelForm form = {ops, step_nodes(w->arena, plan, step), launch.finishes ? "The second stage of " : NULL,
                        text_string(&sizes), .header = launch.peer_sum ? "tcc_peers.cuh" : NULL};
+    if (!launch.finishes) form.blocks_on_an_sm = step->nests.items[0]->tiling.blocks_on_an_sm;
+    if (launch.cluster) form.header = "tcc_cluster_rows.cuh";
     launch = finish_kernel(e, w, launch, &form);
     count_traffic(plan, step, &launch);
     vec_push(plan->arena, &step->launches, launch);
@@ -88,12 +90,12 @@ void emit_nest_step(Emitter *e, Step *step) {
     const Scratch first_scratch = make_scratch(e, step);
     const Nest *lead = step->nests.items[0];
     /* Where launches are a large part of the time, a small kernel joins the chain of dependent ones. */
-    w.awaits = e->is_beside_thin && tiling_blocks(&lead->tiling) <= e->plan->target->sms &&
+    w.awaits = e->is_beside_thin && !lead->tiling.cluster && tiling_blocks(&lead->tiling) <= e->plan->target->sms &&
                lead->tiling.shared_bytes <= CHAINED_SHARED_BYTES;
     if (w.awaits) line(&w, "tcc_await_predecessor();");
     if (w.awaits && !w.reads_peers) line(&w, "tcc_release_successor();");
     Scratch scratch = first_scratch;
-    Launch launch = {.threads = tiling_threads(&lead->tiling)};
+    Launch launch = {.threads = tiling_threads(&lead->tiling), .cluster = lead->tiling.cluster};
     FOR_EACH (nest, step->nests) {
         const Tiling *t = &(*nest)->tiling;
         const char *block = launch.blocks ? phrase(&w, "(blockIdx.x - %lld)", (long long)launch.blocks) : "blockIdx.x";
@@ -105,6 +107,7 @@ void emit_nest_step(Emitter *e, Step *step) {
         scratch.partials_at += t->partial_bytes / 4;
         if (t->partial_bytes || t->key_bytes) scratch.counters_at += COUNTER_WORDS + t->key_bytes / 4;
     }
+    launch.blocks = round_up(launch.blocks, blocks_on_a_row(&lead->tiling));
     add_launch(e, &w, step, launch);
     if (lead->tiling.second_launch) {
         w = new_writer(e->plan);

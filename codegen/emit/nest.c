@@ -6,7 +6,7 @@
  *         for each of the thread's vectors          vector loads; the lanes; vector stores
  *                                                   transposed stores, out of shared memory
  *
- * pass.c has the passes, and finish.c what follows the loops. */
+ * row.c, pass.c and vector.c have the inner three, and finish.c what follows the loops. */
 #include "codegen/emit/writer.h"
 
 static const char *first_in_row(Writer *w) { return w->live ? phrase(w, "%s && across == 0", w->live) : "across == 0"; }
@@ -31,36 +31,12 @@ static void emit_row_results(Writer *w, const Loops *loops) {
     if (!any) return;
     define_needed(w, addends, LEVEL_ROW);
     open_block(w, "if (%s)", first);
-    emit_addends(w, SPAN_ROW, 0);
+    emit_addends(w, loops, SPAN_ROW, 0);
     close_block(w);
 }
 
-static void declare_totals(Writer *w, Span span) {
-    for (int i = 0; i < w->body->reductions.count; i++) {
-        if (w->body->reductions.items[i].span != span) continue;
-        const char *shape = span == SPAN_COLUMN ? phrase(w, "[%lld][%d]", LL(w->tiling->steps), w->tiling->width) : "";
-        if (span == SPAN_STRIPE) shape = phrase(w, "[%d]", w->tiling->width);
-        line(w, "%s %s%s;", accumulator_type(w, w->body->reductions.items[i].node), w->totals[i], shape);
-    }
-}
-
 static void emit_row(Writer *w, Loops *loops) {
-    const Tiling *t = w->tiling;
-    declare_totals(w, SPAN_ROW);
-    declare_totals(w, SPAN_STRIPE);
-    declare_held_rows(w, loops);
-    for (int pass = 0; pass < w->body->passes; pass++) {
-        emit_pass(w, loops, pass);
-        for (int i = 0; i < w->body->reductions.count && t->row_threads > 1; i++) {
-            const Reduction *reduction = &w->body->reductions.items[i];
-            if (reduction->span == SPAN_ROW && reduction_pass(w->body, reduction) == pass)
-                line(w, "%s = tcc_reduce_row<%d, %d>(%s);", w->totals[i], t->row_threads, tiling_threads(t),
-                     w->totals[i]);
-            if (reduction->span == SPAN_STRIPE && reduction_pass(w->body, reduction) == pass)
-                line(w, "tcc_reduce_stripes<%d, %d, %d>(%s);", segment_threads(t), t->row_threads, tiling_threads(t),
-                     w->totals[i]);
-        }
-    }
+    emit_passes(w, loops);
     emit_row_results(w, loops);
 }
 
@@ -162,7 +138,7 @@ static void emit_tiles(Writer *w, Loops *loops, const char *row_group) {
         if (body->stores.items[i].transposed && ++stores)
             loops->tiles[i] = declare_tile(w, body->stores.items[i].node, body->stores.items[i].offset, &at);
 
-    bool repeats = t->row_groups * t->tile_rows < t->rows.size;
+    bool repeats = takes_several_tiles(t);
     const char *first = t->row_groups > 1 ? multiple_of(w, row_group, t->tile_rows) : "0";
     if (repeats)
         open_block(w, "for (%s first_row = %s; first_row < %lld; first_row += %lld)", w->index_type, first,
@@ -210,11 +186,14 @@ static void define_invariants(Writer *w) {
 void emit_nest(Writer *w, const Nest *nest, const Scratch *scratch, const char *block) {
     begin_nest(w, nest);
     const Tiling *t = w->tiling;
-    Loops loops = {scratch, arena_array(w->arena, const char *, w->body->exprs.count), NULL, -1};
+    Loops loops = {scratch, arena_array(w->arena, const char *, w->body->exprs.count), .first_result = -1};
     loops.tiles = arena_array(w->arena, const char *, w->body->stores.count);
     line(w, "[[maybe_unused]] const unsigned across = threadIdx.x%s;",
-         t->rows_at_once > 1 ? phrase(w, " %% %d", t->row_threads) : "");
-    const char *row_group = t->column_groups > 1 ? phrase(w, "(%s / %lld)", block, LL(t->column_groups)) : block;
+         t->cluster            ? phrase(w, " + %s %% %d * %d", block, t->cluster, tiling_threads(t))
+         : t->rows_at_once > 1 ? phrase(w, " %% %d", t->row_threads)
+                               : "");
+    int64_t on_a_row = t->column_groups * blocks_on_a_row(t);
+    const char *row_group = on_a_row > 1 ? phrase(w, "(%s / %lld)", block, LL(on_a_row)) : block;
     if (t->column_groups > 1) {
         const char *group = t->row_groups > 1 ? phrase(w, "(%s %% %lld)", block, LL(t->column_groups)) : block;
         line(w, "const %s first_column = %s;", w->index_type, multiple_of(w, group, tile_columns(t)));
@@ -224,13 +203,13 @@ void emit_nest(Writer *w, const Nest *nest, const Scratch *scratch, const char *
     if (w->reads_peers && w->awaits) line(w, "tcc_release_successor();");
     define_invariants(w);
     emit_stores(w, SPAN_SCALAR, false, phrase(w, "%s == 0 && threadIdx.x == 0", block));
-    declare_totals(w, SPAN_COLUMN);
-    declare_totals(w, SPAN_SCALAR);
+    declare_accumulators(w, SPAN_COLUMN);
+    declare_accumulators(w, SPAN_SCALAR);
     if (t->in_order)
         emit_rows_in_order(w, &loops, row_group);
     else
         emit_tiles(w, &loops, row_group);
-    emit_totals_across_rows(w, scratch, block);
+    emit_totals_across_rows(w, scratch, t->cluster ? row_group : block);
     if (w->reads_peers) line(w, "tcc_peers_leave(peers);");
     if ((t->partial_bytes || t->key_bytes) && !t->second_launch) emit_second_stage(w, scratch, false);
 }

@@ -278,7 +278,10 @@ static void add_kernel(Tables *t, Text *out, const Kernel *kernel) {
     } else {
         text_add(out, ", nullptr, 0");
     }
-    text_printf(out, ", 0x%08x%s}", (unsigned)kernel->fingerprint, launch->awaits ? ", 1" : "");
+    text_printf(out, ", 0x%08x", (unsigned)kernel->fingerprint);
+    if (launch->awaits || launch->cluster) text_printf(out, ", %d", launch->awaits);
+    if (launch->cluster) text_printf(out, ", %d", launch->cluster);
+    text_add(out, "}");
     int maps = 0;
     for (const char *c = kernel->maps; c && *c; c++) maps += *c == '\n';
     if (maps) text_printf(out, ", %d, %s_maps", maps, kernel->name);

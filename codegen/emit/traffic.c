@@ -13,7 +13,8 @@ static int64_t resident_blocks(const Target *target, const Tiling *t) {
 static int64_t fetches(const Plan *plan, const Nest *nest, int node) {
     const Tiling *t = &nest->tiling;
     int64_t row_bytes = t->traffic / t->rows.size, most = 1, half_l2 = plan->target->l2_bytes / 2;
-    bool rows_stay_cached = resident_blocks(plan->target, t) * t->rows_at_once * row_bytes <= half_l2;
+    bool rows_stay_cached =
+        resident_blocks(plan->target, t) * t->rows_at_once * row_bytes / blocks_on_a_row(t) <= half_l2;
     for (int i = 0; i < nest->body->exprs.count; i++) {
         const Expr *expr = &nest->body->exprs.items[i];
         if (expr->kind != EXPR_LOAD || expr->node != node || expr->transposed || !(expr->variables >> VAR_COLUMN & 1))

@@ -69,13 +69,15 @@ static void every_form_that_ships_is_run_with_values(void) {
     }
     const char *one_sm = save_text(&arena, "one.yaml", "{base: h100, name: one, sms: 1}"); /* a few rows fill it */
     add_forms(&run, report_of(&arena, "cross_entropy_step", "check --target %s -D T=2", one_sm));
+    add_forms(&run, report_of(&arena, "cross_entropy_step", "check --target %s -D T=2 --no-hopper", one_sm));
+    add_forms(&run, report_of(&arena, "layer_norm_backward", "check --target %s -D M=20 -D N=4096", one_sm));
     add_forms(&run, report_of(&arena, "cross_entropy_step", "check --target %s -D T=2 -D V=70000", one_sm));
     add_forms(&run, report_of(&arena, "decode_mlp", "check --small --overlap kernel"));
     add_forms(&run, report_of(&arena, "decode_mlp", "check --small --overlap peer"));
     add_forms(&run, report_of(&arena, "llama_mlp", "check --small --overlap kernel --mesh tp=2"));
     add_forms(&run, report_of(&arena, "gpt3_mlp", "check --small --target testdata/hopper/target.yaml --mesh tp=2"));
     add_forms(&run, report_of(&arena, "context_parallel", "check --small -D E=64 -D S=256 --mesh cp=2"));
-    CHECK_CONTAINS(shipped.data, "<row in registers and shared memory>");
+    CHECK_CONTAINS(shipped.data, "<row across a cluster>");
     for (char *rest, *form = strtok_r(shipped.data, "\n", &rest); form; form = strtok_r(NULL, "\n", &rest))
         if (!CHECK(strstr(run.data, form))) fprintf(stderr, "  %s is never run\n", form);
 }

@@ -58,6 +58,7 @@ void begin_body(Writer *w, const Body *body, int64_t largest_count); /* which th
 const char *index_text(Writer *w, const Index *index, const char *column);
 const char *multiple_of(Writer *w, const char *count, int64_t factor); /* of a 32-bit count, in the index type */
 const char *expr_text(Writer *w, int expr);
+bool may_change(const Writer *w, const Expr *load); /* while the kernel runs */
 /* A pack of `width` elements, or with 0 one computed value. */
 const char *load_call(Writer *w, const Expr *load, int width, const char *column);
 const char *accumulator_type(Writer *w, int node);
@@ -86,14 +87,26 @@ typedef struct {
     const char **holders; /* for each expression: its tile, or its held row */
     const char **tiles;   /* for each store */
     int first_result;     /* in a matmul's epilogue, where stores go to `results` from this one on; else -1 */
+    const char **pairs;   /* for each reduction: what takes its elements in pairs, in this pass. May be NULL */
 } Loops;
 
-/* pass.c */
-void emit_addends(Writer *w, Span domain, int pass);
+/* vector.c */
+/* A held value that this pass computes, and leaves for the later ones. */
+bool is_left_by(const Writer *w, int expr, int pass);
+const char *vector_from_memory(Writer *w, const Expr *load);
+void emit_addends(Writer *w, const Loops *loops, Span domain, int pass);
 /* One vector of a thread, for the marked expressions. */
 void emit_vector(Writer *w, const Loops *loops, const bool *roots, int pass);
-void emit_pass(Writer *w, const Loops *loops, int pass);
+
+/* pass.c. `while_loading` is a statement, or NULL. */
+void emit_pass(Writer *w, Loops *loops, int pass, const char *while_loading);
 void declare_held_rows(Writer *w, Loops *loops);
+
+/* row.c */
+void declare_accumulators(Writer *w, Span span);
+void emit_passes(Writer *w, Loops *loops);
+/* Combines totals across a row's threads, with shared memory that `words_before` words of other totals do not use. */
+void emit_meeting(Writer *w, const char *totals, int words_before);
 
 /* nest.c and finish.c. `block` is the block's number within the nest. */
 void emit_nest(Writer *w, const Nest *nest, const Scratch *scratch, const char *block);

@@ -45,9 +45,10 @@ int add_total(BodyBuilder *b, Reduction reduction) {
     total.constant.i = b->body->reductions.count;
     if (reduction.span == SPAN_ROW || reduction.span == SPAN_STRIPE) total.variables |= 1u << VAR_ROW;
     if (reduction.span == SPAN_COLUMN || reduction.span == SPAN_STRIPE) total.variables |= 1u << VAR_COLUMN;
-    total.pass = reduction_pass(b->body, &reduction) + 1;
+    total.pass = reduction_pass(b->body, &reduction) + 1 + reduction.two_passes;
+    reduction.total = make_expr(b, total);
     vec_push(b->arena, &b->body->reductions, reduction);
-    return make_expr(b, total);
+    return reduction.total;
 }
 
 /* Neighbouring threads have all of a segment at once, so its total is no more than an expression. */
@@ -57,6 +58,16 @@ static int segment_total(BodyBuilder *b, Reduction reduction) {
     total.node = reduction.node;
     total.variables = 1u << VAR_COLUMN | 1u << VAR_SEGMENT;
     return make_expr(b, total);
+}
+
+/* A sum of where(c, x, 0) is one of x under the mask c, which costs nothing where c is known to be false. */
+static void mask_zeros(BodyBuilder *b, Reduction *sum) {
+    const Expr value = b->body->exprs.items[sum->value];
+    if (value.kind != EXPR_OP || value.op != OP_WHERE) return;
+    const Expr *otherwise = &b->body->exprs.items[value.args[2]];
+    if (otherwise->kind != EXPR_CONSTANT || otherwise->constant.i) return;
+    sum->value = value.args[1];
+    sum->mask = make_and(b, sum->mask, value.args[0]);
 }
 
 static void add_reduction(BodyBuilder *b, int index, const Point *at) {
@@ -72,6 +83,8 @@ static void add_reduction(BodyBuilder *b, int index, const Point *at) {
     reduction.span = span_of_walk(b, WALK_WRITE, index);
     reduction.mask = make_and(b, reduction.mask, is_first_of(b, reduction.domain));
     if (is_along_rows(reduction.domain)) reduction.domain = SPAN_FULL;
+    if (node->op == OP_SUM) mask_zeros(b, &reduction);
+    reduction.two_passes = reduction.span == SPAN_ROW && has_centre(node) && b->tiling->two_passes;
     int accumulator = (reduction.span == SPAN_SEGMENT ? segment_total : add_total)(b, reduction);
     int second = second_result(b->plan, index);
     define(b, index, &kept, result_of(b, index, accumulator));

@@ -11,7 +11,7 @@ typedef enum {
     EXPR_INDEX,   /* `index` as a number */
     EXPR_INSIDE,  /* index >= 0, or the opposite if `constant` is set */
     EXPR_LOAD,    /* (guard): `node` at `index`, or 0 if the guard is false; summed over `constant` peers, if set */
-    EXPR_OP,      /* an elementwise op */
+    EXPR_OP,      /* an elementwise op; with `constant` set, an exp that may be quick */
     EXPR_CONVERT, /* (x) to the type in which `dtype` is computed */
     EXPR_ROUND,   /* (x) to `dtype` */
     EXPR_BOUND,   /* (x) clamped to [0, constant], for use in an index */
@@ -51,6 +51,11 @@ typedef struct {
     int node;
     int value, mask, position;
     Span domain, span;
+    int total;       /* its EXPR_TOTAL */
+    bool two_passes; /* one for the mean or the maximum, and the next for what depends on that */
+    /* A maximum or minimum, or such a first pass, takes `value` rounded to `pair_dtype`, two elements at a time. */
+    bool in_pairs, of_magnitudes;
+    Dtype pair_dtype;
 } Reduction;
 
 typedef struct Body {
@@ -77,7 +82,10 @@ const Shape *statement_domain(const Plan *plan, int node);
 void study_body(Arena *arena, const Plan *plan, Body *body, const Tiling *tiling, int width, bool holds);
 Dtype held_dtype(const Expr *expr);
 bool is_vector_access(const Body *body, const Index *offset, int guard, int width);
-int reduction_pass(const Body *body, const Reduction *reduction);
+/* After the study: takes extremes of 16-bit values in pairs. */
+void pair_extremes(const Plan *plan, Body *body, int width);
+int reduction_pass(const Body *body, const Reduction *reduction); /* its first */
+bool adds_in_pass(const Body *body, const Reduction *reduction, int pass);
 int store_pass(const Plan *plan, const Body *body, const Store *store);
 int stored_value(const Plan *plan, const Body *body, const Store *store); /* without a rounding that the store does */
 

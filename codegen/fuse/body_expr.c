@@ -71,6 +71,8 @@ int make_op(BodyBuilder *b, Op op, Dtype dtype, int first, int second, int third
 
 int make_rounded(BodyBuilder *b, Dtype dtype, int x) {
     const Expr *expr = &b->body->exprs.items[x];
+    while (dtype_is_half(dtype) && expr->kind == EXPR_OP && (expr->op == OP_ABS || expr->op == OP_NEG))
+        expr = &b->body->exprs.items[expr->args[0]];
     Dtype from = expr->kind == EXPR_CONVERT ? expr_dtype(b, expr->args[0]) : expr->dtype;
     bool is_stored = expr->kind == EXPR_LOAD || expr->kind == EXPR_ROUND;
     bool is_narrower =

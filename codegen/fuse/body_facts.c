@@ -37,10 +37,16 @@ int reduction_pass(const Body *body, const Reduction *reduction) {
     return reduction->mask == NO_EXPR ? pass : (int)max64(pass, body->exprs.items[reduction->mask].pass);
 }
 
+bool adds_in_pass(const Body *body, const Reduction *reduction, int pass) {
+    int first = reduction_pass(body, reduction);
+    return reduction->domain == SPAN_FULL && (pass == first || (pass == first + 1 && reduction->two_passes));
+}
+
 static int last_pass(const Body *body) {
     int last = 0;
     FOR_EACH (reduction, body->reductions)
-        if (reduction->domain == SPAN_FULL) last = (int)max64(last, reduction_pass(body, reduction));
+        if (reduction->domain == SPAN_FULL)
+            last = (int)max64(last, reduction_pass(body, reduction) + reduction->two_passes);
     FOR_EACH (store, body->stores)
         if (is_along_rows(store->span)) last = (int)max64(last, body->exprs.items[store->value].pass);
     return last;
@@ -88,7 +94,7 @@ bool *live_exprs(Arena *arena, const Body *body) {
 
 void mark_pass(const Plan *plan, const Body *body, int pass, bool *needed) {
     FOR_EACH (reduction, body->reductions)
-        if (reduction->domain == SPAN_FULL && reduction_pass(body, reduction) == pass) mark_addend(reduction, needed);
+        if (adds_in_pass(body, reduction, pass)) mark_addend(reduction, needed);
     FOR_EACH (store, body->stores)
         if (is_along_rows(store->span) && store_pass(plan, body, store) == pass) mark_store(plan, body, store, needed);
 }
@@ -156,5 +162,22 @@ void study_body(Arena *arena, const Plan *plan, Body *body, const Tiling *tiling
         int with_it = find_needs(arena, plan, body, tiling, width);
         if (with_it >= bytes) body->held[value] = false;
         bytes = with_it >= bytes ? find_needs(arena, plan, body, tiling, width) : with_it;
+    }
+}
+
+void pair_extremes(const Plan *plan, Body *body, int width) {
+    FOR_EACH (reduction, body->reductions) {
+        Op op = plan_node(plan, reduction->node)->op;
+        bool is_extreme = op == OP_MAX || op == OP_MIN, finds_peak = op == OP_MAX_SUM_EXP && reduction->two_passes;
+        if ((!is_extreme && !finds_peak) || width == 1 || reduction->mask != NO_EXPR ||
+            reduction->domain != SPAN_FULL || (reduction->span != SPAN_ROW && reduction->span != SPAN_SCALAR))
+            continue;
+        int value = reduction->value;
+        const Expr *expr = &body->exprs.items[value];
+        bool of_magnitudes = is_extreme && expr->kind == EXPR_OP && expr->op == OP_ABS && !body->held[value];
+        if (of_magnitudes) expr = &body->exprs.items[value = expr->args[0]];
+        if (!dtype_is_half(held_dtype(expr))) continue;
+        reduction->value = is_extreme && expr->kind == EXPR_ROUND && !body->held[value] ? expr->args[0] : value;
+        reduction->in_pairs = true, reduction->of_magnitudes = of_magnitudes, reduction->pair_dtype = expr->dtype;
     }
 }

@@ -148,6 +148,11 @@ static int elementwise_at(BodyBuilder *b, int index, const Point *at, int guard)
     /* As an index, it shows whether a thread's neighbouring counters share a block. */
     const Index *counter = node->op == OP_PHILOX ? as_index(b, args[2]) : NULL;
     if (counter) args[2] = make_with_index(b, EXPR_INDEX, DT_I64, counter);
+    if (b->plan->values[index].quick) {
+        Expr quick = blank_expr(EXPR_OP, node->dtype, args[0], NO_EXPR, NO_EXPR);
+        quick.op = OP_EXP, quick.constant.i = 1;
+        return make_expr(b, quick);
+    }
     if (node->op != OP_CAST) return make_op(b, node->op, node->dtype, args[0], args[1], args[2]);
     int converted = make_converted(b, node->dtype, args[0]);
     return node->attrs->soft ? converted : make_rounded(b, node->dtype, converted);
@@ -156,7 +161,8 @@ static int elementwise_at(BodyBuilder *b, int index, const Point *at, int guard)
 Reduction addend_at(BodyBuilder *b, int index, const Point *at, int guard) {
     const Node *node = plan_node(b->plan, index);
     const Shape *domain = &graph_arg(b->plan->graph, node, 0)->shape;
-    Reduction reduction = {index, value_at(b, node->args[0], at, guard), NO_EXPR, NO_EXPR, SPAN_FULL, SPAN_FULL};
+    Reduction reduction = {
+        index, value_at(b, node->args[0], at, guard), NO_EXPR, NO_EXPR, SPAN_FULL, .span = SPAN_FULL};
     if (node->arg_count > 1) reduction.mask = operand_at(b, node->args[1], domain, at, guard);
     if (node->op == OP_ARGMAX && domain->rank)
         reduction.position = make_with_index(b, EXPR_INDEX, DT_I64, at->dims[__builtin_ctz(node->attrs->dims)]);

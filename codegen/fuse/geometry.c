@@ -8,10 +8,17 @@ enum {
     SECTOR_BYTES = 32,
 
     EASY_REGISTERS = 32, /* that a thread's part of a row takes, by preference */
-    MOST_REGISTERS = 64, /* and at most, in a block of up to 512 threads */
+    MOST_REGISTERS = 64, /* and at most */
     LAST_BLOCK_BYTES = 64 << 10,
     PARTIAL_RATIO = 50, /* the partials are at most this fraction of the traffic, if there is a choice */
     FLAG_BYTES = 16,
+
+    DEAR_WORDS = 4, /* of a row's totals */
+    LARGEST_CLUSTER = 8,
+    CLUSTER_STEPS = 8,
+    BLOCKS_TO_OVERLAP = 3, /* on an SM, so that some load while others compute */
+    FEW_WAVES = 16,        /* of blocks. With fewer, the last one leaves a noticeable part of the GPU idle */
+    PREFETCHED_BYTES = 32 << 10,
 };
 
 static int64_t power_of_two(int64_t at_least) {
@@ -27,7 +34,7 @@ int64_t span_elements(const Tiling *t, Span span) {
 }
 
 int64_t span_parts(const Tiling *t, Span span) {
-    return span == SPAN_ROW ? t->column_groups : span == SPAN_COLUMN ? t->row_groups : tiling_blocks(t);
+    return span == SPAN_ROW ? t->column_groups : span == SPAN_COLUMN ? t->row_groups : t->row_groups * t->column_groups;
 }
 
 int64_t tile_lines(const Tiling *t) { return t->tile_rows * (t->tile_in_row ? t->columns.size / t->segment : 1); }
@@ -68,11 +75,18 @@ static int least_row_threads(const Tiling *t) {
     return t->words[SPAN_SEGMENT] || t->words[SPAN_STRIPE] ? segment_threads(t) : 1;
 }
 
-static int row_scratch_bytes(const Fit *f) {
+static int common_scratch_bytes(const Fit *f) {
     const Tiling *t = f->t;
     int64_t totals = tiling_threads(t) / WARP, group = max64(WARP, segment_threads(t));
     if (t->words[SPAN_STRIPE] && t->row_threads > group) totals = tiling_threads(t) / group * t->segment;
     return FLAG_BYTES + (int)round_up(totals * f->demand->most_words * 4, VECTOR_BYTES);
+}
+
+static int row_scratch_bytes(const Fit *f) {
+    const Tiling *t = f->t;
+    int64_t warps = t->row_threads > WARP ? t->row_threads * t->rows_at_once / WARP : 0;
+    int words = t->words[SPAN_ROW] + (t->cluster ? t->words[SPAN_SCALAR] : 0);
+    return common_scratch_bytes(f) + (int)round_up(warps * words * 4, VECTOR_BYTES);
 }
 
 static bool fits(const Fit *f) {
@@ -101,13 +115,18 @@ static bool fewer_rows_at_once(Fit *f) {
     return true;
 }
 
+static int64_t registers_for_row(const Fit *f) {
+    return f->t->steps * f->t->width * (f->demand->request.cached_loads + f->t->words[SPAN_COLUMN]);
+}
+
 /* Keeps what several passes read in registers, or else shared memory, or else both. */
 static void hold_rows(Fit *f) {
     Tiling *t = f->t;
     const TilingRequest *request = &f->demand->request;
     if (!request->cached_loads) return;
-    int64_t registers = t->steps * t->width * (request->cached_loads + t->words[SPAN_COLUMN]);
-    if (registers <= (tiling_threads(t) > 512 ? EASY_REGISTERS : MOST_REGISTERS)) {
+    /* A large block with more registers would have an SM to itself. */
+    bool is_large = tiling_threads(t) > (t->words[SPAN_COLUMN] || f->demand->transposed_count ? 512 : 256);
+    if (registers_for_row(f) <= (is_large ? EASY_REGISTERS : MOST_REGISTERS)) {
         t->register_steps = (int)t->steps;
         return;
     }
@@ -119,16 +138,48 @@ static void hold_rows(Fit *f) {
     t->shared_steps = (int)shared_steps;
 }
 
+/* Of an SM's shared memory, after the blocks' scratch. */
+static int64_t room_for_rows(const Fit *f) { return f->target->shared_bytes_per_sm * 15 / 16; }
+
+/* A row that would leave an SM with one block, or not fit at all, waits in the shared memory of several. */
+static bool fit_cluster(Fit *f) {
+    const Demand *d = f->demand;
+    const Tiling before = *f->t;
+    Tiling *t = f->t;
+    int64_t bytes = t->columns.size * d->request.cached_bytes, room = room_for_rows(f);
+    if (!d->may_cluster || !d->needs_whole_rows || 2 * bytes <= room || d->transposed_count || t->words[SPAN_COLUMN] ||
+        t->words[SPAN_STRIPE] || least_row_threads(t) > WARP)
+        return false;
+    for (t->cluster = 2; t->cluster < LARGEST_CLUSTER; t->cluster *= 2)
+        if (BLOCKS_TO_OVERLAP * bytes <= room * t->cluster &&
+            t->rows.size * t->cluster >= f->target->sms * BLOCKS_TO_OVERLAP * FEW_WAVES)
+            break;
+    int64_t most = min64(f->most_threads, 2 * bytes <= room * t->cluster ? 512 : 1024);
+    t->row_threads = t->cluster * (int)clamp64(power_of_two(f->vectors / CLUSTER_STEPS / t->cluster), WARP, most);
+    t->whole_rows = true;
+    t->rows_at_once = t->tile_rows = 1;
+    t->steps = ceil_div(f->vectors, t->row_threads);
+    bytes = t->steps * tiling_threads(t) * t->width * d->request.cached_bytes;
+    if (row_scratch_bytes(f) + bytes > f->target->shared_bytes_per_block) {
+        *t = before;
+        return false;
+    }
+    t->shared_steps = (int)t->steps;
+    return true;
+}
+
 static const char *fit_whole_rows(Fit *f) {
     Tiling *t = f->t;
     const Demand *d = f->demand;
     int64_t columns = t->columns.size, column_words = t->words[SPAN_COLUMN];
-    int64_t part =
-        max64(t->width, EASY_REGISTERS / max64(1 + transposes_rows(f), d->request.cached_loads + column_words));
+    /* Beside totals over columns few blocks fit anyway, and fewer threads on a row spend less on meeting. */
+    int64_t registers =
+        column_words && d->request.cached_loads && t->words[SPAN_ROW] >= DEAR_WORDS ? MOST_REGISTERS : EASY_REGISTERS;
+    int64_t part = max64(t->width, registers / max64(1 + transposes_rows(f), d->request.cached_loads + column_words));
     int64_t row_threads = power_of_two(ceil_div(columns, part)), widest = power_of_two(f->vectors);
     row_threads = max64(row_threads, t->width > 2 ? WARP / 2 : WARP);
     while (t->rows.size * row_threads < f->target->sms * USUAL_THREADS && row_threads < widest) row_threads *= 2;
-    bool fills_an_sm = columns * d->request.cached_bytes > f->target->shared_bytes_per_sm / 4 && !column_words;
+    bool fills_an_sm = 2 * columns * d->request.cached_bytes > room_for_rows(f) && !column_words;
     set_threads(f, min64(min64(row_threads, widest), fills_an_sm ? 1024 : 512), f->threads);
     t->whole_rows = true;
     t->column_groups = 1;
@@ -182,6 +233,8 @@ static const char *fit_column_strips(Fit *f) {
 static int64_t resident_blocks(const Fit *f) {
     const Tiling *t = f->t;
     int64_t threads = t->words[SPAN_COLUMN] ? f->target->threads_per_sm / 2 : f->target->threads_per_sm;
+    bool is_heavy = t->register_steps && registers_for_row(f) > EASY_REGISTERS && tiling_threads(t) <= 256;
+    if (t->words[SPAN_COLUMN] && is_heavy) threads /= 2;
     int64_t by_shared = f->target->shared_bytes_per_sm / (row_scratch_bytes(f) + transposed_bytes(f));
     return f->target->sms * clamp64(min64(threads / tiling_threads(t), by_shared), 1, WARP);
 }
@@ -205,6 +258,8 @@ static void fit_in_order(Fit *f) {
     t->steps = 1;
 }
 
+static int64_t last_block_bytes(const Fit *f) { return min64(LAST_BLOCK_BYTES, f->target->shared_bytes_per_block); }
+
 static void choose_row_groups(Fit *f) {
     Tiling *t = f->t;
     int64_t tiles = ceil_div(t->rows.size, t->tile_rows), most = INT32_MAX / t->column_groups;
@@ -216,15 +271,20 @@ static void choose_row_groups(Fit *f) {
         /* Idle SMs cost more than partials do. */
         if (t->traffic / (most * t->column_groups) > f->target->shared_bytes_per_block)
             most = max64(most, min64(f->target->sms / t->column_groups, affordable * PARTIAL_RATIO / 8));
+    } else if (t->words[SPAN_SCALAR] && t->cluster) {
+        most = max64(1, last_block_bytes(f) / (4 * t->words[SPAN_SCALAR]));
     } else if (t->words[SPAN_SCALAR]) {
         most = ceil_div(4 * resident_blocks(f), t->column_groups);
     }
-    t->row_groups = clamp64(tiles, 1, most);
+    t->row_groups = clamp64(tiles, 1, min64(most, INT32_MAX / blocks_on_a_row(t)));
+    t->prefetches = t->register_steps == t->steps && t->tile_loop < 0 && takes_several_tiles(t) &&
+                    resident_blocks(f) < BLOCKS_TO_OVERLAP * f->target->sms &&
+                    t->columns.size * f->demand->request.cached_bytes <= PREFETCHED_BYTES;
 }
 
 static void choose_finish(Fit *f) {
     Tiling *t = f->t;
-    int64_t limit = min64(LAST_BLOCK_BYTES, f->target->shared_bytes_per_block);
+    int64_t limit = last_block_bytes(f);
     for (Span span = 0; span < (Span)REDUCED_SPANS; span++) {
         if (!t->words[span]) continue;
         int64_t bytes = 4 * t->words[span] * span_elements(t, span), parts = span_parts(t, span);
@@ -244,6 +304,7 @@ static void choose_finish(Fit *f) {
 static void lay_out_shared_memory(Fit *f) {
     Tiling *t = f->t;
     int64_t threads = tiling_threads(t);
+    t->totals_at = common_scratch_bytes(f);
     t->tiles_at = row_scratch_bytes(f);
     t->cache_at = t->tiles_at + (int)transposed_bytes(f);
     int64_t bytes = t->cache_at + t->shared_steps * threads * t->width * f->demand->request.cached_bytes;
@@ -260,6 +321,7 @@ static const char *fit_block(Fit *f) {
         fit_in_order(f);
         return NULL;
     }
+    if (fit_cluster(f)) return NULL;
     bool has_rows_to_spare = t->rows.size >= 2 * f->target->sms || f->vectors <= 8 * (int64_t)f->threads;
     if (d->needs_whole_rows || (t->words[SPAN_ROW] && has_rows_to_spare)) {
         Tiling before = *t;
@@ -277,12 +339,16 @@ const char *choose_geometry(const Target *target, const Demand *demand, Tiling *
     t->width = demand->request.width ? demand->request.width : (int)min64(8, VECTOR_BYTES / demand->widest_element);
     while ((t->segment_loops ? t->segment : t->columns.size) % t->width) t->width /= 2;
     if (t->segment > INT32_MAX) return "the segments are too long";
+    if (power_of_two(least_row_threads(t)) != least_row_threads(t))
+        return "a segment would not take a power of two of threads";
+    if (t->words[SPAN_STRIPE] && t->columns.size * demand->widest_element > target->shared_bytes_per_block)
+        return "a row of stripes does not fit on chip";
     Fit f = {target, demand, t, t->columns.size / t->width, WARP, 0};
     while (f.most_threads < 1024 && 2 * f.most_threads * 32 <= target->shared_bytes_per_block) f.most_threads *= 2;
     f.threads = (int)min64(demand->usual_threads, f.most_threads);
     const char *fault = fit_block(&f);
     if (fault) return fault;
-    if (t->row_threads % least_row_threads(t)) return "a segment does not take a whole share of a row's threads";
+    if (t->row_threads < least_row_threads(t)) return "a segment would take more threads than a block has";
     t->column_groups = ceil_div(t->columns.size, tile_columns(t));
     choose_row_groups(&f);
     choose_finish(&f);

@@ -51,20 +51,25 @@ typedef struct {
 
     int width;                         /* columns that a thread takes at once */
     int row_threads;                   /* threads on one row */
-    int rows_at_once;                  /* a block has row_threads * rows_at_once threads */
+    int cluster;                       /* the blocks that they are in, if more than one; else 0 */
+    int rows_at_once;                  /* in one block */
     int tile_rows;                     /* a multiple of rows_at_once */
     int64_t steps;                     /* vectors that a thread takes from one row */
     int64_t row_groups, column_groups; /* the grid */
 
     /* Where a row waits between passes over it. The steps that are in neither place are read again. */
     int register_steps, shared_steps;
+    bool two_passes;     /* asks build_body for them, for a row's variance or sum of exponentials */
+    int blocks_on_an_sm; /* for which nvcc must leave registers, or 0 */
+    bool prefetches;     /* the next row, since too few blocks fit on an SM to hide each other's waits */
 
     Finish finish[SPANS];
     int words[SPANS]; /* 32-bit words in the accumulators of each span */
     bool second_launch;
     int64_t partial_bytes, key_bytes;
-    int tiles_at, cache_at, shared_bytes; /* shared memory: scratch, then transposed tiles, then waiting rows */
-    int64_t traffic;                      /* bytes, if each tensor is touched once */
+    /* Shared memory has scratch, then the totals of warps on a row, then transposed tiles, then waiting rows. */
+    int totals_at, tiles_at, cache_at, shared_bytes;
+    int64_t traffic; /* bytes, if each tensor is touched once */
 } Tiling;
 
 struct Nest {
@@ -77,11 +82,15 @@ struct Nest {
 };
 
 static inline uint32_t all_loops(const Nest *nest) { return (1u << nest->loop_count) - 1; }
-static inline int tiling_threads(const Tiling *t) { return t->row_threads * t->rows_at_once; }
-static inline int64_t tiling_blocks(const Tiling *t) { return t->row_groups * t->column_groups; }
+static inline int blocks_on_a_row(const Tiling *t) { return t->cluster ? t->cluster : 1; }
+static inline int tiling_threads(const Tiling *t) { return t->row_threads * t->rows_at_once / blocks_on_a_row(t); }
+static inline int64_t tiling_blocks(const Tiling *t) { return t->row_groups * t->column_groups * blocks_on_a_row(t); }
 static inline int64_t tile_columns(const Tiling *t) { return t->steps * t->row_threads * t->width; }
+static inline bool takes_several_tiles(const Tiling *t) { return t->row_groups * t->tile_rows < t->rows.size; }
 static inline int segment_threads(const Tiling *t) { return (int)(t->segment / t->width); }
 
+/* A reduction whose second result depends on its first. */
+static inline bool has_centre(const Node *node) { return node->op == OP_WELFORD || node->op == OP_MAX_SUM_EXP; }
 bool is_whole_reduction(const Plan *plan, int node);
 /* The node that stands for a statement's second result, or NO_NODE. */
 int second_result(const Plan *plan, int node);
@@ -121,7 +130,7 @@ Span span_of(const Tiling *tiling, uint32_t loops);
 bool walk_is_transposed(const Nest *nest, const Tiling *tiling, const Walk *walk);
 int accumulator_words(const Plan *plan, int node);
 int64_t span_elements(const Tiling *tiling, Span span);
-int64_t span_parts(const Tiling *tiling, Span span); /* blocks that share one result */
+int64_t span_parts(const Tiling *tiling, Span span); /* blocks, or clusters, that share one result */
 int64_t tile_lines(const Tiling *tiling);
 int64_t line_length(const Tiling *tiling);
 int tile_pitch(const Tiling *tiling); /* from one line of a transposed tile to the next, in elements */

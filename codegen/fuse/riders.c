@@ -45,8 +45,8 @@ static bool try_ride(Plan *plan, Step *rider, Step *host) {
     if (writes_what_is_read(plan, rider, host) || writes_what_is_read(plan, host, rider)) return false;
     const Tiling *lead = &host->nests.items[0]->tiling;
     Nest retiled = *nest;
-    if (tiling_threads(lead) != tiling_threads(&nest->tiling) && !split_nest(plan, &retiled, tiling_threads(lead)))
-        return false;
+    bool suits = tiling_threads(lead) == tiling_threads(&nest->tiling) && !nest->tiling.cluster;
+    if (!suits && !split_nest(plan, &retiled, tiling_threads(lead))) return false;
     if (retiled.tiling.second_launch || retiled.tiling.shared_bytes > max64(lead->shared_bytes, RIDER_SHARED_BYTES))
         return false;
     /* A nest that was sized for a few threads would crawl in a block of one warp. */

@@ -66,9 +66,18 @@ static void values_are_right(void) {
     }
 }
 
+static void other_lengths_stay_apart(void) {
+    const char *graph =
+        FORMAT("dims: {M: 64, N: 960}\n%sinputs: [{name: x, dtype: bf16, shape: [M, N]}]\nnodes: [{name: y, "
+               "expr: 'scaled(rms_norm(x), 1, 480)'}]\noutputs: [y]",
+               functions);
+    CHECK_EQ(count_steps(report_of(&arena, graph, "check"), "forms", "segment totals"), 0);
+}
+
 int main(void) {
     RUN(x_is_read_once);
     RUN(values_are_right);
+    RUN(other_lengths_stay_apart);
     arena_free(&arena);
     return test_summary();
 }

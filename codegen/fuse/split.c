@@ -4,7 +4,7 @@
  * passes over a row, and the tiling is chosen again with that. */
 #include "codegen/fuse/body.h"
 
-enum { MINOR_RATIO = 8 };
+enum { MINOR_RATIO = 8, LIGHT_LOADS = 4, LIGHT_INSTRUCTIONS = 16, LIGHT_ELEMENTS = 32, LIGHT_THREADS = 1024 };
 
 static bool suits_width(const Body *body, const Index *offset, int guard, int width) {
     return index_lanes(offset, VAR_COLUMN, width, body->varies) == LANES_UNIFORM ||
@@ -50,10 +50,8 @@ static void retile(const Plan *plan, Nest *nest, TilingRequest request) {
         nest->tiling = tiling;
 }
 
-bool split_nest(Plan *plan, Nest *nest, int threads) {
-    Tiling first = nest->tiling; /* fusion's own, if any number of threads will do */
-    TilingRequest request = {.threads = threads};
-    if (threads && (tile_nest(plan, nest, request, &first) || first.second_launch)) return false;
+/* `first` has the nest's rows and columns. */
+static void add_body(Plan *plan, Nest *nest, Tiling first, TilingRequest request) {
     nest->tiling = first;
     Body *body = nest->body = build_body(plan->arena, plan, nest, &first);
     for (request.width = widest_access(body, plan, first.width);; request.width /= 2) {
@@ -67,10 +65,66 @@ bool split_nest(Plan *plan, Nest *nest, int threads) {
         request.cached_loads += body->held[i];
         request.cached_bytes += body->held[i] ? dtype_bytes(held_dtype(&body->exprs.items[i])) : 0;
     }
-    if (!request.cached_loads) return true;
-    retile(plan, nest, request);
-    if (!nest->tiling.register_steps && !nest->tiling.shared_steps)
+    if (request.cached_loads) retile(plan, nest, request);
+    if (request.cached_loads && !nest->tiling.register_steps && !nest->tiling.shared_steps)
         study_body(plan->arena, plan, body, &first, request.width, false);
+    pair_extremes(plan, body, request.width);
+}
+
+static bool may_take_two_passes(const Plan *plan, const Nest *nest) {
+    FOR_EACH (reduction, nest->body->reductions)
+        if (reduction->span == SPAN_ROW && has_centre(plan_node(plan, reduction->node))) return nest->tiling.whole_rows;
+    return false;
+}
+
+/* The loads of a row, counted once for each pass that takes them from memory. */
+static int row_fetches(const Nest *nest) {
+    int count = 0;
+    for (int i = 0; i < nest->body->exprs.count; i++) {
+        const Expr *expr = &nest->body->exprs.items[i];
+        if (expr->kind != EXPR_LOAD || !nest->body->varies[i] || !nest->body->needed_in[i]) continue;
+        if (!(expr->variables >> VAR_ROW & 1) && nest->tiling.rows.size > 1) continue;
+        count += nest->body->held[i] || expr->transposed ? 1 : __builtin_popcount(nest->body->needed_in[i]);
+    }
+    return count;
+}
+
+/* A second pass is worth no second read, and no shared memory that the row did not need anyway. */
+static void try_two_passes(Plan *plan, Nest *nest, Tiling first, TilingRequest request) {
+    Nest twice = *nest;
+    first.two_passes = true;
+    add_body(plan, &twice, first, request);
+    if (twice.tiling.whole_rows && row_fetches(&twice) <= row_fetches(nest) &&
+        (nest->tiling.shared_steps || !twice.tiling.shared_steps))
+        *nest = twice;
+}
+
+/* A block that walks down the rows would keep all that they share in registers, and so crowd other blocks out. A bound
+ * stops that, but only a light body is sure to meet it without spilling. */
+static void bound_registers(Nest *nest) {
+    Tiling *t = &nest->tiling;
+    int loads = 0, instructions = 0, held = 0;
+    for (int i = 0; i < nest->body->exprs.count; i++) {
+        const Expr *expr = &nest->body->exprs.items[i];
+        if (!nest->body->varies[i] || !nest->body->needed_in[i]) continue;
+        loads += expr->kind == EXPR_LOAD;
+        held += nest->body->held[i];
+        instructions += expr->kind == EXPR_OP ? op_table[expr->op].cost : 0;
+    }
+    bool is_plain = t->register_steps == t->steps && t->width >= 4 && t->tile_loop < 0 && !t->segment_loops &&
+                    !t->words[SPAN_COLUMN];
+    if (is_plain && takes_several_tiles(t) && held * t->steps * t->width <= LIGHT_ELEMENTS && loads <= LIGHT_LOADS &&
+        instructions <= LIGHT_INSTRUCTIONS)
+        t->blocks_on_an_sm = (int)min64(LIGHT_THREADS / tiling_threads(t), 16);
+}
+
+bool split_nest(Plan *plan, Nest *nest, int threads) {
+    Tiling first = nest->tiling; /* fusion's own, if any number of threads will do */
+    TilingRequest request = {.threads = threads};
+    if (threads && (tile_nest(plan, nest, request, &first) || first.second_launch)) return false;
+    add_body(plan, nest, first, request);
+    if (may_take_two_passes(plan, nest)) try_two_passes(plan, nest, first, request);
+    bound_registers(nest);
     return true;
 }
 

@@ -12,11 +12,13 @@ enum {
     MAX_INDEX_COPIES = 64,
     MAX_UNROLLED = 16,
     MAX_UNROLLED_SLOTS = 64,
+    DEAR_INSTRUCTIONS = 16,
+    MANY_REPEATS = 8,
 };
 
 /* What computing a value inline takes. */
 typedef struct {
-    int operations, source_count;
+    int operations, instructions, source_count;
     int sources[MAX_SOURCES];
     int index_copies; /* each reshape may use its index once for every dim, so a chain of them multiplies */
 } Work;
@@ -64,11 +66,12 @@ static int dims_changed(const Plan *plan, const Node *node) {
 /* Returns how many distinct sources the operands have, which may be more than `work` keeps. */
 static int gather_work(const Plan *plan, const Work *works, const Node *node, Work *work) {
     int sources[MAX_SOURCES * MAX_SOURCES], count = 0;
-    *work = (Work){.operations = 1, .index_copies = 1};
+    *work = (Work){.operations = 1, .instructions = op_table[node->op].cost, .index_copies = 1};
     for (int a = 0; a < node->arg_count; a++) {
         int arg = node->args[a];
-        const Work *above = plan->values[arg].made == MADE_INLINE ? &works[arg] : &(Work){1, 1, {arg}, 1};
+        const Work *above = plan->values[arg].made == MADE_INLINE ? &works[arg] : &(Work){1, 0, 1, {arg}, 1};
         work->operations += above->operations;
+        work->instructions += above->instructions;
         work->index_copies = (int)max64(work->index_copies, above->index_copies * (int64_t)dims_changed(plan, node));
         for (int s = 0; s < above->source_count; s++) {
             int known = 0;
@@ -85,6 +88,34 @@ static bool is_cheaper_stored(const Plan *plan, const Node *node, const Work *wo
     int64_t bytes = 0;
     for (int s = 0; s < work->source_count; s++) bytes += node_bytes(plan_node(plan, work->sources[s]));
     return bytes >= 2 * node_bytes(node);
+}
+
+/* Such as the cosines that all heads share. What a whole row shares is computed once for it anyway. */
+static bool is_dear_to_broadcast(const Plan *plan, const Node *node, const Node *operand, const Work *work) {
+    const Target *target = plan->target;
+    int64_t elements = shape_elements(&node->shape);
+    if ((node_class(node) != CLASS_ELEMENTWISE && node->op != OP_EXPAND) || work->instructions < DEAR_INSTRUCTIONS ||
+        !operand->shape.rank || operand->shape.dims[operand->shape.rank - 1] == 1)
+        return false;
+    return elements >= MANY_REPEATS * shape_elements(&operand->shape) && node_bytes(operand) <= target->l2_bytes / 4 &&
+           elements * work->instructions > max64(1, target->launch_ns) * target->f32_gflops;
+}
+
+/* An exp may be quick if it is a 16-bit value. So may one of a difference, as in a softmax, if only sums and products
+ * lie between it and such values. */
+static void mark_quick_exps(Plan *plan, Arena *scratch) {
+    const Graph *graph = plan->graph;
+    bool *shows_bits = arena_array(scratch, bool, graph->nodes.count);
+    FOR_EACH (port, graph->outputs) shows_bits[port->node] = true;
+    for (int i = graph->nodes.count - 1; i >= 0; i--) {
+        const Node *node = graph_node(graph, i);
+        bool is_narrow = dtype_is_half(node->dtype) || dtype_is_fp8(node->dtype);
+        bool passes_on = op_table[node->op].linear && dtype_is_float(node->dtype);
+        for (int a = 0; a < node->arg_count; a++)
+            shows_bits[node->args[a]] |= !passes_on || (shows_bits[i] && !is_narrow);
+        plan->values[i].quick =
+            node->op == OP_EXP && (is_narrow || (!shows_bits[i] && graph_arg(graph, node, 0)->op == OP_SUB));
+    }
 }
 
 static void mark_rounded(Plan *plan, const Node *node) {
@@ -129,12 +160,17 @@ bool choose_statements(Plan *plan) {
     const bool *shared = find_shared(plan);
     Arena scratch = {0};
     Work *works = arena_array(&scratch, Work, graph->nodes.count);
+    mark_quick_exps(plan, &scratch);
     for (int i = 0; i < graph->nodes.count; i++) {
         const Node *node = graph_node(graph, i);
         Value *value = &plan->values[i];
         if ((value->made != MADE_INLINE && value->made != MADE_IN_KERNEL) || value->over_peers) continue;
         value->unrolled = node_class(node) == CLASS_REDUCTION && should_unroll(plan, node);
         if (must_be_statement(plan, i)) make_statement(plan, i);
+
+        for (int a = 0; a < node->arg_count; a++)
+            if (is_dear_to_broadcast(plan, node, graph_arg(graph, node, a), &works[node->args[a]]))
+                make_statement(plan, node->args[a]);
 
         /* The second result of an unrolled reduction is computed from the same operands. */
         const Node *computed = node->op == OP_RESULT ? graph_arg(graph, node, 0) : node;

@@ -19,7 +19,8 @@ static void explain_reduction(StepFacts *facts, const Plan *plan, const Tiling *
     sentence(facts, "the %s in '%s', over %s, ", op ? op + 1 : op_table[node->op].name, node->name,
              over[t->rows.size == 1 ? SPAN_SCALAR : span]);
     if (t->finish[span] <= FINISH_DIRECT) {
-        text_add(&facts->why, "stays within one block");
+        text_add(&facts->why,
+                 t->cluster && span != SPAN_SEGMENT ? "stays within one cluster" : "stays within one block");
         return;
     }
     text_printf(&facts->why, "is split in %lld parts that follow %s; ", LL(span_parts(t, span)), tiling_owner(t));
@@ -37,6 +38,7 @@ static void explain_nest(StepFacts *facts, const Plan *plan, const Nest *nest) {
     const Tiling *t = &nest->tiling;
     sentence(facts, "%lld x %lld elements in %lld block%s of %d threads, %d at a time", LL(t->rows.size),
              LL(t->columns.size), LL(tiling_blocks(t)), tiling_blocks(t) > 1 ? "s" : "", tiling_threads(t), t->width);
+    if (t->cluster) text_printf(&facts->why, ", with a cluster of %d blocks on each row", t->cluster);
     if (t->segment_loops) text_printf(&facts->why, ", in segments of %lld", LL(t->segment));
     if (t->tile_loop >= 0)
         text_printf(&facts->why, ", transposed through tiles of %lld x %d", LL(tile_lines(t)), tile_pitch(t));
@@ -92,6 +94,8 @@ static void add_nest_forms(StepFacts *facts, const Nest *nest) {
     const Tiling *t = &nest->tiling;
     list_form(facts, loop_form(t));
     if (nest->body->passes > 1) list_form(facts, holding_form(t));
+    if (t->cluster) list_form(facts, "row across a cluster");
+    if (t->prefetches) list_form(facts, "next row prefetched");
     if (t->words[SPAN_SEGMENT]) list_form(facts, "segment totals");
     if (t->words[SPAN_STRIPE]) list_form(facts, "stripe totals");
     for (int span = 0; span < REDUCED_SPANS; span++) {

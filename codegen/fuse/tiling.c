@@ -56,6 +56,7 @@ typedef struct {
     uint32_t side;              /* the loops that some statement keeps or spans alone; 0 if none does */
     uint32_t kinds[MOST_KINDS]; /* sets of loops that no statement tells apart */
     int kind_count;
+    bool reduces;
 } Survey;
 
 static bool divide_kinds(Survey *s, uint32_t loops) {
@@ -76,6 +77,7 @@ static bool survey_nest(Survey *s) {
         uint32_t loops = spanned(s->plan, nest, walk), rest = all_loops(nest) & ~loops;
         if (loops && rest && !s->side) s->side = loops;
         if (!divide_kinds(s, loops)) return false;
+        s->reduces |= is_whole_reduction(s->plan, walk->statement);
         s->bytes[w] = walk->in_memory ? walk_bytes(s->plan, nest, walk) : 0;
         int64_t weight = s->bytes[w] * (walk->kind == WALK_READ ? READ_WEIGHT : 1);
         for (int l = 0; l < nest->loop_count; l++) s->along[l] += walk->strides[l] == 1 ? weight : 0;
@@ -256,6 +258,7 @@ static const char *check_statements(const Survey *s, Tiling *t, Demand *d) {
     for (const Statement *statement = statements; statement < statements + count; statement++) {
         if (s->plan->values[statement->node].over_peers && statement->domain != SPAN_FULL)
             return "each thread would fetch the peers' values again";
+        d->may_cluster &= !s->plan->values[statement->node].over_peers;
         bool across_rows = statement->domain == SPAN_COLUMN || statement->domain == SPAN_SCALAR;
         /* Every row, or every segment, would compute it again. */
         bool early_column = (statement->domain == SPAN_COLUMN && !statement->late) ||
@@ -295,6 +298,7 @@ static bool measure_accesses(const Survey *s, Tiling *t, Demand *d) {
 static const char *try_tiling(const Survey *s, TilingRequest request, bool must_coalesce, Tiling *t) {
     Demand demand = {request, .needs_whole_rows = t->tile_in_row, .only_extremes = {true, true, true},
                      .widest_element = 1};
+    demand.may_cluster = s->plan->target->arch >= 90 && !s->plan->options.no_hopper && !request.threads;
     const char *fault = check_statements(s, t, &demand);
     if (fault) return fault;
     if (!measure_accesses(s, t, &demand) && must_coalesce) return "one would have to walk a tensor across its layout";
@@ -317,7 +321,8 @@ static const char *tile_in_two(Survey *s, int vector, TilingRequest request, boo
     if (!fault) return NULL;
     if (s->side && fused) {
         int other = leading_loop(s, s->side >> vector & 1 ? all_loops(s->nest) & ~s->side : s->side);
-        if (!try_orientation(s, other, true, request, !small, t)) return NULL;
+        bool is_worth_turning = small || s->reduces || s->along[other];
+        if (is_worth_turning && !try_orientation(s, other, true, request, !small, t)) return NULL;
     }
     return (small || !fused) && !try_orientation(s, vector, false, request, false, t) ? NULL : fault;
 }

@@ -7,7 +7,7 @@
 typedef struct {
     TilingRequest request;
     int usual_threads;
-    bool needs_whole_rows;
+    bool needs_whole_rows, may_cluster;
     bool only_extremes[SPANS];                                    /* every reduction to this span has a 32-bit key */
     int most_words;                                               /* in one accumulator */
     int transposed_bytes, transposed_count, narrowest_transposed; /* for each element */

@@ -65,6 +65,23 @@ template <class T, bool GREATEST> struct tcc_extreme {
 template <class T> using tcc_maximum = tcc_extreme<T, true>;
 template <class T> using tcc_minimum = tcc_extreme<T, false>;
 
+/* The same for vectors of a 16-bit type, or for their MAGNITUDES, two elements at a time. */
+template <class T, bool GREATEST, bool MAGNITUDES> struct tcc_extreme_pairs {
+    uint32_t best = (tcc_same<T, tcc_bf16> ? 0x7f807f80u : 0x7c007c00u) | (GREATEST ? 0x80008000u : 0);
+    template <int N> TCC_METHOD tcc_extreme_pairs add(tcc_pack<T, N> pack) const {
+        uint32_t pair = best;
+#pragma unroll
+        for (int i = 0; i < N / 2; i++)
+            pair = tcc_pick_pairs<T, GREATEST>(pair, MAGNITUDES ? pack.words[i] & 0x7fff7fffu : pack.words[i]);
+        return {pair};
+    }
+    TCC_METHOD tcc_extreme<float, GREATEST> total() const {
+        float low, high;
+        tcc_widen_pair<T>(best, low, high);
+        return {tcc_pick<GREATEST>(low, high)};
+    }
+};
+
 /* The lowest position wins a tie, and NaN is greatest. */
 template <class T, class Position> struct tcc_argmax {
     tcc_value<T> best = tcc_lowest<T>();
@@ -83,6 +100,7 @@ template <class T, class Position> struct tcc_argmax {
 /* The mean and the sum of squared deviations from it, without the cancellation of summing squares. */
 struct tcc_welford {
     float count = 0, mean = 0, squares = 0;
+    static TCC_METHOD tcc_welford around(float mean, int count) { return {(float)count, mean, 0}; }
     TCC_METHOD tcc_welford add(float x) const {
         float step = x - mean, moved = fmaf(step, 1.0f / (count + 1), mean);
         return {count + 1, moved, fmaf(step, x - moved, squares)};
@@ -102,12 +120,79 @@ struct tcc_max_sum_exp {
     TCC_METHOD tcc_max_sum_exp add(float x) const { return merge({x, 1}); }
     TCC_METHOD tcc_max_sum_exp merge(tcc_max_sum_exp other) const {
         if (other.best == -INFINITY) return *this;
-        float ratio = expf(-fabsf(other.best - best));
+        float ratio = tcc_quick_exp(-fabsf(other.best - best));
         bool rises = other.best > best;
         return {tcc_max(best, other.best), fmaf(rises ? total : other.total, ratio, rises ? other.total : total)};
     }
     TCC_METHOD float first() const { return best; }
-    TCC_METHOD float second() const { return best == INFINITY ? NAN : total; }
+    /* A plain choice would have nvcc divide by its constant side too, and slowly. */
+    TCC_METHOD float second() const { return tcc_max(total, best == INFINITY ? NAN : 0.0f); }
+};
+
+/* A row that is held takes two passes in place of those two, with less arithmetic. The first finds a centre, from which
+ * the second's accumulator is made. Its `part` is what threads then combine. */
+
+/* Equal values must have that very mean. Sums of 16-bit ones are exact, and others are taken from a PIVOT. */
+template <bool PIVOTS> struct tcc_mean {
+    int count = 0;
+    float pivot = 0, sum = 0;
+    TCC_METHOD tcc_mean add(float x) const {
+        const float from = PIVOTS && !count ? x : pivot;
+        return {count + 1, from, sum + (x - from)};
+    }
+    TCC_METHOD float first() const { return count ? (PIVOTS ? pivot + sum / count : sum / count) : 0; }
+};
+
+/* As tcc_welford, for THREADS that have OWN elements each. `squares` is their average, so a merge does not divide. */
+template <int OWN, int THREADS> struct tcc_even_welford {
+    float mean, squares;
+    static TCC_METHOD tcc_even_welford around(float mean, int) { return {mean, 0}; }
+    TCC_METHOD tcc_even_welford merge(tcc_even_welford other) const {
+        const float gap = other.mean - mean;
+        return {0.5f * (mean + other.mean), 0.5f * fmaf(gap * gap, 0.5f * OWN, squares + other.squares)};
+    }
+    TCC_METHOD float first() const { return mean; }
+    TCC_METHOD float second() const { return squares * THREADS; }
+};
+
+template <class Part> struct tcc_about_own_mean {
+    Part part;
+    template <class Mean> static TCC_METHOD tcc_about_own_mean after(Mean own) {
+        return {Part::around(own.first(), own.count)};
+    }
+    TCC_METHOD tcc_about_own_mean add(float x) const {
+        Part next = part;
+        next.squares = fmaf(x - part.mean, x - part.mean, part.squares);
+        return {next};
+    }
+    TCC_METHOD float first() const { return part.first(); }
+    TCC_METHOD float second() const { return part.second(); }
+};
+
+/* Its exponentials are those that a softmax goes on to scale, so nvcc computes them once. */
+struct tcc_below_row_peak {
+    float peak;
+    tcc_sum<float> part;
+    static TCC_METHOD tcc_below_row_peak after(tcc_maximum<float> row) { return {row.best, {}}; }
+    TCC_METHOD tcc_below_row_peak add(float x) const { return {peak, part.add(tcc_quick_exp(x - peak))}; }
+    TCC_METHOD float first() const { return peak; }
+    TCC_METHOD float second() const {
+        return peak == -INFINITY ? tcc_exp2(peak) : part.total;
+    } /* no constant, as above */
+};
+
+/* Where one more meeting of the row's threads would cost more than that saves. */
+struct tcc_below_own_peak {
+    float base;
+    tcc_max_sum_exp part;
+    static TCC_METHOD tcc_below_own_peak after(tcc_maximum<float> own) {
+        return {own.best == -INFINITY ? 0 : own.best, {own.best, 0}};
+    }
+    TCC_METHOD tcc_below_own_peak add(float x) const {
+        return {base, {part.best, part.total + tcc_quick_exp(x - base)}};
+    }
+    TCC_METHOD float first() const { return part.first(); }
+    TCC_METHOD float second() const { return part.second(); }
 };
 
 template <class A> struct tcc_words {
@@ -143,7 +228,8 @@ template <tcc_memory M, class A> TCC_INLINE A tcc_get_words(const uint32_t *from
 /* Shared memory begins with a flag, and then has room for reductions. */
 TCC_INLINE uint32_t *tcc_scratch() { return (uint32_t *)(tcc_shared() + 16); }
 
-/* Across the lanes that differ in the bits from FIRST up to END. Both partners merge in the same order. */
+/* Across the lanes that differ in the bits from FIRST up to END. Both partners must get the same bits, and only
+ * Welford's merge depends on the order of its operands. */
 template <int FIRST, int END, class A> TCC_INLINE A tcc_reduce_lanes(A own) {
 #pragma unroll
     for (int bit = FIRST; bit < END; bit *= 2) {
@@ -151,25 +237,32 @@ template <int FIRST, int END, class A> TCC_INLINE A tcc_reduce_lanes(A own) {
 #pragma unroll
         for (int i = 0; i < bits.count; i++) bits.words[i] = tcc_shuffle_xor(bits.words[i], bit);
         A other = tcc_same_bits<A>(bits);
-        bool is_upper = threadIdx.x & bit;
+        bool is_upper = tcc_same<A, tcc_welford> && threadIdx.x & bit;
         A lower = is_upper ? other : own, upper = is_upper ? own : other;
         own = lower.merge(upper);
     }
     return own;
 }
 
-/* Across each run of COUNT threads, all of which get the result. The whole block takes part. */
-template <int COUNT, int THREADS, class A> TCC_INLINE A tcc_reduce_row(A own) {
-    own = tcc_reduce_lanes<1, (COUNT < 32 ? COUNT : 32)>(own);
+/* Across each run of COUNT threads, all of which get the results. The whole block takes part, with one barrier. `room`
+ * takes the totals of each warp, and another barrier must come before it is used again. */
+template <int COUNT, int THREADS, class... A> TCC_INLINE void tcc_reduce_together(uint32_t *room, A &...own) {
+    ((own = tcc_reduce_lanes<1, (COUNT < 32 ? COUNT : 32)>(own)), ...);
     if constexpr (COUNT > 32) {
-        constexpr unsigned warps = COUNT / 32;
+        constexpr unsigned warps = COUNT / 32, pitch = THREADS / 32;
         const unsigned warp = threadIdx.x / 32;
-        if (threadIdx.x % 32 == 0) tcc_put_words<TCC_SHARED>(tcc_scratch() + warp, THREADS / 32, own);
+        uint32_t *to = room + warp, *from = room + (COUNT < THREADS ? warp / warps * warps : 0) + threadIdx.x % warps;
+        if (threadIdx.x % 32 == 0) ((tcc_put_words<TCC_SHARED>(to, pitch, own), to += sizeof own / 4 * pitch), ...);
         tcc_sync_block();
-        own = tcc_get_words<TCC_SHARED, A>(tcc_scratch() + warp / warps * warps + threadIdx.x % warps, THREADS / 32);
-        tcc_sync_block();
-        own = tcc_reduce_lanes<1, warps>(own);
+        ((own = tcc_get_words<TCC_SHARED, A>(from, pitch), from += sizeof own / 4 * pitch), ...);
+        ((own = tcc_reduce_lanes<1, warps>(own)), ...);
     }
+}
+
+/* The same for one total, in the common scratch. */
+template <int COUNT, int THREADS, class A> TCC_INLINE A tcc_reduce_row(A own) {
+    tcc_reduce_together<COUNT, THREADS>(tcc_scratch(), own);
+    if constexpr (COUNT > 32) tcc_sync_block();
     return own;
 }
 
@@ -307,6 +400,13 @@ template <class T, int WIDTH, int IN_REGISTERS, int THREADS> struct tcc_held_row
             held[IN_REGISTERS ? step : 0] = pack;
         else
             tcc_store_shared(slot(step), pack);
+    }
+    /* For vectors of 16 bytes, which then pass through no register. tcc_await_copies must follow. */
+    TCC_METHOD void fetch(int step, const T *from) {
+        if (step < IN_REGISTERS)
+            keep(step, tcc_fetch<WIDTH>(from));
+        else
+            tcc_copy_async(slot(step), from);
     }
     TCC_METHOD tcc_pack<T, WIDTH> at(int step) const {
         return step < IN_REGISTERS ? held[IN_REGISTERS ? step : 0] : tcc_load_shared<WIDTH>(slot(step));

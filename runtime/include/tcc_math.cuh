@@ -50,9 +50,20 @@ TCC_MATH float tcc_mod(float a, float b) {
 /* NaN in either operand gives NaN. */
 template <class T, class U> TCC_MATH T tcc_max(T a, U b) { return a > (T)b ? a : (T)b; }
 template <class T, class U> TCC_MATH T tcc_min(T a, U b) { return a < (T)b ? a : (T)b; }
-TCC_MATH float tcc_max(float a, float b) { return a > b || a != a ? a : b; }
-TCC_MATH float tcc_min(float a, float b) { return a < b || a != a ? a : b; }
+TCC_MATH float tcc_max(float a, float b) { return tcc_pick<true>(a, b); }
+TCC_MATH float tcc_min(float a, float b) { return tcc_pick<false>(a, b); }
 template <class T> TCC_MATH T tcc_relu(T a) { return a < 0 ? (T)0 : a; }
+
+/* A quarter of expf's instructions. Its product rounds x once more, which shows in f32 where x is far from 0. */
+TCC_MATH float tcc_quick_exp(float x) { return tcc_exp2(__fmul_rn(x, 1.44269504f)); }
+
+/* Whether x is one of the COUNT integers from `first` on, which may wrap. */
+template <int COUNT> TCC_MATH bool tcc_is_among(int32_t x, int32_t first) {
+    return (uint32_t)tcc_sub(x, first) < COUNT;
+}
+template <int COUNT> TCC_MATH bool tcc_is_among(int64_t x, int64_t first) {
+    return (uint64_t)tcc_sub(x, first) < COUNT;
+}
 
 /* The quick division is within two units in the last place, and gives 0 only where the quotient is under 2^-119. */
 TCC_MATH float tcc_sigmoid(float x) { return __fdividef(1.0f, 1.0f + expf(-x)); }

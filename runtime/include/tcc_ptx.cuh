@@ -118,6 +118,30 @@ template <class T> TCC_INLINE uint32_t tcc_fma_pairs(uint32_t a, uint32_t b, uin
     return a;
 }
 
+/* The greater or the lesser: NaN if either is, and +0 is above -0. */
+template <bool GREATER> TCC_INLINE float tcc_pick(float a, float b) {
+    if constexpr (GREATER) {
+        asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    } else {
+        asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    }
+    return a;
+}
+
+/* The same for each half of two pairs of bf16 or f16. */
+template <class T, bool GREATER> TCC_INLINE uint32_t tcc_pick_pairs(uint32_t a, uint32_t b) {
+    if constexpr (tcc_same<T, tcc_bf16> && GREATER) {
+        asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    } else if constexpr (tcc_same<T, tcc_bf16>) {
+        asm("min.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    } else if constexpr (GREATER) {
+        asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    } else {
+        asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    }
+    return a;
+}
+
 /* (x & mask) ^ flips. With two constants, nvcc would make two instructions of it. */
 TCC_INLINE uint32_t tcc_and_xor(uint32_t x, uint32_t mask, uint32_t flips) {
     asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "r"(mask), "r"(flips));
@@ -219,6 +243,13 @@ TCC_INLINE void tcc_copy_async(void *shared, const void *from, int bytes = 16) {
 TCC_INLINE void tcc_commit_copies() { asm volatile("cp.async.commit_group;"); }
 template <int PENDING> TCC_INLINE void tcc_await_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+/* Starts bringing bytes into L2, from sm_90 on. Their address and their count are multiples of 16. */
+TCC_INLINE void tcc_prefetch([[maybe_unused]] const void *from, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
 }
 
 /* Loads four 8x8 matrices of 16-bit elements. Lane l gives row l % 8 of matrix l / 8, and gets in out[j] elements

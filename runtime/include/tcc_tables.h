@@ -105,6 +105,7 @@ typedef struct {
     int peer_buffer;
     uint32_t fingerprint; /* of its text; kept here so that a change to one kernel changes no other line */
     int awaits;           /* it keeps the rules of tcc_await_predecessor, after any kernel of its program */
+    int cluster;          /* its blocks run in clusters of so many */
 } tcc_kernel;
 
 /* In elements. One of `row` and `column` is 1; the other is the leading dim. */

@@ -38,12 +38,26 @@ tcc_status tcc_add_span(tcc_plan *plan, tcc_span span) {
     return TCC_OK;
 }
 
+/* In a build without clusters, the kernel admits one thread. */
+static tcc_status require_clusters(const tcc_plan *plan, const tcc_kernel *kernel) {
+    if (plan->arch < 90)
+        return tcc_fail(TCC_ERROR_UNSUPPORTED,
+                        "a kernel needs clusters and this GPU has none: compile for it with --target");
+    if (!tcc_platform_runs_kernels()) return TCC_OK;
+    struct cudaFuncAttributes attributes;
+    TRY_CUDA(cudaFuncGetAttributes(&attributes, kernel->function));
+    if (attributes.maxThreadsPerBlock >= kernel->threads) return TCC_OK;
+    return tcc_fail(TCC_ERROR_UNSUPPORTED,
+                    "a kernel needs clusters and was built for a GPU before sm_90: `tcc --nvcc-flags` prints the flag");
+}
+
 /* Setting the limit also loads the kernel, which at its first launch could wait for a kernel that spins. */
 static tcc_status load_kernel(const tcc_plan *plan, const tcc_kernel *kernel) {
     if (kernel->shared_bytes > plan->most_shared_bytes)
         return tcc_fail(TCC_ERROR_UNSUPPORTED,
                         "a kernel needs %d bytes of shared memory and this GPU has %d: compile for it with --target",
                         kernel->shared_bytes, plan->most_shared_bytes);
+    if (kernel->cluster) TRY(require_clusters(plan, kernel));
     if (kernel->blocks > INT32_MAX)
         return tcc_fail(TCC_ERROR_UNSUPPORTED, "a kernel has more blocks than a grid holds");
     TRY_CUDA(
@@ -58,6 +72,7 @@ tcc_status tcc_add_launch(const tcc_lowering *l, tcc_lane lane, const tcc_kernel
     tcc_action *action = tcc_last_action(l->plan);
     action->launch.function = kernel->function, action->launch.blocks = kernel->blocks;
     action->launch.threads = kernel->threads, action->launch.shared_bytes = kernel->shared_bytes;
+    action->launch.cluster = kernel->cluster;
     action->launch.pointers = kernel->reads + kernel->writes;
     action->launch.takes_place = kernel->takes_place, action->launch.place = (tcc_place){l->plan->rank, l->microbatch};
     action->launch.awaits = kernel->awaits, action->launch.is_dependent = false;

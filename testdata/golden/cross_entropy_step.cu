@@ -4,6 +4,7 @@
 #define TCC_GENERATED_FOR_TABLES 3
 #include <tcc_kernels.cuh>
 #include <tcc_listing.h>
+#include <tcc_cluster_rows.cuh>
 
 static_assert(cross_entropy_step_FINGERPRINT == 0xf1554d85e7c68426ull, "the header is from another version of the graph");
 
@@ -12,124 +13,119 @@ namespace {
 namespace kernels {
 
 /* losses, loss, dlogits: 8192 x 128256 elements */
-__global__ void __launch_bounds__(1024) sum_max_sum_exp_log_div_4cea(
+__global__ void TCC_CLUSTER_BOUNDS(512) sum_max_sum_exp_log_div_6016(
     const int64_t *__restrict__ labels, const tcc_bf16 *__restrict__ logits, tcc_bf16 *__restrict__ dlogits,
     uint32_t *__restrict__ dlogits_partials, uint32_t *__restrict__ counters, float *__restrict__ loss) {
-    [[maybe_unused]] const unsigned across = threadIdx.x;
+    [[maybe_unused]] const unsigned across = threadIdx.x + blockIdx.x % 4 * 512;
     tcc_sum<float> loss_total;
-    for (unsigned first_row = blockIdx.x; first_row < 8192; first_row += 1056) {
-        [[maybe_unused]] const unsigned row = first_row;
-        tcc_sum<float> losses_total;
-        tcc_max_sum_exp losses_total_2;
-        tcc_held_row<tcc_bf16, 8, 2, 1024> logits_row = {tcc_shared() + 272, {}};
-        const int64_t labels_2 = tcc_fetch_one(&labels[row]);
+    const unsigned first_row = (blockIdx.x / 4);
+    [[maybe_unused]] const unsigned row = first_row;
+    tcc_sum<float> losses_total;
+    tcc_maximum<float> losses_total_2;
+    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row = {tcc_shared() + 1168, {}};
+    const int64_t labels_2 = tcc_fetch_one(&labels[row]);
 #pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = (step * 1024 + across) * 8;
-            if (!((step >= 15 && column >= 128256))) {
-                logits_row.keep(step, tcc_fetch<8>(&logits[row * 128256 + column]));
-            }
-        }
-#pragma unroll 2
-        for (unsigned step = 2; step < 16; step++) {
-            [[maybe_unused]] const unsigned column = (step * 1024 + across) * 8;
-            if (!((step >= 15 && column >= 128256))) {
-                logits_row.keep(step, tcc_fetch<8>(&logits[row * 128256 + column]));
-            }
-        }
-#pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = (step * 1024 + across) * 8;
-            if (!((step >= 15 && column >= 128256))) {
-                float logits_2[8]; tcc_unpack(logits_row.at(step), logits_2);
-#pragma unroll
-                for (unsigned lane = 0; lane < 8; lane++) {
-                    const int64_t losses = (int64_t)((column + lane));
-                    const bool losses_2 = losses == labels_2;
-                    const float losses_3 = losses_2 ? logits_2[lane] : 0.0f;
-                    losses_total = losses_total.add(losses_3);
-                    losses_total_2 = losses_total_2.add(logits_2[lane]);
-                }
-            }
-        }
-#pragma unroll 2
-        for (unsigned step = 2; step < 16; step++) {
-            [[maybe_unused]] const unsigned column = (step * 1024 + across) * 8;
-            if (!((step >= 15 && column >= 128256))) {
-                float logits_3[8]; tcc_unpack(logits_row.at(step), logits_3);
-#pragma unroll
-                for (unsigned lane = 0; lane < 8; lane++) {
-                    const int64_t losses_4 = (int64_t)((column + lane));
-                    const bool losses_5 = losses_4 == labels_2;
-                    const float losses_6 = losses_5 ? logits_3[lane] : 0.0f;
-                    losses_total = losses_total.add(losses_6);
-                    losses_total_2 = losses_total_2.add(logits_3[lane]);
-                }
-            }
-        }
-        losses_total = tcc_reduce_row<1024, 1024>(losses_total);
-        losses_total_2 = tcc_reduce_row<1024, 1024>(losses_total_2);
-        const float losses_7 = losses_total_2.first();
-        const float losses_8 = losses_total_2.second();
-        const bool losses_9 = labels_2 >= int64_t(0);
-        const bool losses_10 = labels_2 < int64_t(128256);
-        const bool losses_11 = losses_9 && losses_10;
-        const float losses_12 = losses_11 ? 0.00012207031f : 0.0f;
-        const float losses_13 = tcc_div(losses_12, losses_8);
-        const float losses_14 = tcc_neg(losses_12);
-#pragma unroll
-        for (unsigned step = 0; step < 2; step++) {
-            [[maybe_unused]] const unsigned column = (step * 1024 + across) * 8;
-            if (!((step >= 15 && column >= 128256))) {
-                float logits_4[8]; tcc_unpack(logits_row.at(step), logits_4);
-                float dlogits_out[8];
-#pragma unroll
-                for (unsigned lane = 0; lane < 8; lane++) {
-                    const int64_t losses_15 = (int64_t)((column + lane));
-                    const bool losses_16 = losses_15 == labels_2;
-                    const float losses_17 = __fmul_rn(expf((logits_4[lane] - losses_7)), losses_13) + (losses_16 ? losses_14 : 0.0f);
-                    dlogits_out[lane] = losses_17;
-                }
-                tcc_store(&dlogits[row * 128256 + column], tcc_repack<tcc_bf16>(dlogits_out));
-            }
-        }
-#pragma unroll 2
-        for (unsigned step = 2; step < 16; step++) {
-            [[maybe_unused]] const unsigned column = (step * 1024 + across) * 8;
-            if (!((step >= 15 && column >= 128256))) {
-                float logits_5[8]; tcc_unpack(logits_row.at(step), logits_5);
-                float dlogits_out_2[8];
-#pragma unroll
-                for (unsigned lane = 0; lane < 8; lane++) {
-                    const int64_t losses_18 = (int64_t)((column + lane));
-                    const bool losses_19 = losses_18 == labels_2;
-                    const float losses_20 = __fmul_rn(expf((logits_5[lane] - losses_7)), losses_13) + (losses_19 ? losses_14 : 0.0f);
-                    dlogits_out_2[lane] = losses_20;
-                }
-                tcc_store(&dlogits[row * 128256 + column], tcc_repack<tcc_bf16>(dlogits_out_2));
-            }
-        }
-        const float losses_21 = losses_11 ? ((losses_7 - losses_total.first()) + logf(losses_8)) : 0.0f;
-        if (across == 0) {
-            loss_total = loss_total.add(losses_21);
+    for (unsigned step = 0; step < 8; step++) {
+        [[maybe_unused]] const unsigned column = (step * 2048 + across) * 8;
+        if (!((step >= 7 && column >= 128256))) {
+            logits_row.fetch(step, &logits[row * 128256 + column]);
         }
     }
-    loss_total = tcc_reduce_row<1024, 1024>(loss_total);
+    tcc_prepare_cluster<false>();
+    tcc_commit_copies(), tcc_await_copies<0>();
+    tcc_extreme_pairs<tcc_bf16, true, false> losses_pairs;
+#pragma unroll 2
+    for (unsigned step = 0; step < 8; step++) {
+        [[maybe_unused]] const unsigned column = (step * 2048 + across) * 8;
+        if (!((step >= 7 && column >= 128256))) {
+            const auto pack = logits_row.at(step);
+            losses_pairs = losses_pairs.add(pack);
+            float logits_2[8]; tcc_unpack(pack, logits_2);
+            const int64_t losses = (int64_t)(column);
+            if (tcc_is_among<8>(labels_2, losses)) {
+#pragma unroll
+                for (unsigned lane = 0; lane < 8; lane++) {
+                    const int64_t losses_2 = (int64_t)((column + lane));
+                    const bool losses_3 = losses_2 == labels_2;
+                    losses_total = losses_3 ? losses_total.add(logits_2[lane]) : losses_total;
+                }
+            } else {
+#pragma unroll
+                for (unsigned lane = 0; lane < 8; lane++) {
+                    losses_total = false ? losses_total.add(logits_2[lane]) : losses_total;
+                }
+            }
+        }
+    }
+    losses_total_2 = losses_total_2.merge(losses_pairs.total());
+    auto losses_spread = tcc_below_own_peak::after(losses_total_2);
+#pragma unroll 2
+    for (unsigned step = 0; step < 8; step++) {
+        [[maybe_unused]] const unsigned column = (step * 2048 + across) * 8;
+        if (!((step >= 7 && column >= 128256))) {
+            float logits_3[8]; tcc_unpack(logits_row.at(step), logits_3);
+#pragma unroll
+            for (unsigned lane = 0; lane < 8; lane++) {
+                losses_spread = losses_spread.add(logits_3[lane]);
+            }
+        }
+    }
+    tcc_reduce_cluster<2048, 512>((uint32_t *)(tcc_shared() + 144), losses_total, losses_spread.part);
+    const float losses_4 = losses_spread.first();
+    const float losses_5 = losses_spread.second();
+    const bool losses_6 = labels_2 >= int64_t(0);
+    const bool losses_7 = labels_2 < int64_t(128256);
+    const bool losses_8 = losses_6 && losses_7;
+    const float losses_9 = losses_8 ? 0.00012207031f : 0.0f;
+    const float losses_10 = tcc_div(losses_9, losses_5);
+    const float losses_11 = tcc_neg(losses_9);
+#pragma unroll 2
+    for (unsigned step = 0; step < 8; step++) {
+        [[maybe_unused]] const unsigned column = (step * 2048 + across) * 8;
+        if (!((step >= 7 && column >= 128256))) {
+            float logits_4[8]; tcc_unpack(logits_row.at(step), logits_4);
+            float dlogits_out[8];
+            const int64_t losses_12 = (int64_t)(column);
+            if (tcc_is_among<8>(labels_2, losses_12)) {
+#pragma unroll
+                for (unsigned lane = 0; lane < 8; lane++) {
+                    const int64_t losses_13 = (int64_t)((column + lane));
+                    const bool losses_14 = losses_13 == labels_2;
+                    const float losses_15 = __fmul_rn(tcc_quick_exp((logits_4[lane] - losses_4)), losses_10);
+                    const float losses_16 = losses_15 + (losses_14 ? losses_11 : 0.0f);
+                    dlogits_out[lane] = losses_16;
+                }
+            } else {
+#pragma unroll
+                for (unsigned lane = 0; lane < 8; lane++) {
+                    const float losses_17 = __fmul_rn(tcc_quick_exp((logits_4[lane] - losses_4)), losses_10);
+                    const float losses_18 = losses_17 + (false ? losses_11 : 0.0f);
+                    dlogits_out[lane] = losses_18;
+                }
+            }
+            tcc_store(&dlogits[row * 128256 + column], tcc_repack<tcc_bf16>(dlogits_out));
+        }
+    }
+    const float losses_19 = (losses_4 - losses_total.first()) + logf(losses_5);
+    if (across == 0) {
+        loss_total = losses_8 ? loss_total.add(losses_19) : loss_total;
+    }
+    if (across >= 512) return;
     if (threadIdx.x == 0) {
-        tcc_put_words<TCC_GLOBAL>(dlogits_partials + blockIdx.x, 1056, loss_total);
+        tcc_put_words<TCC_GLOBAL>(dlogits_partials + (blockIdx.x / 4), 8192, loss_total);
     }
-    if (!tcc_is_last_block(&counters[0], 1056)) return;
+    if (!tcc_is_last_block(&counters[0], 8192)) return;
     for (unsigned first = 0; first < 1; first += 1) {
         const unsigned row = first + threadIdx.x % 1;
-        const auto loss_whole = tcc_reduce_partials<1, 1024, tcc_sum<float>>(dlogits_partials, row, 1, 1056);
+        const auto loss_whole = tcc_reduce_partials<1, 512, tcc_sum<float>>(dlogits_partials, row, 1, 8192);
         if (threadIdx.x < 1 && row < 1) {
             const float loss_2 = tcc_div(loss_whole.first(), 8192.0f);
             tcc_put(&loss[0], loss_2);
         }
     }
 }
-const tcc_kernel sum_max_sum_exp_log_div_4cea_launch = {
-    TCC_KERNEL(sum_max_sum_exp_log_div_4cea), 1056, 1024, 229648, 2, 4, 0, nullptr, 0, 0xcea4282e};
+const tcc_kernel sum_max_sum_exp_log_div_6016_launch = {
+    TCC_KERNEL(sum_max_sum_exp_log_div_6016), 32768, 512, 66704, 2, 4, 0, nullptr, 0, 0x0162b29b, 0, 4};
 
 } // namespace kernels
 
@@ -138,12 +134,12 @@ namespace stage0 {
 /* name, space, dtype, bytes */
 const tcc_listed_buffer buffers[] = {
     {"counters", TCC_COUNTERS, TCC_U8, 128},
-    {"dlogits partials", TCC_WORKSPACE, TCC_U8, 4224},
+    {"dlogits partials", TCC_WORKSPACE, TCC_U8, 32768},
     {},
 };
 
 const tcc_row rows[] = {
-    {"dlogits", TCC_STEP_KERNEL, &kernels::sum_max_sum_exp_log_div_4cea_launch, {
+    {"dlogits", TCC_STEP_KERNEL, &kernels::sum_max_sum_exp_log_div_6016_launch, {
         "labels", "logits", "dlogits",
         "dlogits partials", "counters", "loss"}},
     {},
@@ -153,7 +149,7 @@ const tcc_row rows[] = {
 
 /* buffers, rows, and the bytes of workspace, of symmetric memory and of counters */
 const tcc_listed_stage stages[] = {
-    {stage0::buffers, stage0::rows, 4352, 0, 256},
+    {stage0::buffers, stage0::rows, 32768, 0, 256},
 };
 
 typedef cross_entropy_step_args arguments;
@@ -167,9 +163,9 @@ const tcc_tensor tensors[] = {
 };
 
 constexpr tcc_signature signature = {
-    4352, 256, 0, 0, "cross_entropy_step", cross_entropy_step_FINGERPRINT, 1, 0, nullptr, -1, 2, 2, tensors, 0};
+    32768, 256, 0, 0, "cross_entropy_step", cross_entropy_step_FINGERPRINT, 1, 0, nullptr, -1, 2, 2, tensors, 0};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x323b58e075e179cbull, &signature, 80, 1, nullptr, 0, nullptr, stages};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x66471034bb1aa3f0ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 
 } // namespace
 

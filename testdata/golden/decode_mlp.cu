@@ -139,7 +139,7 @@ const tcc_kernel thin_matmul_575e_launch = {
     TCC_KERNEL(thin_matmul_575e), 256, 256, 41104, 2, 1, 0, nullptr, 0, 0x75eb0bcd, 1};
 
 /* stream, next_h: 16 x 8192 elements */
-__global__ void __launch_bounds__(512) add_sum_div_rsqrt_d028(
+__global__ void __launch_bounds__(512) add_sum_div_rsqrt_236e(
     [[maybe_unused]] const tcc_bf16 *__restrict__ down, const tcc_bf16 *__restrict__ norm, tcc_bf16 *__restrict__ residual,
     tcc_bf16 *__restrict__ next_h,
     const tcc_peers peers) {
@@ -170,7 +170,7 @@ __global__ void __launch_bounds__(512) add_sum_div_rsqrt_d028(
             next_h_total = next_h_total.add(next_h_2);
         }
     }
-    next_h_total = tcc_reduce_row<512, 512>(next_h_total);
+    tcc_reduce_together<512, 512>((uint32_t *)(tcc_shared() + 80), next_h_total);
     const float next_h_3 = next_h_total.first();
     const float next_h_4 = tcc_div(next_h_3, 8192.0f);
     const float next_h_5 = next_h_4 + 1e-05f;
@@ -196,8 +196,8 @@ __global__ void __launch_bounds__(512) add_sum_div_rsqrt_d028(
     }
     tcc_peers_leave(peers);
 }
-const tcc_kernel add_sum_div_rsqrt_d028_launch = {
-    TCC_KERNEL(add_sum_div_rsqrt_d028), 16, 512, 80, 2, 2, 0, &shapes::group_tp_6639, 0, 0x028b5020, 1};
+const tcc_kernel add_sum_div_rsqrt_236e_launch = {
+    TCC_KERNEL(add_sum_div_rsqrt_236e), 16, 512, 144, 2, 2, 0, &shapes::group_tp_6639, 0, 0x36e84a2f, 1};
 
 } // namespace kernels
 
@@ -216,7 +216,7 @@ const tcc_row rows[] = {
         "mix"}},
     {"down", TCC_STEP_KERNEL, &kernels::thin_matmul_575e_launch, {
         "w_down", "mix", "down"}},
-    {"next_h", TCC_STEP_KERNEL, &kernels::add_sum_div_rsqrt_d028_launch, {
+    {"next_h", TCC_STEP_KERNEL, &kernels::add_sum_div_rsqrt_236e_launch, {
         "down", "norm", "residual",
         "next_h"}},
     {},
@@ -250,7 +250,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     2211840, 2304, 2097152, 2361600, "decode_mlp", decode_mlp_FINGERPRINT, 8, 1, axes, -1, 6, 2, tensors, 0};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0xc195312f52be6c7cull, &signature, 80, 1, nullptr, 0, nullptr, stages};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x7e55fa300a1ab7d7ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 
 } // namespace
 

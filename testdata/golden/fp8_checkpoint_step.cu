@@ -29,7 +29,7 @@ const tcc_matmul matmul_16384x4096x14336_7fb1 = {TCC_F8E5M2, TCC_F8E4M3, TCC_BF1
 namespace kernels {
 
 /* x_abs, x_amax, x_scaled, x_q, x_step: 1 x 67108864 elements, 1 x 1 elements */
-__global__ void __launch_bounds__(256) abs_max_mul_cast_dec5(
+__global__ void __launch_bounds__(256) abs_max_mul_cast_838f(
     const float *__restrict__ x_scale, const tcc_bf16 *__restrict__ x, tcc_f8e4m3 *__restrict__ x_q,
     uint32_t *__restrict__ x_q_partials, uint32_t *__restrict__ counters, float *__restrict__ x_amax,
     float *__restrict__ x_step) {
@@ -38,21 +38,23 @@ __global__ void __launch_bounds__(256) abs_max_mul_cast_dec5(
         const unsigned first_column = blockIdx.x * 65536;
         const float x_scale_2 = tcc_fetch_one(&x_scale[0]);
         tcc_maximum<float> x_amax_total;
+        tcc_extreme_pairs<tcc_bf16, true, true> x_amax_pairs;
 #pragma unroll 4
         for (unsigned step = 0; step < 32; step++) {
             [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
-            float x_2[8]; tcc_unpack(tcc_fetch<8>(&x[column]), x_2);
+            const auto pack = tcc_fetch<8>(&x[column]);
+            x_amax_pairs = x_amax_pairs.add(pack);
+            float x_2[8]; tcc_unpack(pack, x_2);
             float x_q_out[8];
 #pragma unroll
             for (unsigned lane = 0; lane < 8; lane++) {
-                const float x_abs = fabsf(x_2[lane]);
                 const float x_scaled = __fmul_rn(x_2[lane], x_scale_2);
-                x_amax_total = x_amax_total.add(x_abs);
                 x_q_out[lane] = x_scaled;
             }
             tcc_store(&x_q[column], tcc_repack<tcc_f8e4m3>(x_q_out));
         }
-        x_amax_total = tcc_reduce_row<256, 256>(x_amax_total);
+        x_amax_total = x_amax_total.merge(x_amax_pairs.total());
+        tcc_reduce_together<256, 256>((uint32_t *)(tcc_shared() + 48), x_amax_total);
         if (across == 0) {
             tcc_put_words<TCC_GLOBAL>(x_q_partials + first_column / 65536, 1024, x_amax_total);
         }
@@ -85,11 +87,11 @@ __global__ void __launch_bounds__(256) abs_max_mul_cast_dec5(
         }
     }
 }
-const tcc_kernel abs_max_mul_cast_dec5_launch = {
-    TCC_KERNEL(abs_max_mul_cast_dec5), 1025, 256, 1040, 2, 5, 0, nullptr, 0, 0xec583b15};
+const tcc_kernel abs_max_mul_cast_838f_launch = {
+    TCC_KERNEL(abs_max_mul_cast_838f), 1025, 256, 1040, 2, 5, 0, nullptr, 0, 0x38f87476};
 
 /* w_abs, w_amax, w_scaled, w_q, w_step: 1 x 58720256 elements, 1 x 1 elements */
-__global__ void __launch_bounds__(256) abs_max_mul_cast_bd56(
+__global__ void __launch_bounds__(256) abs_max_mul_cast_9d82(
     const float *__restrict__ w_scale, const tcc_bf16 *__restrict__ w, tcc_f8e4m3 *__restrict__ w_t,
     uint32_t *__restrict__ w_q_partials, uint32_t *__restrict__ counters, float *__restrict__ w_amax,
     float *__restrict__ w_step) {
@@ -98,21 +100,23 @@ __global__ void __launch_bounds__(256) abs_max_mul_cast_bd56(
         const unsigned first_column = blockIdx.x * 57344;
         const float w_scale_2 = tcc_fetch_one(&w_scale[0]);
         tcc_maximum<float> w_amax_total;
+        tcc_extreme_pairs<tcc_bf16, true, true> w_amax_pairs;
 #pragma unroll 4
         for (unsigned step = 0; step < 28; step++) {
             [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
-            float w_2[8]; tcc_unpack(tcc_fetch<8>(&w[column]), w_2);
+            const auto pack = tcc_fetch<8>(&w[column]);
+            w_amax_pairs = w_amax_pairs.add(pack);
+            float w_2[8]; tcc_unpack(pack, w_2);
             float w_q_out[8];
 #pragma unroll
             for (unsigned lane = 0; lane < 8; lane++) {
-                const float w_abs = fabsf(w_2[lane]);
                 const float w_scaled = __fmul_rn(w_2[lane], w_scale_2);
-                w_amax_total = w_amax_total.add(w_abs);
                 w_q_out[lane] = w_scaled;
             }
             tcc_store(&w_t[column], tcc_repack<tcc_f8e4m3>(w_q_out));
         }
-        w_amax_total = tcc_reduce_row<256, 256>(w_amax_total);
+        w_amax_total = w_amax_total.merge(w_amax_pairs.total());
+        tcc_reduce_together<256, 256>((uint32_t *)(tcc_shared() + 48), w_amax_total);
         if (across == 0) {
             tcc_put_words<TCC_GLOBAL>(w_q_partials + first_column / 57344, 1024, w_amax_total);
         }
@@ -145,8 +149,8 @@ __global__ void __launch_bounds__(256) abs_max_mul_cast_bd56(
         }
     }
 }
-const tcc_kernel abs_max_mul_cast_bd56_launch = {
-    TCC_KERNEL(abs_max_mul_cast_bd56), 1025, 256, 1040, 2, 5, 0, nullptr, 0, 0xd56720f7};
+const tcc_kernel abs_max_mul_cast_9d82_launch = {
+    TCC_KERNEL(abs_max_mul_cast_9d82), 1025, 256, 1040, 2, 5, 0, nullptr, 0, 0xd8292ac3};
 
 /* w_scaled, w_q, dy_step: 14336 x 4096 elements, 1 x 1 elements */
 __global__ void __launch_bounds__(256) mul_cast_7224(
@@ -205,7 +209,7 @@ const tcc_kernel mul_cast_7224_launch = {
     TCC_KERNEL(mul_cast_7224), 7169, 256, 9360, 3, 2, 0, nullptr, 0, 0x22447b28};
 
 /* dy_abs, dy_amax, dy_scaled, dy_q, dy_t: 16384 x 14336 elements */
-__global__ void __launch_bounds__(256) abs_max_mul_cast_d992(
+__global__ void __launch_bounds__(256) abs_max_mul_cast_5de3(
     const float *__restrict__ dy_scale, const tcc_bf16 *__restrict__ dy, tcc_f8e5m2 *__restrict__ dy_q,
     tcc_f8e5m2 *__restrict__ dy_t, uint32_t *__restrict__ dy_t_partials, uint32_t *__restrict__ counters,
     float *__restrict__ dy_amax) {
@@ -219,23 +223,25 @@ __global__ void __launch_bounds__(256) abs_max_mul_cast_d992(
         for (unsigned turn = 0; turn < 4; turn++) {
             [[maybe_unused]] const unsigned row_in_tile = turn * 16 + threadIdx.x / 16;
             [[maybe_unused]] const unsigned row = first_row + row_in_tile;
+            tcc_extreme_pairs<tcc_bf16, true, true> dy_amax_pairs;
             {
                 [[maybe_unused]] const unsigned step = 0;
                 [[maybe_unused]] const unsigned column = first_column + across * 8;
-                float dy_2[8]; tcc_unpack(tcc_fetch<8>(&dy[row * 14336 + column]), dy_2);
+                const auto pack = tcc_fetch<8>(&dy[row * 14336 + column]);
+                dy_amax_pairs = dy_amax_pairs.add(pack);
+                float dy_2[8]; tcc_unpack(pack, dy_2);
                 float dy_q_out[8];
                 float dy_t_out[8];
 #pragma unroll
                 for (unsigned lane = 0; lane < 8; lane++) {
-                    const float dy_abs = fabsf(dy_2[lane]);
                     const float dy_scaled = __fmul_rn(dy_2[lane], dy_scale_2);
-                    dy_amax_total = dy_amax_total.add(dy_abs);
                     dy_q_out[lane] = dy_scaled;
                     dy_t_out[lane] = dy_scaled;
                 }
                 tcc_store(&dy_q[row * 14336 + column], tcc_repack<tcc_f8e5m2>(dy_q_out));
                 tcc_store_shared(dy_t_tile.at(row_in_tile, column - first_column), tcc_repack<tcc_f8e5m2>(dy_t_out));
             }
+            dy_amax_total = dy_amax_total.merge(dy_amax_pairs.total());
         }
         tcc_sync_block();
 #pragma unroll 4
@@ -259,8 +265,8 @@ __global__ void __launch_bounds__(256) abs_max_mul_cast_d992(
         }
     }
 }
-const tcc_kernel abs_max_mul_cast_d992_launch = {
-    TCC_KERNEL(abs_max_mul_cast_d992), 4256, 256, 9392, 2, 5, 0, nullptr, 0, 0x99253eeb};
+const tcc_kernel abs_max_mul_cast_5de3_launch = {
+    TCC_KERNEL(abs_max_mul_cast_5de3), 4256, 256, 9392, 2, 5, 0, nullptr, 0, 0xde306541};
 
 /* x_scaled, x_q: 16384 x 4096 elements */
 __global__ void __launch_bounds__(256) mul_cast_13cd(
@@ -320,11 +326,11 @@ const tcc_listed_buffer buffers[] = {
 };
 
 const tcc_row rows[] = {
-    {"x_q", TCC_STEP_KERNEL, &kernels::abs_max_mul_cast_dec5_launch, {
+    {"x_q", TCC_STEP_KERNEL, &kernels::abs_max_mul_cast_838f_launch, {
         "x_scale", "x", "x_q{#2}",
         "x_q partials", "counters", "x_amax",
         "x_step"}},
-    {"w_q", TCC_STEP_KERNEL, &kernels::abs_max_mul_cast_bd56_launch, {
+    {"w_q", TCC_STEP_KERNEL, &kernels::abs_max_mul_cast_9d82_launch, {
         "w_scale", "w", "w_t",
         "w_q partials", "counters", "w_amax",
         "w_step"}},
@@ -335,7 +341,7 @@ const tcc_row rows[] = {
     {"w_q", TCC_STEP_KERNEL, &kernels::mul_cast_7224_launch, {
         "w_scale", "w", "dy_scale",
         "w_q", "dy_step"}},
-    {"dy_t", TCC_STEP_KERNEL, &kernels::abs_max_mul_cast_d992_launch, {
+    {"dy_t", TCC_STEP_KERNEL, &kernels::abs_max_mul_cast_5de3_launch, {
         "dy_scale", "dy", "dy_q",
         "dy_t", "dy_t partials", "counters",
         "dy_amax"}},
@@ -380,7 +386,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     570425856, 256, 0, 0, "fp8_checkpoint_step", fp8_checkpoint_step_FINGERPRINT, 1, 0, nullptr, -1, 6, 6, tensors, 0};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0xeece49a485ac52a7ull, &signature, 89, 1, nullptr, 0, nullptr, stages};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x584e31a4800001daull, &signature, 89, 1, nullptr, 0, nullptr, stages};
 
 } // namespace
 

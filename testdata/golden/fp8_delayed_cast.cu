@@ -12,7 +12,7 @@ namespace {
 namespace kernels {
 
 /* xa, amax, scaled, q: 16384 x 8192 elements */
-__global__ void __launch_bounds__(256) abs_max_mul_cast_531b(
+__global__ void __launch_bounds__(256) abs_max_mul_cast_1733(
     const float *__restrict__ scale, const tcc_bf16 *__restrict__ x, tcc_f8e4m3 *__restrict__ q,
     tcc_f8e4m3 *__restrict__ q_columns, uint32_t *__restrict__ q_partials, uint32_t *__restrict__ counters,
     float *__restrict__ amax) {
@@ -26,23 +26,25 @@ __global__ void __launch_bounds__(256) abs_max_mul_cast_531b(
         for (unsigned turn = 0; turn < 4; turn++) {
             [[maybe_unused]] const unsigned row_in_tile = turn * 16 + threadIdx.x / 16;
             [[maybe_unused]] const unsigned row = first_row + row_in_tile;
+            tcc_extreme_pairs<tcc_bf16, true, true> amax_pairs;
             {
                 [[maybe_unused]] const unsigned step = 0;
                 [[maybe_unused]] const unsigned column = first_column + across * 8;
-                float x_2[8]; tcc_unpack(tcc_fetch<8>(&x[row * 8192 + column]), x_2);
+                const auto pack = tcc_fetch<8>(&x[row * 8192 + column]);
+                amax_pairs = amax_pairs.add(pack);
+                float x_2[8]; tcc_unpack(pack, x_2);
                 float q_out[8];
                 float q_out_2[8];
 #pragma unroll
                 for (unsigned lane = 0; lane < 8; lane++) {
-                    const float xa = fabsf(x_2[lane]);
                     const float scaled = __fmul_rn(x_2[lane], scale_2);
-                    amax_total = amax_total.add(xa);
                     q_out[lane] = scaled;
                     q_out_2[lane] = scaled;
                 }
                 tcc_store(&q[row * 8192 + column], tcc_repack<tcc_f8e4m3>(q_out));
                 tcc_store_shared(q_tile.at(row_in_tile, column - first_column), tcc_repack<tcc_f8e4m3>(q_out_2));
             }
+            amax_total = amax_total.merge(amax_pairs.total());
         }
         tcc_sync_block();
 #pragma unroll 4
@@ -66,8 +68,8 @@ __global__ void __launch_bounds__(256) abs_max_mul_cast_531b(
         }
     }
 }
-const tcc_kernel abs_max_mul_cast_531b_launch = {
-    TCC_KERNEL(abs_max_mul_cast_531b), 4224, 256, 9392, 2, 5, 0, nullptr, 0, 0x31bbe354};
+const tcc_kernel abs_max_mul_cast_1733_launch = {
+    TCC_KERNEL(abs_max_mul_cast_1733), 4224, 256, 9392, 2, 5, 0, nullptr, 0, 0x733616d0};
 
 } // namespace kernels
 
@@ -81,7 +83,7 @@ const tcc_listed_buffer buffers[] = {
 };
 
 const tcc_row rows[] = {
-    {"q", TCC_STEP_KERNEL, &kernels::abs_max_mul_cast_531b_launch, {
+    {"q", TCC_STEP_KERNEL, &kernels::abs_max_mul_cast_1733_launch, {
         "scale", "x", "q",
         "q_columns", "q partials", "counters",
         "amax"}},
@@ -109,7 +111,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     16896, 256, 0, 0, "fp8_delayed_cast", fp8_delayed_cast_FINGERPRINT, 1, 0, nullptr, -1, 2, 3, tensors, 0};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x5d9167fd6c1ec592ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0xeff7797410d04375ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 
 } // namespace
 

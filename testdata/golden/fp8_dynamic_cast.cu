@@ -12,25 +12,24 @@ namespace {
 namespace kernels {
 
 /* xa, amax, safe, scale, step: 1 x 134217728 elements */
-__global__ void __launch_bounds__(256) abs_max_le_div_6c73(
+__global__ void __launch_bounds__(256) abs_max_le_div_4ca3(
     const tcc_bf16 *__restrict__ x, uint32_t *__restrict__ step_partials, uint32_t *__restrict__ counters,
     float *__restrict__ amax, float *__restrict__ step_2) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
     const unsigned first_column = blockIdx.x * 129024;
     tcc_maximum<float> amax_total;
+    tcc_extreme_pairs<tcc_bf16, true, true> amax_pairs;
 #pragma unroll 4
     for (unsigned step = 0; step < 63; step++) {
         [[maybe_unused]] const unsigned column = first_column + (step * 256 + across) * 8;
         if (!(column >= 134217728)) {
-            float x_2[8]; tcc_unpack(tcc_fetch<8>(&x[column]), x_2);
-#pragma unroll
-            for (unsigned lane = 0; lane < 8; lane++) {
-                const float xa = fabsf(x_2[lane]);
-                amax_total = amax_total.add(xa);
-            }
+            const auto pack = tcc_fetch<8>(&x[column]);
+            amax_pairs = amax_pairs.add(pack);
+            float x_2[8]; tcc_unpack(pack, x_2);
         }
     }
-    amax_total = tcc_reduce_row<256, 256>(amax_total);
+    amax_total = amax_total.merge(amax_pairs.total());
+    tcc_reduce_together<256, 256>((uint32_t *)(tcc_shared() + 48), amax_total);
     if (across == 0) {
         tcc_put_words<TCC_GLOBAL>(step_partials + first_column / 129024, 1041, amax_total);
     }
@@ -47,8 +46,8 @@ __global__ void __launch_bounds__(256) abs_max_le_div_6c73(
         }
     }
 }
-const tcc_kernel abs_max_le_div_6c73_launch = {
-    TCC_KERNEL(abs_max_le_div_6c73), 1041, 256, 1040, 1, 4, 0, nullptr, 0, 0xc73fd6eb};
+const tcc_kernel abs_max_le_div_4ca3_launch = {
+    TCC_KERNEL(abs_max_le_div_4ca3), 1041, 256, 1040, 1, 4, 0, nullptr, 0, 0xca3c1f5a};
 
 /* safe, scale, scaled, q: 16384 x 8192 elements */
 __global__ void __launch_bounds__(256) le_where_div_cast_d3d8(
@@ -105,7 +104,7 @@ const tcc_listed_buffer buffers[] = {
 };
 
 const tcc_row rows[] = {
-    {"step", TCC_STEP_KERNEL, &kernels::abs_max_le_div_6c73_launch, {
+    {"step", TCC_STEP_KERNEL, &kernels::abs_max_le_div_4ca3_launch, {
         "x", "step partials", "counters",
         "amax", "step"}},
     {"q", TCC_STEP_KERNEL, &kernels::le_where_div_cast_d3d8_launch, {
@@ -134,7 +133,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     4608, 256, 0, 0, "fp8_dynamic_cast", fp8_dynamic_cast_FINGERPRINT, 1, 0, nullptr, -1, 1, 3, tensors, 0};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0xc809e613fc730a42ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x629c8fe25ea92656ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 
 } // namespace
 

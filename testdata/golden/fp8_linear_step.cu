@@ -29,7 +29,7 @@ const tcc_matmul matmul_16384x4096x14336_7fb1 = {TCC_F8E5M2, TCC_F8E4M3, TCC_BF1
 namespace kernels {
 
 /* w_abs, w_amax, w_scaled, w_q, x_step, w_step, dy_step: 14336 x 4096 elements, 1 x 1 elements, 1 x 1 elements, 1 x 1 elements */
-__global__ void __launch_bounds__(256) abs_max_mul_cast_6670(
+__global__ void __launch_bounds__(256) abs_max_mul_cast_ef05(
     const float *__restrict__ w_scale, const tcc_bf16 *__restrict__ w, const float *__restrict__ x_scale,
     const float *__restrict__ dy_scale, tcc_f8e4m3 *__restrict__ w_t, tcc_f8e4m3 *__restrict__ w_q,
     uint32_t *__restrict__ w_q_partials, uint32_t *__restrict__ counters, float *__restrict__ w_amax,
@@ -45,23 +45,25 @@ __global__ void __launch_bounds__(256) abs_max_mul_cast_6670(
             for (unsigned turn = 0; turn < 4; turn++) {
                 [[maybe_unused]] const unsigned row_in_tile = turn * 16 + threadIdx.x / 16;
                 [[maybe_unused]] const unsigned row = first_row + row_in_tile;
+                tcc_extreme_pairs<tcc_bf16, true, true> w_amax_pairs;
                 {
                     [[maybe_unused]] const unsigned step = 0;
                     [[maybe_unused]] const unsigned column = first_column + across * 8;
-                    float w_2[8]; tcc_unpack(tcc_fetch<8>(&w[row * 4096 + column]), w_2);
+                    const auto pack = tcc_fetch<8>(&w[row * 4096 + column]);
+                    w_amax_pairs = w_amax_pairs.add(pack);
+                    float w_2[8]; tcc_unpack(pack, w_2);
                     float w_q_out[8];
                     float w_q_out_2[8];
 #pragma unroll
                     for (unsigned lane = 0; lane < 8; lane++) {
-                        const float w_abs = fabsf(w_2[lane]);
                         const float w_scaled = __fmul_rn(w_2[lane], w_scale_2);
-                        w_amax_total = w_amax_total.add(w_abs);
                         w_q_out[lane] = w_scaled;
                         w_q_out_2[lane] = w_scaled;
                     }
                     tcc_store(&w_t[row * 4096 + column], tcc_repack<tcc_f8e4m3>(w_q_out));
                     tcc_store_shared(w_q_tile.at(row_in_tile, column - first_column), tcc_repack<tcc_f8e4m3>(w_q_out_2));
                 }
+                w_amax_total = w_amax_total.merge(w_amax_pairs.total());
             }
             tcc_sync_block();
 #pragma unroll 4
@@ -140,11 +142,11 @@ __global__ void __launch_bounds__(256) abs_max_mul_cast_6670(
         }
     }
 }
-const tcc_kernel abs_max_mul_cast_6670_launch = {
-    TCC_KERNEL(abs_max_mul_cast_6670), 4227, 256, 9392, 4, 8, 0, nullptr, 0, 0x67047c55};
+const tcc_kernel abs_max_mul_cast_ef05_launch = {
+    TCC_KERNEL(abs_max_mul_cast_ef05), 4227, 256, 9392, 4, 8, 0, nullptr, 0, 0xf05ba2bf};
 
 /* x_abs, x_amax, x_scaled, x_q: 16384 x 4096 elements */
-__global__ void __launch_bounds__(256) abs_max_mul_cast_ae24(
+__global__ void __launch_bounds__(256) abs_max_mul_cast_22c0(
     const float *__restrict__ x_scale, const tcc_bf16 *__restrict__ x, tcc_f8e4m3 *__restrict__ x_q,
     tcc_f8e4m3 *__restrict__ x_q_2, uint32_t *__restrict__ x_q_partials, uint32_t *__restrict__ counters,
     float *__restrict__ x_amax) {
@@ -158,23 +160,25 @@ __global__ void __launch_bounds__(256) abs_max_mul_cast_ae24(
         for (unsigned turn = 0; turn < 4; turn++) {
             [[maybe_unused]] const unsigned row_in_tile = turn * 16 + threadIdx.x / 16;
             [[maybe_unused]] const unsigned row = first_row + row_in_tile;
+            tcc_extreme_pairs<tcc_bf16, true, true> x_amax_pairs;
             {
                 [[maybe_unused]] const unsigned step = 0;
                 [[maybe_unused]] const unsigned column = first_column + across * 8;
-                float x_2[8]; tcc_unpack(tcc_fetch<8>(&x[row * 4096 + column]), x_2);
+                const auto pack = tcc_fetch<8>(&x[row * 4096 + column]);
+                x_amax_pairs = x_amax_pairs.add(pack);
+                float x_2[8]; tcc_unpack(pack, x_2);
                 float x_q_out[8];
                 float x_q_out_2[8];
 #pragma unroll
                 for (unsigned lane = 0; lane < 8; lane++) {
-                    const float x_abs = fabsf(x_2[lane]);
                     const float x_scaled = __fmul_rn(x_2[lane], x_scale_2);
-                    x_amax_total = x_amax_total.add(x_abs);
                     x_q_out[lane] = x_scaled;
                     x_q_out_2[lane] = x_scaled;
                 }
                 tcc_store(&x_q[row * 4096 + column], tcc_repack<tcc_f8e4m3>(x_q_out));
                 tcc_store_shared(x_q_tile.at(row_in_tile, column - first_column), tcc_repack<tcc_f8e4m3>(x_q_out_2));
             }
+            x_amax_total = x_amax_total.merge(x_amax_pairs.total());
         }
         tcc_sync_block();
 #pragma unroll 4
@@ -198,11 +202,11 @@ __global__ void __launch_bounds__(256) abs_max_mul_cast_ae24(
         }
     }
 }
-const tcc_kernel abs_max_mul_cast_ae24_launch = {
-    TCC_KERNEL(abs_max_mul_cast_ae24), 4224, 256, 9392, 2, 5, 0, nullptr, 0, 0xe2464554};
+const tcc_kernel abs_max_mul_cast_22c0_launch = {
+    TCC_KERNEL(abs_max_mul_cast_22c0), 4224, 256, 9392, 2, 5, 0, nullptr, 0, 0x2c0b63ff};
 
 /* dy_abs, dy_amax, dy_scaled, dy_q, dy_t: 16384 x 14336 elements */
-__global__ void __launch_bounds__(256) abs_max_mul_cast_d992(
+__global__ void __launch_bounds__(256) abs_max_mul_cast_5de3(
     const float *__restrict__ dy_scale, const tcc_bf16 *__restrict__ dy, tcc_f8e5m2 *__restrict__ dy_q,
     tcc_f8e5m2 *__restrict__ dy_t, uint32_t *__restrict__ dy_t_partials, uint32_t *__restrict__ counters,
     float *__restrict__ dy_amax) {
@@ -216,23 +220,25 @@ __global__ void __launch_bounds__(256) abs_max_mul_cast_d992(
         for (unsigned turn = 0; turn < 4; turn++) {
             [[maybe_unused]] const unsigned row_in_tile = turn * 16 + threadIdx.x / 16;
             [[maybe_unused]] const unsigned row = first_row + row_in_tile;
+            tcc_extreme_pairs<tcc_bf16, true, true> dy_amax_pairs;
             {
                 [[maybe_unused]] const unsigned step = 0;
                 [[maybe_unused]] const unsigned column = first_column + across * 8;
-                float dy_2[8]; tcc_unpack(tcc_fetch<8>(&dy[row * 14336 + column]), dy_2);
+                const auto pack = tcc_fetch<8>(&dy[row * 14336 + column]);
+                dy_amax_pairs = dy_amax_pairs.add(pack);
+                float dy_2[8]; tcc_unpack(pack, dy_2);
                 float dy_q_out[8];
                 float dy_t_out[8];
 #pragma unroll
                 for (unsigned lane = 0; lane < 8; lane++) {
-                    const float dy_abs = fabsf(dy_2[lane]);
                     const float dy_scaled = __fmul_rn(dy_2[lane], dy_scale_2);
-                    dy_amax_total = dy_amax_total.add(dy_abs);
                     dy_q_out[lane] = dy_scaled;
                     dy_t_out[lane] = dy_scaled;
                 }
                 tcc_store(&dy_q[row * 14336 + column], tcc_repack<tcc_f8e5m2>(dy_q_out));
                 tcc_store_shared(dy_t_tile.at(row_in_tile, column - first_column), tcc_repack<tcc_f8e5m2>(dy_t_out));
             }
+            dy_amax_total = dy_amax_total.merge(dy_amax_pairs.total());
         }
         tcc_sync_block();
 #pragma unroll 4
@@ -256,8 +262,8 @@ __global__ void __launch_bounds__(256) abs_max_mul_cast_d992(
         }
     }
 }
-const tcc_kernel abs_max_mul_cast_d992_launch = {
-    TCC_KERNEL(abs_max_mul_cast_d992), 4256, 256, 9392, 2, 5, 0, nullptr, 0, 0x99253eeb};
+const tcc_kernel abs_max_mul_cast_5de3_launch = {
+    TCC_KERNEL(abs_max_mul_cast_5de3), 4256, 256, 9392, 2, 5, 0, nullptr, 0, 0xde306541};
 
 } // namespace kernels
 
@@ -282,12 +288,12 @@ const tcc_listed_buffer buffers[] = {
 };
 
 const tcc_row rows[] = {
-    {"w_q", TCC_STEP_KERNEL, &kernels::abs_max_mul_cast_6670_launch, {
+    {"w_q", TCC_STEP_KERNEL, &kernels::abs_max_mul_cast_ef05_launch, {
         "w_scale", "w", "x_scale",
         "dy_scale", "w_t", "w_q",
         "w_q partials", "counters", "w_amax",
         "x_step", "w_step", "dy_step"}},
-    {"x_q", TCC_STEP_KERNEL, &kernels::abs_max_mul_cast_ae24_launch, {
+    {"x_q", TCC_STEP_KERNEL, &kernels::abs_max_mul_cast_22c0_launch, {
         "x_scale", "x", "x_q{#2}",
         "x_q", "x_q partials", "counters",
         "x_amax"}},
@@ -295,7 +301,7 @@ const tcc_row rows[] = {
         "x_q{#2}", "w_t", "y",
         nullptr, nullptr, "x_step",
         "w_step"}},
-    {"dy_t", TCC_STEP_KERNEL, &kernels::abs_max_mul_cast_d992_launch, {
+    {"dy_t", TCC_STEP_KERNEL, &kernels::abs_max_mul_cast_5de3_launch, {
         "dy_scale", "dy", "dy_q",
         "dy_t", "dy_t partials", "counters",
         "dy_amax"}},
@@ -338,7 +344,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     687866624, 256, 0, 0, "fp8_linear_step", fp8_linear_step_FINGERPRINT, 1, 0, nullptr, -1, 6, 6, tensors, 0};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0xab1d4f3bd8cc00e3ull, &signature, 89, 1, nullptr, 0, nullptr, stages};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x7381fa5822406946ull, &signature, 89, 1, nullptr, 0, nullptr, stages};
 
 } // namespace
 

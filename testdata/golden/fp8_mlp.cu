@@ -33,7 +33,7 @@ const tcc_collective reduce_scatter_c878 = {
 namespace kernels {
 
 /* xa, x_amax, x_safe, x_step, xs, xq: 1024 x 8192 elements */
-__global__ void __launch_bounds__(256) abs_max_div_cast_4cd1(
+__global__ void __launch_bounds__(256) abs_max_div_cast_d2fd(
     const tcc_bf16 *__restrict__ x, tcc_f8e4m3 *__restrict__ xq, float *__restrict__ x_step) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
     const unsigned first_row = blockIdx.x;
@@ -45,17 +45,16 @@ __global__ void __launch_bounds__(256) abs_max_div_cast_4cd1(
         [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
         x_row.keep(step, tcc_fetch<8>(&x[row * 8192 + column]));
     }
+    tcc_extreme_pairs<tcc_bf16, true, true> x_amax_pairs;
 #pragma unroll
     for (unsigned step = 0; step < 4; step++) {
         [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
-        float x_2[8]; tcc_unpack(x_row.at(step), x_2);
-#pragma unroll
-        for (unsigned lane = 0; lane < 8; lane++) {
-            const float xa = fabsf(x_2[lane]);
-            x_amax_total = x_amax_total.add(xa);
-        }
+        const auto pack = x_row.at(step);
+        x_amax_pairs = x_amax_pairs.add(pack);
+        float x_2[8]; tcc_unpack(pack, x_2);
     }
-    x_amax_total = tcc_reduce_row<256, 256>(x_amax_total);
+    x_amax_total = x_amax_total.merge(x_amax_pairs.total());
+    tcc_reduce_together<256, 256>((uint32_t *)(tcc_shared() + 48), x_amax_total);
     const float x_amax = x_amax_total.first();
     const bool x_safe = x_amax <= 1e-12f;
     const float x_safe_2 = x_safe ? 1e-12f : x_amax;
@@ -76,8 +75,8 @@ __global__ void __launch_bounds__(256) abs_max_div_cast_4cd1(
         tcc_put(&x_step[row], x_step_2);
     }
 }
-const tcc_kernel abs_max_div_cast_4cd1_launch = {
-    TCC_KERNEL(abs_max_div_cast_4cd1), 1024, 256, 48, 1, 2, 0, nullptr, 0, 0xcd1d2022};
+const tcc_kernel abs_max_div_cast_d2fd_launch = {
+    TCC_KERNEL(abs_max_div_cast_d2fd), 1024, 256, 80, 1, 2, 0, nullptr, 0, 0x2fd050c3};
 
 /* h, act, hs, hq */
 struct gather_matmul_silu_div_cast_d047_problem {
@@ -238,7 +237,7 @@ const tcc_listed_buffer buffers[] = {
 };
 
 const tcc_row rows[] = {
-    {"xq", TCC_STEP_KERNEL, &kernels::abs_max_div_cast_4cd1_launch, {
+    {"xq", TCC_STEP_KERNEL, &kernels::abs_max_div_cast_d2fd_launch, {
         "x", "xq{#2}", "x_step{#2}"}},
     /* all_gather over tp, hidden by kernel */
     {"hq", TCC_STEP_HOPPER, &kernels::gather_matmul_silu_div_cast_d047_launch, {
@@ -297,7 +296,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     239079424, 2560, 136314880, 268444160, "fp8_mlp", fp8_mlp_FINGERPRINT, 8, 1, axes, -1, 6, 1, tensors, 0};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0xe24262fb621aa76full, &signature, 90, 1, nullptr, 0, nullptr, stages};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x557cf506f20d9ddcull, &signature, 90, 1, nullptr, 0, nullptr, stages};
 
 } // namespace
 

@@ -12,7 +12,7 @@ namespace {
 namespace kernels {
 
 /* xa, row_amax, row_safe, row_scale, by_row, q_rows, col_amax, col_safe, col_scale: 16384 x 8192 elements */
-__global__ void __launch_bounds__(512) abs_max_div_cast_dd93(
+__global__ void __launch_bounds__(512) abs_max_div_cast_a477(
     const tcc_bf16 *__restrict__ x, tcc_f8e4m3 *__restrict__ q_rows, float *__restrict__ row_scale,
     uint32_t *__restrict__ counters, float *__restrict__ col_scale) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
@@ -26,18 +26,26 @@ __global__ void __launch_bounds__(512) abs_max_div_cast_dd93(
             [[maybe_unused]] const unsigned column = (step * 512 + across) * 8;
             x_row.keep(step, tcc_fetch<8>(&x[row * 8192 + column]));
         }
+        if (const unsigned next = row + 245; across == 0 && next < 16384) {
+            const unsigned row = next;
+            tcc_prefetch(&x[row * 8192 + 0], 16384);
+        }
+        tcc_sync_block();
+        tcc_extreme_pairs<tcc_bf16, true, true> row_amax_pairs;
 #pragma unroll
         for (unsigned step = 0; step < 2; step++) {
             [[maybe_unused]] const unsigned column = (step * 512 + across) * 8;
-            float x_2[8]; tcc_unpack(x_row.at(step), x_2);
+            const auto pack = x_row.at(step);
+            row_amax_pairs = row_amax_pairs.add(pack);
+            float x_2[8]; tcc_unpack(pack, x_2);
 #pragma unroll
             for (unsigned lane = 0; lane < 8; lane++) {
                 const float xa = fabsf(x_2[lane]);
-                row_amax_total = row_amax_total.add(xa);
                 col_amax_total[step][lane] = col_amax_total[step][lane].add(xa);
             }
         }
-        row_amax_total = tcc_reduce_row<512, 512>(row_amax_total);
+        row_amax_total = row_amax_total.merge(row_amax_pairs.total());
+        tcc_reduce_together<512, 512>((uint32_t *)(tcc_shared() + 80), row_amax_total);
         const float row_amax = row_amax_total.first();
         const bool row_safe = row_amax <= 1e-12f;
         const float row_safe_2 = row_safe ? 1e-12f : row_amax;
@@ -87,8 +95,8 @@ __global__ void __launch_bounds__(512) abs_max_div_cast_dd93(
         }
     }
 }
-const tcc_kernel abs_max_div_cast_dd93_launch = {
-    TCC_KERNEL(abs_max_div_cast_dd93), 245, 512, 33040, 1, 4, 0, nullptr, 0, 0xd936cbf1};
+const tcc_kernel abs_max_div_cast_a477_launch = {
+    TCC_KERNEL(abs_max_div_cast_a477), 245, 512, 33040, 1, 4, 0, nullptr, 0, 0x4775cd0d};
 
 /* by_col, q_columns: 16384 x 8192 elements */
 __global__ void __launch_bounds__(256) mul_cast_8aff(
@@ -136,7 +144,7 @@ const tcc_listed_buffer buffers[] = {
 };
 
 const tcc_row rows[] = {
-    {"col_scale", TCC_STEP_KERNEL, &kernels::abs_max_div_cast_dd93_launch, {
+    {"col_scale", TCC_STEP_KERNEL, &kernels::abs_max_div_cast_a477_launch, {
         "x", "q_rows", "row_scale",
         "counters", "col_scale"}},
     {"q_columns", TCC_STEP_KERNEL, &kernels::mul_cast_8aff_launch, {
@@ -165,7 +173,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     0, 33024, 0, 0, "fp8_rowwise_cast", fp8_rowwise_cast_FINGERPRINT, 1, 0, nullptr, -1, 1, 4, tensors, 0};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x0e9ec2bf4bb58122ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0xfb8775dfad224d5dull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 
 } // namespace
 

@@ -12,28 +12,33 @@ namespace {
 namespace kernels {
 
 /* y, db, dw, dx: 32768 x 4096 elements */
-__global__ void __launch_bounds__(512) welford_sum_div_rsqrt_36ea(
+__global__ void __launch_bounds__(256) welford_sum_div_rsqrt_cb7b(
     const tcc_bf16 *__restrict__ x, const tcc_bf16 *__restrict__ dy, const tcc_bf16 *__restrict__ w,
     tcc_bf16 *__restrict__ dx, uint32_t *__restrict__ dx_partials) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
-    tcc_sum<float> y_total[1][8];
-    tcc_sum<float> y_total_2[1][8];
+    tcc_sum<float> y_total[2][8];
+    tcc_sum<float> y_total_2[2][8];
     for (unsigned first_row = blockIdx.x; first_row < 32768; first_row += 264) {
         [[maybe_unused]] const unsigned row = first_row;
-        tcc_welford y_total_3;
+        tcc_mean<false> y_total_3;
         tcc_sum<float> y_total_4;
         tcc_sum<float> y_total_5;
-        tcc_held_row<tcc_bf16, 8, 1, 512> x_row = {nullptr, {}};
-        tcc_held_row<tcc_bf16, 8, 1, 512> dy_row = {nullptr, {}};
-        {
-            [[maybe_unused]] const unsigned step = 0;
-            [[maybe_unused]] const unsigned column = across * 8;
+        tcc_held_row<tcc_bf16, 8, 2, 256> x_row = {nullptr, {}};
+        tcc_held_row<tcc_bf16, 8, 2, 256> dy_row = {nullptr, {}};
+#pragma unroll
+        for (unsigned step = 0; step < 2; step++) {
+            [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
             x_row.keep(step, tcc_fetch<8>(&x[row * 4096 + column]));
             dy_row.keep(step, tcc_fetch<8>(&dy[row * 4096 + column]));
         }
-        {
-            [[maybe_unused]] const unsigned step = 0;
-            [[maybe_unused]] const unsigned column = across * 8;
+        if (const unsigned next = row + 264; across == 0 && next < 32768) {
+            const unsigned row = next;
+            tcc_prefetch(&x[row * 4096 + 0], 8192);
+            tcc_prefetch(&dy[row * 4096 + 0], 8192);
+        }
+#pragma unroll
+        for (unsigned step = 0; step < 2; step++) {
+            [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
             float x_2[8]; tcc_unpack(x_row.at(step), x_2);
             float dy_2[8]; tcc_unpack(dy_row.at(step), dy_2);
 #pragma unroll
@@ -42,21 +47,31 @@ __global__ void __launch_bounds__(512) welford_sum_div_rsqrt_36ea(
                 y_total[step][lane] = y_total[step][lane].add(dy_2[lane]);
             }
         }
-        y_total_3 = tcc_reduce_row<512, 512>(y_total_3);
-        const float y = y_total_3.first();
-        const float y_2 = y_total_3.second();
+        auto y_spread = tcc_about_own_mean<tcc_even_welford<16, 256>>::after(y_total_3);
+#pragma unroll
+        for (unsigned step = 0; step < 2; step++) {
+            [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
+            float x_3[8]; tcc_unpack(x_row.at(step), x_3);
+#pragma unroll
+            for (unsigned lane = 0; lane < 8; lane++) {
+                y_spread = y_spread.add(x_3[lane]);
+            }
+        }
+        tcc_reduce_together<256, 256>((uint32_t *)(tcc_shared() + 112), y_spread.part);
+        const float y = y_spread.first();
+        const float y_2 = y_spread.second();
         const float y_3 = tcc_div(y_2, 4096.0f);
         const float y_4 = y_3 + 1e-05f;
         const float y_5 = rsqrtf(y_4);
-        {
-            [[maybe_unused]] const unsigned step = 0;
-            [[maybe_unused]] const unsigned column = across * 8;
-            float x_3[8]; tcc_unpack(x_row.at(step), x_3);
+#pragma unroll
+        for (unsigned step = 0; step < 2; step++) {
+            [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
+            float x_4[8]; tcc_unpack(x_row.at(step), x_4);
             float dy_3[8]; tcc_unpack(dy_row.at(step), dy_3);
             float w_2[8]; tcc_unpack(tcc_fetch<8>(&w[column]), w_2);
 #pragma unroll
             for (unsigned lane = 0; lane < 8; lane++) {
-                const float y_6 = x_3[lane] - y;
+                const float y_6 = x_4[lane] - y;
                 const float y_7 = __fmul_rn(dy_3[lane], __fmul_rn(y_6, y_5));
                 const float y_8 = __fmul_rn(dy_3[lane], w_2[lane]);
                 const float y_9 = __fmul_rn(y_8, y_6);
@@ -67,8 +82,7 @@ __global__ void __launch_bounds__(512) welford_sum_div_rsqrt_36ea(
                 y_total_5 = y_total_5.add(y_11);
             }
         }
-        y_total_4 = tcc_reduce_row<512, 512>(y_total_4);
-        y_total_5 = tcc_reduce_row<512, 512>(y_total_5);
+        tcc_reduce_together<256, 256>((uint32_t *)(tcc_shared() + 208), y_total_4, y_total_5);
         const float y_12 = y_total_4.first();
         const float y_13 = y_total_5.first();
         const float y_14 = __fmul_rn(y_5, y_5);
@@ -78,16 +92,16 @@ __global__ void __launch_bounds__(512) welford_sum_div_rsqrt_36ea(
         const float y_18 = tcc_div(y_17, 4096.0f);
         const float y_19 = __fmul_rn(y_18, 2.0f);
         const float y_20 = tcc_div(y_13, 4096.0f);
-        {
-            [[maybe_unused]] const unsigned step = 0;
-            [[maybe_unused]] const unsigned column = across * 8;
-            float x_4[8]; tcc_unpack(x_row.at(step), x_4);
+#pragma unroll
+        for (unsigned step = 0; step < 2; step++) {
+            [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
+            float x_5[8]; tcc_unpack(x_row.at(step), x_5);
             float dy_4[8]; tcc_unpack(dy_row.at(step), dy_4);
             float w_3[8]; tcc_unpack(tcc_fetch<8>(&w[column]), w_3);
             float dx_out[8];
 #pragma unroll
             for (unsigned lane = 0; lane < 8; lane++) {
-                const float y_21 = x_4[lane] - y;
+                const float y_21 = x_5[lane] - y;
                 const float y_22 = __fmul_rn(dy_4[lane], w_3[lane]);
                 const float y_23 = __fmul_rn(y_22, y_5);
                 const float y_24 = y_23 + (__fmul_rn(y_21, y_19) + y_20);
@@ -98,36 +112,36 @@ __global__ void __launch_bounds__(512) welford_sum_div_rsqrt_36ea(
     }
     tcc_sync_block();
 #pragma unroll
-    for (unsigned i = 0; i < 8; i++) {
-        uint32_t *const slot = tcc_scratch() + threadIdx.x / 512 * 4128 + i * 516 + across;
-        tcc_put_words<TCC_SHARED>(slot + 0, 4128, y_total[i / 8][i % 8]);
-        tcc_put_words<TCC_SHARED>(slot + 4128, 4128, y_total_2[i / 8][i % 8]);
+    for (unsigned i = 0; i < 16; i++) {
+        uint32_t *const slot = tcc_scratch() + threadIdx.x / 256 * 4160 + i * 260 + across;
+        tcc_put_words<TCC_SHARED>(slot + 0, 4160, y_total[i / 8][i % 8]);
+        tcc_put_words<TCC_SHARED>(slot + 4160, 4160, y_total_2[i / 8][i % 8]);
     }
     tcc_sync_block();
-    for (unsigned i = threadIdx.x; i < 4096; i += 512) {
+    for (unsigned i = threadIdx.x; i < 4096; i += 256) {
         const unsigned column = i;
         if (column >= 4096) break;
-        const uint32_t *const slot = tcc_scratch() + (i / 4096 * 8 + i % 8) * 516 + i / 8 % 512;
+        const uint32_t *const slot = tcc_scratch() + (i / 2048 * 8 + i % 8) * 260 + i / 8 % 256;
         tcc_sum<float> y_column;
         for (unsigned down = 0; down < 1; down++)
-            y_column = y_column.merge(tcc_get_words<TCC_SHARED, tcc_sum<float>>(slot + 0 + down * 4128, 4128));
+            y_column = y_column.merge(tcc_get_words<TCC_SHARED, tcc_sum<float>>(slot + 0 + down * 4160, 4160));
         tcc_sum<float> y_column_2;
         for (unsigned down = 0; down < 1; down++)
-            y_column_2 = y_column_2.merge(tcc_get_words<TCC_SHARED, tcc_sum<float>>(slot + 4128 + down * 4128, 4128));
+            y_column_2 = y_column_2.merge(tcc_get_words<TCC_SHARED, tcc_sum<float>>(slot + 4160 + down * 4160, 4160));
         tcc_put_words<TCC_GLOBAL>(dx_partials + blockIdx.x * 4096 + column, 1081344, y_column);
         tcc_put_words<TCC_GLOBAL>(dx_partials + 1081344 + blockIdx.x * 4096 + column, 1081344, y_column_2);
     }
 }
-const tcc_kernel welford_sum_div_rsqrt_36ea_launch = {
-    TCC_KERNEL(welford_sum_div_rsqrt_36ea), 264, 512, 33040, 3, 2, 0, nullptr, 0, 0x6eada234};
+const tcc_kernel welford_sum_div_rsqrt_cb7b_launch = {
+    TCC_KERNEL(welford_sum_div_rsqrt_cb7b), 264, 256, 33296, 3, 2, 0, nullptr, 0, 0xb7bad4f6};
 
 /* The second stage of y, db, dw, dx: 32768 x 4096 elements */
-__global__ void __launch_bounds__(512) finish_2b69(
+__global__ void __launch_bounds__(256) finish_f462(
     const uint32_t *__restrict__ dx_partials, tcc_bf16 *__restrict__ db, tcc_bf16 *__restrict__ dw) {
     for (unsigned first = blockIdx.x * 32; first < 4096; first += 4096) {
         const unsigned column = first + threadIdx.x % 32;
-        const auto y_whole = tcc_reduce_partials<32, 512, tcc_sum<float>>(dx_partials, column, 4096, 264);
-        const auto y_whole_2 = tcc_reduce_partials<32, 512, tcc_sum<float>>(dx_partials + 1081344, column, 4096, 264);
+        const auto y_whole = tcc_reduce_partials<32, 256, tcc_sum<float>>(dx_partials, column, 4096, 264);
+        const auto y_whole_2 = tcc_reduce_partials<32, 256, tcc_sum<float>>(dx_partials + 1081344, column, 4096, 264);
         if (threadIdx.x < 32 && column < 4096) {
             const float y = y_whole.first();
             const float y_2 = y_whole_2.first();
@@ -136,8 +150,8 @@ __global__ void __launch_bounds__(512) finish_2b69(
         }
     }
 }
-const tcc_kernel finish_2b69_launch = {
-    TCC_KERNEL(finish_2b69), 128, 512, 8208, 1, 2, 0, nullptr, 0, 0xb69f4424};
+const tcc_kernel finish_f462_launch = {
+    TCC_KERNEL(finish_f462), 128, 256, 4112, 1, 2, 0, nullptr, 0, 0x462fb3c0};
 
 } // namespace kernels
 
@@ -150,10 +164,10 @@ const tcc_listed_buffer buffers[] = {
 };
 
 const tcc_row rows[] = {
-    {"dx", TCC_STEP_KERNEL, &kernels::welford_sum_div_rsqrt_36ea_launch, {
+    {"dx", TCC_STEP_KERNEL, &kernels::welford_sum_div_rsqrt_cb7b_launch, {
         "x", "dy", "w",
         "dx", "dx partials"}},
-    {"dx", TCC_STEP_KERNEL | TCC_JOINED, &kernels::finish_2b69_launch, {
+    {"dx", TCC_STEP_KERNEL | TCC_JOINED, &kernels::finish_f462_launch, {
         "dx partials", "db", "dw"}},
     {},
 };
@@ -181,7 +195,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     8650752, 0, 0, 0, "layer_norm_backward", layer_norm_backward_FINGERPRINT, 1, 0, nullptr, -1, 4, 3, tensors, 0};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x91f0d4a125e93f07ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0xa7be9f3996cf67baull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 
 } // namespace
 

@@ -47,7 +47,7 @@ const tcc_collective reduce_scatter_c878 = {
 namespace kernels {
 
 /* h: 1024 x 8192 elements */
-__global__ void __launch_bounds__(256) mul_sum_div_rsqrt_bfb0(
+__global__ void __launch_bounds__(256) mul_sum_div_rsqrt_0574(
     const tcc_bf16 *__restrict__ x, const tcc_bf16 *__restrict__ norm1, tcc_bf16 *__restrict__ h) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
     const unsigned first_row = blockIdx.x;
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(256) mul_sum_div_rsqrt_bfb0(
             h_total = h_total.add(h_2);
         }
     }
-    h_total = tcc_reduce_row<256, 256>(h_total);
+    tcc_reduce_together<256, 256>((uint32_t *)(tcc_shared() + 48), h_total);
     const float h_3 = h_total.first();
     const float h_4 = tcc_div(h_3, 8192.0f);
     const float h_5 = h_4 + 1e-05f;
@@ -88,8 +88,8 @@ __global__ void __launch_bounds__(256) mul_sum_div_rsqrt_bfb0(
         tcc_store(&h[row * 8192 + column], tcc_repack<tcc_bf16>(h_out));
     }
 }
-const tcc_kernel mul_sum_div_rsqrt_bfb0_launch = {
-    TCC_KERNEL(mul_sum_div_rsqrt_bfb0), 1024, 256, 48, 2, 1, 0, nullptr, 0, 0xfb00bb52};
+const tcc_kernel mul_sum_div_rsqrt_0574_launch = {
+    TCC_KERNEL(mul_sum_div_rsqrt_0574), 1024, 256, 80, 2, 1, 0, nullptr, 0, 0x57449bfe};
 
 /* q_cos, q_turned, q_minus, q_sin, q_rope: 1 x 8388608 elements */
 __global__ void __launch_bounds__(256) mul_neg_concat_add_7085(
@@ -284,7 +284,7 @@ const tcc_hopper_kernel matmul_scatter_ebb2_launch = {
     {TCC_KERNEL(matmul_scatter_ebb2), 2048, 384, 230528, 2, 1, 0, nullptr, 0, 0xbb2da26c}, 3, matmul_scatter_ebb2_maps};
 
 /* o, stream, h2: 1024 x 8192 elements */
-__global__ void __launch_bounds__(256) sum_add_div_rsqrt_2191(
+__global__ void __launch_bounds__(256) sum_add_div_rsqrt_a0a1(
     const tcc_bf16 *__restrict__ x, const tcc_bf16 *__restrict__ o, const tcc_bf16 *__restrict__ norm2,
     tcc_bf16 *__restrict__ stream, tcc_bf16 *__restrict__ h2) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
@@ -320,7 +320,7 @@ __global__ void __launch_bounds__(256) sum_add_div_rsqrt_2191(
         stream_row.keep(step, tcc_repack<tcc_bf16>(stream_kept));
         tcc_store(&stream[row * 8192 + column], tcc_repack<tcc_bf16>(stream_out));
     }
-    h_total = tcc_reduce_row<256, 256>(h_total);
+    tcc_reduce_together<256, 256>((uint32_t *)(tcc_shared() + 48), h_total);
     const float h2_3 = h_total.first();
     const float h2_4 = tcc_div(h2_3, 8192.0f);
     const float h2_5 = h2_4 + 1e-05f;
@@ -339,8 +339,8 @@ __global__ void __launch_bounds__(256) sum_add_div_rsqrt_2191(
         tcc_store(&h2[row * 8192 + column], tcc_repack<tcc_bf16>(h_out));
     }
 }
-const tcc_kernel sum_add_div_rsqrt_2191_launch = {
-    TCC_KERNEL(sum_add_div_rsqrt_2191), 1024, 256, 48, 3, 2, 0, nullptr, 0, 0x19194994};
+const tcc_kernel sum_add_div_rsqrt_a0a1_launch = {
+    TCC_KERNEL(sum_add_div_rsqrt_a0a1), 1024, 256, 80, 3, 2, 0, nullptr, 0, 0x0a1ac75b};
 
 /* gate, up, act, mix */
 struct gather_matmul_silu_mul_89a5_problem {
@@ -503,7 +503,7 @@ const tcc_listed_buffer buffers[] = {
 };
 
 const tcc_row rows[] = {
-    {"h", TCC_STEP_KERNEL, &kernels::mul_sum_div_rsqrt_bfb0_launch, {
+    {"h", TCC_STEP_KERNEL, &kernels::mul_sum_div_rsqrt_0574_launch, {
         "x", "norm1", "h{#2}"}},
     /* all_gather over tp, hidden by peer */
     {"h", TCC_STEP_COLLECTIVE, &shapes::all_gather_709c, {
@@ -533,7 +533,7 @@ const tcc_row rows[] = {
         "attended", "wo", "o{#2}"}},
     {"o", TCC_STEP_COLLECTIVE | TCC_JOINED, &shapes::reduce_scatter_c878, {
         "o{#2}", "o"}},
-    {"h2", TCC_STEP_KERNEL, &kernels::sum_add_div_rsqrt_2191_launch, {
+    {"h2", TCC_STEP_KERNEL, &kernels::sum_add_div_rsqrt_a0a1_launch, {
         "x", "o", "norm2",
         "stream", "h2{#2}"}},
     /* all_gather over tp, hidden by kernel */
@@ -593,7 +593,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     293601280, 2560, 136314880, 268444160, "llama_block", llama_block_FINGERPRINT, 8, 1, axes, -1, 12, 1, tensors, 0};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x7d480ade153adfd9ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x9674e5d7009dffd0ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 
 } // namespace
 

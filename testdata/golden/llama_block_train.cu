@@ -110,7 +110,7 @@ const tcc_collective reduce_scatter_efd4 = {
 namespace kernels {
 
 /* h: 4096 x 4096 elements */
-__global__ void __launch_bounds__(256) mul_sum_div_rsqrt_0df1(
+__global__ void __launch_bounds__(256) mul_sum_div_rsqrt_2f95(
     const tcc_bf16 *__restrict__ x, const tcc_bf16 *__restrict__ norm1, tcc_bf16 *__restrict__ h,
     float *__restrict__ h_2) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 128;
@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(256) mul_sum_div_rsqrt_0df1(
             h_total = h_total.add(h_3);
         }
     }
-    h_total = tcc_reduce_row<128, 256>(h_total);
+    tcc_reduce_together<128, 256>((uint32_t *)(tcc_shared() + 48), h_total);
     const float h_4 = h_total.first();
     const float h_5 = tcc_div(h_4, 4096.0f);
     const float h_6 = h_5 + 1e-05f;
@@ -155,8 +155,8 @@ __global__ void __launch_bounds__(256) mul_sum_div_rsqrt_0df1(
         tcc_put(&h_2[row], h_4);
     }
 }
-const tcc_kernel mul_sum_div_rsqrt_0df1_launch = {
-    TCC_KERNEL(mul_sum_div_rsqrt_0df1), 2048, 256, 48, 2, 2, 0, nullptr, 0, 0xdf138218};
+const tcc_kernel mul_sum_div_rsqrt_2f95_launch = {
+    TCC_KERNEL(mul_sum_div_rsqrt_2f95), 2048, 256, 80, 2, 2, 0, nullptr, 0, 0xf9514777};
 
 /* wq: 1 x 4194304 elements */
 __global__ void __launch_bounds__(256) copy_ef03(
@@ -397,7 +397,7 @@ const tcc_hopper_kernel matmul_scatter_87f1_launch = {
     {TCC_KERNEL(matmul_scatter_87f1), 2048, 384, 230528, 2, 1, 0, nullptr, 0, 0x7f1db302}, 3, matmul_scatter_87f1_maps};
 
 /* o, stream, h2: 4096 x 4096 elements */
-__global__ void __launch_bounds__(256) sum_add_div_rsqrt_9539(
+__global__ void __launch_bounds__(256) sum_add_div_rsqrt_6970(
     const tcc_bf16 *__restrict__ x, const tcc_bf16 *__restrict__ o, const tcc_bf16 *__restrict__ norm2,
     tcc_bf16 *__restrict__ stream, tcc_bf16 *__restrict__ h2, float *__restrict__ h2_2) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 128;
@@ -428,7 +428,7 @@ __global__ void __launch_bounds__(256) sum_add_div_rsqrt_9539(
         stream_row.keep(step, tcc_repack<tcc_bf16>(stream_kept));
         tcc_store(&stream[row * 4096 + column], tcc_repack<tcc_bf16>(stream_out));
     }
-    h_total = tcc_reduce_row<128, 256>(h_total);
+    tcc_reduce_together<128, 256>((uint32_t *)(tcc_shared() + 48), h_total);
     const float h2_4 = h_total.first();
     const float h2_5 = tcc_div(h2_4, 4096.0f);
     const float h2_6 = h2_5 + 1e-05f;
@@ -450,8 +450,8 @@ __global__ void __launch_bounds__(256) sum_add_div_rsqrt_9539(
         tcc_put(&h2_2[row], h2_4);
     }
 }
-const tcc_kernel sum_add_div_rsqrt_9539_launch = {
-    TCC_KERNEL(sum_add_div_rsqrt_9539), 2048, 256, 48, 3, 3, 0, nullptr, 0, 0x5393693e};
+const tcc_kernel sum_add_div_rsqrt_6970_launch = {
+    TCC_KERNEL(sum_add_div_rsqrt_6970), 2048, 256, 80, 3, 3, 0, nullptr, 0, 0x970d809d};
 
 /* down */
 struct gather_matmul_5e41_problem {
@@ -683,7 +683,7 @@ const tcc_hopper_kernel matmul_scatter_8e0c_launch = {
     {TCC_KERNEL(matmul_scatter_8e0c), 2048, 384, 230528, 3, 1, 0, nullptr, 0, 0xe0c2d4da}, 3, matmul_scatter_8e0c_maps};
 
 /* down, y, gate, h2, dnorm2: 4096 x 4096 elements */
-__global__ void __launch_bounds__(512) sum_add_div_rsqrt_2961(
+__global__ void __launch_bounds__(512) sum_add_div_rsqrt_0748(
     const float *__restrict__ h2, const tcc_bf16 *__restrict__ stream, const tcc_bf16 *__restrict__ gate,
     const tcc_bf16 *__restrict__ down_2, const tcc_bf16 *__restrict__ norm2, const tcc_bf16 *__restrict__ dy,
     tcc_bf16 *__restrict__ y, tcc_bf16 *__restrict__ h2_2, uint32_t *__restrict__ h2_partials) {
@@ -710,6 +710,7 @@ __global__ void __launch_bounds__(512) sum_add_div_rsqrt_2961(
             gate_row_3.keep(step, tcc_fetch<8>(&gate[row * 4096 + column + 33554432]));
             gate_row_4.keep(step, tcc_fetch<8>(&gate[row * 4096 + column + 50331648]));
         }
+        tcc_sync_block();
         {
             [[maybe_unused]] const unsigned step = 0;
             [[maybe_unused]] const unsigned column = across * 8;
@@ -739,7 +740,7 @@ __global__ void __launch_bounds__(512) sum_add_div_rsqrt_2961(
             }
             tcc_store(&y[row * 4096 + column], tcc_repack<tcc_bf16>(y_out));
         }
-        h_total_2 = tcc_reduce_row<512, 512>(h_total_2);
+        tcc_reduce_together<512, 512>((uint32_t *)(tcc_shared() + 80), h_total_2);
         const float h2_10 = h_total_2.first();
         const float h2_11 = __fmul_rn(h2_6, h2_6);
         const float h2_12 = __fmul_rn(h2_6, (-0.5f));
@@ -786,8 +787,8 @@ __global__ void __launch_bounds__(512) sum_add_div_rsqrt_2961(
         tcc_put_words<TCC_GLOBAL>(h2_partials + blockIdx.x * 4096 + column, 1081344, h_column);
     }
 }
-const tcc_kernel sum_add_div_rsqrt_2961_launch = {
-    TCC_KERNEL(sum_add_div_rsqrt_2961), 264, 512, 16528, 6, 3, 0, nullptr, 0, 0x961d275b};
+const tcc_kernel sum_add_div_rsqrt_0748_launch = {
+    TCC_KERNEL(sum_add_div_rsqrt_0748), 264, 512, 16528, 6, 3, 0, nullptr, 0, 0x748e9b29};
 
 /* The second stage of several values: 4096 x 4096 elements */
 __global__ void __launch_bounds__(512) finish_a67a(
@@ -919,7 +920,7 @@ const tcc_kernel sum_628a_launch = {
     TCC_KERNEL(sum_628a), 1024, 256, 0, 1, 1, 0, nullptr, 0, 0x28a35007};
 
 /* attended: 131072 x 128 elements */
-__global__ void __launch_bounds__(256) mul_sum_a351(
+__global__ void __launch_bounds__(256) mul_sum_a25d(
     const tcc_bf16 *__restrict__ o, const tcc_bf16 *__restrict__ attended, float *__restrict__ attended_2) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 16;
     const unsigned first_row = blockIdx.x * 16;
@@ -936,14 +937,14 @@ __global__ void __launch_bounds__(256) mul_sum_a351(
             attended_total = attended_total.add(attended_4);
         }
     }
-    attended_total = tcc_reduce_row<16, 256>(attended_total);
+    tcc_reduce_together<16, 256>(nullptr, attended_total);
     if (across == 0) {
         const float attended_5 = attended_total.first();
         tcc_put(&attended_2[row], attended_5);
     }
 }
-const tcc_kernel mul_sum_a351_launch = {
-    TCC_KERNEL(mul_sum_a351), 8192, 256, 48, 2, 1, 0, nullptr, 0, 0x3519ef75};
+const tcc_kernel mul_sum_a25d_launch = {
+    TCC_KERNEL(mul_sum_a25d), 8192, 256, 48, 2, 1, 0, nullptr, 0, 0x25db3977};
 
 /* attended */
 struct hopper_attend_dq_5efc_problem {
@@ -1337,7 +1338,7 @@ const tcc_hopper_kernel matmul_scatter_2678_launch = {
     {TCC_KERNEL(matmul_scatter_2678), 128, 384, 230528, 2, 1, 0, nullptr, 0, 0x678dcec6}, 3, matmul_scatter_2678_maps};
 
 /* q, h, dnorm1, dx: 4096 x 4096 elements */
-__global__ void __launch_bounds__(512) sum_div_add_rsqrt_9796(
+__global__ void __launch_bounds__(512) sum_div_add_rsqrt_885d(
     const float *__restrict__ h, const tcc_bf16 *__restrict__ q, const tcc_bf16 *__restrict__ x,
     const tcc_bf16 *__restrict__ norm1, const tcc_bf16 *__restrict__ h2, tcc_bf16 *__restrict__ dx,
     uint32_t *__restrict__ dx_partials) {
@@ -1364,6 +1365,7 @@ __global__ void __launch_bounds__(512) sum_div_add_rsqrt_9796(
             q_row_4.keep(step, tcc_fetch<8>(&q[row * 4096 + column + 50331648]));
             x_row.keep(step, tcc_fetch<8>(&x[row * 4096 + column]));
         }
+        tcc_sync_block();
         {
             [[maybe_unused]] const unsigned step = 0;
             [[maybe_unused]] const unsigned column = across * 8;
@@ -1384,7 +1386,7 @@ __global__ void __launch_bounds__(512) sum_div_add_rsqrt_9796(
                 h_total_2 = h_total_2.add(h_8);
             }
         }
-        h_total_2 = tcc_reduce_row<512, 512>(h_total_2);
+        tcc_reduce_together<512, 512>((uint32_t *)(tcc_shared() + 80), h_total_2);
         const float h_9 = h_total_2.first();
         const float h_10 = __fmul_rn(h_5, h_5);
         const float h_11 = __fmul_rn(h_5, (-0.5f));
@@ -1431,8 +1433,8 @@ __global__ void __launch_bounds__(512) sum_div_add_rsqrt_9796(
         tcc_put_words<TCC_GLOBAL>(dx_partials + blockIdx.x * 4096 + column, 1081344, h_column);
     }
 }
-const tcc_kernel sum_div_add_rsqrt_9796_launch = {
-    TCC_KERNEL(sum_div_add_rsqrt_9796), 264, 512, 16528, 5, 2, 0, nullptr, 0, 0x796f74a9};
+const tcc_kernel sum_div_add_rsqrt_885d_launch = {
+    TCC_KERNEL(sum_div_add_rsqrt_885d), 264, 512, 16528, 5, 2, 0, nullptr, 0, 0x85dee441};
 
 } // namespace kernels
 
@@ -1519,7 +1521,7 @@ const tcc_row rows[] = {
         "wv", "wv{#3}"}},
     {"wk", TCC_STEP_COLLECTIVE | TCC_JOINED, &shapes::all_gather_a552, {
         "wk", "wk{#3}"}},
-    {"h", TCC_STEP_KERNEL, &kernels::mul_sum_div_rsqrt_0df1_launch, {
+    {"h", TCC_STEP_KERNEL, &kernels::mul_sum_div_rsqrt_2f95_launch, {
         "x", "norm1", "h{#2}",
         "h{#3}"}},
     {"wq", TCC_STEP_KERNEL, &kernels::copy_ef03_launch, {
@@ -1565,7 +1567,7 @@ const tcc_row rows[] = {
         "attended{#6}", "wo{#2}", "o{#3}"}},
     {"o", TCC_STEP_COLLECTIVE | TCC_JOINED, &shapes::reduce_scatter_9353, {
         "o{#3}", "o{#2}"}},
-    {"h2", TCC_STEP_KERNEL, &kernels::sum_add_div_rsqrt_9539_launch, {
+    {"h2", TCC_STEP_KERNEL, &kernels::sum_add_div_rsqrt_6970_launch, {
         "x", "o{#2}", "norm2",
         "stream", "h2{#4}", "h2{#5}"}},
     /* all_gather over fsdp */
@@ -1634,7 +1636,7 @@ const tcc_row rows[] = {
         "dw_gate{#3}", "dw_gate{#2}"}},
     {"dw_gate", TCC_STEP_KERNEL, &kernels::sum_f4e5_launch, {
         "dw_gate{#2}", "dw_gate"}},
-    {"h2", TCC_STEP_KERNEL, &kernels::sum_add_div_rsqrt_2961_launch, {
+    {"h2", TCC_STEP_KERNEL, &kernels::sum_add_div_rsqrt_0748_launch, {
         "h2{#5}", "stream", "gate",
         "down", "norm2", "dy",
         "y", "h2{#2}", "h2 partials"}},
@@ -1659,7 +1661,7 @@ const tcc_row rows[] = {
         "dwo{#3}", "dwo{#2}"}},
     {"dwo", TCC_STEP_KERNEL, &kernels::sum_628a_launch, {
         "dwo{#2}", "dwo"}},
-    {"attended", TCC_STEP_KERNEL, &kernels::mul_sum_a351_launch, {
+    {"attended", TCC_STEP_KERNEL, &kernels::mul_sum_a25d_launch, {
         "o", "attended{#6}", "attended{#4}"}},
     {"attended", TCC_STEP_HOPPER, &kernels::hopper_attend_dq_5efc_launch, {
         "q_rope", "k_rope", "v{#2}",
@@ -1716,7 +1718,7 @@ const tcc_row rows[] = {
         "dwq{#3}", "dwq{#2}"}},
     {"dwq", TCC_STEP_KERNEL, &kernels::sum_628a_launch, {
         "dwq{#2}", "dwq"}},
-    {"dx", TCC_STEP_KERNEL, &kernels::sum_div_add_rsqrt_9796_launch, {
+    {"dx", TCC_STEP_KERNEL, &kernels::sum_div_add_rsqrt_885d_launch, {
         "h{#3}", "q", "x",
         "norm1", "h2{#2}", "dx",
         "dx partials"}},
@@ -1772,7 +1774,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     1036075008, 2560, 568328192, 268440064, "llama_block_train", llama_block_train_FINGERPRINT, 8, 2, axes, -1, 13, 11, tensors, 0};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x6359892095e8c768ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x395cc8ce7489ebc1ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 
 } // namespace
 

@@ -31,7 +31,7 @@ const tcc_collective reduce_scatter_c878 = {
 namespace kernels {
 
 /* h: 1024 x 8192 elements */
-__global__ void __launch_bounds__(256) mul_sum_div_rsqrt_bfb0(
+__global__ void __launch_bounds__(256) mul_sum_div_rsqrt_0574(
     const tcc_bf16 *__restrict__ x, const tcc_bf16 *__restrict__ norm, tcc_bf16 *__restrict__ h) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
     const unsigned first_row = blockIdx.x;
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(256) mul_sum_div_rsqrt_bfb0(
             h_total = h_total.add(h_2);
         }
     }
-    h_total = tcc_reduce_row<256, 256>(h_total);
+    tcc_reduce_together<256, 256>((uint32_t *)(tcc_shared() + 48), h_total);
     const float h_3 = h_total.first();
     const float h_4 = tcc_div(h_3, 8192.0f);
     const float h_5 = h_4 + 1e-05f;
@@ -72,8 +72,8 @@ __global__ void __launch_bounds__(256) mul_sum_div_rsqrt_bfb0(
         tcc_store(&h[row * 8192 + column], tcc_repack<tcc_bf16>(h_out));
     }
 }
-const tcc_kernel mul_sum_div_rsqrt_bfb0_launch = {
-    TCC_KERNEL(mul_sum_div_rsqrt_bfb0), 1024, 256, 48, 2, 1, 0, nullptr, 0, 0xfb00bb52};
+const tcc_kernel mul_sum_div_rsqrt_0574_launch = {
+    TCC_KERNEL(mul_sum_div_rsqrt_0574), 1024, 256, 80, 2, 1, 0, nullptr, 0, 0x57449bfe};
 
 /* gate, up, act, mix */
 struct gather_matmul_silu_mul_89a5_problem {
@@ -225,7 +225,7 @@ const tcc_listed_buffer buffers[] = {
 };
 
 const tcc_row rows[] = {
-    {"h", TCC_STEP_KERNEL, &kernels::mul_sum_div_rsqrt_bfb0_launch, {
+    {"h", TCC_STEP_KERNEL, &kernels::mul_sum_div_rsqrt_0574_launch, {
         "x", "norm", "h{#2}"}},
     /* all_gather over tp, hidden by kernel */
     {"mix", TCC_STEP_HOPPER, &kernels::gather_matmul_silu_mul_89a5_launch, {
@@ -277,7 +277,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     276824064, 2560, 136314880, 268444160, "llama_mlp", llama_mlp_FINGERPRINT, 8, 1, axes, -1, 5, 1, tensors, 0};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x3d00a04d2edba2ecull, &signature, 80, 1, nullptr, 0, nullptr, stages};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x2b8d89b6ce8881cfull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 
 } // namespace
 

@@ -12,7 +12,7 @@ namespace {
 namespace kernels {
 
 /* stream, h, ha, amax, scaled, q: 16384 x 4096 elements */
-__global__ void __launch_bounds__(1024) sum_div_max_cast_effb(
+__global__ void __launch_bounds__(1024) sum_div_max_cast_b91d(
     const float *__restrict__ scale, const tcc_bf16 *__restrict__ x, const tcc_bf16 *__restrict__ residual,
     const tcc_bf16 *__restrict__ w, tcc_bf16 *__restrict__ stream, tcc_f8e4m3 *__restrict__ q,
     tcc_f8e4m3 *__restrict__ q_columns, uint32_t *__restrict__ q_partials, uint32_t *__restrict__ counters,
@@ -20,13 +20,14 @@ __global__ void __launch_bounds__(1024) sum_div_max_cast_effb(
     [[maybe_unused]] const unsigned across = threadIdx.x % 256;
     const float scale_2 = tcc_fetch_one(&scale[0]);
     tcc_maximum<float> amax_total;
-    const tcc_tile<tcc_f8e4m3, 32, 4096, 8, 16> q_tile = {tcc_shared() + 144};
+    const tcc_tile<tcc_f8e4m3, 32, 4096, 8, 16> q_tile = {tcc_shared() + 272};
     const unsigned first_row = blockIdx.x * 32;
     for (unsigned turn = 0; turn < 8; turn++) {
         [[maybe_unused]] const unsigned row_in_tile = turn * 4 + threadIdx.x / 256;
         [[maybe_unused]] const unsigned row = first_row + row_in_tile;
         tcc_sum<float> h_total;
         tcc_held_row<tcc_bf16, 8, 2, 1024> stream_row = {nullptr, {}};
+        tcc_sync_block();
 #pragma unroll
         for (unsigned step = 0; step < 2; step++) {
             [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
@@ -46,7 +47,7 @@ __global__ void __launch_bounds__(1024) sum_div_max_cast_effb(
             stream_row.keep(step, tcc_repack<tcc_bf16>(stream_kept));
             tcc_store(&stream[row * 4096 + column], tcc_repack<tcc_bf16>(stream_out));
         }
-        h_total = tcc_reduce_row<256, 1024>(h_total);
+        tcc_reduce_together<256, 1024>((uint32_t *)(tcc_shared() + 144), h_total);
         const float h_2 = h_total.first();
         const float h_3 = tcc_div(h_2, 4096.0f);
         const float h_4 = h_3 + 1e-06f;
@@ -91,8 +92,8 @@ __global__ void __launch_bounds__(1024) sum_div_max_cast_effb(
         }
     }
 }
-const tcc_kernel sum_div_max_cast_effb_launch = {
-    TCC_KERNEL(sum_div_max_cast_effb), 512, 1024, 131856, 4, 6, 0, nullptr, 0, 0xffb59c30};
+const tcc_kernel sum_div_max_cast_b91d_launch = {
+    TCC_KERNEL(sum_div_max_cast_b91d), 512, 1024, 131984, 4, 6, 0, nullptr, 0, 0x91d886bf};
 
 } // namespace kernels
 
@@ -106,7 +107,7 @@ const tcc_listed_buffer buffers[] = {
 };
 
 const tcc_row rows[] = {
-    {"q", TCC_STEP_KERNEL, &kernels::sum_div_max_cast_effb_launch, {
+    {"q", TCC_STEP_KERNEL, &kernels::sum_div_max_cast_b91d_launch, {
         "scale", "x", "residual",
         "w", "stream", "q",
         "q_columns", "q partials", "counters",
@@ -138,7 +139,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     2048, 256, 0, 0, "norm_delayed_cast", norm_delayed_cast_FINGERPRINT, 1, 0, nullptr, -1, 4, 4, tensors, 0};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x1720e9b2f3a8e441ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x8c4187a162e8a601ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 
 } // namespace
 

@@ -123,7 +123,7 @@ const tcc_kernel cast_9af1_launch = {
     TCC_KERNEL(cast_9af1), 28672, 256, 0, 1, 1, 0, nullptr, 0, 0xaf1642c9};
 
 /* position, row, counted, error, kept, square, loss: 1 x 16777216 elements */
-__global__ void __launch_bounds__(256) mul_div_mod_sum_4da3(
+__global__ void __launch_bounds__(256) mul_div_mod_sum_600a(
     const tcc_bf16 *__restrict__ y, const tcc_bf16 *__restrict__ target, uint32_t *__restrict__ loss_partials,
     uint32_t *__restrict__ counters, float *__restrict__ loss,
     const tcc_place place) {
@@ -155,7 +155,7 @@ __global__ void __launch_bounds__(256) mul_div_mod_sum_4da3(
             loss_total = loss_total.add(square);
         }
     }
-    loss_total = tcc_reduce_row<256, 256>(loss_total);
+    tcc_reduce_together<256, 256>((uint32_t *)(tcc_shared() + 48), loss_total);
     if (across == 0) {
         tcc_put_words<TCC_GLOBAL>(loss_partials + first_column / 16384, 1024, loss_total);
     }
@@ -169,8 +169,8 @@ __global__ void __launch_bounds__(256) mul_div_mod_sum_4da3(
         }
     }
 }
-const tcc_kernel mul_div_mod_sum_4da3_launch = {
-    TCC_KERNEL(mul_div_mod_sum_4da3), 1024, 256, 1040, 2, 3, 1, nullptr, 0, 0xda372fb8};
+const tcc_kernel mul_div_mod_sum_600a_launch = {
+    TCC_KERNEL(mul_div_mod_sum_600a), 1024, 256, 1040, 2, 3, 1, nullptr, 0, 0x00ad2495};
 
 /* loss: 1 x 1 elements */
 __global__ void __launch_bounds__(32) accumulate_f5a1(
@@ -379,7 +379,7 @@ const tcc_row rows[] = {
         "h3{#2}", "a3{#3}"}},
     {"y", TCC_STEP_MATMUL, &shapes::matmul_4096x4096x14336_7b6b, {
         "a3{#3}", "w4{#2}", "y{#2}"}},
-    {"loss", TCC_STEP_KERNEL, &kernels::mul_div_mod_sum_4da3_launch, {
+    {"loss", TCC_STEP_KERNEL, &kernels::mul_div_mod_sum_600a_launch, {
         "y{#2}", "target{#2}", "loss partials",
         "counters", "loss{#4}"}},
     {"loss", TCC_STEP_KERNEL, &kernels::accumulate_f5a1_launch, {
@@ -459,7 +459,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     1342177280, 2560, 0, 352322048, "pipeline_train", pipeline_train_FINGERPRINT, 8, 2, axes, 0, 6, 5, tensors, 0};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x5144934a88bb3df7ull, &signature, 80, 2, nullptr, 0, nullptr, stages};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x468536e402bf71c1ull, &signature, 80, 2, nullptr, 0, nullptr, stages};
 
 } // namespace
 

@@ -12,7 +12,7 @@ namespace {
 namespace kernels {
 
 /* y, ya, row_amax, amax: 16384 x 8192 elements */
-__global__ void __launch_bounds__(256) welford_div_rsqrt_max_1398(
+__global__ void __launch_bounds__(256, 4) welford_div_rsqrt_max_42a1(
     const tcc_bf16 *__restrict__ x, const tcc_bf16 *__restrict__ w, const tcc_bf16 *__restrict__ bias,
     tcc_bf16 *__restrict__ y, tcc_bf16 *__restrict__ row_amax, uint32_t *__restrict__ amax_partials,
     uint32_t *__restrict__ counters, tcc_bf16 *__restrict__ amax) {
@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(256) welford_div_rsqrt_max_1398(
     tcc_maximum<float> amax_total;
     for (unsigned first_row = blockIdx.x; first_row < 16384; first_row += 4224) {
         [[maybe_unused]] const unsigned row = first_row;
-        tcc_welford y_total;
+        tcc_mean<false> y_total;
         tcc_maximum<float> row_amax_total;
         tcc_held_row<tcc_bf16, 8, 4, 256> x_row = {nullptr, {}};
 #pragma unroll
@@ -37,31 +37,48 @@ __global__ void __launch_bounds__(256) welford_div_rsqrt_max_1398(
                 y_total = y_total.add(x_2[lane]);
             }
         }
-        y_total = tcc_reduce_row<256, 256>(y_total);
-        const float y_2 = y_total.first();
-        const float y_3 = y_total.second();
-        const float y_4 = tcc_div(y_3, 8192.0f);
-        const float y_5 = y_4 + 1e-05f;
-        const float y_6 = rsqrtf(y_5);
+        auto y_spread = tcc_about_own_mean<tcc_even_welford<32, 256>>::after(y_total);
 #pragma unroll
         for (unsigned step = 0; step < 4; step++) {
             [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
             float x_3[8]; tcc_unpack(x_row.at(step), x_3);
+#pragma unroll
+            for (unsigned lane = 0; lane < 8; lane++) {
+                y_spread = y_spread.add(x_3[lane]);
+            }
+        }
+        tcc_reduce_together<256, 256>((uint32_t *)(tcc_shared() + 112), y_spread.part);
+        const float y_2 = y_spread.first();
+        const float y_3 = y_spread.second();
+        const float y_4 = tcc_div(y_3, 8192.0f);
+        const float y_5 = y_4 + 1e-05f;
+        const float y_6 = rsqrtf(y_5);
+        tcc_extreme_pairs<tcc_bf16, true, true> row_amax_pairs;
+        tcc_extreme_pairs<tcc_bf16, true, true> amax_pairs;
+#pragma unroll
+        for (unsigned step = 0; step < 4; step++) {
+            [[maybe_unused]] const unsigned column = (step * 256 + across) * 8;
+            float x_4[8]; tcc_unpack(x_row.at(step), x_4);
             float w_2[8]; tcc_unpack(tcc_fetch<8>(&w[column]), w_2);
             float bias_2[8]; tcc_unpack(tcc_fetch<8>(&bias[column]), bias_2);
             float y_out[8];
+            float row_amax_in[8];
+            float amax_in[8];
 #pragma unroll
             for (unsigned lane = 0; lane < 8; lane++) {
-                const float y_7 = __fmul_rn(__fmul_rn((x_3[lane] - y_2), y_6), w_2[lane]);
+                const float y_7 = __fmul_rn(__fmul_rn((x_4[lane] - y_2), y_6), w_2[lane]);
                 const float y_8 = y_7 + bias_2[lane];
-                const float ya = tcc_round<tcc_bf16>(fabsf(tcc_round<tcc_bf16>(y_8)));
-                row_amax_total = row_amax_total.add(ya);
-                amax_total = amax_total.add(ya);
                 y_out[lane] = y_8;
+                row_amax_in[lane] = y_8;
+                amax_in[lane] = y_8;
             }
+            row_amax_pairs = row_amax_pairs.add(tcc_repack<tcc_bf16>(row_amax_in));
+            amax_pairs = amax_pairs.add(tcc_repack<tcc_bf16>(amax_in));
             tcc_store(&y[row * 8192 + column], tcc_repack<tcc_bf16>(y_out));
         }
-        row_amax_total = tcc_reduce_row<256, 256>(row_amax_total);
+        row_amax_total = row_amax_total.merge(row_amax_pairs.total());
+        amax_total = amax_total.merge(amax_pairs.total());
+        tcc_reduce_together<256, 256>((uint32_t *)(tcc_shared() + 208), row_amax_total);
         if (across == 0) {
             const float row_amax_2 = row_amax_total.first();
             tcc_put(&row_amax[row], row_amax_2);
@@ -81,8 +98,8 @@ __global__ void __launch_bounds__(256) welford_div_rsqrt_max_1398(
         }
     }
 }
-const tcc_kernel welford_div_rsqrt_max_1398_launch = {
-    TCC_KERNEL(welford_div_rsqrt_max_1398), 4224, 256, 3088, 3, 5, 0, nullptr, 0, 0x39884057};
+const tcc_kernel welford_div_rsqrt_max_42a1_launch = {
+    TCC_KERNEL(welford_div_rsqrt_max_42a1), 4224, 256, 3088, 3, 5, 0, nullptr, 0, 0x2a1e14a8};
 
 } // namespace kernels
 
@@ -96,7 +113,7 @@ const tcc_listed_buffer buffers[] = {
 };
 
 const tcc_row rows[] = {
-    {"amax", TCC_STEP_KERNEL, &kernels::welford_div_rsqrt_max_1398_launch, {
+    {"amax", TCC_STEP_KERNEL, &kernels::welford_div_rsqrt_max_42a1_launch, {
         "x", "w", "bias",
         "y", "row_amax", "amax partials",
         "counters", "amax"}},
@@ -125,7 +142,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     16896, 256, 0, 0, "row_and_full_amax", row_and_full_amax_FINGERPRINT, 1, 0, nullptr, -1, 3, 3, tensors, 0};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0xebdad0a88503709dull, &signature, 80, 1, nullptr, 0, nullptr, stages};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0xb4d4a601f0171e80ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 
 } // namespace
 

@@ -93,7 +93,7 @@ const tcc_kernel ge_lt_div_mod_a0c7_launch = {
     TCC_KERNEL(ge_lt_div_mod_a0c7), 8192, 256, 0, 2, 2, 1, nullptr, 0, 0x0c7c87e0};
 
 /* h: 1024 x 4096 elements */
-__global__ void __launch_bounds__(256) mul_sum_div_rsqrt_be3c(
+__global__ void __launch_bounds__(256) mul_sum_div_rsqrt_fd93(
     const tcc_bf16 *__restrict__ x, const tcc_bf16 *__restrict__ norm, tcc_bf16 *__restrict__ h,
     float *__restrict__ h_2) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 128;
@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(256) mul_sum_div_rsqrt_be3c(
             h_total = h_total.add(h_3);
         }
     }
-    h_total = tcc_reduce_row<128, 256>(h_total);
+    tcc_reduce_together<128, 256>((uint32_t *)(tcc_shared() + 48), h_total);
     const float h_4 = h_total.first();
     const float h_5 = tcc_div(h_4, 4096.0f);
     const float h_6 = h_5 + 1e-06f;
@@ -138,11 +138,11 @@ __global__ void __launch_bounds__(256) mul_sum_div_rsqrt_be3c(
         tcc_put(&h_2[row], h_4);
     }
 }
-const tcc_kernel mul_sum_div_rsqrt_be3c_launch = {
-    TCC_KERNEL(mul_sum_div_rsqrt_be3c), 512, 256, 48, 2, 2, 0, nullptr, 0, 0xe3ce99c0};
+const tcc_kernel mul_sum_div_rsqrt_fd93_launch = {
+    TCC_KERNEL(mul_sum_div_rsqrt_fd93), 512, 256, 80, 2, 2, 0, nullptr, 0, 0xd93a5813};
 
 /* losses: 8192 x 6283 elements */
-__global__ void __launch_bounds__(256) mul_sum_max_sum_exp_order_key_3284(
+__global__ void __launch_bounds__(256) mul_sum_max_sum_exp_order_key_3e8f(
     const int64_t *__restrict__ labels, const tcc_bf16 *__restrict__ logits, float *__restrict__ losses,
     float *__restrict__ losses_2, float *__restrict__ losses_3, int32_t *__restrict__ losses_4,
     const tcc_place place) {
@@ -152,41 +152,64 @@ __global__ void __launch_bounds__(256) mul_sum_max_sum_exp_order_key_3284(
     const unsigned first_row = blockIdx.x;
     [[maybe_unused]] const unsigned row = first_row;
     tcc_sum<float> losses_total;
-    tcc_max_sum_exp losses_total_2;
+    tcc_maximum<float> losses_total_2;
+    tcc_held_row<tcc_bf16, 1, 25, 256> logits_row = {nullptr, {}};
     const int64_t labels_2 = tcc_fetch_one(&labels[row]);
-#pragma unroll 4
+#pragma unroll
     for (unsigned step = 0; step < 25; step++) {
         [[maybe_unused]] const unsigned column = (step * 256 + across) * 1;
         if (!((step >= 24 && column >= 6283))) {
-            float logits_2[1]; tcc_unpack(tcc_fetch<1>(&logits[row * 6288 + column]), logits_2);
+            logits_row.keep(step, tcc_fetch<1>(&logits[row * 6288 + column]));
+        }
+    }
+#pragma unroll
+    for (unsigned step = 0; step < 25; step++) {
+        [[maybe_unused]] const unsigned column = (step * 256 + across) * 1;
+        if (!((step >= 24 && column >= 6283))) {
+            float logits_2[1]; tcc_unpack(logits_row.at(step), logits_2);
 #pragma unroll
             for (unsigned lane = 0; lane < 1; lane++) {
                 const int32_t losses_7 = (int32_t)((column + lane));
                 const int32_t losses_8 = tcc_add(losses_7, losses_6);
                 const int64_t losses_9 = tcc_convert<int64_t>(losses_8);
                 const bool losses_10 = losses_9 == labels_2;
-                const float losses_11 = losses_10 ? logits_2[lane] : 0.0f;
-                const bool losses_12 = losses_8 < 50257;
-                losses_total = losses_12 ? losses_total.add(losses_11) : losses_total;
-                losses_total_2 = losses_12 ? losses_total_2.add(logits_2[lane]) : losses_total_2;
+                const bool losses_11 = losses_8 < 50257;
+                const bool losses_12 = losses_11 && losses_10;
+                losses_total = losses_12 ? losses_total.add(logits_2[lane]) : losses_total;
+                losses_total_2 = losses_11 ? losses_total_2.add(logits_2[lane]) : losses_total_2;
             }
         }
     }
-    losses_total = tcc_reduce_row<256, 256>(losses_total);
-    losses_total_2 = tcc_reduce_row<256, 256>(losses_total_2);
+    tcc_reduce_together<256, 256>((uint32_t *)(tcc_shared() + 80), losses_total, losses_total_2);
+    auto losses_spread = tcc_below_row_peak::after(losses_total_2);
+#pragma unroll
+    for (unsigned step = 0; step < 25; step++) {
+        [[maybe_unused]] const unsigned column = (step * 256 + across) * 1;
+        if (!((step >= 24 && column >= 6283))) {
+            float logits_3[1]; tcc_unpack(logits_row.at(step), logits_3);
+#pragma unroll
+            for (unsigned lane = 0; lane < 1; lane++) {
+                const int32_t losses_13 = (int32_t)((column + lane));
+                const int32_t losses_14 = tcc_add(losses_13, losses_6);
+                const bool losses_15 = losses_14 < 50257;
+                losses_spread = losses_15 ? losses_spread.add(logits_3[lane]) : losses_spread;
+            }
+        }
+    }
+    tcc_reduce_together<256, 256>((uint32_t *)(tcc_shared() + 144), losses_spread.part);
     if (across == 0) {
-        const float losses_13 = losses_total.first();
-        const float losses_14 = losses_total_2.first();
-        const float losses_15 = losses_total_2.second();
-        const int32_t losses_16 = tcc_order_key(losses_14);
-        tcc_put(&losses[row], losses_13);
-        tcc_put(&losses_2[row], losses_14);
-        tcc_put(&losses_3[row], losses_15);
-        tcc_put(&losses_4[row], losses_16);
+        const float losses_16 = losses_total.first();
+        const float losses_17 = losses_spread.first();
+        const float losses_18 = losses_spread.second();
+        const int32_t losses_19 = tcc_order_key(losses_17);
+        tcc_put(&losses[row], losses_16);
+        tcc_put(&losses_2[row], losses_17);
+        tcc_put(&losses_3[row], losses_18);
+        tcc_put(&losses_4[row], losses_19);
     }
 }
-const tcc_kernel mul_sum_max_sum_exp_order_key_3284_launch = {
-    TCC_KERNEL(mul_sum_max_sum_exp_order_key_3284), 8192, 256, 80, 2, 4, 1, nullptr, 0, 0x284fec48};
+const tcc_kernel mul_sum_max_sum_exp_order_key_3e8f_launch = {
+    TCC_KERNEL(mul_sum_max_sum_exp_order_key_3e8f), 8192, 256, 176, 2, 4, 1, nullptr, 0, 0xe8f8b310};
 
 /* x: 1 x 25735168 elements */
 __global__ void __launch_bounds__(256) constant_9b50(
@@ -257,7 +280,7 @@ const tcc_kernel all_reduce_d9ea_launch = {
     TCC_KERNEL(all_reduce_d9ea), 8, 256, 0, 1, 1, 0, &shapes::group_tp_6639, 0, 0x9ea3f691};
 
 /* losses, loss: 1 x 8192 elements */
-__global__ void __launch_bounds__(256) from_key_log_sum_div_661c(
+__global__ void __launch_bounds__(256) from_key_log_sum_div_c23c(
     [[maybe_unused]] const float *__restrict__ losses, const int64_t *__restrict__ labels, const int32_t *__restrict__ losses_2,
     const float *__restrict__ losses_3, float *__restrict__ losses_4, uint32_t *__restrict__ losses_partials,
     uint32_t *__restrict__ counters, float *__restrict__ loss,
@@ -280,14 +303,13 @@ __global__ void __launch_bounds__(256) from_key_log_sum_div_661c(
             const bool losses_9 = labels_2[lane] < int64_t(50257);
             const bool losses_10 = losses_8 && losses_9;
             const float losses_11 = (tcc_from_key(losses_6[lane]) - losses_5[lane]) + logf(losses_7[lane]);
-            const float losses_12 = losses_10 ? losses_11 : 0.0f;
-            const float losses_13 = losses_10 ? 0.00012207031f : 0.0f;
-            loss_total = loss_total.add(losses_12);
-            losses_out[lane] = losses_13;
+            const float losses_12 = losses_10 ? 0.00012207031f : 0.0f;
+            loss_total = losses_10 ? loss_total.add(losses_11) : loss_total;
+            losses_out[lane] = losses_12;
         }
         tcc_store(&losses_4[column], tcc_repack<float>(losses_out));
     }
-    loss_total = tcc_reduce_row<256, 256>(loss_total);
+    tcc_reduce_together<256, 256>((uint32_t *)(tcc_shared() + 48), loss_total);
     if (across == 0) {
         tcc_put_words<TCC_GLOBAL>(losses_partials + first_column / 4096, 2, loss_total);
     }
@@ -302,11 +324,11 @@ __global__ void __launch_bounds__(256) from_key_log_sum_div_661c(
         }
     }
 }
-const tcc_kernel from_key_log_sum_div_661c_launch = {
-    TCC_KERNEL(from_key_log_sum_div_661c), 2, 256, 1040, 4, 4, 0, &shapes::group_tp_6639, 0, 0x61c0b62a};
+const tcc_kernel from_key_log_sum_div_c23c_launch = {
+    TCC_KERNEL(from_key_log_sum_div_c23c), 2, 256, 1040, 4, 4, 0, &shapes::group_tp_6639, 0, 0x23c8b2f1};
 
 /* losses: 1 x 51470336 elements */
-__global__ void __launch_bounds__(256) from_key_sub_exp_div_4bae(
+__global__ void __launch_bounds__(256) from_key_sub_exp_div_df86(
     const int32_t *__restrict__ losses, const float *__restrict__ losses_2, const float *__restrict__ losses_3,
     const int64_t *__restrict__ labels, const tcc_bf16 *__restrict__ logits, tcc_bf16 *__restrict__ losses_4,
     const tcc_place place) {
@@ -332,14 +354,14 @@ __global__ void __launch_bounds__(256) from_key_sub_exp_div_4bae(
             const int32_t losses_14 = tcc_add(losses_13, losses_6);
             const int64_t losses_15 = tcc_convert<int64_t>(losses_14);
             const bool losses_16 = losses_15 == labels_2;
-            const float losses_17 = __fmul_rn(expf((logits_2[lane] - losses_8)), losses_11) + (losses_16 ? losses_12 : 0.0f);
+            const float losses_17 = __fmul_rn(tcc_quick_exp((logits_2[lane] - losses_8)), losses_11) + (losses_16 ? losses_12 : 0.0f);
             losses_out[lane] = losses_17;
         }
         tcc_store(&losses_4[column / 6283 * 6288 + column % 6283], tcc_repack<tcc_bf16>(losses_out));
     }
 }
-const tcc_kernel from_key_sub_exp_div_4bae_launch = {
-    TCC_KERNEL(from_key_sub_exp_div_4bae), 25132, 256, 0, 5, 1, 1, nullptr, 0, 0xbaecbc11};
+const tcc_kernel from_key_sub_exp_div_df86_launch = {
+    TCC_KERNEL(from_key_sub_exp_div_df86), 25132, 256, 0, 5, 1, 1, nullptr, 0, 0xf860ba34};
 
 /* logits */
 struct matmul_scatter_5965_problem {
@@ -375,35 +397,36 @@ const tcc_hopper_kernel matmul_scatter_5965_launch = {
     {TCC_KERNEL(matmul_scatter_5965), 1024, 384, 230528, 2, 1, 0, nullptr, 0, 0x96545046}, 3, matmul_scatter_5965_maps};
 
 /* logits, h: 1024 x 4096 elements */
-__global__ void __launch_bounds__(512) sum_mul_div_rsqrt_a92a(
+__global__ void __launch_bounds__(512) sum_mul_div_rsqrt_4415(
     const tcc_bf16 *__restrict__ logits, const tcc_bf16 *__restrict__ x, const tcc_bf16 *__restrict__ norm,
     const float *__restrict__ h, tcc_bf16 *__restrict__ h_2) {
     [[maybe_unused]] const unsigned across = threadIdx.x;
     const unsigned first_row = blockIdx.x;
     [[maybe_unused]] const unsigned row = first_row;
     tcc_sum<float> h_total;
-    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row = {tcc_shared() + 80, {}};
-    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row_2 = {tcc_shared() + 8272, {}};
-    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row_3 = {tcc_shared() + 16464, {}};
-    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row_4 = {tcc_shared() + 24656, {}};
-    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row_5 = {tcc_shared() + 32848, {}};
-    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row_6 = {tcc_shared() + 41040, {}};
-    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row_7 = {tcc_shared() + 49232, {}};
-    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row_8 = {tcc_shared() + 57424, {}};
-    tcc_held_row<tcc_bf16, 8, 0, 512> x_row = {tcc_shared() + 65616, {}};
+    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row = {tcc_shared() + 144, {}};
+    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row_2 = {tcc_shared() + 8336, {}};
+    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row_3 = {tcc_shared() + 16528, {}};
+    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row_4 = {tcc_shared() + 24720, {}};
+    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row_5 = {tcc_shared() + 32912, {}};
+    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row_6 = {tcc_shared() + 41104, {}};
+    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row_7 = {tcc_shared() + 49296, {}};
+    tcc_held_row<tcc_bf16, 8, 0, 512> logits_row_8 = {tcc_shared() + 57488, {}};
+    tcc_held_row<tcc_bf16, 8, 0, 512> x_row = {tcc_shared() + 65680, {}};
     {
         [[maybe_unused]] const unsigned step = 0;
         [[maybe_unused]] const unsigned column = across * 8;
-        logits_row.keep(step, tcc_fetch<8>(&logits[row * 4096 + column]));
-        logits_row_2.keep(step, tcc_fetch<8>(&logits[row * 4096 + column + 4194304]));
-        logits_row_3.keep(step, tcc_fetch<8>(&logits[row * 4096 + column + 8388608]));
-        logits_row_4.keep(step, tcc_fetch<8>(&logits[row * 4096 + column + 12582912]));
-        logits_row_5.keep(step, tcc_fetch<8>(&logits[row * 4096 + column + 16777216]));
-        logits_row_6.keep(step, tcc_fetch<8>(&logits[row * 4096 + column + 20971520]));
-        logits_row_7.keep(step, tcc_fetch<8>(&logits[row * 4096 + column + 25165824]));
-        logits_row_8.keep(step, tcc_fetch<8>(&logits[row * 4096 + column + 29360128]));
-        x_row.keep(step, tcc_fetch<8>(&x[row * 4096 + column]));
+        logits_row.fetch(step, &logits[row * 4096 + column]);
+        logits_row_2.fetch(step, &logits[row * 4096 + column + 4194304]);
+        logits_row_3.fetch(step, &logits[row * 4096 + column + 8388608]);
+        logits_row_4.fetch(step, &logits[row * 4096 + column + 12582912]);
+        logits_row_5.fetch(step, &logits[row * 4096 + column + 16777216]);
+        logits_row_6.fetch(step, &logits[row * 4096 + column + 20971520]);
+        logits_row_7.fetch(step, &logits[row * 4096 + column + 25165824]);
+        logits_row_8.fetch(step, &logits[row * 4096 + column + 29360128]);
+        x_row.fetch(step, &x[row * 4096 + column]);
     }
+    tcc_commit_copies(), tcc_await_copies<0>();
     {
         [[maybe_unused]] const unsigned step = 0;
         [[maybe_unused]] const unsigned column = across * 8;
@@ -426,7 +449,7 @@ __global__ void __launch_bounds__(512) sum_mul_div_rsqrt_a92a(
             h_total = h_total.add(h_4);
         }
     }
-    h_total = tcc_reduce_row<512, 512>(h_total);
+    tcc_reduce_together<512, 512>((uint32_t *)(tcc_shared() + 80), h_total);
     const float h_5 = h_total.first();
     const float h_6 = tcc_fetch_one(&h[row]);
     const float h_7 = tcc_div(h_6, 4096.0f);
@@ -463,8 +486,8 @@ __global__ void __launch_bounds__(512) sum_mul_div_rsqrt_a92a(
         tcc_store(&h_2[row * 4096 + column], tcc_repack<tcc_bf16>(h_out));
     }
 }
-const tcc_kernel sum_mul_div_rsqrt_a92a_launch = {
-    TCC_KERNEL(sum_mul_div_rsqrt_a92a), 1024, 512, 73808, 4, 1, 0, nullptr, 0, 0x92a05e48};
+const tcc_kernel sum_mul_div_rsqrt_4415_launch = {
+    TCC_KERNEL(sum_mul_div_rsqrt_4415), 1024, 512, 73872, 4, 1, 0, nullptr, 0, 0x4157900d};
 
 /* x */
 struct add_rows_1c57_problem {
@@ -601,7 +624,7 @@ const tcc_row rows[] = {
     /* reduce_scatter over tp */
     {"x", TCC_STEP_COLLECTIVE, &shapes::reduce_scatter_f4c7, {
         "x{#4}", "x{#2}"}},
-    {"h", TCC_STEP_KERNEL, &kernels::mul_sum_div_rsqrt_be3c_launch, {
+    {"h", TCC_STEP_KERNEL, &kernels::mul_sum_div_rsqrt_fd93_launch, {
         "x{#2}", "norm", "h{#4}",
         "h{#5}"}},
     /* all_gather over tp, hidden by peer */
@@ -609,7 +632,7 @@ const tcc_row rows[] = {
         "h{#4}", "h{#3}"}},
     {"logits", TCC_STEP_MATMUL | TCC_JOINED, &shapes::matmul_1024x6283x4096_1bbc, {
         "h{#3}", "table", "logits{#4}"}},
-    {"losses", TCC_STEP_KERNEL, &kernels::mul_sum_max_sum_exp_order_key_3284_launch, {
+    {"losses", TCC_STEP_KERNEL, &kernels::mul_sum_max_sum_exp_order_key_3e8f_launch, {
         "labels", "logits{#4}", "losses{#9}",
         "losses{#8}", "losses{#7}", "losses{#6}"}},
     /* all_reduce over tp */
@@ -622,11 +645,11 @@ const tcc_row rows[] = {
         "losses{#4}"}},
     {"losses", TCC_STEP_KERNEL, &kernels::all_reduce_d9ea_launch, {
         "losses{#4}", "losses{#3}"}},
-    {"losses", TCC_STEP_KERNEL, &kernels::from_key_log_sum_div_661c_launch, {
+    {"losses", TCC_STEP_KERNEL, &kernels::from_key_log_sum_div_c23c_launch, {
         "losses{#9}", "labels", "losses{#5}",
         "losses{#3}", "losses{#2}", "losses partials",
         "counters", "loss"}},
-    {"losses", TCC_STEP_KERNEL, &kernels::from_key_sub_exp_div_4bae_launch, {
+    {"losses", TCC_STEP_KERNEL, &kernels::from_key_sub_exp_div_df86_launch, {
         "losses{#5}", "losses{#2}", "losses{#3}",
         "labels", "logits{#4}", "losses"}},
     /* reduce_scatter over tp, hidden by kernel */
@@ -636,7 +659,7 @@ const tcc_row rows[] = {
         "losses", "table", "logits{#3}"}},
     {"logits", TCC_STEP_COLLECTIVE | TCC_JOINED, &shapes::reduce_scatter_e42d, {
         "logits{#3}", "logits{#2}"}},
-    {"h", TCC_STEP_KERNEL, &kernels::sum_mul_div_rsqrt_a92a_launch, {
+    {"h", TCC_STEP_KERNEL, &kernels::sum_mul_div_rsqrt_4415_launch, {
         "logits{#2}", "x{#2}", "norm",
         "h{#5}", "h{#2}"}},
     /* all_gather over tp */
@@ -680,7 +703,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     348946432, 264704, 136314880, 170131968, "vocab_parallel", vocab_parallel_FINGERPRINT, 8, 1, axes, -1, 4, 2, tensors, 0};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x2d9886eececc74c1ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0xd9b7a547a47981e1ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 
 } // namespace
 

@@ -94,6 +94,16 @@ template <class T> TCC_INLINE uint32_t tcc_fma_pairs(uint32_t a, uint32_t b, uin
     return tcc_narrow_pair<T>(half(a) * half(b) + half(c), half(a >> 16) * half(b >> 16) + half(c >> 16));
 }
 
+template <bool GREATER> TCC_INLINE float tcc_pick(float a, float b) {
+    if (a != a || b != b) return NAN;
+    return (a == b ? __float_as_int(a) > __float_as_int(b) : a > b) == GREATER ? a : b;
+}
+
+template <class T, bool GREATER> TCC_INLINE uint32_t tcc_pick_pairs(uint32_t a, uint32_t b) {
+    auto half = [](uint32_t x) { return tcc_same<T, tcc_bf16> ? __uint_as_float(x << 16) : tcc_soft_from_f16(x); };
+    return tcc_narrow_pair<T>(tcc_pick<GREATER>(half(a), half(b)), tcc_pick<GREATER>(half(a >> 16), half(b >> 16)));
+}
+
 TCC_INLINE uint32_t tcc_and_xor(uint32_t x, uint32_t mask, uint32_t flips) { return (x & mask) ^ flips; }
 TCC_INLINE uint32_t tcc_low_halves(uint32_t first, uint32_t second) { return (first & 0xffffu) | second << 16; }
 TCC_INLINE uint32_t tcc_high_halves(uint32_t first, uint32_t second) { return first >> 16 | (second & 0xffff0000u); }
@@ -137,6 +147,9 @@ TCC_INLINE void tcc_fence_alias() { tcc_twin_fence(TCC_TWIN_FENCE_ALIAS); }
 
 TCC_INLINE void tcc_copy_async(void *shared, const void *from, int bytes = 16) {
     tcc_twin_copy_async(shared, from, bytes);
+}
+TCC_INLINE void tcc_prefetch(const void *from, int bytes) {
+    if (tcc_twin_now.watched) tcc_twin_prefetch(from, bytes);
 }
 TCC_INLINE void tcc_commit_copies() { tcc_twin_commit_copies(); }
 template <int PENDING> TCC_INLINE void tcc_await_copies() { tcc_twin_await_copies(PENDING); }

@@ -93,6 +93,7 @@ int tcc_twin_peek(const uint32_t *flag, uint32_t epoch);
 int tcc_twin_await(const uint32_t *flag, uint32_t epoch, const uint32_t *alarm);
 void tcc_twin_multicast_sum(uint32_t *out, const void *address, int is_half, int is_bf16);
 void tcc_twin_copy_async(void *shared, const void *from, int bytes);
+void tcc_twin_prefetch(const void *from, int bytes);
 void tcc_twin_commit_copies(void);
 void tcc_twin_await_copies(int pending);
 void tcc_twin_load_matrices(uint32_t *out, const void *shared_row, int transposed, int line);

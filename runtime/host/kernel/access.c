@@ -170,6 +170,14 @@ void twin_touch_global(uintptr_t address, int bytes, int alignment, twin_access 
     touch_global(address, bytes, access, false);
 }
 
+void tcc_twin_prefetch(const void *from, int bytes) {
+    uintptr_t address = (uintptr_t)twin_plain(from);
+    if ((address | (uintptr_t)bytes) % 16)
+        twin_kernel_fault("misaligned access", "prefetches %d bytes at %s", bytes,
+                          twin_locate(twin_at.launch->op, address));
+    find_window(twin_at.launch, address, bytes, false);
+}
+
 void twin_touch_bulk(uintptr_t address, int bytes, twin_access *access) {
     for (int part; bytes; bytes -= part, address += (uintptr_t)part) {
         part = (int)twin_min(bytes, TWIN_PAGE - (int)(address % TWIN_PAGE));
