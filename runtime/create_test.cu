@@ -198,6 +198,16 @@ static void create_refuses_what_cannot_work() {
     CHECK_CONTAINS(tcc_last_error(), "needs a communicator");
 }
 
+static void create_refuses_clusters_where_there_are_none() {
+    test_mlp mlp(1, 2, TCC_STRATEGY_RING);
+    mlp.whats[2].kernel.cluster = 2;
+    test_world on_ampere(mlp), in_its_build(mlp);
+    on_ampere.config.arch = 80;
+    check_refused(on_ampere, TCC_ERROR_UNSUPPORTED, "needs clusters and this GPU has none");
+    mlp.whats[2].kernel.threads = 2048; /* more than its bounds admit */
+    check_refused(in_its_build, TCC_ERROR_UNSUPPORTED, "was built for a GPU before sm_90");
+}
+
 static void options_must_have_this_size() {
     test_mlp mlp(1, 1, TCC_STRATEGY_NONE);
     tcc_options options = {};
@@ -240,6 +250,7 @@ int main() {
     RUN(a_missing_rank_ends_the_others_with_a_timeout);
     RUN(a_missing_rank_ends_the_others_on_any_mesh_and_from_a_graph);
     RUN(create_refuses_what_cannot_work);
+    RUN(create_refuses_clusters_where_there_are_none);
     RUN(options_must_have_this_size);
     RUN(run_refuses_bad_pointers_and_goes_on);
     return test_summary();

@@ -152,7 +152,7 @@ Launch finish_kernel(Emitter *e, Writer *w, Launch launch, const KernelForm *for
     if (maps)
         parameters =
             phrase(w, "%s,\n    const __grid_constant__ tcc_hopper_launch<%d> launch", parameters, form->map_slots);
-    const char *bounds = maps ? "TCC_HOPPER_BOUNDS" : launch.cluster ? "TCC_CLUSTER_BOUNDS" : "__launch_bounds__";
+    const char *bounds = maps ? "TCC_HOPPER_BOUNDS" : form->bounds ? form->bounds : "__launch_bounds__";
     const char *heading = phrase(w, "__global__ void %s(%d%s) " OWN_NAME "(%s)", bounds, launch.threads,
                                  form->blocks_on_an_sm ? phrase(w, ", %d", form->blocks_on_an_sm) : "", parameters);
     const char *text =

@@ -78,7 +78,8 @@ static void add_launch(Emitter *e, Writer *w, Step *step, Launch launch) {
     KernelForm form = {ops, step_nodes(w->arena, plan, step), launch.finishes ? "The second stage of " : NULL,
                        text_string(&sizes), .header = launch.peer_sum ? "tcc_peers.cuh" : NULL};
     if (!launch.finishes) form.blocks_on_an_sm = step->nests.items[0]->tiling.blocks_on_an_sm;
-    if (launch.cluster) form.header = "tcc_cluster_rows.cuh";
+    if (form.blocks_on_an_sm) form.bounds = "TCC_ROW_BOUNDS";
+    if (launch.cluster) form.header = "tcc_cluster_rows.cuh", form.bounds = "TCC_CLUSTER_BOUNDS";
     launch = finish_kernel(e, w, launch, &form);
     count_traffic(plan, step, &launch);
     vec_push(plan->arena, &step->launches, launch);

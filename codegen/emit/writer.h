@@ -149,6 +149,7 @@ typedef struct {
     /* With a solver, what was written is not a body but a struct, for that function of `header` to take. */
     const char *solver, *header;
     int blocks_on_an_sm; /* for which nvcc must leave registers, or 0 */
+    const char *bounds;  /* a macro in place of __launch_bounds__, or NULL */
     /* With slots it is a Hopper kernel, whose solver also takes a tcc_hopper_launch of so many. */
     Vec(TensorMap) maps;
     int map_slots;

@@ -18,6 +18,13 @@
 
 #define TCC_METHOD __device__ __forceinline__
 
+/* For sm_90 nvcc would give a light body more registers than it needs. For other GPUs the same bound makes it spill. */
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
+#define TCC_ROW_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
+#else
+#define TCC_ROW_BOUNDS(threads, blocks) __launch_bounds__(threads)
+#endif
+
 /* Accumulators start empty. `add` takes an element and `merge` another accumulator; both return the new one. */
 
 template <class T> struct tcc_sum {

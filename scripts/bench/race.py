@@ -8,6 +8,7 @@ alone. --rehearse takes small sizes, the host twin and eager PyTorch, and its ti
 
 import argparse
 import contextlib
+import math
 import multiprocessing
 import os
 import sys
@@ -61,14 +62,17 @@ def replayed(run: Run) -> Run:
     return graph.replay
 
 
-def prepare(name: str, compiles: bool) -> tuple[list[Run], float]:
-    """Runs of tcc, of eager PyTorch and perhaps of torch.compile, and how far tcc's results are from the last one's."""
+def prepare(name: str, compiles: bool) -> tuple[list[Run], float, int]:
+    """Runs of tcc, of eager PyTorch and perhaps of torch.compile; how far tcc's results are from the last one's; and
+    the bytes that must move, where memory is the limit."""
     program, blocks, call, peer = (from_module if name in contests.CONTESTS else from_workload)(name)
     peers = [call(peer)] + ([call(torch.compile(peer, dynamic=False))] if compiles else [])
     pairs = zip(program(blocks).values(), pytree.tree_leaves(peers[-1]()), strict=True)
     worst = max(difference(a.flatten()[: 1 << 24], b.detach().flatten()[: 1 << 24]) for a, b in pairs)
     outputs = program.run(blocks)
-    return [lambda: program.run(blocks, outputs, wait=False), *peers], worst
+    ports = sum(math.prod(port.shape) * port.dtype.itemsize for port in [*program.inputs, *program.outputs])
+    floor = ONE_DEVICE[name][0] if name in ONE_DEVICE else ports if name in contests.STREAMS else 0
+    return [lambda: program.run(blocks, outputs, wait=False), *peers], worst, 0 if contests.SMALL else floor
 
 
 def time_runs(name: str, runs: list[Run]) -> list[float]:
@@ -93,7 +97,7 @@ def contestant(name: str, compiles: bool, ready: Barrier, alone: Lock, rows: Any
                     return tune(*args, **keywords)
 
             CachingAutotuner.bench = tune_alone  # type: ignore[method-assign]
-        runs, worst = prepare(name, compiles)
+        runs, worst, floor = prepare(name, compiles)
         torch.cuda.empty_cache()
     except Exception:
         traceback.print_exc()
@@ -103,7 +107,6 @@ def contestant(name: str, compiles: bool, ready: Barrier, alone: Lock, rows: Any
         return
     with alone:
         ours, theirs = time_runs(name, runs)
-        floor = ONE_DEVICE[name][0] if name in ONE_DEVICE and not contests.SMALL else 0
         copy = median_us(torch.ones(floor // 2, dtype=torch.uint8, device=DEVICE).clone)[0] if floor else 0
         figures = [f"{ours:.0f}", f"{theirs:.0f}", f"{theirs / ours:.2f}", f"{copy / ours:.0%}" if copy else ""]
         rows[name] = [name, *figures, f"{worst:.0e}"]

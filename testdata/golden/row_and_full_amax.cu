@@ -12,7 +12,7 @@ namespace {
 namespace kernels {
 
 /* y, ya, row_amax, amax: 16384 x 8192 elements */
-__global__ void __launch_bounds__(256, 4) welford_div_rsqrt_max_42a1(
+__global__ void TCC_ROW_BOUNDS(256, 4) welford_div_rsqrt_max_b210(
     const tcc_bf16 *__restrict__ x, const tcc_bf16 *__restrict__ w, const tcc_bf16 *__restrict__ bias,
     tcc_bf16 *__restrict__ y, tcc_bf16 *__restrict__ row_amax, uint32_t *__restrict__ amax_partials,
     uint32_t *__restrict__ counters, tcc_bf16 *__restrict__ amax) {
@@ -98,8 +98,8 @@ __global__ void __launch_bounds__(256, 4) welford_div_rsqrt_max_42a1(
         }
     }
 }
-const tcc_kernel welford_div_rsqrt_max_42a1_launch = {
-    TCC_KERNEL(welford_div_rsqrt_max_42a1), 4224, 256, 3088, 3, 5, 0, nullptr, 0, 0x2a1e14a8};
+const tcc_kernel welford_div_rsqrt_max_b210_launch = {
+    TCC_KERNEL(welford_div_rsqrt_max_b210), 4224, 256, 3088, 3, 5, 0, nullptr, 0, 0x210d7b5e};
 
 } // namespace kernels
 
@@ -113,7 +113,7 @@ const tcc_listed_buffer buffers[] = {
 };
 
 const tcc_row rows[] = {
-    {"amax", TCC_STEP_KERNEL, &kernels::welford_div_rsqrt_max_42a1_launch, {
+    {"amax", TCC_STEP_KERNEL, &kernels::welford_div_rsqrt_max_b210_launch, {
         "x", "w", "bias",
         "y", "row_amax", "amax partials",
         "counters", "amax"}},
@@ -142,7 +142,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     16896, 256, 0, 0, "row_and_full_amax", row_and_full_amax_FINGERPRINT, 1, 0, nullptr, -1, 3, 3, tensors, 0};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0xb4d4a601f0171e80ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0xbf6ab53cb52f5abcull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 
 } // namespace
 
