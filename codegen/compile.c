@@ -54,6 +54,7 @@ static const struct {
     {"fuse", fuse, HAS_NESTS},
     {"split", split, HAS_BODIES},
     {"epilogues", choose_epilogues, HAS_BODIES},
+    {"exchanges", choose_exchanges, HAS_BODIES},
     {"add riders", add_riders, HAS_BODIES},
     {"order aliases", order_aliases, HAS_BODIES},
     {"schedule", schedule, HAS_ORDER},

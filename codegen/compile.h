@@ -34,7 +34,8 @@ typedef struct {
     int64_t matmul_kernels; /* how many fewer a dry run launches, as it runs neither Hopper's kernels nor tcc's own
                                matmuls */
     int64_t estimated_ns, exposed_comm_ns;
-    int stage; /* of a pipeline, that these are of */
+    bool depends_on_routing; /* the bytes sent are those of even routing */
+    int stage;               /* of a pipeline, that these are of */
 } Totals;
 
 typedef struct Plan Plan;

@@ -12,6 +12,8 @@ const StepKindInfo *const step_kinds[STEP_KINDS] = {
     [STEP_ADD_ROWS] = &add_rows_kind,
     [STEP_LINES] = &lines_kind,
     [STEP_CALL] = &call_kind,
+    [STEP_GROUPED_MATMUL] = &grouped_matmul_kind,
+    [STEP_ROUTING] = &routing_kind,
 };
 
 const StepKindInfo *kind_for(const Node *node) {
@@ -56,7 +58,8 @@ int64_t inline_bytes_read(const Plan *plan, const Step *step, const Shape *shape
 
 /* Whatever else bounds a library's calls, their operands must pass through memory. */
 static int64_t least_ns(const Plan *plan, const Step *step) {
-    if (step->hoppers.count || (!step->matmuls.count && !step->collectives.count)) return 0;
+    if (step->hoppers.count || step->kind == STEP_GROUPED_MATMUL || (!step->matmuls.count && !step->collectives.count))
+        return 0;
     return memory_ns(plan->target, library_bytes_read(plan, step) + library_bytes_written(plan, step));
 }
 

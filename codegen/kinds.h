@@ -29,7 +29,7 @@ typedef struct {
 
 extern const StepKindInfo *const step_kinds[STEP_KINDS];
 extern const StepKindInfo kernel_kind, matmul_kind, collective_kind, collective_matmul_kind, attention_kind,
-    thin_matmul_kind, add_rows_kind, lines_kind, call_kind;
+    thin_matmul_kind, add_rows_kind, lines_kind, call_kind, grouped_matmul_kind, routing_kind;
 
 static inline const StepKindInfo *kind_of(const Step *step) { return step_kinds[step->kind]; }
 static inline bool is_transfer(const Step *step) { return kind_of(step)->is_transfer; }

@@ -26,6 +26,8 @@ typedef struct Step Step;
 typedef struct Site Site;
 typedef struct Nest Nest;
 typedef struct HopperMatmul HopperMatmul;
+typedef struct Grouping Grouping;
+typedef struct Exchange Exchange;
 typedef struct ThinMatmul ThinMatmul;
 typedef struct Attention Attention;
 
@@ -112,6 +114,7 @@ typedef struct {
     Extent extent;
     MatmulLoop slots, pieces, loops[MAX_MATMUL_LOOPS];
     int loop_count;
+    const Grouping *grouping; /* with one, it is no library call */
 } Matmul;
 
 typedef struct {
@@ -152,6 +155,8 @@ typedef enum {
     STEP_ADD_ROWS,
     STEP_LINES,
     STEP_CALL,
+    STEP_GROUPED_MATMUL,
+    STEP_ROUTING,
     STEP_KINDS
 } StepKind;
 
@@ -176,6 +181,7 @@ struct Step {
     Vec(HopperMatmul *) hoppers; /* if any, together they do all its work */
     Attention *attention;
     ThinMatmul *thin;
+    Exchange *exchange;
     Vec(Launch) launches;
     Vec(Launch) fallbacks; /* where the launches are Hopper's: what other GPUs run instead, after the library calls */
     IntVec reads, writes;  /* nodes that have buffers */
@@ -300,6 +306,7 @@ bool choose_thin_epilogues(Plan *plan);
 bool fuse(Plan *plan);
 bool split(Plan *plan);
 bool choose_epilogues(Plan *plan);
+bool choose_exchanges(Plan *plan);
 bool add_riders(Plan *plan);
 bool order_aliases(Plan *plan);
 bool schedule(Plan *plan);

@@ -88,6 +88,18 @@ void merge_steps(Plan *plan, Step *into, Step *from, int level) {
     unite(plan, into, &into->after, &from->after);
 }
 
+void absorb_step(Plan *plan, Step *into, Step *from, int level) {
+    if (from == into) return;
+    FOR_EACH (matmul, from->matmuls) vec_push(plan->arena, &into->matmuls, *matmul);
+    FOR_EACH (node, from->reads) vec_push(plan->arena, &into->reads, *node);
+    FOR_EACH (node, from->writes) {
+        vec_push(plan->arena, &into->writes, *node);
+        plan->values[*node].step = into;
+    }
+    into->node = (int)max64(into->node, from->node);
+    merge_steps(plan, into, from, level);
+}
+
 static void list_accesses(Plan *plan, Step *step, const Nest *nest) {
     FOR_EACH (walk, nest->walks) {
         Value *value = &plan->values[walk->node];

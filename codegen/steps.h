@@ -19,6 +19,8 @@ Step *merged_step(Step *step);
 /* The level that the steps would have together, or -1 if they cannot merge. */
 int merged_level(Step *const *steps, int count);
 void merge_steps(Plan *plan, Step *into, Step *from, int level);
+/* The same, and `into` takes over its matmuls, reads and writes. */
+void absorb_step(Plan *plan, Step *into, Step *from, int level);
 /* Drops the merged steps, and sets the others' reads and writes by their nests. */
 void settle_steps(Plan *plan);
 

@@ -1,5 +1,7 @@
 #include "ir/cost.h"
 
+#include "ir/grouped.h"
+
 #include <string.h>
 
 int64_t saturating_product(int64_t a, int64_t b) {
@@ -121,5 +123,6 @@ static int64_t attention_flops(const Graph *graph, const Node *node) {
 
 int64_t node_flops(const Graph *graph, const Node *node) {
     if (node->op == OP_CONTRACT) return contraction_flops(graph, node);
+    if (op_table[node->op].class == CLASS_GROUPED) return grouped_flops(graph, node, false);
     return op_table[node->op].class == CLASS_ATTENTION ? attention_flops(graph, node) : 0;
 }

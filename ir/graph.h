@@ -72,7 +72,8 @@ typedef enum { REDUCE_SUM, REDUCE_MAX, REDUCE_MIN, REDUCE_MEAN } ReduceOp;
 typedef struct Attrs {
     int dim;                        /* also all_to_all's split_dim */
     int concat_dim;                 /* all_to_all */
-    uint32_t dims;                  /* reductions, argmax included: a bit for each reduced dim */
+    uint32_t dims;                  /* reductions, argmax included: a bit for each reduced dim.
+                                     * A rank's grouped op: one for each mesh axis of its group that also cuts the rows */
     bool keepdim;                   /* reductions */
     bool soft;                      /* a pass made it: a cast that need not round, a pad of any values, a chunk */
     bool literal;                   /* constant that was a number in `args`: keeps f32 precision in a 16-bit dtype */
@@ -92,6 +93,7 @@ typedef struct Attrs {
     Scalar value;                   /* constant that fills its shape; pad */
     const Scalar *values;           /* constant with a value for each element, row-major; else NULL */
     const Contraction *contraction; /* contract, einsum */
+    int64_t sizes[3];               /* route: its first in Routing. A rank's grouped op: all ranks' groups */
     const struct Callee *callee;    /* call */
     Group group;                    /* collectives, axis_index */
     int transfer_count;
@@ -180,7 +182,9 @@ static inline bool is_update(const Node *node) {
     return adds_by_index(node) || node->op == OP_SCATTER || node->op == OP_DYNAMIC_UPDATE;
 }
 /* No pass may split one of its dims in two. */
-static inline bool has_fixed_ranks(const Node *node) { return op_table[node->op].class == CLASS_CALL; }
+static inline bool has_fixed_ranks(const Node *node) {
+    return op_table[node->op].class == CLASS_CALL || op_table[node->op].class == CLASS_GROUPED;
+}
 static inline int64_t node_bytes(const Node *node) { return shape_elements(&node->shape) * dtype_bytes(node->dtype); }
 
 int mesh_ranks(const Mesh *mesh);

@@ -5,7 +5,7 @@ const char *const attribute_names[ATTR_COUNT] = {
     "dtype", "value", "shape", "dim", "dims", "keepdim", "correction", "perm", "start", "stop", "step", "before",
     "after", "size", "min", "max", "approximate", "spec", "eps", "causal", "scale", "softcap", "axes", "groups", "reduce",
     "root", "split_dim", "concat_dim", "pairs", "descending", "distribution", "kernel", "index",
-    "soft", "literal", "masked", "biased", "extent", "transfers",
+    "soft", "literal", "masked", "biased", "extent", "transfers", "sizes",
 };
 const char *const distribution_names[] = {"uniform", "normal", "exponential", "bits", NULL};
 
@@ -143,6 +143,13 @@ const OpInfo op_table[OP_COUNT] = {
         .extra_results = 1},
     [OP_ATTEND_DBIAS] = {OP("internal.attend_dbias", ATTENTION, "vvvvffXXXXXX", FLOATS, attention),
         .needs = ATTR(SHAPE), .takes = ATTENDING},
+    [OP_GROUPED] = {OP("grouped_matmul", GROUPED, "xxiFF", 0, grouped), .takes = ATTR(DTYPE) | ATTR(SOFT)},
+    [OP_GROUPED_OUTER] = {OP("internal.grouped_outer", GROUPED, "vviI", FLOATS, grouped_outer),
+        .needs = ATTR(SHAPE) | ATTR(DTYPE), .takes = ATTR(SOFT)},
+    [OP_BLOCK_PRODUCT] = {OP("internal.block_product", GROUPED, "qqff", 0, scaled_matmul), .needs = ATTR(DTYPE)},
+    [OP_ROUTE] = {OP("internal.route", ROUTING, "i", 0, route), .needs = ATTR(SIZES)},
+    [OP_DISPATCH] = {OP("internal.dispatch", ROUTING, "vi", ANY_DTYPE, routed)},
+    [OP_RETURN] = {OP("internal.return", ROUTING, "vi", ANY_DTYPE, routed)},
     [OP_CALL] = {OP("call", CALL, "x*", 0, call), .needs = ATTR(KERNEL), .takes = ATTR(INDEX)},
     [OP_CALL_RESULT] = {OP("call_result", CALL, "x", 0, call), .needs = ATTR(INDEX)},
     [OP_RESULT] = {OP("internal.result", RESULT, "x", 0, result), .needs = ATTR(INDEX)},

@@ -37,8 +37,8 @@ typedef enum {
     OP_RESHAPE, OP_TRANSPOSE, OP_EXPAND, OP_SLICE, OP_CONCAT, OP_PAD, OP_DYNAMIC_SLICE, OP_DYNAMIC_UPDATE, OP_TAKE,
     OP_INDEX_ADD, OP_GATHER, OP_SCATTER, OP_SCATTER_ADD,
 
-    /* internal: (a, b), or (fp8 a, fp8 b, f32 sa, f32 sb), where each scale broadcasts to the result: sa is one value
-     * or varies only along a's free labels, and sb likewise with b's. */
+    /* internal: (a, b), or (fp8 a, fp8 b, f32 sa, f32 sb), where each scale broadcasts to the result: sa does not vary
+     * along b's free labels, nor sb along a's. */
     OP_CONTRACT,
 
     /* internal. Each list of operands goes on with i32 q_positions [S] and k_positions [T] if `causal` (a query sees
@@ -51,6 +51,18 @@ typedef enum {
     /* The same, and last f32 weights and integer bins, which broadcast to the scores. f32 [B,H,S,N]: for each query and bin,
      * the sum of the weighted gradients of its biased scores. */
     OP_ATTEND_DBIAS,
+
+    /* (x [..., K], w [G, K, N], groups [...]), and for fp8 the scales of x and w. After decompose the groups have all of
+     * the result's leading dims, x lacks only the last of them, and the scales are [..., KB] and [G, KB, NB]. Its `group`
+     * is then of the ranks that share out the G matrices. Partition leaves only soft ones, whose rows are tiles
+     * [tiles, rows, K] with groups [tiles, 1]; a tile of group -1 may then give anything. */
+    OP_GROUPED,
+    /* internal: (x [..., K], y [..., N], groups) to [G, K, N], the sum over each group's rows of their outer products.
+     * A soft one also has the route's starts, and zeros in the padding of both. */
+    OP_GROUPED_OUTER,
+    OP_BLOCK_PRODUCT, /* internal, until partition: fp8 [B, M, K] and [B, K, N], and scales as above */
+    /* internal: grouped.h. (groups) to a route; (rows, route) to slots, where n rows stand for n runs of the route's; and back. */
+    OP_ROUTE, OP_DISPATCH, OP_RETURN,
 
     /* Result `index` of a kernel of the user's. Each is a node of its own, until legalize joins those of one call. */
     OP_CALL,
@@ -89,6 +101,8 @@ typedef enum {
     CLASS_INDEX, /* concat, pad, dynamic_slice, dynamic_update, take, index_add, gather, scatter */
     CLASS_CONTRACTION,
     CLASS_ATTENTION,
+    CLASS_GROUPED,
+    CLASS_ROUTING,
     CLASS_CALL,
     CLASS_RESULT,
     CLASS_COLLECTIVE,
@@ -104,7 +118,7 @@ typedef enum {
     ATTR_CAUSAL, ATTR_SCALE, ATTR_SOFTCAP, ATTR_AXES, ATTR_GROUPS, ATTR_REDUCE, ATTR_ROOT, ATTR_SPLIT_DIM, ATTR_CONCAT_DIM,
     ATTR_PAIRS, ATTR_DESCENDING, ATTR_DISTRIBUTION, ATTR_KERNEL, ATTR_INDEX,
     /* Only after "internal.", which may stand before any op's name. */
-    ATTR_SOFT, ATTR_LITERAL, ATTR_MASKED, ATTR_BIASED, ATTR_EXTENT, ATTR_TRANSFERS,
+    ATTR_SOFT, ATTR_LITERAL, ATTR_MASKED, ATTR_BIASED, ATTR_EXTENT, ATTR_TRANSFERS, ATTR_SIZES,
     ATTR_COUNT, FIRST_INTERNAL_ATTR = ATTR_SOFT
 } Attribute;
 /* clang-format on */

@@ -10,10 +10,10 @@
 #define WRONG(...) arena_printf(graph->arena, __VA_ARGS__)
 #define OP_NAME (op_table[node->op].name)
 #define SHAPE(i) (&graph_arg(graph, node, i)->shape)
-#define SHOWN(i) described(graph, graph_arg(graph, node, i))
+#define SHOWN(i) described_value(graph, graph_arg(graph, node, i))
 #define RULE(name) const char *type_##name(__attribute__((unused)) const Graph *graph, Node *node)
 
-static const char *described(const Graph *graph, const Node *value) {
+const char *described_value(const Graph *graph, const Node *value) {
     const char *type = WRONG("%s%s", dtype_name(value->dtype), shape_text(graph->arena, &value->shape));
     if (value->op == OP_CONSTANT && value->attrs->literal) return WRONG("a number (%s)", type);
     return WRONG("'%s' (%s)", value->name ? value->name : "?", type);
@@ -110,7 +110,7 @@ const char *infer_type(const Graph *graph, Node *node) {
     if (node->arg_count) {
         const Node *like = graph_arg(graph, node, first < 0 ? 0 : first);
         if (stated & (ATTR(DIM) | ATTR(SIZE) | ATTR(SPLIT_DIM)) && (dim < 0 || dim >= like->shape.rank))
-            return WRONG("%s has no dim %d", described(graph, like), dim);
+            return WRONG("%s has no dim %d", described_value(graph, like), dim);
         int64_t size = node->shape.dims[dim];
         if (!(stated & ATTR(DTYPE))) node->dtype = like->dtype;
         if (!(stated & ATTR(SHAPE))) node->shape = like->shape;
@@ -417,16 +417,8 @@ RULE(linear) {
 }
 
 RULE(scaled_matmul) {
-    if (SHAPE(1)->rank != 2) return WRONG("scaled_matmul needs a b of shape [K, N], not %s", SHOWN(1));
     const char *wrong = type_matmul(graph, node);
-    if (wrong) return wrong;
-    Shape fits[] = {node->shape, {2, {1, from_end(&node->shape, 1)}}};
-    fits[0].dims[fits[0].rank - 1] = 1;
-    for (int i = 0; i < 2; i++)
-        if (!broadcasts_to(SHAPE(2 + i), &fits[i]))
-            return WRONG("the scale of %s must have shape [] or %s, unlike %s", SHOWN(i),
-                         shape_text(graph->arena, &fits[i]), SHOWN(2 + i));
-    return NULL;
+    return wrong ? wrong : check_scales(graph, node, 2);
 }
 
 /* The operands after q, k and v. */

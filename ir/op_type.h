@@ -12,6 +12,11 @@ TypeRule type_dynamic_update, type_take, type_index_add, type_gather, type_scatt
 TypeRule type_contract, type_einsum, type_matmul, type_linear, type_scaled_matmul, type_attention;
 TypeRule type_collective, type_all_gather, type_reduce_scatter, type_all_to_all, type_exchange;
 TypeRule type_microbatch, type_collect;
-TypeRule type_call, type_pairs; /* callee.c */
+TypeRule type_grouped, type_grouped_outer, type_route, type_routed; /* grouped.c */
+TypeRule type_call, type_pairs;                                     /* callee.c */
+
+const char *described_value(const Graph *graph, const Node *value); /* "'x' (f32[2, 3])" */
+/* Of operands `first` and the next, which scale operands 0 and 1. */
+const char *check_scales(const Graph *graph, const Node *node, int first);
 
 #endif

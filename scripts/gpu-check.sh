@@ -57,7 +57,7 @@ for graph in testdata/cases/*.yaml testdata/workloads/*.yaml; do
 done
 
 # Hopper's kernels and the forms that they replace, each against the reference and so against the other.
-for graph in testdata/hopper/{products,epilogues,collectives,attention*}.yaml; do
+for graph in testdata/hopper/{products,epilogues,collectives,attention*,experts,block_scales}.yaml; do
     for form in "" --no-hopper; do
         try "$TCC" check "$graph" --target testdata/hopper/target.yaml --overlap kernel --device "$device" --timeout 60000 \
             --runs 3 --share-gpu $form

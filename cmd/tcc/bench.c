@@ -17,7 +17,8 @@ static double figure(const Doc *map, const char *key) {
 static Map product_dtypes(Arena *arena, const Graph *graph) {
     Map dtypes = {.arena = arena};
     FOR_EACH (node, graph->nodes) {
-        if (node->op == OP_CONTRACT || op_table[node->op].class == CLASS_ATTENTION)
+        if (node->op == OP_CONTRACT || op_table[node->op].class == CLASS_GROUPED ||
+            op_table[node->op].class == CLASS_ATTENTION)
             *map_slot_string(&dtypes, node->name) = (int)graph_arg(graph, node, 0)->dtype;
     }
     return dtypes;

@@ -107,7 +107,8 @@ static void take_counts(Execution *execution, const int64_t *c, int64_t least_mm
                    c[COUNTED_CONFLICTS], c[COUNTED_NCCL_SENT], c[COUNTED_MMA],          least_mma};
     execution->counted = true;
     if (execution->command->dry) planned.kernels -= planned.matmul_kernels;
-    execution->matches_plan = c[COUNTED_LAUNCHES] == planned.kernels && c[COUNTED_SENT] == planned.bytes_sent;
+    execution->matches_plan =
+        c[COUNTED_LAUNCHES] == planned.kernels && (c[COUNTED_SENT] == planned.bytes_sent || planned.depends_on_routing);
 }
 
 /* Each figure is the largest over a stage's ranks. The plan describes one of the stages. */

@@ -48,25 +48,9 @@ const Graph *join_calls(Plan *plan, const Graph *graph) {
 
 static bool accepts(const Node *node) { return node->op == OP_CALL; }
 
-static int dense_holder(Plan *plan, int use) {
-    Operand places[MAX_PLACES];
-    Layout dense = layout_row_major(shape_elements(&plan_node(plan, use)->shape));
-    for (int i = 0, count = find_places(plan, use, places); i < count; i++)
-        if (layout_equal(&places[i].layout, &dense)) return places[i].node;
-    return place_use(plan, use, &dense, "the call after it takes dense rows").node;
-}
-
 static bool place(Plan *plan, int index) {
-    const Node *node = plan_node(plan, index);
-    Step *step = plan_add_step(plan, STEP_CALL, index);
-    for (int i = 0; i < node->arg_count; i++) {
-        int holder = plan->values[node->args[i]].held_by = dense_holder(plan, node->args[i]);
-        vec_push(plan->arena, &step->reads, holder);
-    }
-    for (int result = index; result < index + callee_writes(node->attrs->callee); result++) {
-        Layout dense = layout_row_major(shape_elements(&plan_node(plan, result)->shape));
-        place_result(plan, result, &dense, step);
-    }
+    place_densely(plan, plan_add_step(plan, STEP_CALL, index), callee_writes(plan_node(plan, index)->attrs->callee),
+                  "the call after it takes dense rows");
     return true;
 }
 

@@ -38,7 +38,7 @@ static int least_arch(const Plan *plan) {
     int arch = 80;
     FOR_EACH (step, plan->steps)
         FOR_EACH (matmul, (*step)->matmuls)
-            if (dtype_is_fp8(plan_node(plan, (*matmul)->holders[MM_A])->dtype))
+            if (!(*matmul)->grouping && dtype_is_fp8(plan_node(plan, (*matmul)->holders[MM_A])->dtype))
                 arch = (int)max64(arch, (*matmul)->row_scales ? 90 : 89);
     return arch;
 }

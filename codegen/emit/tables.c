@@ -180,6 +180,7 @@ static void add_row(Tables *t, Rows *rows, const char *name, const char *kind, c
 
 static void add_matmuls(Tables *t, Rows *rows, const Step *step) {
     FOR_EACH (matmul, step->matmuls) {
+        if ((*matmul)->grouping) continue;
         int buffers[MM_OPERANDS];
         for (int i = 0; i < MM_OPERANDS; i++)
             buffers[i] = (*matmul)->holders[i] == NO_NODE ? 0 : t->plan->values[(*matmul)->holders[i]].buffer;
@@ -188,9 +189,12 @@ static void add_matmuls(Tables *t, Rows *rows, const Step *step) {
     }
 }
 
-static void add_collectives(Tables *t, Rows *rows, const Step *step) {
+static void add_collectives(Tables *t, Rows *rows, const Step *step, bool after_products) {
     FOR_EACH (collective, step->collectives) {
         const Node *node = plan_node(t->plan, collective->node);
+        bool scatters = step->exchange ? node->op == OP_REDUCE_SCATTER
+                                       : step->kind == STEP_COLLECTIVE_MATMUL && step->site->scatters;
+        if (scatters != after_products) continue;
         int buffers[] = {t->plan->values[collective->source].buffer, t->plan->values[collective->node].buffer};
         if (node->op == OP_SEND) buffers[step_sends_from(t->plan, step, t->stage)] = NO_BUFFER;
         const char *what = arena_printf(t->arena, "shapes::%s", describe_collective(t, step, collective));
@@ -234,13 +238,12 @@ static void add_launch(Tables *t, Rows *rows, const Step *step, const Launch *la
 Rows rows_of(Tables *t, const Step *step) {
     int count = step->collectives.count + step->matmuls.count + step->launches.count + step->fallbacks.count;
     Rows rows = {arena_array(t->arena, Row, count), .capacity = count};
-    bool scatters = step->kind == STEP_COLLECTIVE_MATMUL && step->site->scatters;
     if (step->kind == STEP_CALL) add_call(t, &rows, step);
     FOR_EACH (launch, step->launches) add_launch(t, &rows, step, launch);
-    if (!scatters) add_collectives(t, &rows, step);
+    add_collectives(t, &rows, step, false);
     add_matmuls(t, &rows, step);
-    if (scatters) add_collectives(t, &rows, step);
     FOR_EACH (launch, step->fallbacks) add_launch(t, &rows, step, launch);
+    add_collectives(t, &rows, step, true);
     return rows;
 }
 

@@ -114,6 +114,26 @@ void place_result(Plan *plan, int node, const Layout *layout, Step *step) {
     vec_push(plan->arena, &step->writes, node);
 }
 
+static int dense_holder(Plan *plan, int use, const char *why) {
+    Operand places[MAX_PLACES];
+    Layout dense = layout_row_major(shape_elements(&plan_node(plan, use)->shape));
+    for (int i = 0, count = find_places(plan, use, places); i < count; i++)
+        if (layout_equal(&places[i].layout, &dense)) return places[i].node;
+    return place_use(plan, use, &dense, why).node;
+}
+
+void place_densely(Plan *plan, Step *step, int results, const char *why) {
+    const Node *node = plan_node(plan, step->node);
+    for (int i = 0; i < node->arg_count; i++) {
+        int holder = plan->values[node->args[i]].held_by = dense_holder(plan, node->args[i], why);
+        vec_push(plan->arena, &step->reads, holder);
+    }
+    for (int result = step->node; result < step->node + results; result++) {
+        Layout dense = layout_row_major(shape_elements(&plan_node(plan, result)->shape));
+        place_result(plan, result, &dense, step);
+    }
+}
+
 int sole_consumer(const Plan *plan, int node) {
     while (plan->values[node].users == 1) {
         node = plan->values[node].last_user;

@@ -14,6 +14,8 @@ bool placing_copies(const Plan *plan, int use);
 Operand place_use(Plan *plan, int use, const Layout *layout, const char *why);
 /* For a result of `step`: keeps the output buffer that it was lent, or else gives it a buffer of this layout. */
 void place_result(Plan *plan, int node, const Layout *layout, Step *step);
+/* Row-major operands, each noted in its use's `held_by`, and row-major results: the step's node and those after it. */
+void place_densely(Plan *plan, Step *step, int results, const char *why);
 /* Passes the buffer of a use up to the value above it, if that has none. Returns the node that ends up with it. */
 int lend_buffer(Plan *plan, int use);
 const Layout *keep_layout(Plan *plan, const Layout *layout);

@@ -1,4 +1,5 @@
 /* NCCL moves dense buffers. Within one member's slot any order will do, so long as both ends have the same. */
+#include "codegen/grouped/grouped.h"
 #include "codegen/layout/place.h"
 
 static bool has_slots(const Node *node) {
@@ -88,10 +89,13 @@ static Operand place_source(Plan *plan, int collective) {
     int use = node->args[0];
     Layout wanted = *plan->values[use].layout;
     layout_for_collective(plan, collective, &wanted);
+    bool is_fetched = wants_exchange(plan, collective); /* by peers, a row at a time */
+    if (is_fetched) wanted = layout_row_major(shape_elements(&plan_node(plan, use)->shape));
     Operand places[MAX_PLACES];
     int count = find_places(plan, use, places);
     for (int i = 0; i < count; i++)
-        if (layout_equal(&places[i].layout, &wanted)) return places[i];
+        if (layout_equal(&places[i].layout, &wanted) && (!is_fetched || can_be_symmetric(plan, places[i].node)))
+            return places[i];
     /* One copy is needed either way, and a gather's source is the smaller end. */
     for (int i = 0; i < count && node->op != OP_ALL_GATHER; i++)
         if (can_send(node, &plan_node(plan, use)->shape, &places[i].layout)) return places[i];

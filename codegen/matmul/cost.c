@@ -97,7 +97,7 @@ int64_t hopper_tile_ns(const Target *target, const HopperWork *work) {
 int64_t hopper_ns(const Target *target, const HopperWork *work) {
     const Gemm *slot = &work->slot;
     int64_t rows = work->slots * slot->batch * slot->m, waves = ceil_div(work->slots * hopper_tiles(work), target->sms);
-    int64_t bytes = (rows + work->products * slot->n) * slot->k * dtype_bytes(slot->dtype) +
+    int64_t bytes = (rows + (1 + work->more_weights) * work->products * slot->n) * slot->k * dtype_bytes(slot->dtype) +
                     rows * slot->n * (slot->result_bytes + work->loaded_bytes);
     int64_t tiles_ns = min64(saturating_product(waves, hopper_tile_ns(target, work)), MAX_COST_NS);
     return target->launch_ns + max64(tiles_ns, memory_ns(target, bytes));

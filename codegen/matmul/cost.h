@@ -29,6 +29,7 @@ typedef struct {
     Gemm slot; /* with the columns of one product, and the bytes of all results */
     int slots, products, tile_columns;
     int loaded_bytes, instructions; /* the epilogue's, for each element */
+    int64_t more_weights;           /* how many matrices of b it reads beyond the first */
 } HopperWork;
 
 int64_t hopper_tiles(const HopperWork *work); /* of one slot */

@@ -1,7 +1,6 @@
 /* The problem that tcc_hopper_matmul.cuh is instantiated with, and its tensor maps. */
 #include "codegen/emit/traffic.h"
-#include "codegen/emit/writer.h"
-#include "codegen/matmul/hopper.h"
+#include "codegen/grouped/grouped.h"
 
 /* Words of the counters: finished warps, claimed tiles, and from a sector of their own the keys. */
 enum { CLAIMS_WORD = 1, FIRST_KEY_WORD = 32, THREADS = 384, BOX_ROWS = 64, PUSHED_BY_A_BLOCK = 64 << 10 };
@@ -19,7 +18,7 @@ static Dtype dtype_at(const Problem *p, const Access *access) { return plan_node
 /* The node that holds this rank's own slot of an operand that is gathered; else NO_NODE. */
 static int source_of(const Problem *p, const Access *operand) {
     FOR_EACH (collective, p->step->collectives)
-        if (collective->node == operand->node && !p->step->site->scatters) return collective->source;
+        if (collective->node == operand->node && p->step->site && !p->step->site->scatters) return collective->source;
     return NO_NODE;
 }
 
@@ -56,6 +55,8 @@ static void add_operand_map(Problem *p, const Product *product, MatmulOperand op
     map.sizes[!map.padded_dim] = p->h->sizes[operand == MM_A ? BY_ROW : BY_COLUMN];
     map.strides[0] = matrix->column == 1 ? matrix->row : matrix->column;
     map.extent = product->matmul->extent;
+    if (product->matmul->grouping && operand == MM_B && map.strides[1])
+        map.sizes[BY_BATCH] = product->matmul->grouping->matrices;
     vec_push(p->w.arena, &p->form.maps, map);
 }
 
@@ -89,7 +90,7 @@ static void emit_sizes(Problem *p, const char *role) {
          storage_type(dtype_at(p, &h->products[0].operands[MM_B])));
     line(w, "typedef tcc_results<%s> outputs;", text_string(&bytes));
     line(w, "static constexpr int m = %lld, n = %lld, k = %lld, batch = %lld, slots = %lld;", LL(h->sizes[BY_ROW]),
-         LL(h->sizes[BY_COLUMN]), LL(h->work.slot.k), LL(h->sizes[BY_BATCH]), LL(h->sizes[BY_SLOT]));
+         LL(h->sizes[BY_COLUMN]), LL(h->products->matmul->k), LL(h->sizes[BY_BATCH]), LL(h->sizes[BY_SLOT]));
     line(w, "static constexpr int a = %s, b = %s;", operand_form(p, MM_A), operand_form(p, MM_B));
     line(w, "static constexpr int role = %s, products = %d, tile_columns = %d;", role, h->product_count,
          h->work.tile_columns);
@@ -221,14 +222,25 @@ static void name_kernel(Problem *p) {
             vec_push(p->w.arena, &form->nodes, h->products[i].matmul->node);
     IntVec computed = h->epilogue ? step_nodes(p->w.arena, plan, h->epilogue) : (IntVec){0};
     FOR_EACH (node, computed) vec_push(p->w.arena, &form->nodes, *node);
-    form->name =
-        phrase(&p->w, "%smatmul%s_%s", p->step->site && !scatters(p) ? "gather_" : "", scatters(p) ? "_scatter" : "",
-               h->epilogue ? describe_ops(p->w.arena, plan, h->epilogue->nests.items[0]) : "");
+    form->name = phrase(&p->w, "%smatmul%s_%s",
+                        h->products->matmul->grouping   ? "grouped_"
+                        : p->step->site && !scatters(p) ? "gather_"
+                                                        : "",
+                        scatters(p) ? "_scatter" : "",
+                        h->epilogue ? describe_ops(p->w.arena, plan, h->epilogue->nests.items[0]) : "");
 }
 
 /* Once each, but for a gathered operand's own slot, which is read from the source instead. */
 static void count_bytes(const Problem *p, Launch *launch) {
     const Plan *plan = p->w.plan;
+    const HopperMatmul *h = p->h;
+    if (h->products->matmul->grouping) { /* its buffers are for the worst case */
+        for (int i = 0; i < h->product_count; i++)
+            if (!i || h->products[i].matmul != h->products->matmul)
+                count_grouped_bytes(plan, h->products[i].matmul, launch);
+        launch->bytes_written = h->work.slot.batch * h->work.slot.m * h->work.slot.n * h->work.slot.result_bytes;
+        return;
+    }
     for (int i = 0; i < launch->buffer_count; i++) {
         const Buffer *buffer = plan_buffer(plan, launch->buffers[i]);
         if (buffer->node != NO_NODE)
@@ -240,16 +252,20 @@ static void count_bytes(const Problem *p, Launch *launch) {
 
 static Launch emit_launch(Emitter *e, const Step *step, const HopperMatmul *h) {
     static const Body no_body;
+    bool is_grouped = h->products->matmul->grouping;
     Problem p = {new_writer(e->plan), step, h,
-                 .form = {.solver = "tcc_hopper_matmul", .header = "tcc_hopper_matmul.cuh"}};
+                 .form = {.solver = is_grouped ? "tcc_hopper_grouped" : "tcc_hopper_matmul",
+                          .header = is_grouped ? "tcc_hopper_grouped.cuh" : "tcc_hopper_matmul.cuh"}};
     Writer *w = &p.w;
     w->tiling = &h->tiling;
     /* With 64-bit indices, which cannot wrap, the unrolled loads differ only by constants, and take no registers. */
     begin_body(w, h->body ? h->body : &no_body, INT64_MAX);
     const char *role = add_maps(&p);
-    int counters = counters_buffer(e, 4 * (int64_t)(FIRST_KEY_WORD + w->body->reductions.count));
+    int words = FIRST_KEY_WORD + w->body->reductions.count,
+        counters = counters_buffer(e, 4 * (words + exchange_words(step, h)));
     p.counters = buffer_parameter(w, counters, "uint32_t", true);
     emit_sizes(&p, role);
+    if (is_grouped) emit_hopper_grouping(w, step, h, phrase(w, "%s + %d", p.counters, words));
     declare_totals(w);
     emit_at_row(&p);
     emit_finish(&p);

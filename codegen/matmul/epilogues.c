@@ -2,12 +2,13 @@
  *
  * A kernel joins the step of the last product that it reads, and of a second one of the same operand, as a gate needs.
  * It does so if it fits, and if one launch of tcc's own matmul is estimated quicker than what it replaces. Each matmul
- * of a `kernel` strategy that is left over gets a launch with no epilogue. Any other stays with cuBLASLt. */
-#include "codegen/matmul/hopper.h"
+ * of a `kernel` strategy or with groups that is left over gets a launch with no epilogue. Any other stays with
+ * cuBLASLt. */
+#include "codegen/grouped/grouped.h"
 #include "codegen/steps.h"
 #include "codegen/tuning.h"
 
-enum { LIBRARY_POINTERS = 14 }; /* two products' operands, a gather's sources and the counters */
+enum { LIBRARY_POINTERS = 14 }; /* two products' operands, what a collective moves, and the counters */
 
 typedef struct {
     Plan *plan;
@@ -30,7 +31,8 @@ static void offer_matmuls(Search *s, const Step *step) {
         return;
     FOR_EACH (matmul, step->matmuls) {
         Gemm gemm = matmul_gemm(s->plan->graph, *matmul);
-        if (!obstacle_in_types(s->plan, &gemm, &gemm) && !obstacle_in_layouts(s->plan, *matmul))
+        if ((*matmul)->grouping ? suits_hopper(s->plan, *matmul)
+                                : !obstacle_in_types(s->plan, &gemm, &gemm) && !obstacle_in_layouts(s->plan, *matmul))
             s->makers[(*matmul)->holders[MM_D]] = *matmul;
     }
 }
@@ -81,21 +83,10 @@ static bool reads_too_early(const Plan *plan, Step *const *steps, const Matmul *
 static int64_t apart_ns(Plan *plan, const Step *kernel, const Matmul *const *products, int count) {
     int64_t ns = step_ns(plan, kernel);
     for (int i = 0; i < count; i++)
-        ns += products[i]->slots.count ? hopper_ns(plan->target, &plain_hopper_matmul(plan, products[i])->work)
-                                       : matmul_step_ns(plan->target, plan->graph, products[i]);
+        ns += products[i]->slots.count || products[i]->grouping
+                  ? hopper_ns(plan->target, &plain_hopper_matmul(plan, products[i])->work)
+                  : matmul_step_ns(plan->target, plan->graph, products[i]);
     return ns;
-}
-
-static void absorb(Plan *plan, Step *into, Step *from, int level) {
-    if (from == into) return;
-    FOR_EACH (matmul, from->matmuls) vec_push(plan->arena, &into->matmuls, *matmul);
-    FOR_EACH (node, from->reads) vec_push(plan->arena, &into->reads, *node);
-    FOR_EACH (node, from->writes) {
-        vec_push(plan->arena, &into->writes, *node);
-        plan->values[*node].step = into;
-    }
-    into->node = (int)max64(into->node, from->node);
-    merge_steps(plan, into, from, level);
 }
 
 static bool try_products(Search *s, Step *kernel, const Matmul *const *products, int count) {
@@ -117,8 +108,8 @@ static bool try_products(Search *s, Step *kernel, const Matmul *const *products,
     for (int i = 0; i < count; i++) s->makers[products[i]->holders[MM_D]] = NULL;
     Step *into = steps[count - 1];
     vec_push(plan->arena, &into->hoppers, hopper);
-    absorb(plan, into, steps[0], level);
-    absorb(plan, into, kernel, level);
+    absorb_step(plan, into, steps[0], level);
+    absorb_step(plan, into, kernel, level);
     return true;
 }
 
@@ -162,7 +153,8 @@ bool choose_epilogues(Plan *plan) {
     settle_steps(plan);
     FOR_EACH (step, plan->steps) {
         FOR_EACH (matmul, (*step)->matmuls) {
-            if ((*step)->strategy != STRATEGY_KERNEL || has_launch(*step, *matmul)) continue;
+            bool is_own = (*matmul)->grouping ? suits_hopper(plan, *matmul) : (*step)->strategy == STRATEGY_KERNEL;
+            if (!is_own || has_launch(*step, *matmul)) continue;
             HopperMatmul *plain = plain_hopper_matmul(plan, *matmul);
             vec_push(plan->arena, &(*step)->hoppers, plain);
         }

@@ -3,7 +3,7 @@
  * A result's strides say which of the nest's loops are columns, rows, batches and slots. The nest must read each
  * element of a product once, and store what it makes in ways that tensor maps can describe. Its other reads may go
  * anywhere. */
-#include "codegen/matmul/hopper.h"
+#include "codegen/grouped/grouped.h"
 
 /* The epilogue is unrolled over a tile. */
 enum { MOST_INSTRUCTIONS = 96, DEAREST_OP = 24 };
@@ -91,14 +91,25 @@ static bool move_alike(const Fit *f, const Access *a, const Access *b) {
     return true;
 }
 
+static bool lie_alike(const Strided *x, const Strided *y) {
+    return x->node == y->node && x->offset == y->offset && !memcmp(x->strides, y->strides, sizeof x->strides);
+}
+
+static bool are_grouped_alike(const Grouping *x, const Grouping *y) {
+    if (!x || !y) return x == y;
+    return lie_alike(&x->table, &y->table) && lie_alike(x->scales, y->scales) && x->scale_depth == y->scale_depth &&
+           x->by_depth == y->by_depth;
+}
+
 /* One tile of a serves both, and their tiles of b are loaded and multiplied as one. */
 static bool can_pair(const Fit *f, const Product *first, const Product *second) {
     const Matmul *x = first->matmul, *y = second->matmul;
     const Access *a = &first->operands[MM_A], *b = &first->operands[MM_B], *other_b = &second->operands[MM_B];
     const Node *b_node = plan_node(f->plan, b->node);
     bool gathers_b = x->slots.count && f->plan->values[a->node].step != f->plan->values[x->holders[MM_D]].step;
-    return !gathers_b && x->holders[MM_A] == y->holders[MM_A] && !memcmp(x->matrices, y->matrices, sizeof(Matrix)) &&
-           x->k == y->k && x->slots.strides[MM_A] == y->slots.strides[MM_A] && x->extent.total == y->extent.total &&
+    return !gathers_b && are_grouped_alike(x->grouping, y->grouping) && x->holders[MM_A] == y->holders[MM_A] &&
+           !memcmp(x->matrices, y->matrices, sizeof(Matrix)) && x->k == y->k &&
+           x->slots.strides[MM_A] == y->slots.strides[MM_A] && x->extent.total == y->extent.total &&
            b_node->dtype == plan_node(f->plan, other_b->node)->dtype &&
            (b->strides[BY_COLUMN] == 1) == (other_b->strides[BY_COLUMN] == 1) &&
            !b->strides[BY_BATCH] == !other_b->strides[BY_BATCH] && !b->strides[BY_SLOT] == !other_b->strides[BY_SLOT];
@@ -109,7 +120,8 @@ static bool add_product(Fit *f, const Walk *walk, const Matmul *mm, const int *r
     Access read;
     int64_t first_column = walk->offset - mm->matrices[MM_D].offset, columns = h->sizes[BY_COLUMN];
     if (!as_access(f, walk, &read) || first_column < 0 || first_column % 16 || first_column + columns > mm->n ||
-        mm->m * mm->batch != h->sizes[BY_ROW] * h->sizes[BY_BATCH] || (mm->m != h->sizes[BY_ROW] && mm->batch > 1) ||
+        mm->m * mm->batch != h->sizes[BY_ROW] * h->sizes[BY_BATCH] ||
+        (mm->m != h->sizes[BY_ROW] && (mm->batch > 1 || mm->grouping)) ||
         max64(1, mm->slots.count) != h->sizes[BY_SLOT])
         return false;
     Product product = product_of(mm, first_column, h->sizes[BY_ROW]);

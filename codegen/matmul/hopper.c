@@ -1,4 +1,4 @@
-#include "codegen/matmul/hopper.h"
+#include "codegen/grouped/grouped.h"
 
 enum { SPARE_REGISTERS = 96 }; /* that a thread has for the epilogue, beside the sums of a wide tile */
 
@@ -43,7 +43,7 @@ Product product_of(const Matmul *mm, int64_t first_column, int64_t rows) {
     const Matrix *x = mm->matrices;
     const int64_t by_column[MM_OPERANDS] = {0, x[MM_B].column, 1, 1, 1, 0, mm->row_scales};
     const int64_t by_row[MM_OPERANDS] = {x[MM_A].row, 0, x[MM_D].row, x[MM_C].row, 0, mm->row_scales, 0};
-    Product product = {.matmul = mm};
+    Product product = {.matmul = mm, .first_column = first_column};
     for (int i = 0; i < MM_OPERANDS; i++) {
         int64_t by_batch = rows < mm->m ? rows * by_row[i] : i <= MM_C ? x[i].batch : 0;
         product.operands[i] = (Access){mm->holders[i],
@@ -58,6 +58,14 @@ void count_load(HopperMatmul *h, Dtype dtype, bool by_row) {
     h->held_words += (by_row ? 2 : 1) * (int)ceil_div(dtype_bytes(dtype), 2);
 }
 
+bool scales_by_box(const HopperMatmul *h) {
+    for (const Product *p = h->products; p < h->products + h->product_count; p++) {
+        int64_t columns = p->matmul->grouping->scale_columns;
+        if (columns != p->matmul->n && (columns | p->first_column) % 64) return false;
+    }
+    return true;
+}
+
 bool finish_work(const Plan *plan, HopperMatmul *h) {
     HopperWork *work = &h->work;
     const Matmul *mm = h->products[0].matmul;
@@ -65,6 +73,7 @@ bool finish_work(const Plan *plan, HopperMatmul *h) {
                         .batch = h->sizes[BY_BATCH]};
     work->slots = (int)h->sizes[BY_SLOT];
     work->products = h->product_count;
+    if (mm->grouping) expect_work(mm, work);
     bool has_bytes = false;
     for (const Access *result = h->results; result < h->results + h->result_count; result++) {
         int bytes = dtype_bytes(plan_node(plan, result->node)->dtype);
@@ -81,7 +90,8 @@ bool finish_work(const Plan *plan, HopperMatmul *h) {
     /* The epilogue takes whole boxes of each result at once: 64 columns, or 128 if one has elements of a byte. */
     int registers = h->held_words * (has_bytes ? 16 : 8);
     h->fits_narrow = registers <= SPARE_REGISTERS + 64 && !(has_bytes && h->product_count > 1);
-    h->fits_wide = registers <= SPARE_REGISTERS;
+    /* Block scales have no room beside the sums of a wide tile. */
+    h->fits_wide = registers <= SPARE_REGISTERS && !(mm->grouping && mm->grouping->scale_depth);
     work->tile_columns = !h->fits_wide ? 128 : !h->fits_narrow ? 256 : quicker_tile_columns(plan->target, work);
     return h->fits_narrow || h->fits_wide;
 }

@@ -22,6 +22,7 @@ typedef struct {
     const Matmul *matmul;
     Access operands[MM_OPERANDS];
     bool is_stored;
+    int64_t first_column;
 } Product;
 
 struct HopperMatmul {
@@ -58,6 +59,10 @@ bool finish_work(const Plan *plan, HopperMatmul *hopper);
  * node. NULL if it cannot. */
 HopperMatmul *fit_epilogue(Plan *plan, Step *kernel, const Matmul *const *matmuls, int count, const int *readers);
 
+/* Of block scales: one of b's holds for each box of 64 columns. */
+bool scales_by_box(const HopperMatmul *hopper);
+
+void describe_hopper(const Plan *plan, const HopperMatmul *hopper, struct StepFacts *facts);
 void emit_matmul_step(struct Emitter *emitter, Step *step);
 
 #endif

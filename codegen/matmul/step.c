@@ -41,7 +41,7 @@ static void explain_matmul(StepFacts *facts, const Plan *plan, const Matmul *mm,
     if (mm->gelu) text_add(&facts->why, ", then gelu");
 }
 
-static void describe_hopper(const Plan *plan, const HopperMatmul *hopper, StepFacts *facts) {
+void describe_hopper(const Plan *plan, const HopperMatmul *hopper, StepFacts *facts) {
     const Product *first = hopper->products, *last = first + hopper->product_count - 1;
     sentence(facts, "one launch of wgmma makes '%s'", plan_node(plan, first->matmul->node)->name);
     if (last->matmul != first->matmul) text_printf(&facts->why, " and '%s'", plan_node(plan, last->matmul->node)->name);

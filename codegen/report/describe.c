@@ -86,6 +86,6 @@ StepFacts describe_step(Arena *arena, const Plan *plan, const Step *step) {
     StepFacts facts = {kind_of(step)->name, plan_node(plan, step->node)->name, .strategy = step->strategy,
                        .why = {.arena = arena}};
     kind_of(step)->describe(plan, step, &facts);
-    if (facts.collective_node) facts.collective = collective_name(plan, facts.collective_node);
+    if (facts.collective_node && !facts.collective) facts.collective = collective_name(plan, facts.collective_node);
     return facts;
 }

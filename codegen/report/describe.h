@@ -17,8 +17,9 @@ typedef struct StepFacts {
     Strategy strategy;
     IntVec nodes; /* one for each of the user's names */
     int64_t bytes_read, bytes_written, bytes_sent, flops;
-    Vec(const char *) forms; /* the shapes of code that its kernels take, whatever they compute */
-    Text why;                /* a line for each sentence. Its arena is that of all the facts */
+    int64_t most_flops, most_bytes_sent; /* where those are for even routing; else 0 */
+    Vec(const char *) forms;             /* the shapes of code that its kernels take, whatever they compute */
+    Text why;                            /* a line for each sentence. Its arena is that of all the facts */
 } StepFacts;
 
 StepFacts describe_step(Arena *arena, const Plan *plan, const Step *step);

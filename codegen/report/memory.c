@@ -76,6 +76,7 @@ static Provision stage_provision(const Plan *plan, const Stage *stage) {
     FOR_EACH (entry, stage->steps) {
         const Step *step = *entry;
         FOR_EACH (matmul, step->matmuls) {
+            if ((*matmul)->grouping) continue;
             cublas_streams = max64(cublas_streams, 1 + (step->strategy != STRATEGY_NONE));
             pieces = max64(pieces, (*matmul)->pieces.count);
             if ((*matmul)->extent.total) zeros = max64(zeros, max64((*matmul)->m, (*matmul)->n) * TCC_EMPTY_K * 4);

@@ -52,6 +52,9 @@ static void add_step(Text *out, const Plan *plan, const Step *step) {
                 "\"estimated_us\": %s,\n",
                 LL(repeats * facts.bytes_read), LL(repeats * facts.bytes_written), LL(repeats * facts.bytes_sent),
                 LL(saturating_product(repeats, facts.flops)), time_text(&arena, repeats * step->duration_ns));
+    if (facts.most_flops)
+        text_printf(out, "     \"most_flops\": %lld, \"most_bytes_sent\": %lld,\n",
+                    LL(saturating_product(repeats, facts.most_flops)), LL(repeats * facts.most_bytes_sent));
     if (repeats > 1) text_printf(out, "     \"repeats\": %lld,\n", LL(repeats));
     if (facts.collective) {
         const Node *collective = plan_node(plan, facts.collective_node);

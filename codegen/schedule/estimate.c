@@ -1,4 +1,5 @@
 /* Adds up each stage's steps, and picks the stage that the report is about. */
+#include "codegen/grouped/grouped.h"
 #include "codegen/overlap/collective.h"
 #include "codegen/thin/thin.h"
 
@@ -64,7 +65,11 @@ static void add_step(Tally *t, const Step *step) {
     int64_t repeats = step_repeats(plan, step);
     totals->kernels += repeats * step->launches.count;
     FOR_EACH (launch, step->launches) totals->kernel_bytes += repeats * (launch->bytes_read + launch->bytes_written);
-    FOR_EACH (collective, step->collectives) add_collective(t, step, collective, repeats);
+    if (step->exchange)
+        totals->bytes_sent += repeats * exchanged_bytes(plan, step, false);
+    else
+        FOR_EACH (collective, step->collectives) add_collective(t, step, collective, repeats);
+    totals->depends_on_routing |= step->exchange != NULL;
     if (step->peer_sum) totals->bytes_sent += repeats * step_bytes_sent(plan, step);
     FOR_EACH (matmul, step->matmuls) {
         if (!has_portable_matmul(step)) break;

@@ -24,17 +24,6 @@ static void bits_do_not_depend_on_the_schedule() {
     }
 }
 
-static void the_twin_objects_without_any_wait() {
-    static const char *const marks[] = {
-#include "marks.inc"
-    };
-    for (const char *mark : marks) {
-        skipped = mark;
-        world(0).play();
-        if (!CHECK(tcc_twin_error())) fprintf(stderr, "  nothing is wrong without \"%s\"\n", mark);
-    }
-}
-
 static void launches_are_ordinary_before_hopper() {
     skipped = "the kernel before is over";
     world(0, 80).play();
@@ -43,7 +32,7 @@ static void launches_are_ordinary_before_hopper() {
 
 int main() {
     RUN(bits_do_not_depend_on_the_schedule);
-    RUN(the_twin_objects_without_any_wait);
+    RUN(the_twin_objects_without_any_wait<world>);
     RUN(launches_are_ordinary_before_hopper);
     return test_summary();
 }

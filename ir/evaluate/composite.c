@@ -2,6 +2,7 @@
  * round its result. */
 #include "ir/attention.h"
 #include "ir/evaluate/evaluator.h"
+#include "ir/grouped.h"
 
 #include <string.h>
 
@@ -115,6 +116,9 @@ static Tensor as_matrices(const Evaluator *e, Tensor x, Shape batch) {
 static Tensor evaluate_product(const Evaluator *e, const Node *node, const Tensor *args) {
     Tensor a = args[0], b = args[1], result;
     Dtype dtype = node->arg_count == 4 ? DT_F32 : node->dtype;
+    bool by_blocks = node->arg_count == 4 && node->op != OP_CONTRACT &&
+                     are_block_scales(&a.shape, &b.shape, &args[2].shape, &args[3].shape);
+    if (by_blocks) a = scaled_by_blocks(e, a, args[2]), b = scaled_by_blocks(e, b, args[3]);
     if (node->op == OP_LINEAR) {
         a = reshaped(a, (Shape){2, {tensor_size(&a) / b.shape.dims[1], b.shape.dims[1]}});
         result = product(e, "mk", a, "nk", b, "mn", dtype);
@@ -126,7 +130,8 @@ static Tensor evaluate_product(const Evaluator *e, const Node *node, const Tenso
     }
     result = reshaped(result, node->shape);
     if (node->arg_count < 4) return result;
-    return converted(e, binary(e, OP_MUL, binary(e, OP_MUL, result, args[2]), args[3]), node->dtype, true);
+    if (!by_blocks) result = binary(e, OP_MUL, binary(e, OP_MUL, result, args[2]), args[3]);
+    return converted(e, result, node->dtype, true);
 }
 
 static Tensor positions(const Evaluator *e, int64_t count, int64_t first) {
@@ -295,6 +300,8 @@ Results evaluate_composite(const Evaluator *e, const Node *node, const Tensor *a
         results.first = evaluate_scan(e, node, args[0]);
     else if (op_table[node->op].takes & ATTR(DESCENDING))
         results = evaluate_sort(e, node, args);
+    else if (node->op == OP_GROUPED || node->op == OP_GROUPED_OUTER)
+        results.first = evaluate_grouped(e, node, args);
     else if (node->op == OP_RANDOM)
         results.first = drawn(e, node, args);
     else if (op_table[node->op].takes & ATTR(CAUSAL))

@@ -113,6 +113,7 @@ static Results evaluate_node(const Evaluator *e, const Run *run, int index, int 
         return (Results){.first = elementwise(e, node->op, args, node->arg_count)};
     case CLASS_VIEW:
     case CLASS_INDEX: return (Results){.first = evaluate_indexing(e, node, args)};
+    case CLASS_ROUTING: return (Results){.first = evaluate_routing(e, run->graph, node, args)};
     case CLASS_RESULT: return (Results){.first = result_of(run, node->args[0], copy, rank)->second};
     case CLASS_COLLECTIVE:
     case CLASS_PIPELINE: return (Results){.first = evaluate_across(e, run, node, copy, rank)};

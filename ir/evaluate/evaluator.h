@@ -56,6 +56,11 @@ Tensor running_sums(const Evaluator *e, Tensor rows); /* along the last dim, in 
 Tensor scanned(const Evaluator *e, Op op, Tensor x, int dim);
 Results ordered(const Evaluator *e, const Attrs *attrs, Tensor x, const Tensor *positions /* or NULL */, int64_t size);
 
+/* grouped.c */
+Tensor scaled_by_blocks(const Evaluator *e, Tensor x, Tensor scales);
+Tensor evaluate_grouped(const Evaluator *e, const Node *node, const Tensor *args);
+Tensor evaluate_routing(const Evaluator *e, const Graph *graph, const Node *node, const Tensor *args);
+
 /* random.c */
 Tensor random_words(const Evaluator *e, const Tensor args[3]); /* seed, stream and counter */
 Tensor drawn(const Evaluator *e, const Node *node, const Tensor *args);

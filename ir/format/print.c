@@ -177,6 +177,9 @@ static void print_attribute(const Printer *p, const Node *node, Attribute attrib
     case ATTR_REDUCE: PUT(", reduce: %s", reductions[a->reduce]); return;
     case ATTR_PERM: print_dims(p, key, a->perm, node->shape.rank); return;
     case ATTR_SPEC: print_contraction(p, node); return;
+    case ATTR_SIZES:
+        PUT(", sizes: %s", shape_text(p->scratch, &(Shape){3, {a->sizes[0], a->sizes[1], a->sizes[2]}}));
+        return;
     case ATTR_KERNEL: PUT(", kernel: %s", a->callee->text); return;
     case ATTR_AXES: print_group(p, node); return;
     case ATTR_DIMS:

@@ -1,5 +1,6 @@
 /* A node's attributes: from the file's keys and defaults to Attrs, and the part of the type that a node states. */
 #include "ir/format/reader.h"
+#include "ir/grouped.h"
 
 #include <ctype.h>
 #include <math.h>
@@ -271,6 +272,13 @@ static bool read_numbers(Reader *reader, Reading *n) {
     return valid;
 }
 
+static bool read_sizes(Reader *reader, const Doc *list, Attrs *attrs) {
+    if (list->kind != DOC_LIST || list->count != COUNT(attrs->sizes)) return FAIL(list, "'sizes' is a list of three");
+    for (int i = 0; i < list->count; i++)
+        if (!read_bounded(reader, &list->items[i], "a size", 1, INT32_MAX, &attrs->sizes[i])) return false;
+    return true;
+}
+
 static bool read_flags(Reader *reader, Reading *n) {
     Attrs *attrs = n->attrs;
     if (n->node->op == OP_ATTENTION && n->node->arg_count > 3) {
@@ -290,12 +298,15 @@ bool read_attributes(Reader *reader, const Doc *doc, int max_rank, Node *node, A
     Reading reading = {.doc = doc, .node = node, .attrs = attrs, .max_rank = max_rank}, *n = &reading;
     if (node->arg_count)
         n->x = graph_arg(reader->graph, node, 0)->shape, n->x_dtype = graph_arg(reader->graph, node, 0)->dtype;
-    node->dtype = node->op == OP_IOTA ? DT_I32 : node->op == OP_SCALED_MATMUL ? DT_BF16 : n->x_dtype;
+    node->dtype = node->op == OP_IOTA                                        ? DT_I32
+                  : (node->op == OP_SCALED_MATMUL || has_block_scales(node)) ? DT_BF16
+                                                                             : n->x_dtype;
     if (!op_table[node->op].needs && !op_table[node->op].takes) return true;
     return read_flags(reader, n) && (!GIVEN(DTYPE) || read_dtype(reader, GIVEN(DTYPE), &node->dtype)) &&
            (!GIVEN(SHAPE) || read_result_shape(reader, n)) && read_dim_attributes(reader, n) &&
            read_numbers(reader, n) && (node->op != OP_CONSTANT || read_constant(reader, n)) &&
            (!HAS(PERM) || read_perm(reader, n)) && (!HAS(STOP) || read_slice(reader, n)) &&
            (!HAS(AFTER) || read_pad(reader, n)) && (!HAS(SPEC) || read_spec(reader, n)) &&
+           (!HAS(SIZES) || read_sizes(reader, GIVEN(SIZES), attrs)) &&
            (!HAS(KERNEL) || read_callee(reader, GIVEN(KERNEL), attrs)) && (!HAS(AXES) || read_collective(reader, n));
 }

@@ -1,6 +1,7 @@
 /* A node's work on one rank's blocks. Most ops are just themselves at a smaller shape. Those here must keep padding
  * out of a result, turn indices of the whole dim into the block's, or combine a few numbers across ranks. */
 #include "ir/callee.h"
+#include "ir/grouped.h"
 #include "ir/lse.h"
 #include "ir/partition/halo.h"
 
@@ -389,6 +390,31 @@ static int attention(Local *l) {
     return reorder(l->p, result, order, true);
 }
 
+/* Zeroes the padding of k in both operands and in their scales, which come from `scales` on. */
+static void zero_padded_depth(Local *l, int scales) {
+    for (int i = 0; i < l->node->arg_count; i++) {
+        int side = i < scales ? i : i - scales;
+        if (side < 2) fill_padding(l, i, side ? 1u << 1 : 1u << (whole_shape(l, i)->rank - 1), 0);
+    }
+}
+
+static int block_product(Local *l) {
+    zero_padded_depth(l, 2);
+    return as_it_is(l);
+}
+
+/* route_rows does the rest. */
+static int grouped(Local *l) {
+    if (l->node->op == OP_GROUPED) zero_padded_depth(l, GROUPED_X_SCALES);
+    fill_padding(l, GROUPED_GROUPS, ~0u, -1);
+    Attrs attrs = *l->node->attrs;
+    if (l->p->over_microbatches || !attrs.group.size) return as_it_is(l);
+    Sharding rows = sharding_at(l, GROUPED_GROUPS);
+    attrs.dims = set_of_axes(axes_of_cuts(&rows)) & set_of_axes(attrs.group.axes);
+    attrs.sizes[0] = l->node->op == OP_GROUPED ? whole_shape(l, GROUPED_W)->dims[0] : l->node->shape.dims[0];
+    return build_node(l->b, l->node->op, l->node->dtype, l->shape, l->node->arg_count, l->args, &attrs);
+}
+
 /* A user's kernel knows nothing of padding. It gets zeros, and must not have them in a sum. */
 static int call(Local *l) {
     const Callee *callee = l->node->attrs->callee;
@@ -429,6 +455,9 @@ static int (*const by_op[OP_COUNT])(Local *) = {
     [OP_ATTEND_DKV] = attention,
     [OP_ATTEND_DBIAS] = attention,
     [OP_CALL] = call,
+    [OP_GROUPED] = grouped,
+    [OP_GROUPED_OUTER] = grouped,
+    [OP_BLOCK_PRODUCT] = block_product,
 };
 
 LocalResults local_op(Partitioner *p, const Shardings *shardings, int index, int *args) {

@@ -258,12 +258,13 @@ Graph *write_rank_program(const PassContext *context, const Shardings *shardings
 }
 
 Graph *partition(PassContext *context, const Graph *graph) {
-    if (graph->manual) return (Graph *)graph;
+    if (graph->manual) return route_rows(context, graph);
     const Shardings *shardings = context->shardings;
     Graph *program = write_rank_program(context, shardings ? shardings : shardings_begin(context->arena, graph, false));
     if (!program) return NULL;
     program->manual = true;
-    return graph->pipeline.enabled ? connect_stages(context, program) : program;
+    if (graph->pipeline.enabled) program = connect_stages(context, program);
+    return program ? route_rows(context, program) : NULL;
 }
 
 static const Node *first_past_limit(const Graph *graph) {

@@ -69,6 +69,9 @@ typedef struct {
 /* This rank's block of the pieces put together, under a cut into even blocks. */
 int shift_rows(Partitioner *p, const Piece *pieces, int count, const Cut *cut, const char *why);
 
+/* routing.c: a rank's program with its grouped and block-scaled products done on tiles. */
+Graph *route_rows(PassContext *context, const Graph *program);
+
 /* local_ops.c: a node's work on blocks. `args` are its operands, each sharded as its labels ask. */
 typedef struct {
     int first, second; /* second is NO_NODE if it is simply the first's second result */

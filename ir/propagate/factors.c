@@ -4,6 +4,7 @@
 #include "ir/attention.h"
 #include "ir/build.h"
 #include "ir/callee.h"
+#include "ir/grouped.h"
 
 typedef struct {
     const Graph *graph;
@@ -285,6 +286,46 @@ static void attention(Draft *draft) {
         }
 }
 
+/* A dim of scales follows its operand's in whole blocks. */
+static void use_in_blocks(Draft *draft, int operand, int dim, int factor) {
+    int64_t blocks = shape_at(draft, operand)->dims[dim], each = draft->factors[factor].size / blocks;
+    use(draft, operand, dim, factor);
+    if (blocks > 1) draft->factors[factor].grain = draft->rule.dims[operand][dim].inner = each;
+}
+
+static void block_scales(Draft *draft, int first, int k, int n) {
+    use_in_blocks(draft, first, shape_at(draft, first)->rank - 1, k);
+    use_in_blocks(draft, first + 1, 1, k);
+    use_in_blocks(draft, first + 1, 2, n);
+}
+
+static void block_product(Draft *draft) {
+    follow_result(draft);
+    int k = new_factor(draft, shape_at(draft, 1)->dims[1], FACTOR_SUMMED);
+    for (int i = 0; i < 4; i++) use(draft, i, 0, 0);
+    for (int i = 0; i < 4; i += 2) use(draft, i, 1, 1);
+    use(draft, 0, 2, k), use(draft, 1, 1, k), use(draft, 1, 2, 2);
+    block_scales(draft, 2, k, 2);
+}
+
+/* The factors are the dims of the rows, then k and n. That of the matrices has none: see has_owners. */
+static void grouped(Draft *draft) {
+    const Node *node = draft->node;
+    const Shape *rows = shape_at(draft, GROUPED_GROUPS);
+    bool is_outer = node->op == OP_GROUPED_OUTER;
+    int matrices = grouped_matrices(node), wide = is_outer ? 1 : RESULT;
+    for (int d = 0; d < rows->rank; d++) {
+        new_factor(draft, rows->dims[d], is_outer ? FACTOR_SUMMED : FACTOR_PARALLEL);
+        use(draft, GROUPED_X, d, d), use(draft, GROUPED_GROUPS, d, d), use(draft, wide, d, d);
+        if (has_block_scales(node)) use(draft, GROUPED_X_SCALES, d, d);
+    }
+    int k = new_factor(draft, shape_at(draft, matrices)->dims[1], is_outer ? FACTOR_PARALLEL : FACTOR_SUMMED);
+    int n = new_factor(draft, shape_at(draft, matrices)->dims[2], FACTOR_PARALLEL);
+    use(draft, GROUPED_X, rows->rank, k), use(draft, matrices, 1, k);
+    use(draft, wide, rows->rank, n), use(draft, matrices, 2, n);
+    if (has_block_scales(node)) block_scales(draft, GROUPED_X_SCALES, k, n);
+}
+
 static void call(Draft *draft) {
     const Callee *callee = draft->node->attrs->callee;
     const CallTensor *result = callee_result(callee, draft->node->attrs->index);
@@ -302,20 +343,35 @@ static void call(Draft *draft) {
 }
 
 static void (*const by_op[OP_COUNT])(Draft *) = {
-    [OP_INPUT] = pinned,          [OP_RESHAPE] = reshape,
-    [OP_TRANSPOSE] = transpose,   [OP_EXPAND] = broadcasting,
-    [OP_SLICE] = slice,           [OP_CONCAT] = shifting,
-    [OP_PAD] = shifting,          [OP_DYNAMIC_SLICE] = dynamic_slice,
-    [OP_DYNAMIC_UPDATE] = update, [OP_TAKE] = take,
-    [OP_INDEX_ADD] = index_add,   [OP_GATHER] = gather,
-    [OP_SCATTER] = update,        [OP_SCATTER_ADD] = update,
-    [OP_MICROBATCH] = beside_dim, [OP_ACCUMULATE] = broadcasting,
+    [OP_BLOCK_PRODUCT] = block_product,
+    [OP_INPUT] = pinned,
+    [OP_RESHAPE] = reshape,
+    [OP_TRANSPOSE] = transpose,
+    [OP_EXPAND] = broadcasting,
+    [OP_SLICE] = slice,
+    [OP_CONCAT] = shifting,
+    [OP_PAD] = shifting,
+    [OP_DYNAMIC_SLICE] = dynamic_slice,
+    [OP_DYNAMIC_UPDATE] = update,
+    [OP_TAKE] = take,
+    [OP_INDEX_ADD] = index_add,
+    [OP_GATHER] = gather,
+    [OP_SCATTER] = update,
+    [OP_SCATTER_ADD] = update,
+    [OP_MICROBATCH] = beside_dim,
+    [OP_ACCUMULATE] = broadcasting,
     [OP_COLLECT] = beside_dim,
 };
 
 static void (*const by_class[CLASS_COMPOSITE + 1])(Draft *) = {
-    [CLASS_ELEMENTWISE] = broadcasting, [CLASS_REDUCTION] = reduction, [CLASS_SCAN] = beside_dim, [CLASS_ORDER] = order,
-    [CLASS_CONTRACTION] = contraction,  [CLASS_ATTENTION] = attention, [CLASS_CALL] = call,
+    [CLASS_ELEMENTWISE] = broadcasting,
+    [CLASS_REDUCTION] = reduction,
+    [CLASS_SCAN] = beside_dim,
+    [CLASS_ORDER] = order,
+    [CLASS_CONTRACTION] = contraction,
+    [CLASS_ATTENTION] = attention,
+    [CLASS_CALL] = call,
+    [CLASS_GROUPED] = grouped,
 };
 
 Rule rule_of(Arena *arena, const Graph *graph, const Node *node, bool over_time) {

@@ -75,7 +75,8 @@ static inline int producer_of(const Graph *graph, int value) {
     return node->op == OP_RESULT ? node->args[0] : value;
 }
 static inline bool is_heavy(const Node *node) {
-    return op_table[node->op].class == CLASS_CONTRACTION || op_table[node->op].class == CLASS_ATTENTION;
+    return op_table[node->op].class == CLASS_CONTRACTION || op_table[node->op].class == CLASS_GROUPED ||
+           op_table[node->op].class == CLASS_ATTENTION;
 }
 /* An iota or a constant of one value, which a rank makes in whatever sharding is wanted. */
 static inline bool is_generated(const Node *node) {

@@ -1,4 +1,5 @@
 /* From a node's label to the roles of its operands and result, and back. */
+#include "ir/grouped.h"
 #include "ir/propagate/factors.h"
 
 const char *source_text(Arena *arena, const Shardings *shardings, int source) {
@@ -73,9 +74,26 @@ static Role cut_role(const Shardings *shardings, int index, int axis, const Labe
     return role;
 }
 
+/* A grouped op leaves its matrices where they are declared, on the axes of its group, and brings the rows to them. So
+ * on those axes its label can cut only the rows. */
+static bool has_owners(const Shardings *shardings, const Node *node, int axis) {
+    return op_table[node->op].class == CLASS_GROUPED && !shardings->over_time &&
+           set_of_axes(node->attrs->group.axes) >> axis & 1;
+}
+
+static bool is_owned(const Shardings *shardings, const Node *node, int axis, int operand) {
+    return has_owners(shardings, node, axis) && (operand == grouped_matrices(node) || operand == GROUPED_W_SCALES);
+}
+
 Role role_under(const Shardings *shardings, int index, int axis, const Label *label, int operand) {
     const Node *node = graph_node(shardings->graph, index);
     Role role = {.kind = label->kind, .source = label->source};
+    if (label->kind != ROLE_UNKNOWN && is_owned(shardings, node, axis, operand)) {
+        DeclaredSharding declared = {.dims = {node->attrs->group.axes}};
+        Sharding owners =
+            sharding_from_declared(&shardings->graph->mesh, &declared, shape_at(shardings->graph, node, operand));
+        return role_in(&owners, axis, label->source);
+    }
     if (label->kind == ROLE_PARTIAL && operand != RESULT) {
         role.strict =
             label->dim == EVERY_OPERAND ? is_linear_in(shardings->graph, node, operand) : label->dim == operand;
@@ -96,6 +114,9 @@ static bool cut_fits(const Shardings *shardings, int index, int axis, const Labe
     const Node *node = graph_node(shardings->graph, index);
     const Factor *factor = &shardings->rules[index].factors[label->dim];
     if (label->unit && node->op == OP_ARGMAX && factor->kind == FACTOR_COMBINED) return false; /* ties go by order */
+    if (has_owners(shardings, node, axis) &&
+        label->dim >= graph_arg(shardings->graph, node, GROUPED_GROUPS)->shape.rank)
+        return false;
     bool shifts = label_shifts(shardings, index, axis, label);
     if ((shifts && label->unit) || (factor->kind == FACTOR_SHIFTED && shardings->over_time)) return false;
     Cut cut = cut_of(shardings, axis, label);
@@ -117,6 +138,7 @@ static bool cut_fits(const Shardings *shardings, int index, int axis, const Labe
 bool label_for(const Shardings *shardings, int index, int axis, int operand, const Role *role, Label *label) {
     const Node *node = graph_node(shardings->graph, index);
     *label = (Label){.kind = role->kind, .source = role->source};
+    if (is_owned(shardings, node, axis, operand)) return false;
     if (role->kind == ROLE_PARTIAL) {
         label->dim = (int16_t)(op_table[node->op].linear == LINEAR_JOINTLY ? EVERY_OPERAND : operand);
         return is_linear_in(shardings->graph, node, operand);

@@ -5,8 +5,9 @@
  * Its elementwise steps are marked `recompute`, so that a backward pass keeps only its operands and row statistics.
  * Nothing is merged here: each of the user's values has a node of its own, of which a gradient may be asked. */
 #include "ir/attention.h"
+#include "ir/grouped.h"
 #include "ir/passes.h"
-#include "ir/rewrite/gradient.h"
+#include "ir/rewrite/grouped.h"
 #include "ir/rewrite/random.h"
 
 #include <math.h>
@@ -174,11 +175,29 @@ static int linear(const Composite *c) {
     return build_binary(c->b, OP_ADD, product(c, labels), bias);
 }
 
+/* A batch dim that only one operand has in full is that one's own. */
 static int scaled_matmul(const Composite *c) {
+    Builder *b = c->b;
+    Shape shapes[4];
+    for (int i = 0; i < 4; i++) shapes[i] = shape_of(b, c->args[i]);
+    if (are_block_scales(shapes, shapes + 1, shapes + 2, shapes + 3)) return build_block_product(b, c->node, c->args);
     Contraction labels = matmul_labels(c);
-    Attrs attrs = {.contraction = arena_copy(c->b->graph->arena, &labels, sizeof labels)};
-    return build_node(c->b, OP_CONTRACT, c->node->dtype, c->node->shape, 4, c->args, &attrs);
+    int args[] = {c->args[0], c->args[1], c->args[2], c->args[3]};
+    for (int i = 0; i < 2; i++) {
+        int8_t *term = i ? labels.b : labels.a;
+        Shape shape = shape_of(b, args[i]);
+        for (int d = shape.rank - 3; d >= 0; d--) {
+            if (shape.dims[d] == c->node->shape.dims[term[d]]) continue;
+            shape = shape_remove(shape, d);
+            memmove(term + d, term + d + 1, (size_t)(shape.rank - d));
+        }
+        args[i] = build_reshape(b, args[i], shape);
+    }
+    Attrs attrs = {.contraction = arena_copy(b->graph->arena, &labels, sizeof labels)};
+    return build_node(b, OP_CONTRACT, c->node->dtype, c->node->shape, 4, args, &attrs);
 }
+
+static int grouped_matmul(const Composite *c) { return build_grouped(c->b, c->node, c->args); }
 
 static bool is_filled_with(const Builder *b, int x, Scalar value) {
     const Node *node = graph_node(b->graph, graph_node(b->graph, x)->root);
@@ -258,6 +277,7 @@ static int (*const expansions[OP_COUNT])(const Composite *) = {
     [OP_RMS_NORM] = rms_norm,
     [OP_LAYER_NORM] = layer_norm,
     [OP_CROSS_ENTROPY] = cross_entropy,
+    [OP_GROUPED] = grouped_matmul,
     [OP_ATTENTION] = attention,
     [OP_PROD] = prod,
     [OP_ARGMIN] = argmin,

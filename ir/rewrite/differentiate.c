@@ -96,9 +96,10 @@ void add_gradient(Differentiator *state, int node, int addend) {
 
 static bool refuse(Differentiator *state, const Node *asking, const Node *node) {
     error_at(state->diag, asking->pos, "this gradient would pass through '%s', but %s", node->name,
-             node->op == OP_CONTRACT ? "the fp8 operands and the scales of scaled_matmul have no gradient"
-             : node->op == OP_CALL   ? "a call has no gradient of its own; give it an equivalent, or use with_gradient"
-                                     : "fp8 values have no gradient");
+             node->op == OP_CONTRACT || op_table[node->op].class == CLASS_GROUPED
+                 ? "the fp8 operands and the scales of scaled_matmul have no gradient"
+             : node->op == OP_CALL ? "a call has no gradient of its own; give it an equivalent, or use with_gradient"
+                                   : "fp8 values have no gradient");
     note_at(state->diag, node->pos, "'%s' is here; put a stop_gradient after it, or write its backward pass by hand",
             node->name);
     return false;

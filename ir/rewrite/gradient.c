@@ -1,6 +1,8 @@
 /* The gradient of each core op. Elementwise ones are formulas in the op table; the rest are here. */
 #include "ir/rewrite/gradient.h"
 
+#include "ir/rewrite/grouped.h"
+
 #include <assert.h>
 #include <stdlib.h>
 
@@ -9,8 +11,7 @@ static Shape operand_shape(const Derivation *step, int i) { return shape_of(step
 
 static int widened(Builder *b, int x) { return dtype_is_float(dtype_of(b, x)) ? build_cast(b, x, DT_F32) : x; }
 
-/* The transpose of broadcasting from `shape`. */
-static int summed_to(Builder *b, int x, Shape shape) {
+int summed_to(Builder *b, int x, Shape shape) {
     Shape wide = shape_of(b, x);
     int added = wide.rank - shape.rank;
     uint32_t dims = 0;
@@ -365,6 +366,8 @@ static int (*const rules[OP_COUNT])(Derivation *, int) = {
     [OP_SCATTER] = scatter,
     [OP_SCATTER_ADD] = scatter_add,
     [OP_CONTRACT] = contract,
+    [OP_GROUPED] = grouped_gradient,
+    [OP_GROUPED_OUTER] = grouped_gradient,
     [OP_ATTEND] = attention_gradient,
     [OP_ALL_REDUCE] = reducing_collective,
     [OP_REDUCE] = reducing_collective,
@@ -378,6 +381,7 @@ static int (*const rules[OP_COUNT])(Derivation *, int) = {
 bool has_gradient_rule(const Node *node) {
     OpClass class = op_table[node->op].class;
     if (class == CLASS_REDUCTION && node->arg_count > 1) return false;
+    if (class == CLASS_GROUPED) return node->arg_count == 3;
     if (class == CLASS_CONTRACTION) return node->arg_count == 2 && !node->attrs->contraction->extent.total;
     return class == CLASS_ELEMENTWISE || class == CLASS_RESULT || rules[node->op];
 }

@@ -25,6 +25,7 @@ bool has_gradient_rule(const Node *node);
 int operand_gradient(Derivation *step, int operand);
 /* In f32, and before it is summed over what the operand is broadcast to. */
 int elementwise_gradient(const Derivation *step, int operand);
+int summed_to(Builder *b, int x, Shape shape); /* the transpose of broadcasting from `shape` */
 int attention_gradient(Derivation *step, int operand);
 
 /* A gradient that the graph spells out: the nodes that depend on `placeholder` are a pattern for the backward pass. */

@@ -72,6 +72,7 @@ static void make_key(Simplifier *s, const Node *node) {
     if (op_table[node->op].class == CLASS_ATTENTION)
         key_add_bytes(s, (double[]){a->scale, a->softcap, a->biased}, 3 * sizeof(double));
     if (a->values) key_add_bytes(s, a->values, sizeof(Scalar) * (size_t)shape_elements(&node->shape));
+    if (a->sizes[0]) key_add_bytes(s, a->sizes, sizeof a->sizes);
     if (a->callee) key_add_bytes(s, a->callee->text, strlen(a->callee->text));
     if (a->contraction) key_add_contraction(s, node);
     if (a->group.size) key_add_group(s, a);

@@ -200,10 +200,41 @@ static const char *einsum(Sketch *sketch, const Subject *s) {
                   right, result);
 }
 
+/* Of a dim, or 1. */
+static int64_t some_blocks(Sketch *sketch, int64_t size) {
+    int64_t blocks = 1 + BELOW(4);
+    while (size % blocks) blocks--;
+    return blocks;
+}
+
+static const char *scales_by_blocks(Sketch *sketch, const Subject *s, Shape w) {
+    int last = s->shape.rank - 1;
+    int of_x = value_like(sketch, DT_F32, shape_with(s->shape, last, some_blocks(sketch, s->shape.dims[last])));
+    for (int d = w.rank - 2; d < w.rank; d++) w.dims[d] = some_blocks(sketch, w.dims[d]);
+    return FORMAT(", v%d, v%d", of_x, value_like(sketch, DT_F32, w));
+}
+
+/* Alone, or as a layer of experts. */
+static const char *grouped(Sketch *sketch, const Subject *s, int64_t depth, int64_t width) {
+    Shape rows = shape_remove(s->shape, s->shape.rank - 1), matrices = SHAPE(1 + BELOW(5), depth, width);
+    if (rows.rank && rows.dims[rows.rank - 1] == 1) rows.dims[rows.rank - 1] = 1 + BELOW(3);
+    int groups = indices(sketch, narrower(sketch, rows), matrices.dims[0] - 1),
+        w = sketch_input(sketch, s->dtype, matrices, NULL);
+    const char *first = FORMAT("op: grouped_matmul, args: [v%d, v%d, v%d%s]", s->x, w, groups,
+                               dtype_is_fp8(s->dtype) ? scales_by_blocks(sketch, s, matrices) : "");
+    if (dtype_is_fp8(s->dtype) || BELOW(2)) return first;
+    int second = sketch_input(sketch, s->dtype, SHAPE(matrices.dims[0], width, depth), NULL);
+    return FORMAT("op: grouped_matmul, args: [{op: abs, args: [{%s}]}, v%d, v%d]", first, second, groups);
+}
+
 static const char *product(Sketch *sketch, const Subject *s) {
     int64_t depth = s->shape.dims[s->shape.rank - 1], width = sketch_size(sketch);
+    if (!BELOW(7)) return grouped(sketch, s, depth, width);
     if (dtype_is_fp8(s->dtype)) {
         int w = sketch_input(sketch, DT_F8E4M3, SHAPE(depth, width), NULL);
+        if (!BELOW(3))
+            return FORMAT("op: scaled_matmul, args: [v%d, v%d%s]", s->x, w,
+                          scales_by_blocks(sketch, s, SHAPE(depth, width)));
         int rows = value_like(sketch, DT_F32, BELOW(2) ? (Shape){0} : shape_with(s->shape, s->shape.rank - 1, 1));
         int columns = value_like(sketch, DT_F32, BELOW(2) ? (Shape){0} : SHAPE(1, width));
         return FORMAT("op: scaled_matmul, args: [v%d, v%d, v%d, v%d]", s->x, w, rows, columns);

@@ -36,6 +36,8 @@ enum tcc_operand_form { TCC_PLAIN = 0, TCC_TRANSPOSED = 1, TCC_BATCHED = 2, TCC_
 struct tcc_tile_place {
     int top, left, batch, slot;
     bool is_own; /* this rank's slot of a gather, which lies in the source */
+    int group;   /* b's batch */
+    int first_k, depth;
 };
 
 template <int... BYTES> struct tcc_results {
@@ -69,6 +71,15 @@ TCC_INLINE bool tcc_is_last_warp(uint32_t *counter) {
 
 #if TCC_HOPPER
 
+/* How a stage's fp8 products join the sums. */
+struct tcc_no_scales {
+    TCC_METHOD void fetch(int) {}
+    template <class Sums> TCC_METHOD void add(Sums &sums, tcc_sums<128> &part, int half) const {
+#pragma unroll
+        for (int i = 0; i < 64; i++) sums[64 * half + i] += part[i];
+    }
+};
+
 /* The order of tiles, and the wait before one. Slots go in the order of their rounds. Within a matrix, tiles go down a
  * band of 1,024 rows and then across, so that a wave shares its operands in L2. */
 template <class P> struct tcc_slot_order {
@@ -89,9 +100,19 @@ template <class P> struct tcc_slot_order {
                    : P::role == TCC_SCATTERS ? (int)((gather.peers.position + 1 + round) % P::slots)
                                              : 0;
         return {(int)(first + (is_short ? rest % short_band : rest % band)) * 128,
-                (int)(is_short ? rest / short_band : rest / band) * columns, (int)(matrix % P::batch), slot,
-                gathers && !round};
+                (int)(is_short ? rest / short_band : rest / band) * columns,
+                (int)(matrix % P::batch),
+                slot,
+                gathers && !round,
+                (int)(matrix % P::batch),
+                0,
+                P::k};
     }
+
+    TCC_METHOD int depth(unsigned) const { return P::k; }
+    TCC_METHOD tcc_no_scales scales(unsigned, int) const { return {}; }
+    TCC_METHOD void stored(const tcc_tile_place &) const {}
+    TCC_METHOD void leave() const {}
 
     TCC_METHOD void await(const tcc_tile_place &tile) {
         if (!gathers || tile.is_own || tile.slot == arrived) return;
@@ -126,8 +147,9 @@ template <class P> struct tcc_pipeline {
     }
 };
 
-template <int FORM> TCC_INLINE tcc_box tcc_operand_box(const tcc_tile_place &tile, bool is_own, int outer, int k) {
-    return {FORM & TCC_TRANSPOSED ? outer : k, FORM & TCC_TRANSPOSED ? k : outer, FORM & TCC_BATCHED ? tile.batch : 0,
+template <int FORM>
+TCC_INLINE tcc_box tcc_operand_box(const tcc_tile_place &tile, bool is_own, int batch, int outer, int k) {
+    return {FORM & TCC_TRANSPOSED ? outer : k, FORM & TCC_TRANSPOSED ? k : outer, FORM & TCC_BATCHED ? batch : 0,
             FORM & TCC_SLOTTED && !is_own ? tile.slot : 0};
 }
 
@@ -136,18 +158,20 @@ TCC_INLINE void tcc_load_tile(tcc_pipeline<P> &ring, const tcc_tensor_map *maps,
     const bool own_a = P::role == TCC_GATHERS_A && tile.is_own, own_b = P::role == TCC_GATHERS_B && tile.is_own;
     constexpr int boxes_each = ring.b_boxes / P::products;
 #pragma unroll 1
-    for (int k = 0; k < P::k; k += ring.depth, ring.advance()) {
+    for (int k = 0; k < tile.depth; k += ring.depth, ring.advance()) {
         const uint32_t full = ring.full(ring.stage);
         if (k) tcc_barrier_await(ring.empty(ring.stage), ring.parity ^ 1, ring.patience); /* sync: empty stage */
         tcc_barrier_expect(full, ring.stage_bytes);
 #pragma unroll
         for (int i = 0; i < 2; i++)
             tcc_load_box(ring.boxes() + i * TCC_BOX_BYTES, maps[own_a ? ring.own_map : 0],
-                         tcc_operand_box<P::a>(tile, own_a, tile.top + 64 * i, k), full);
+                         tcc_operand_box<P::a>(tile, own_a, tile.batch, tile.top + 64 * i, tile.first_k + k), full);
 #pragma unroll
         for (int i = 0; i < ring.b_boxes; i++)
-            tcc_load_box(ring.boxes() + (2 + i) * TCC_BOX_BYTES, maps[own_b ? ring.own_map : 1 + i / boxes_each],
-                         tcc_operand_box<P::b>(tile, own_b, tile.left + i % boxes_each * 64, k), full);
+            tcc_load_box(
+                ring.boxes() + (2 + i) * TCC_BOX_BYTES, maps[own_b ? ring.own_map : 1 + i / boxes_each],
+                tcc_operand_box<P::b>(tile, own_b, tile.group, tile.left + i % boxes_each * 64, tile.first_k + k),
+                full);
     }
 }
 
@@ -170,12 +194,12 @@ TCC_INLINE void tcc_load_tiles(tcc_pipeline<P> &ring, Order &order, const tcc_te
 
 /* One stage's products stay in flight while the next one's are issued. */
 template <class P>
-TCC_INLINE void tcc_multiply_halves(tcc_pipeline<P> &ring, int group, tcc_sums<P::tile_columns> &sums) {
+TCC_INLINE void tcc_multiply_halves(tcc_pipeline<P> &ring, int group, int depth, tcc_sums<P::tile_columns> &sums) {
     constexpr bool a_turned = P::a & TCC_TRANSPOSED, b_turned = P::b & TCC_TRANSPOSED;
     const bool leads = threadIdx.x % 128 == 0;
     int last = 0;
 #pragma unroll 1
-    for (int k = 0; k < P::k; k += ring.depth, last = ring.stage, ring.advance()) {
+    for (int k = 0; k < depth; k += ring.depth, last = ring.stage, ring.advance()) {
         const uint64_t a = tcc_box_operand(ring.boxes() + group * TCC_BOX_BYTES, TCC_BOX_BYTES);
         const uint64_t b = tcc_box_operand(ring.boxes() + 2 * TCC_BOX_BYTES, TCC_BOX_BYTES);
         tcc_barrier_await(ring.full(ring.stage), ring.parity, ring.patience); /* sync: full stage */
@@ -195,13 +219,14 @@ TCC_INLINE void tcc_multiply_halves(tcc_pipeline<P> &ring, int group, tcc_sums<P
 
 /* Tensor cores add fp8 products with few bits, so each stage's are added to the sums in f32. They are made 128 columns
  * at a time, to fit the registers. While one warpgroup adds, the other has the tensor cores. */
-template <class P>
-TCC_INLINE void tcc_multiply_bytes(tcc_pipeline<P> &ring, int group, tcc_sums<P::tile_columns> &sums) {
+template <class P, class Scales>
+TCC_INLINE void tcc_multiply_bytes(tcc_pipeline<P> &ring, int group, Scales scales, tcc_sums<P::tile_columns> &sums) {
 #pragma unroll
     for (int i = 0; i < P::tile_columns / 2; i++) sums[i] = 0;
 #pragma unroll 1
     for (int k = 0; k < P::k; k += ring.depth, ring.advance()) {
         const uint64_t a = tcc_box_operand(ring.boxes() + group * TCC_BOX_BYTES);
+        scales.fetch(k);
         tcc_barrier_await(ring.full(ring.stage), ring.parity, ring.patience); /* sync: full fp8 stage */
 #pragma unroll
         for (int half = 0; half < P::tile_columns / 128; half++) {
@@ -215,8 +240,7 @@ TCC_INLINE void tcc_multiply_bytes(tcc_pipeline<P> &ring, int group, tcc_sums<P:
             tcc_await_products<0>(); /* sync: fp8 products */
             tcc_pin(part);
             if (half + 1 == P::tile_columns / 128 && threadIdx.x % 128 == 0) tcc_barrier_arrive(ring.empty(ring.stage));
-#pragma unroll
-            for (int i = 0; i < 64; i++) sums[64 * half + i] += part[i];
+            scales.add(sums, part, half);
             tcc_pin(sums);
         }
     }
@@ -312,7 +336,7 @@ TCC_INLINE void tcc_multiply_tiles(const P &problem, Order order, const tcc_tens
     if (group < 0) {
         tcc_shrink_registers<40>();
         if (threadIdx.x >= 32) order.spare_warp();
-        if (!threadIdx.x) tcc_load_tiles(ring, order, maps, problem.claims());
+        if (!threadIdx.x) tcc_load_tiles(ring, order, maps, problem.claims()), order.leave();
     } else {
         tcc_grow_registers<232>();
         tcc_staging staging = {ring.staging(group), group, 0};
@@ -324,12 +348,13 @@ TCC_INLINE void tcc_multiply_tiles(const P &problem, Order order, const tcc_tens
             const uint32_t index = tcc_shuffle_word(tcc_load_shared_at<1, uint32_t>(ring.ticket(number)).words[0], 0);
             if (index >= order.count()) break;
             if constexpr (sizeof(typename P::A) == 1) {
-                tcc_multiply_bytes(ring, group, sums);
+                tcc_multiply_bytes(ring, group, order.scales(index, group), sums);
             } else {
-                tcc_multiply_halves(ring, group, sums);
+                tcc_multiply_halves(ring, group, order.depth(index), sums);
             }
-            tcc_finish_tile(problem, typename P::outputs(), sums, totals, order.at(index), maps + ring.result_maps,
-                            staging);
+            const tcc_tile_place tile = order.at(index);
+            tcc_finish_tile(problem, typename P::outputs(), sums, totals, tile, maps + ring.result_maps, staging);
+            order.stored(tile);
         }
         if (order.count()) problem.finish(totals);
         if (threadIdx.x % 128 == 0) tcc_await_stores_done(); /* sync: stores */

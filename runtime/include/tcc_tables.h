@@ -258,7 +258,8 @@ typedef struct {
  * TCC_SYMMETRIC destination, reduces a part on each rank and then collects the parts (two-shot).
  *
  * A step may begin with Hopper's kernels. Where every rank can run those, they replace all its other rows, and make its
- * collectives themselves. Those rows may then end in kernels, which follow the rest. */
+ * collectives themselves. Those rows may then end in kernels, which follow the rest. If they have collectives and no
+ * matmul, the one Hopper kernel reads and writes its symmetric buffers on every member of the group. */
 typedef enum {
     TCC_STEP_KERNEL = 1,
     TCC_STEP_MATMUL,

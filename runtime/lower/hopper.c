@@ -99,3 +99,33 @@ tcc_status tcc_lower_hopper_step(const tcc_lowering *l) {
     for (int i = 0; i < l->hopper_count; i++) TRY(tcc_add_hopper_kernel(l, &l->hopper_rows[i], NULL, NULL));
     return TCC_OK;
 }
+
+/* The barrier before the kernel says that rows are there to read and have room to land; the one after, that all is
+ * done. */
+tcc_status tcc_lower_exchange(const tcc_lowering *l, const tcc_collective *collective) {
+    tcc_plan *plan = l->plan;
+    const tcc_kernel *kernel = l->hopper_rows->what;
+    int team = tcc_team_of(plan, collective->group), count = 0;
+    if (plan->no_hopper || !plan->teams.items[team].has_peers) {
+        tcc_note_strategy(l, TCC_STRATEGY_NONE,
+                          plan->no_hopper ? plan->no_hopper : "the ranks cannot all map each other's memory");
+        return tcc_lower_in_order(l);
+    }
+    tcc_span shared[TCC_MAX_STEP_BUFFERS];
+    for (int i = 0; i < kernel->reads + kernel->writes; i++) {
+        shared[count] = tcc_buffer_span(l, l->hopper_rows->buffers[i], i >= kernel->reads);
+        count += shared[count].base == BASE_SYMMETRIC;
+    }
+    tcc_flags flags = tcc_new_flags(plan, team, 0);
+    tcc_gather members = {.peers = tcc_flag_peers(plan, flags)};
+    for (int member = 0; member < members.peers.size; member++) {
+        tcc_span start = tcc_peer_span(plan, team, member, (tcc_span){0});
+        members.peers.data[member] = tcc_address(plan, &start);
+    }
+    TRY(tcc_add_barrier(l, flags, LANE_MAIN, shared, count));
+    TRY(tcc_add_hopper_kernel(l, l->hopper_rows, &members, NULL));
+    for (int member = 0; member < members.peers.size; member++)
+        for (int i = 0; i < count && member != members.peers.position; i++)
+            TRY(tcc_add_span(plan, tcc_peer_span(plan, team, member, shared[i])));
+    return tcc_add_barrier(l, tcc_new_flags(plan, team, 0), LANE_MAIN, shared, count);
+}

@@ -208,7 +208,15 @@ tcc_status tcc_lower_in_order(const tcc_lowering *l) {
     return TCC_OK;
 }
 
+static const tcc_step *find_row(const tcc_lowering *l, tcc_step_kind kind) {
+    for (const tcc_step *row = l->rows; row < l->rows + l->row_count; row++)
+        if (tcc_row_kind(row) == (int)kind) return row;
+    return NULL;
+}
+
 static tcc_status lower_step(const tcc_lowering *l) {
+    const tcc_step *collective = find_row(l, TCC_STEP_COLLECTIVE);
+    if (l->hopper_count && collective && !find_row(l, TCC_STEP_MATMUL)) return tcc_lower_exchange(l, collective->what);
     if (l->plan->steps.items[l->step].asked == TCC_STRATEGY_NONE)
         return l->hopper_count ? tcc_lower_hopper_step(l) : tcc_lower_in_order(l);
     if (tcc_row_kind(l->rows) == TCC_STEP_KERNEL) return tcc_lower_in_order(l);

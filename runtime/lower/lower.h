@@ -76,6 +76,7 @@ tcc_gemm_shape tcc_shape_of_call(const tcc_lowering *l, const tcc_matmul *matmul
 tcc_status tcc_add_hopper_kernel(const tcc_lowering *l, const tcc_step *row, const tcc_gather *gather,
                                  const tcc_step *scatter);
 tcc_status tcc_lower_hopper_step(const tcc_lowering *l); /* that has no collective */
+tcc_status tcc_lower_exchange(const tcc_lowering *l, const tcc_collective *collective);
 
 /* overlap.c */
 tcc_status tcc_lower_overlapped(const tcc_lowering *l);

@@ -20,6 +20,7 @@
 #define __logf logf
 #define __clzll __builtin_clzll
 #define __ffs __builtin_ffs
+static inline int __popc(unsigned x) { return x ? 1 + __popc(x & (x - 1)) : 0; } /* the builtin would need libgcc */
 
 static const uint3 &threadIdx = tcc_twin_now.thread, &blockIdx = tcc_twin_now.block;
 [[maybe_unused]] static const uint3 &blockDim = tcc_twin_now.block_size, &gridDim = tcc_twin_now.grid_size;
