@@ -34,7 +34,8 @@ void allow_rounding(Element *element, Dtype dtype, double partial_roundings) {
     double size = sqrt(value * value + partial_roundings * addends * addends) + element->error / BOUND_DEVIATIONS;
     double deviation = (formats[dtype].unit * size + formats[dtype].smallest) / sqrt(3);
     element->error = quadrature(element->error, BOUND_DEVIATIONS * deviation);
-    if (!(fabs(value) + addends + element->error <= formats[dtype].largest)) element->error = INFINITY;
+    /* `addends` is the usual size of a rank's part, and one that is a few times that may overflow on its way. */
+    if (!(fabs(value) + 4 * addends + element->error <= formats[dtype].largest)) element->error = INFINITY;
 }
 
 static double real_op(Op op, double a, double b) {

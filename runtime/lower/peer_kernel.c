@@ -2,6 +2,8 @@
 #include "runtime/kernels.h"
 #include "runtime/lower/lower.h"
 
+enum { FEWEST_SMS = 64 };
+
 static const char no_peers[] = "the ranks cannot all map each other's memory";
 
 /* A launch that reads `source` on each member. */
@@ -14,10 +16,21 @@ typedef struct {
     tcc_flags flags;
 } peer_reading;
 
+/* A waiting kernel that fills the SMs would keep an earlier NCCL call from starting, and a peer may be waiting in that.
+ * All ranks must answer alike, even if their GPUs differ a little. */
+static bool may_starve_nccl(const tcc_lowering *l, int64_t blocks) {
+    const tcc_stage *stage = l->plan->stage;
+    if (blocks < tcc_min(l->plan->sms, FEWEST_SMS)) return false;
+    for (const tcc_step *row = stage->steps; row < (stage->turn_count ? stage->steps + stage->step_count : l->rows);
+         row++)
+        if (tcc_row_kind(row) == TCC_STEP_COLLECTIVE) return true;
+    return false;
+}
+
 /* Ranks on one device cannot wait inside a large kernel, and a dry run has no kernels: they get barriers around it. */
-static tcc_status begin_reading(const tcc_lowering *l, peer_reading *r) {
+static tcc_status begin_reading(const tcc_lowering *l, peer_reading *r, int64_t blocks) {
     tcc_plan *plan = l->plan;
-    r->signals_itself = !tcc_shares_device(plan) && tcc_platform_runs_kernels();
+    r->signals_itself = !tcc_shares_device(plan) && tcc_platform_runs_kernels() && !may_starve_nccl(l, blocks);
     r->flags = tcc_new_flags(plan, r->team, 1);
     r->peers = tcc_flag_peers(plan, r->flags);
     for (int member = 0; member < r->peers.size; member++) {
@@ -85,7 +98,7 @@ tcc_status tcc_lower_kernel(const tcc_lowering *l, const tcc_step *row) {
         return tcc_fail(TCC_ERROR_UNSUPPORTED, "a kernel has at most %d peers", TCC_MAX_PEERS);
     if (!team->has_peers || r.source.base != BASE_SYMMETRIC) return add_kernel_on_copies(l, row, &r);
     tcc_note_strategy(l, TCC_STRATEGY_KERNEL, NULL);
-    TRY(begin_reading(l, &r));
+    TRY(begin_reading(l, &r, kernel->blocks));
     TRY(add_kernel(l, row, &r.peers));
     for (int member = 0; member < team->size; member++)
         if (member != team->position) TRY(tcc_add_span(plan, tcc_peer_span(plan, r.team, member, r.source)));
@@ -107,7 +120,7 @@ static tcc_status add_fold(const tcc_lowering *l, tcc_span from, tcc_span to, tc
     tcc_kernel kernel = {tcc_fold_kernels[collective->dtype], tcc_max(1, tcc_min(plan->sms, blocks)), TCC_FOLD_THREADS,
                          .writes = 1};
     peer_reading r = {.team = tcc_team_of(plan, collective->group), .source = from, .sums_alone = sums_alone};
-    TRY(begin_reading(l, &r));
+    TRY(begin_reading(l, &r, kernel.blocks));
     fold.peers = r.peers, fold.reduce = collective->reduce;
     TRY(tcc_add_launch(l, LANE_MAIN, &kernel, &fold, sizeof fold));
     /* Peers read the other part of a two-shot's destination meanwhile, so the spans must leave it out. */

@@ -32,7 +32,7 @@ const tcc_collective reduce_scatter_dfcb = {
 namespace kernels {
 
 /* normed, scores: 8192 x 4096 elements */
-__global__ void __launch_bounds__(256) mul_sum_div_rsqrt_50f4(
+__global__ void __launch_bounds__(256) mul_sum_div_rsqrt_9ee9(
     const tcc_bf16 *__restrict__ x, const tcc_bf16 *__restrict__ norm, tcc_bf16 *__restrict__ gated,
     float *__restrict__ scores) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 128;
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(256) mul_sum_div_rsqrt_50f4(
             normed_total = normed_total.add(normed);
         }
     }
-    normed_total = tcc_reduce_row<128, 256>(normed_total);
+    tcc_reduce_together<128, 256>((uint32_t *)(tcc_shared() + 48), normed_total);
     const float normed_2 = normed_total.first();
     const float normed_3 = tcc_div(normed_2, 4096.0f);
     const float normed_4 = normed_3 + 1e-05f;
@@ -78,8 +78,8 @@ __global__ void __launch_bounds__(256) mul_sum_div_rsqrt_50f4(
         tcc_store(&scores[row * 4096 + column], tcc_repack<float>(scores_out));
     }
 }
-const tcc_kernel mul_sum_div_rsqrt_50f4_launch = {
-    TCC_KERNEL(mul_sum_div_rsqrt_50f4), 4096, 256, 48, 2, 2, 0, nullptr, 0, 0x0f49ad16};
+const tcc_kernel mul_sum_div_rsqrt_9ee9_launch = {
+    TCC_KERNEL(mul_sum_div_rsqrt_9ee9), 4096, 256, 80, 2, 2, 0, nullptr, 0, 0xee970955};
 
 /* chosen */
 struct sort_chosen_1e84_problem {
@@ -124,7 +124,7 @@ const tcc_kernel sort_chosen_1e84_launch = {
     TCC_KERNEL(sort_chosen_1e84), 256, 256, 0, 1, 2, 0, nullptr, 0, 0xe842aeac};
 
 /* chosen, shares, gated: 8192 x 2 elements */
-__global__ void __launch_bounds__(256) gather_max_sum_exp_where_af74(
+__global__ void __launch_bounds__(256) gather_max_sum_exp_where_01ea(
     const int32_t *__restrict__ chosen, const float *__restrict__ scores, float *__restrict__ shares,
     int32_t *__restrict__ gated, float *__restrict__ shares_2, float *__restrict__ shares_3) {
     [[maybe_unused]] const unsigned across = threadIdx.x % 2;
@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(256) gather_max_sum_exp_where_af74(
         tcc_store(&shares[row * 2 + column], tcc_repack<float>(shares_out));
         tcc_store(&gated[row * 2 + column], tcc_repack<int32_t>(gated_out));
     }
-    shares_total = tcc_reduce_row<2, 256>(shares_total);
+    tcc_reduce_together<2, 256>(nullptr, shares_total);
     if (across == 0) {
         const float shares_8 = shares_total.first();
         const float shares_9 = shares_total.second();
@@ -162,8 +162,8 @@ __global__ void __launch_bounds__(256) gather_max_sum_exp_where_af74(
         tcc_put(&shares_3[row], shares_9);
     }
 }
-const tcc_kernel gather_max_sum_exp_where_af74_launch = {
-    TCC_KERNEL(gather_max_sum_exp_where_af74), 64, 256, 80, 2, 4, 0, nullptr, 0, 0xf743d1f3};
+const tcc_kernel gather_max_sum_exp_where_01ea_launch = {
+    TCC_KERNEL(gather_max_sum_exp_where_01ea), 64, 256, 80, 2, 4, 0, nullptr, 0, 0x1ea13400};
 
 /* gated: 1 x 131072 elements */
 __global__ void __launch_bounds__(256) sub_c518(
@@ -419,7 +419,7 @@ const tcc_kernel move_rows_91b5_launch = {
     TCC_KERNEL(move_rows_91b5), 32768, 128, 0, 2, 1, 0, nullptr, 0, 0x1b569670};
 
 /* results, shares, y: 1 x 33554432 elements */
-__global__ void __launch_bounds__(256) exp_div_sum_cast_3220(
+__global__ void __launch_bounds__(256) exp_div_sum_cast_d389(
     const int32_t *__restrict__ gated, const float *__restrict__ shares, const float *__restrict__ shares_2,
     const float *__restrict__ shares_3, const tcc_bf16 *__restrict__ x, const tcc_bf16 *__restrict__ results,
     tcc_bf16 *__restrict__ y) {
@@ -433,7 +433,7 @@ __global__ void __launch_bounds__(256) exp_div_sum_cast_3220(
         const float shares_4 = tcc_fetch_one(&shares[column / 4096 * 2]);
         const float shares_5 = tcc_fetch_one(&shares_2[column / 4096]);
         const float shares_6 = shares_4 - shares_5;
-        const float shares_7 = expf(shares_6);
+        const float shares_7 = tcc_quick_exp(shares_6);
         const float shares_8 = tcc_fetch_one(&shares_3[column / 4096]);
         const float shares_9 = tcc_div(1.0f, shares_8);
         const float shares_10 = __fmul_rn(shares_7, shares_9);
@@ -441,7 +441,7 @@ __global__ void __launch_bounds__(256) exp_div_sum_cast_3220(
         const bool results_3 = gated_3 >= 0;
         const float shares_11 = tcc_fetch_one(&shares[column / 4096 * 2 + 1]);
         const float shares_12 = shares_11 - shares_5;
-        const float shares_13 = expf(shares_12);
+        const float shares_13 = tcc_quick_exp(shares_12);
         const float shares_14 = __fmul_rn(shares_13, shares_9);
         float x_2[8]; tcc_unpack(tcc_fetch<8>(&x[column]), x_2);
         float results_4[8]; tcc_unpack(tcc_fetch<8>(&results[column / 4096 * 8192 + column % 4096]), results_4);
@@ -457,8 +457,8 @@ __global__ void __launch_bounds__(256) exp_div_sum_cast_3220(
         tcc_store(&y[column], tcc_repack<tcc_bf16>(y_out));
     }
 }
-const tcc_kernel exp_div_sum_cast_3220_launch = {
-    TCC_KERNEL(exp_div_sum_cast_3220), 8192, 256, 0, 6, 1, 0, nullptr, 0, 0x2205ca79};
+const tcc_kernel exp_div_sum_cast_d389_launch = {
+    TCC_KERNEL(exp_div_sum_cast_d389), 8192, 256, 0, 6, 1, 0, nullptr, 0, 0x389b5859};
 
 } // namespace kernels
 
@@ -492,14 +492,14 @@ const tcc_listed_buffer buffers[] = {
 };
 
 const tcc_row rows[] = {
-    {"scores", TCC_STEP_KERNEL, &kernels::mul_sum_div_rsqrt_50f4_launch, {
+    {"scores", TCC_STEP_KERNEL, &kernels::mul_sum_div_rsqrt_9ee9_launch, {
         "x", "norm", "gated{#9}",
         "scores{#2}"}},
     {"scores", TCC_STEP_MATMUL, &shapes::matmul_8192x8x4096_0ff0, {
         "scores{#2}", "router", "scores"}},
     {"chosen", TCC_STEP_KERNEL, &kernels::sort_chosen_1e84_launch, {
         "scores", "chosen{#2}", "chosen"}},
-    {"gated", TCC_STEP_KERNEL, &kernels::gather_max_sum_exp_where_af74_launch, {
+    {"gated", TCC_STEP_KERNEL, &kernels::gather_max_sum_exp_where_01ea_launch, {
         "chosen", "scores", "shares{#3}",
         "gated{#8}", "shares{#2}", "shares"}},
     /* all_gather over ep */
@@ -539,7 +539,7 @@ const tcc_row rows[] = {
         "gated{#5}", "results{#3}", "results{#2}"}},
     {"results", TCC_STEP_COLLECTIVE | TCC_JOINED, &shapes::reduce_scatter_dfcb, {
         "results{#2}", "results"}},
-    {"y", TCC_STEP_KERNEL, &kernels::exp_div_sum_cast_3220_launch, {
+    {"y", TCC_STEP_KERNEL, &kernels::exp_div_sum_cast_d389_launch, {
         "gated{#8}", "shares{#3}", "shares{#2}",
         "shares", "x", "results",
         "y"}},
@@ -573,7 +573,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     12920819968, 10752, 136314880, 4831838720, "mixtral_layer", mixtral_layer_FINGERPRINT, 8, 1, axes, -1, 6, 1, tensors, 0};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x2123fa1c90179527ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0xa60ce0958053a494ull, &signature, 80, 1, nullptr, 0, nullptr, stages};
 
 } // namespace
 
