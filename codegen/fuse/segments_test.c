@@ -31,6 +31,7 @@ static const struct {
     {"bf16", "M: 96, N: 192", {"fp8(x, 32, 96)", "^fp8(x, 32, 96)"}, 1},
     {"f32", "M: 64, N: 64", {"softmax(blocks(x, 32, 32), dim=1)", "var(blocks(x, 32, 32), dims=[3])"}, 1},
     {"f32", "M: 70, N: 50", {"mean(mean(x, dims=[1]))", "max(max(x, dims=[0], keepdim=true))", "^x * 2"}, 1},
+    {"f32", "M: 70, N: 50", {"sum(-3 * -sum(x * x, dims=[1]))", "x * 2", "^x * 2"}, 1},
 };
 
 static const char *graph_of(int i, const char *sizes) {
