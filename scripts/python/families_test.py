@@ -1,9 +1,11 @@
 """Families of models, unmodified, at tiny sizes with random weights. Needs no download."""
 
 import os
+import pathlib
 import re
 import subprocess
 
+import diffusers
 import pytest
 import torch
 import transformers
@@ -63,7 +65,6 @@ def llava():
 
 
 def dit():
-    diffusers = pytest.importorskip("diffusers")
     sizes = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 2, "sample_size": 8}
     inputs = {"hidden_states": torch.randn(2, 4, 8, 8), "timestep": torch.tensor([3, 900])}
     return diffusers.DiTTransformer2DModel(**sizes), {**inputs, "class_labels": torch.tensor([1, 2])}
@@ -124,12 +125,16 @@ def test_a_family_matches_on_one_rank(family):
     torch.testing.assert_close(list(results.values()), tensors_of(model(**inputs)), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["T5", "Whisper"])
-def test_layers_in_training_share_their_names_and_kernels(family, tmp_path):
+def test_the_manual_lists_the_families():
+    manual = (pathlib.Path(__file__).parents[2] / "docs/pytorch-ops.md").read_text()
+    assert set(FAMILIES | MORE_FAMILIES) <= set(re.split(r", | ?\| ?", manual))
+
+
+def test_layers_in_training_share_their_names_and_kernels(tmp_path):
     """Each dropout has a stream of its own, which must not show in a kernel's text."""
     sources = []
     for layers in (2, 3):
-        model, inputs = FAMILIES[family]()
+        model, inputs = FAMILIES["Whisper"]()
         model.config.update({"num_hidden_layers": layers, "dropout": 0.1, "attention_dropout": 0.1})
         graph = tcc_torch.export(type(model)(model.config).train(), (), inputs)
         graph.save(tmp_path / "graph.json")

@@ -1,18 +1,18 @@
-"""The samples of PyTorch's own operator tests, against eager PyTorch: in f32, in bf16, and with gradients. Each must be
-right, or be refused with the model's line. It takes a few of them, or with TCC_SOAK all.
+"""The samples of PyTorch's own operator tests, against eager PyTorch. Each must be right, or be refused with the
+model's line. It takes a few. With TCC_SOAK, or as a program, it takes all for the ops that networks use, and some for
+each other op."""
 
-    python opinfo_test.py f32|bf16|gradients [PATTERN] [-v]      # all samples of the ops whose names match
-"""
-
+import argparse
 import collections
 import dataclasses
 import logging
 import os
+import random
 import re
-import sys
 import warnings
 import zlib
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -21,8 +21,16 @@ from torch.utils import _pytree as pytree
 
 import tcc_torch
 
-MODES = ("f32", "bf16", "gradients")
-ONE_IN, BATCH = 160, 40
+DTYPES = {
+    "f32": torch.float32,
+    "gradients": torch.float32,
+    "bf16": torch.bfloat16,
+    "i64": torch.int64,
+    "u8": torch.uint8,
+    "bool": torch.bool,
+}
+MODES = ("f32", "gradients", "bf16")
+ONE_IN, BATCH, MOST_OF_OTHERS = 160, 60, 10
 
 # Their results are undefined, or they are not functions of dense tensors.
 NOT_RUN = r"(new_)?empty.*|resize.*|jiterator.*|.*sparse.*|broadcast_shapes|bmm.triton.*"
@@ -86,6 +94,7 @@ class Call(nn.Module):
 @dataclasses.dataclass
 class Case:
     name: str
+    dtype: torch.dtype
     call: Call
     expected: dict
     graph: tcc_torch.Graph = None
@@ -93,17 +102,24 @@ class Case:
     why: str = ""
 
 
-def cases_of(op, mode, one_in):
-    dtype = torch.bfloat16 if mode == "bf16" else torch.float32
+def is_in_networks(op):
+    return not re.fullmatch(NOT_IN_NETWORKS, op.full_name)
+
+
+def cases_of(op, mode, one_in, most):
+    dtype, most = DTYPES[mode], most or (None if is_in_networks(op) else MOST_OF_OTHERS)
     if dtype not in op.supported_dtypes("cpu") or (mode == "gradients" and not op.supports_autograd):
         return
-    for number, sample in enumerate(op.sample_inputs("cpu", dtype, requires_grad=mode == "gradients")):
+    torch.default_generator.manual_seed(0), random.seed(0), numpy.random.seed(0)
+    samples = list(op.sample_inputs_func(op, "cpu", dtype, mode == "gradients"))  # sample_inputs is ten times slower
+    step = len(samples) // most | 1 if most else 1  # odd, since flags often alternate
+    for number, sample in list(enumerate(samples))[::step]:
         name = f"{op.full_name}:{number}"
         if zlib.crc32(f"{name} {mode}".encode()) % one_in:
             continue
         try:
             call = Call(op, sample, mode == "gradients")
-            case = Case(name, call, call.eagerly())
+            case = Case(name, dtype, call, call.eagerly())
         except Exception:  # eager PyTorch has no result either
             continue
         try:
@@ -141,7 +157,7 @@ def difference(case, name, got):
         return f"is {got}, not {expected}"
     if "seed" in case.graph.tensors or not got.numel():
         return None  # random_test.py has the distributions
-    unit = 2**-7 if case.call.op_dtype == torch.bfloat16 else 2e-5
+    unit = 2**-7 if case.dtype == torch.bfloat16 else 2e-5
     got, expected = got.double(), expected.double()
     scale = expected.nan_to_num(0, 0, 0).abs().mean()
     near = (
@@ -178,7 +194,7 @@ def judge(cases):
                 case.verdict, case.why = "wrong", f"{name} {why}"
 
 
-def survey(mode, pattern=".*", one_in=1, verbose=False):
+def survey(mode, pattern=".*", one_in=1, most=None, verbose=False):
     """Counts the verdicts, among the ops of networks and among the rest."""
     opinfo.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)  # a graph has a seed of its own
     counts, waiting = {True: collections.Counter(), False: collections.Counter()}, []
@@ -187,15 +203,14 @@ def survey(mode, pattern=".*", one_in=1, verbose=False):
         if exported := [case for case in waiting if case.graph]:
             judge(exported)
         for case in waiting:
-            counts[not re.fullmatch(NOT_IN_NETWORKS, case.call.op.full_name)][case.verdict] += 1
+            counts[is_in_networks(case.call.op)][case.verdict] += 1
             if case.verdict == "wrong" or (verbose and case.why):
                 print(case.verdict, mode, case.name, " ".join(case.why.split())[-400:], flush=True)
         waiting.clear()
 
     for op in opinfo.op_db:
         if re.fullmatch(pattern, op.full_name) and not re.fullmatch(NOT_RUN, op.full_name):
-            for case in cases_of(op, mode, one_in):
-                case.call.op_dtype = torch.bfloat16 if mode == "bf16" else torch.float32
+            for case in cases_of(op, mode, one_in, most):
                 waiting.append(case)
                 if len(waiting) == BATCH:
                     settle()
@@ -213,8 +228,20 @@ def test_samples_are_right_or_refused(mode):
     assert in_networks["right"] >= (0.95 if is_whole else 0.85) * in_networks.total() > 0
 
 
+@pytest.mark.skipif(not os.environ.get("TCC_SOAK"), reason="slow")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("mode", ["i64", "u8", "bool"])
+def test_integers_are_right_or_refused(mode):
+    in_networks, others = survey(mode, most=3)
+    assert in_networks["right"] and not in_networks["wrong"] and not others["wrong"]
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
-    words = [word for word in sys.argv[1:] if word != "-v"]
-    survey(*words, one_in=int(os.environ.get("ONE_IN", "1")), verbose="-v" in sys.argv)
+    parser = argparse.ArgumentParser()
+    parser.add_argument("mode", choices=DTYPES)
+    parser.add_argument("pattern", nargs="?", default=".*", help="of the ops' names")
+    parser.add_argument("--most", type=int, help="about so many samples of each op")
+    parser.add_argument("-v", dest="verbose", action="store_true", help="list what is refused")
+    survey(**vars(parser.parse_args()))

@@ -64,7 +64,10 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def check_type(dtype: torch.dtype, shape: Sequence[int], what: str) -> None:
-    dtype_name(dtype)
+    try:
+        dtype_name(dtype)
+    except ExportError as error:
+        raise ExportError(f"{what}: {error}") from None
     if not all(shape) or len(shape) > MOST_DIMS:
         raise ExportError(f"{what} has shape {list(shape)}, but cannot be empty or have more than {MOST_DIMS} dims")
 

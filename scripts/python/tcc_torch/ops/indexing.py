@@ -1,5 +1,6 @@
 """Ops that read or write where a tensor of indices, or a mask, says."""
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -157,6 +158,36 @@ def filled_in_order(x: Tensor, mask: Tensor, source: Tensor, width: int) -> Tens
     counts = chosen.cumsum(0)
     torch._assert_async(counts[-1] <= len(rows), f"the mask chooses more than {source.numel()} elements")
     return torch.where(mask, rows[(counts - 1).clamp(0, len(rows) - 1)].view(x.shape), x) if len(rows) else x
+
+
+composed("take")(lambda x, indices: x.flatten()[indices.flatten()].view(indices.shape))
+
+
+def voxel_place(x: Tensor, size: int, padding: int, align_corners: bool) -> Tensor:
+    """From [-1, 1]. `padding` is 0 for zeros, 1 for the border and 2 for reflection."""
+    low, span = (0, size - 1) if align_corners else (-0.5, size)
+    x = (x + 1) / 2 * span if align_corners else ((x + 1) * span - 1) / 2
+    if padding == 2 and span:
+        within = (x - low).abs() % (2 * span)
+        x = torch.where(within < span, within, 2 * span - within) + low
+    return x.clamp(0, size - 1) if padding else x
+
+
+@composed("grid_sampler_3d")
+def grid_sampler_3d(x: Tensor, grid: Tensor, nearest: int, padding: int, align_corners: bool) -> Tensor:
+    choices: list[list[tuple[Tensor, Any]]] = []  # for each dim, its taps' places and weights
+    for size, along in zip(x.shape[2:], reversed(grid.float().flatten(1, 3).unbind(-1))):
+        place = voxel_place(along[:, None], size, padding, align_corners)
+        low = place.floor()
+        choices.append([(place.round(), 1)] if nearest else [(low, low + 1 - place), (low + 1, place - low)])
+    total = torch.zeros(())
+    for corner in itertools.product(*choices):
+        inside, flat = torch.tensor(True), torch.tensor(0)
+        for size, (place, _) in zip(x.shape[2:], corner):
+            inside, flat = inside & (place >= 0) & (place < size), flat * size + place.long().clamp(0, size - 1)
+        taken = x.float().flatten(2).gather(2, flat.expand(-1, x.shape[1], -1))
+        total = total + torch.where(inside, taken * math.prod(weight for _, weight in corner), 0)
+    return total.view(*x.shape[:2], *grid.shape[1:4]).to(x.dtype)
 
 
 @composed("put")

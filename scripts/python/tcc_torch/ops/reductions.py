@@ -126,6 +126,15 @@ def running_extreme(op: str, b: B, out: list[Tensor], x: Any, dim: int) -> list[
     return [b.reshape(b.cast(y, z.dtype), z.shape) for y, z in zip((best, b.like("cummax", own, dim=dim)), out)]
 
 
+@composed("logcumsumexp")
+def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    """By doubling. One shift for a whole line would lose its small beginning."""
+    total = x.float().reshape(x.shape or (1,)).movedim(dim, 0)
+    for bit in range((len(total) - 1).bit_length()):
+        total = torch.cat([total[: 1 << bit], torch.logaddexp(total[1 << bit :], total[: -(1 << bit)])])
+    return total.movedim(0, dim).reshape(x.shape).to(x.dtype)
+
+
 def leading(b: B, out: list[Tensor], x: Any, dim: int, descending: bool) -> list[Value]:
     """The first values in order, as many as `out` has, and their indices."""
     x, shape = ordered(b, x), out[0].shape or (1,)

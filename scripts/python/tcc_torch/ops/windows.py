@@ -1,4 +1,4 @@
-"""Ops on sliding windows, in any number of dims: convolutions and pools."""
+"""Ops on sliding windows, in any number of dims: convolutions, pools and antialiased resizing."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..graph import Value
-from .rules import B, composed, rule
+from .rules import B, composed, family, rule
 
 
 class Window(NamedTuple):
@@ -231,6 +231,27 @@ def fractional_maximum(dims: int, x: Tensor, size: list[int], shape: list[int], 
         return y.gather(dim, chosen.flatten(dim, dim + 1)).view(chosen.shape)
 
     return greatest(x, dims, taps_of)
+
+
+@family("_upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa")
+def antialiased(op: str, b: B, out: Tensor, x: Any, size: Any, align_corners: bool, *scales: Any) -> Any:
+    """Along each dim, a result weighs a few neighbours. PyTorch shows the weights when it resizes an identity."""
+    scales = (*(scales[0] if scales and isinstance(scales[0], list) else scales), None, None)
+    result = b.value(x, torch.float32)
+    for dim in (3, 2):
+        length, places = x.shape[dim], out.shape[dim]
+        identity = torch.eye(length)[:, None, :, None].expand(-1, -1, -1, 2)
+        weights = getattr(torch.ops.aten, op)(identity, [places, 2], align_corners, scales[dim - 2], None)[:, 0, :, 0]
+        counted = weights != 0
+        taps = (~counted).argsort(dim=0, stable=True)[: int(counted.sum(0).max())]
+        result = b.traced(weighed, result, dim, taps, weights.gather(0, taps))
+    return b.cast(result, out.dtype)
+
+
+def weighed(x: Tensor, dim: int, taps: Tensor, weights: Tensor) -> Tensor:
+    """Both are [taps, places]. A place that has fewer taps must not see an infinity through a weight of zero."""
+    weights = weights.view(*taps.shape, *[1] * (x.dim() - 1 - dim))
+    return (torch.where(weights == 0, 0, x[(slice(None),) * dim + (taps,)]) * weights).sum(dim)
 
 
 for count in (2, 3):
