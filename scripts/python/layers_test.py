@@ -70,6 +70,24 @@ def test_complex_f64_and_empty_tensors_within_a_graph():
     torch.testing.assert_close(run(tcc_torch.export(Function(function), (x, y)), x=x, y=y), function(x, y))
 
 
+def test_composed_ops_stop_and_share_gradients_as_pytorch_does():
+    def function(x, y):
+        w, z = model.w, torch.view_as_complex(model.w)
+        parts = [
+            F.embedding(x, w, scale_grad_by_freq=True),
+            F.max_unpool1d(w[None], y.expand(1, 4, 2), 2),
+            torch.view_as_real(z * z.detach()),
+            w.clone().mul_(w.detach()),
+            w.median(),
+        ]
+        return sum(part.sin().sum() for part in parts)
+
+    model, x, y = Function(function), torch.tensor([1, 3, 1, 1]), torch.tensor([2, 2])
+    model.w = nn.Parameter(torch.randn(4, 2))
+    got = run(tcc_torch.export(model, (x, y), gradients=True), x=x, y=y)["w.grad"]
+    torch.testing.assert_close(got, *torch.autograd.grad(model(x, y), model.w))
+
+
 def steps_of(function, tmp_path, *shapes):
     arguments = tuple(torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes)
     tcc_torch.export(Function(function), arguments).save(tmp_path / "graph.json")

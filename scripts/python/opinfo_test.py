@@ -46,6 +46,7 @@ NOT_IN_NETWORKS = "|".join(
     ]
 )
 ANY_OF_EQUALS = ("topk", "kthvalue", "median", "masked.median")  # their indices
+WRONG_IN_PYTORCH = ("as_strided_scatter",)  # its gradient fails torch.autograd.gradcheck
 
 
 class Call(nn.Module):
@@ -69,6 +70,8 @@ class Call(nn.Module):
         first, args, kwargs = pytree.tree_unflatten(
             [tensors.get(f"x{i}", x) for i, x in enumerate(self.leaves)], self.form
         )
+        if self.op.name in ("sort", "argsort") and not args:  # PyTorch leaves ties in any order in long lines
+            kwargs |= {"stable": True}
         results = pytree.tree_leaves(self.op(first, *args, **kwargs))
         results = {f"y{i}": y for i, y in enumerate(results[: 1 if self.op.full_name in ANY_OF_EQUALS else None])}
         if not self.gradients:
@@ -108,7 +111,8 @@ def is_in_networks(op):
 
 def cases_of(op, mode, one_in, most):
     dtype, most = DTYPES[mode], most or (None if is_in_networks(op) else MOST_OF_OTHERS)
-    if dtype not in op.supported_dtypes("cpu") or (mode == "gradients" and not op.supports_autograd):
+    has_gradient = op.supports_autograd and op.full_name not in WRONG_IN_PYTORCH
+    if dtype not in op.supported_dtypes("cpu") or (mode == "gradients" and not has_gradient):
         return
     torch.default_generator.manual_seed(0), random.seed(0), numpy.random.seed(0)
     samples = list(op.sample_inputs_func(op, "cpu", dtype, mode == "gradients"))  # sample_inputs is ten times slower
@@ -157,7 +161,7 @@ def difference(case, name, got):
         return f"is {got}, not {expected}"
     if "seed" in case.graph.tensors or not got.numel():
         return None  # random_test.py has the distributions
-    unit = 2**-7 if case.dtype == torch.bfloat16 else 2e-5
+    unit = 2**-7 if case.dtype == torch.bfloat16 or case.call.op.name in ("bfloat16", "half") else 2e-5
     got, expected = got.double(), expected.double()
     scale = expected.nan_to_num(0, 0, 0).abs().mean()
     near = (

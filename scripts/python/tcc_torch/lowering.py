@@ -85,9 +85,9 @@ def trace_function(function: Callable[..., Any], leaves: list[Any], form: pytree
     fake_mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
     with torch.inference_mode(False), _ignore_backend_decomps(), fake_mode:
         fakes = [torch.empty(x.shape, dtype=x.dtype) for x in leaves if is_tensor(x)]
-        return make_fx(dispatch_functionalize(of_tensors, FunctionalTensorMode()), tracing_mode="fake")(
-            *fakes
-        ), result_forms[0]
+        functional = dispatch_functionalize(of_tensors, FunctionalTensorMode())
+        # Without a table of decompositions, make_fx drops `detach`.
+        return make_fx(functional, {}, tracing_mode="fake")(*fakes), result_forms[0]
 
 
 class Lowering(FoldingBuilder):

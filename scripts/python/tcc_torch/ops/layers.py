@@ -137,17 +137,21 @@ def cross_entropy(
     return b.cast(loss, out.dtype)
 
 
-def of_logits(
-    x: Tensor, w: Tensor, labels: Tensor, bias: Any, weight: Any, how: str, ignored: int, smoothing: float = 0
-) -> Tensor:
-    logits = torch.nn.functional.linear(x, w, bias)
-    return torch.nn.functional.cross_entropy(
-        logits, labels, weight, ignore_index=ignored, reduction=how, label_smoothing=smoothing
-    )
-
-
-# linear_cross_entropy with options. The rest of their arguments, and of their results, serve PyTorch's own chunks.
-composed("torch_nn::_linear_cross_entropy_batch_chunked")(lambda *args: [of_logits(*args[:8]), None, None, None])
-composed("torch_nn::_linear_cross_entropy_batch_chunked_no_reduction")(
-    lambda x, w, labels, bias, weight, ignored, *_: of_logits(x, w, labels, bias, weight, "none", ignored)
+@family(
+    "",
+    **{
+        "torch_nn::_linear_cross_entropy_batch_chunked": "reduced",
+        "torch_nn::_linear_cross_entropy_batch_chunked_no_reduction": "each",
+    },
 )
+def linear_cross_entropy(
+    kind: str, b: B, out: Any, x: Any, w: Any, labels: Any, bias: Any, weight: Any, *keys: Any
+) -> Any:
+    """The logits stay in f32. The other arguments and results serve PyTorch's own chunks."""
+    how, ignored, smoothing = keys[:3] if kind == "reduced" else ("none", keys[0], 0)
+    logits = b.node("linear", [b.value(x), b.value(w)], torch.float32, (*x.shape[:-1], w.shape[0]), dtype="f32")
+    logits = logits if bias is None else b.elementwise("add", logits, b.value(bias, torch.float32))
+    weight = None if weight is None else b.value(weight, torch.float32)
+    options = {"ignore_index": ignored, "reduction": how, "label_smoothing": smoothing}
+    loss = b.cast(b.traced(torch.nn.functional.cross_entropy, logits, labels, weight, **options), x.dtype)
+    return [loss, None, None, None] if kind == "reduced" else loss

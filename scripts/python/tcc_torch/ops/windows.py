@@ -233,6 +233,15 @@ def fractional_maximum(dims: int, x: Tensor, size: list[int], shape: list[int], 
     return greatest(x, dims, taps_of)
 
 
+@composed("max_unpool2d max_unpool3d")
+def unpooled(x: Tensor, indices: Tensor, shape: list[int], *_: Any) -> Tensor:
+    """Where windows overlap, indices repeat. PyTorch then writes one value, but gives each the gradient."""
+    x, indices = x.flatten(-len(shape)), indices.flatten(-len(shape))
+    zeros = x.new_zeros(*x.shape[:-1], math.prod(shape))
+    nothing = zeros.scatter_add(-1, indices, torch.where(x.isfinite(), x.detach() - x, 0))
+    return (zeros.scatter(-1, indices, x.detach()) - nothing).view(*x.shape[:-1], *shape)
+
+
 @family("_upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa")
 def antialiased(op: str, b: B, out: Tensor, x: Any, size: Any, align_corners: bool, *scales: Any) -> Any:
     """Along each dim, a result weighs a few neighbours. PyTorch shows the weights when it resizes an identity."""
