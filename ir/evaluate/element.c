@@ -195,16 +195,13 @@ static Element integer_element(Op op, Dtype dtype, const Element *a, const Eleme
 
 static Element comparison(Op op, Dtype dtype, const Element *x, const Element *y) {
     double a = real_value(dtype, x->value), b = real_value(dtype, y->value), slack = x->error + y->error;
-    bool is_open = isinf(slack) || (slack && fabs(a - b) <= slack);
-    bool real = dtype_is_float(dtype);
-    if (real) a = dtype_round(DT_F32, a), b = dtype_round(DT_F32, b); /* a value equals what comes back from its key */
-    bool equal = real ? a == b : x->value.i == y->value.i;
+    bool real = dtype_is_float(dtype), equal = real ? a == b : x->value.i == y->value.i;
     bool less = real ? a < b : x->value.i < y->value.i, greater = real ? a > b : x->value.i > y->value.i;
     bool holds = op == OP_EQ ? equal
                  : op == OP_NE
                      ? !equal
                      : ((op == OP_LE || op == OP_GE) && equal) || (op == OP_LT || op == OP_LE ? less : greater);
-    return (Element){.value.i = holds, .error = is_open};
+    return (Element){.value.i = holds, .error = isinf(slack) || (slack && fabs(a - b) <= slack)};
 }
 
 static Element choice(Dtype dtype, const Element *condition, const Element *a, const Element *b) {
@@ -215,26 +212,31 @@ static Element choice(Dtype dtype, const Element *condition, const Element *a, c
     return result;
 }
 
+/* Floats are held as doubles here, so a key has all 64 bits. An f32's would round, and a maximum that has travelled
+ * would no longer equal the element that it came from. */
 static int64_t order_key(double x) {
-    int32_t bits;
-    scalar_store(DT_F32, (Scalar){.f = fabs(x)}, &bits);
-    return isnan(x) ? INT32_MAX : signbit(x) ? -1 - bits : bits;
+    Scalar size = {.f = fabs(x)};
+    return isnan(x) ? INT64_MAX : signbit(x) ? -1 - size.i : size.i;
 }
 
-static double from_key(double key) {
-    uint32_t bits = (uint32_t)fmin(key < 0 ? -1 - key : key, INT32_MAX);
-    return copysign(scalar_load(DT_F32, &bits).f, key);
+static double from_key(int64_t key) { return copysign((Scalar){.i = key < 0 ? -1 - key : key}.f, (double)key); }
+
+/* Stops at the infinities. */
+static int64_t key_moved(int64_t key, double by) {
+    double last = (double)order_key(INFINITY);
+    return (int64_t)fmax(-last, fmin(last, (double)key + by));
 }
 
 static Element key_element(Op op, const Element *x) {
     if (op == OP_FROM_KEY) {
-        double key = (double)x->value.i, value = from_key(key);
-        double error = fmax(distance(from_key(key + x->error), value), distance(from_key(key - x->error), value));
-        return (Element){.value.f = value, .error = isinf(x->error) ? INFINITY : error};
+        double value = from_key(x->value.i), error = isinf(x->error) ? INFINITY : 0;
+        for (int side = -1; side <= 1 && x->error; side += 2)
+            error = fmax(error, distance(from_key(key_moved(x->value.i, side * x->error)), value));
+        return (Element){.value.f = value, .error = error};
     }
-    int64_t key = order_key(x->value.f);
-    int64_t error = max64(order_key(x->value.f + x->error) - key, key - order_key(x->value.f - x->error));
-    return (Element){.value.i = key, .error = isinf(x->error) ? INFINITY : x->error ? (double)error : 0};
+    double key = (double)order_key(x->value.f);
+    double error = fmax((double)order_key(x->value.f + x->error) - key, key - (double)order_key(x->value.f - x->error));
+    return (Element){.value.i = order_key(x->value.f), .error = isinf(x->error) ? INFINITY : x->error ? error : 0};
 }
 
 Tensor elementwise(const Evaluator *e, Op op, const Tensor *args, int count) {
@@ -297,6 +299,15 @@ static Element rounded(Element x, Dtype dtype) {
     return (Element){.value.f = value, .error = error};
 }
 
+/* A sum may have been rounded at each hop. A cast's result is a value of its dtype all the same. */
+static Element rounded_in_parts(const Evaluator *e, Element x, Dtype dtype, bool soft) {
+    allow_rounding(&x, dtype, e->hops / 2.0);
+    double value = soft ? x.value.f : dtype_round(dtype, x.value.f);
+    x.error += distance(value, x.value.f);
+    x.value.f = value;
+    return x;
+}
+
 Tensor converted(const Evaluator *e, Tensor x, Dtype dtype, bool soft) {
     Tensor result = new_tensor(e, dtype, x.shape);
     for (int64_t i = 0, n = tensor_size(&x); i < n; i++) {
@@ -313,7 +324,7 @@ Tensor converted(const Evaluator *e, Tensor x, Dtype dtype, bool soft) {
         else if (dtype_is_fp8(dtype) || (!soft && !element.addends))
             result.elements[i] = rounded(element, dtype);
         else
-            allow_rounding(memcpy(&result.elements[i], &element, sizeof element), dtype, e->hops / 2.0);
+            result.elements[i] = rounded_in_parts(e, element, dtype, soft);
     }
     return result;
 }

@@ -105,8 +105,13 @@ static int shared_among(Builder *b, int d, int tied, int count) {
     return build_soft_cast(b, build_binary(b, OP_MUL, tied, share), dtype_of(b, d));
 }
 
+/* A recomputed operand may be sharded or fused otherwise and differ in its last bits, so its extreme is found anew. */
 static int extreme(Derivation *step, int i) {
-    int tied = ties(step->b, operand(step, i), kept(step, step->index));
+    int x = operand(step, i);
+    bool anew = graph_node(step->b->graph, x)->recompute && !step->node.recompute;
+    int tied = ties(step->b, x,
+                    anew ? build_reduction(step->b, step->node.op, x, NO_NODE, step->node.attrs->dims, true)
+                         : kept(step, step->index));
     int count = build_reduction(step->b, OP_SUM, tied, NO_NODE, step->node.attrs->dims, true);
     return shared_among(step->b, kept(step, step->d), tied, count);
 }

@@ -262,6 +262,12 @@ static void one_backward_pass_serves_all_and_recomputes_on_request(void) {
         Outcome outcome = on_vector(arena_printf(&arena, form, again ? "true" : "false"), "[y, dx, de]");
         CHECK_EQ(count_ops(outcome.core, OP_COS), 1);
         CHECK_EQ(count_ops(outcome.lowered, OP_EXP), 1 + again);
+        outcome = on_vector(arena_printf(&arena,
+                                         "{name: e, op: exp, args: [x], recompute: %s}, {name: y, op: max, args: [e]}, "
+                                         "{name: dx, op: grad, args: [y, x]}",
+                                         again ? "true" : "false"),
+                            "[y, dx]");
+        CHECK_EQ(count_ops(outcome.lowered, OP_MAX), 1 + again);
     }
 }
 
