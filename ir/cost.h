@@ -9,6 +9,7 @@
 #define MAX_COST_NS ((int64_t)1 << 38)
 
 int64_t saturating_product(int64_t a, int64_t b);
+static inline int64_t saturating_sum(int64_t a, int64_t b) { return min64(a + b, INT64_MAX / 4); }
 
 /* The slowest link within a group. */
 typedef struct {

@@ -33,6 +33,7 @@ typedef struct {
     bool is_auto;
     AxisList dims[MAX_FILE_DIMS];
     AxisList partial;
+    AxisList auto_axes; /* those that the compiler may add to a dim */
     Pos pos;
 } DeclaredSharding;
 
@@ -141,11 +142,15 @@ typedef struct {
     int8_t layout[MAX_FILE_DIMS];   /* outermost first; always filled in */
     int64_t strides[MAX_FILE_DIMS]; /* in elements */
     int alias;                      /* outputs: index into Graph.inputs, or -1 */
+    int like;                       /* outputs: 1 + the index of the input whose sharding it has, or 0 */
     int microbatch_dim;             /* inputs: or -1 */
     InputHints hints;
     const char *message; /* of a check; NULL for any other port */
     Pos pos;
 } Port;
+
+/* The input whose sharding an output has, or -1. */
+static inline int input_followed_by(const Port *output) { return output->like ? output->like - 1 : output->alias; }
 
 typedef struct {
     bool enabled, gpipe;

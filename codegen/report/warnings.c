@@ -93,7 +93,8 @@ static bool *find_weights_and_caches(const Review *r) {
     return found;
 }
 
-/* Training gathers sharded weights on purpose, and so does a program that is written by hand. */
+/* Training gathers sharded weights on purpose, and so does a program that is written by hand. Nor is the user
+ * told of a sharding that was left to the compiler. */
 static void warn_of_gathers(const Review *r) {
     const Graph *graph = r->plan->spmd;
     FOR_EACH (node, r->given->nodes)
@@ -107,6 +108,7 @@ static void warn_of_gathers(const Review *r) {
         if (source < 0 || !candidates[inputs[source]]) continue;
         candidates[inputs[source]] = false;
         const Port *input = &r->given->inputs.items[inputs[source]];
+        if (input->sharding.is_auto || input->sharding.auto_axes.count) continue;
         warning_at(r->plan->diag, input->sharding.pos,
                    "'%s' is gathered %s in every run, to %s on each rank; shard it as its users need, or replicate it "
                    "[-Wgather]",

@@ -297,7 +297,14 @@ static void print_port(const Printer *p, const Port *port, bool is_input) {
     else if (strcmp(name, p->names[port->node]) != 0)
         PUT(", value: %s", p->names[port->node]);
     if (is_input || p->graph->manual) PUT(", shape: %s", shape_text(p->scratch, &port->shape));
-    print_sharding(p, &port->sharding, rank, false);
+    if (port->like && (port->sharding.is_auto || port->sharding.auto_axes.count))
+        PUT(", like: %s", quoted(p, p->graph->inputs.items[port->like - 1].name));
+    else
+        print_sharding(p, &port->sharding, rank, false);
+    if (is_input && port->sharding.auto_axes.count) {
+        PUT(", auto_axes: ");
+        print_axes(p, &port->sharding.auto_axes);
+    }
     for (int d = 0; d < rank; d++) row_major &= port->layout[d] == d;
     for (int d = 0; d < rank && is_input && port->has_strides; d++)
         PUT("%s%lld%s", d ? ", " : ", strides: [", (long long)port->strides[d], d == rank - 1 ? "]" : "");

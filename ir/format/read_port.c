@@ -5,9 +5,9 @@
 
 bool read_sharding(Reader *reader, const Doc *map, int rank, DeclaredSharding *sharding) {
     const Graph *graph = reader->graph;
-    const Doc *dims = doc_get(map, "sharding"), *partial = doc_get(map, "partial");
+    const Doc *dims = doc_get(map, "sharding"), *partial = doc_get(map, "partial"), *open = doc_get(map, "auto_axes");
     unsigned used = 0;
-    sharding->pos = (dims ? dims : partial ? partial : map)->pos;
+    sharding->pos = (dims ? dims : partial ? partial : open ? open : map)->pos;
     sharding->is_auto = doc_is(dims, "auto");
     if (dims && sharding->is_auto) {
         if (graph->manual) return FAIL(dims, "'auto' needs global mode: in manual mode nothing is propagated");
@@ -18,6 +18,9 @@ bool read_sharding(Reader *reader, const Doc *map, int rank, DeclaredSharding *s
             if (!read_axes(reader, &dims->items[d], &used, &sharding->dims[d])) return false;
     }
     if (partial && !read_axes(reader, partial, &used, &sharding->partial)) return false;
+    if (open && graph->manual) return FAIL(open, "'auto_axes' needs global mode: in manual mode nothing is propagated");
+    if (open && sharding->is_auto) return FAIL(open, "give 'auto_axes' or the sharding 'auto', not both");
+    if (open && !read_axes(reader, open, &used, &sharding->auto_axes)) return false;
     if (!graph->pipeline.enabled || !(used >> graph->pipeline.axis & 1)) return true;
     return error_at(reader->diag, sharding->pos, "'%s' is the pipeline's axis, which no sharding may name",
                     graph->mesh.axes[graph->pipeline.axis].name);
@@ -70,7 +73,7 @@ static bool read_placement(Reader *reader, const Doc *doc, Port *port) {
         return FAIL(doc_get(doc, "partial"), "a value of %s cannot be partial, since it cannot be added",
                     dtype_name(port->dtype));
     if (layout && strides) return FAIL(strides, "give 'layout' or 'strides', not both");
-    if (strides && port->sharding.is_auto)
+    if (strides && (port->sharding.is_auto || port->sharding.auto_axes.count))
         return FAIL(strides, "'strides' describe a rank's block, which 'auto' leaves open");
     if (strides) return read_strides(reader, strides, port);
     int count = layout ? read_dims(reader, layout, rank, port->layout) : rank;
@@ -126,8 +129,8 @@ static InputHints hints_of(Reader *reader, const Doc *doc, Dtype dtype) {
 }
 
 static int add_input(Reader *reader, const Doc *doc) {
-    static const char *const keys[] = {"name",   "dtype",   "shape",          "sharding", "partial",
-                                       "layout", "strides", "microbatch_dim", NULL};
+    static const char *const keys[] = {"name",      "dtype",  "shape",   "sharding",       "partial",
+                                       "auto_axes", "layout", "strides", "microbatch_dim", NULL};
     Graph *graph = reader->graph;
     if (!check_keys(reader, doc, keys, "an input")) return BROKEN;
     Port port = {.alias = -1, .microbatch_dim = -1, .pos = doc->pos};
@@ -182,6 +185,7 @@ static bool share_placement(Reader *reader, const Doc *doc, const Doc *alias, Po
     if (output->sharding.is_auto || (!doc_get(doc, "sharding") && !doc_get(doc, "partial")))
         output->sharding = input->sharding;
     if (input->sharding.is_auto) input->sharding = output->sharding;
+    output->sharding.auto_axes = input->sharding.auto_axes;
     if (!doc_get(doc, "layout")) memcpy(output->layout, input->layout, sizeof output->layout);
     output->has_strides = input->has_strides;
     memcpy(output->strides, input->strides, sizeof output->strides);
@@ -189,6 +193,23 @@ static bool share_placement(Reader *reader, const Doc *doc, const Doc *alias, Po
         return FAIL(alias, "the strides of '%s' overlap, so it cannot be written", input->name);
     const char *differs = input->shape.rank == output->shape.rank ? placement_difference(input, output) : NULL;
     return !differs || FAIL(alias, "'%s' and its alias '%s' must have the same %s", output->name, input->name, differs);
+}
+
+static bool read_like(Reader *reader, const Doc *doc, const Doc *like, Port *output) {
+    if (doc_get(doc, "sharding") || doc_get(doc, "partial") || doc_get(doc, "alias"))
+        return FAIL(like, "'like' takes the place of 'sharding', 'partial' and 'alias'");
+    int node = find_value(reader, like);
+    if (node == BROKEN) return false;
+    const Node *input = graph_node(reader->graph, node);
+    if (input->op != OP_INPUT) return FAIL(like, "'%s' is not an input", like->text);
+    if (!shape_equal(&input->shape, &output->shape))
+        return FAIL(like, "'%s' is %s, and so cannot be sharded like '%s', which is %s", output->name,
+                    shape_text(reader->scratch, &output->shape), like->text,
+                    shape_text(reader->scratch, &input->shape));
+    output->like = node + 1;
+    output->sharding = reader->graph->inputs.items[node].sharding;
+    output->sharding.partial = (AxisList){0};
+    return true;
 }
 
 static bool read_global_shape(Reader *reader, const Doc *stated, Port *port) {
@@ -217,7 +238,8 @@ static bool check_alias_type(Reader *reader, const Doc *alias, const Port *outpu
 }
 
 void read_output(Reader *reader, const Doc *doc) {
-    static const char *const keys[] = {"name", "value", "sharding", "partial", "layout", "alias", "shape", NULL};
+    static const char *const keys[] = {"name",  "value", "sharding", "partial", "layout",
+                                       "alias", "like",  "shape",    NULL};
     Graph *graph = reader->graph;
     const Doc bare = {.kind = DOC_MAP, .pos = doc->pos}, *name = doc;
     if (doc->kind != DOC_MAP)
@@ -231,12 +253,12 @@ void read_output(Reader *reader, const Doc *doc) {
     int *seen = map_slot_string(&reader->outputs, port.name);
     if (*seen != MAP_ABSENT) FAIL(name, "two outputs are called '%s'; rename one, and give it 'value'", port.name);
     *seen = 1;
-    const Doc *value = doc_get(doc, "value"), *alias = doc_get(doc, "alias");
+    const Doc *value = doc_get(doc, "value"), *alias = doc_get(doc, "alias"), *like = doc_get(doc, "like");
     if ((port.node = find_value(reader, value ? value : name)) == BROKEN) return;
     port.dtype = graph_node(graph, port.node)->dtype;
     port.shape = graph_node(graph, port.node)->shape;
     if (check_elements(reader, port.pos, &port.shape, MAX_FILE_DIMS) && read_placement(reader, doc, &port) &&
-        (!alias || share_placement(reader, doc, alias, &port)) &&
+        (!like || read_like(reader, doc, like, &port)) && (!alias || share_placement(reader, doc, alias, &port)) &&
         read_global_shape(reader, doc_get(doc, "shape"), &port) && (!alias || check_alias_type(reader, alias, &port)) &&
         check_balance(reader, &port.sharding, &port.shape))
         vec_push(graph->arena, &graph->outputs, port);

@@ -67,6 +67,11 @@ int64_t planner_overhead_ns(const Planner *planner);
 /* The matmuls' own time, if the axis shares it out evenly. */
 int64_t planner_matmul_ns(const Planner *planner);
 
+/* The graph with its weights cut over their `auto_axes`, or if they are `auto` over the axes that nothing uses. */
+const Graph *cut_weights(const PassContext *context, const Graph *given, AxisSet annotated);
+/* Gives a port the sharding that was left open, and notes it. */
+void settle_port(const PassContext *context, const Graph *graph, Port *port, DeclaredSharding chosen);
+
 /* Labels every node, spreading cuts from the pinned ones. Returns whether a weight's cut met another in a matmul. */
 bool spread_labels(Planner *planner, bool gather_weights);
 /* Moves reshards to where they cost less. */

@@ -1,5 +1,6 @@
 /* Chooses a sharding for every value, to make the estimated time least.
  *
+ * Weights that are left to the compiler are cut first (weights.c), and then count as annotated.
  * Each axis is planned by itself: cuts spread from the annotations (spread.c), and then the reshards between them move
  * to where they are cheapest (improve.c). Where a weight's cut meets an activation's in a matmul, the axis is planned
  * twice, keeping the weights and gathering them. Gathering wins if it halves the communication, or makes that and the
@@ -49,9 +50,10 @@ static void plan_axis(Planner *planner, int axis, bool roughly) {
             (long long)keeping / 1000, (long long)gathering / 1000);
 }
 
-static void settle(const PassContext *context, const Graph *graph, Port *port, DeclaredSharding chosen) {
+void settle_port(const PassContext *context, const Graph *graph, Port *port, DeclaredSharding chosen) {
     chosen.pos = port->sharding.pos;
     chosen.partial = port->sharding.partial;
+    chosen.auto_axes = (AxisList){0};
     port->sharding = chosen;
     if (!context->notes) return;
     Sharding sharding = sharding_from_declared(&graph->mesh, &chosen, &port->shape);
@@ -70,12 +72,12 @@ static DeclaredSharding nearest_declared(const Shardings *shardings, const Port 
 
 static void settle_auto_ports(const PassContext *context, Graph *graph) {
     FOR_EACH (port, graph->inputs)
-        if (port->sharding.is_auto) settle(context, graph, port, nearest_declared(context->shardings, port));
+        if (port->sharding.is_auto) settle_port(context, graph, port, nearest_declared(context->shardings, port));
     FOR_EACH (port, graph->outputs)
         if (port->sharding.is_auto)
-            settle(context, graph, port,
-                   port->alias < 0 ? nearest_declared(context->shardings, port)
-                                   : graph->inputs.items[port->alias].sharding);
+            settle_port(context, graph, port,
+                        input_followed_by(port) < 0 ? nearest_declared(context->shardings, port)
+                                                    : graph->inputs.items[input_followed_by(port)].sharding);
 }
 
 /* An `auto` input stays replicated if its buffer is laid out already, or all ranks need it. */
@@ -83,10 +85,12 @@ static void settle_bound_inputs(const PassContext *context, Graph *graph) {
     for (const Axis *axis = graph->mesh.axes; axis < graph->mesh.axes + graph->mesh.count; axis++)
         if (axis->balance == BALANCE_INPUT) graph->inputs.items[axis->balance_input].sharding.is_auto = false;
     FOR_EACH (port, graph->inputs)
-        if (port->sharding.is_auto && port->has_strides) settle(context, graph, port, (DeclaredSharding){0});
-    FOR_EACH (port, graph->outputs)
-        if (port->sharding.is_auto && port->alias >= 0 && !graph->inputs.items[port->alias].sharding.is_auto)
-            settle(context, graph, port, graph->inputs.items[port->alias].sharding);
+        if (port->sharding.is_auto && port->has_strides) settle_port(context, graph, port, (DeclaredSharding){0});
+    FOR_EACH (port, graph->outputs) {
+        int input = input_followed_by(port);
+        if (port->sharding.is_auto && input >= 0 && !graph->inputs.items[input].sharding.is_auto)
+            settle_port(context, graph, port, graph->inputs.items[input].sharding);
+    }
 }
 
 /* Several nodes may have one name: the user's value is the last of those in the pass in which the name first came. */
@@ -139,6 +143,7 @@ static Graph *plan_and_rewrite(PassContext *context, Graph *graph, AxisList axes
 Graph *propagate(PassContext *context, const Graph *given) {
     context->shardings = NULL;
     if (given->manual) return (Graph *)given;
+    given = cut_weights(context, given, set_of_axes(annotated_axes(given)));
     if (given->pipeline.enabled) given = cut_microbatches(context, given);
     if (!given) return NULL;
     AxisList axes = annotated_axes(given);

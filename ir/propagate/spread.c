@@ -155,6 +155,16 @@ static bool label_by_weight(Spreader *spreader, int index, Label *label) {
     return true;
 }
 
+/* To gather weights, an embedding too keeps the cut of its tokens, which would otherwise reach no matmul. */
+static bool label_by_tokens(Spreader *spreader, int index, Label *label) {
+    const Planner *planner = spreader->planner;
+    const Node *node = graph_node(planner->graph, index);
+    if (node->op != OP_TAKE || planner->sites[node->args[0]].role.kind != ROLE_CUT) return false;
+    const Role *tokens = &planner->sites[node->args[1]].role;
+    return spreader->gather_weights && tokens->kind == ROLE_CUT &&
+           label_for(planner->shardings, index, planner->axis, 1, tokens, label);
+}
+
 static Label cheapest_label(Planner *planner, int node) {
     Candidates candidates;
     candidates.count = 0;
@@ -183,7 +193,8 @@ bool spread_labels(Planner *planner, bool gather_weights) {
         int node = dequeue(&spreader);
         if (planner->labels[node].kind != ROLE_UNKNOWN) continue;
         Label label;
-        if (!label_by_weight(&spreader, node, &label)) label = cheapest_label(planner, node);
+        if (!label_by_weight(&spreader, node, &label) && !label_by_tokens(&spreader, node, &label))
+            label = cheapest_label(planner, node);
         if (label.kind == ROLE_UNKNOWN) continue;
         planner_relabel(planner, node, label);
         offer_around(&spreader, node);

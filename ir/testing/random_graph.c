@@ -114,6 +114,8 @@ int sketch_input(Sketch *sketch, Dtype dtype, Shape shape, const char *hints) {
     *value = (SketchValue){.dtype = dtype, .shape = shape, .is_input = true};
     draw_output_options(sketch, value);
     value->options = draw_port_options(sketch, value);
+    if (!sketch->manual && !*value->options && sketch->mesh.count && sketch->count % 2)
+        value->options = FORMAT(", auto_axes: [%s]", sketch->mesh.axes[sketch->mesh.count - 1].name);
     if (sketch->manual) { /* the shape that was asked for is the block's */
         value->options = shape.rank ? value->output_options : "";
         shape.dims[0] *= shape.rank ? mesh_ranks(&sketch->mesh) : 0;
