@@ -116,11 +116,13 @@ def tensors_of(tree):
 
 
 @pytest.mark.parametrize("family", FAMILIES | (MORE_FAMILIES if os.environ.get("TCC_SOAK") else {}))
-def test_a_family_matches_on_one_rank(family):
+def test_a_family_matches_on_two_ranks(family):
+    """With its own tp_plan if it has one, and else with the planner's."""
     torch.manual_seed(0)
     model, inputs = (FAMILIES | MORE_FAMILIES)[family]()
-    graph = tcc_torch.export(model.eval(), (), inputs)
+    graph = tcc_torch.export(model.eval(), (), inputs, mesh={"tp": 2})
     with tcc_torch.build(graph, options=["-Werror"]).load() as program:
+        assert any(port.local_shape != port.shape for port in program.inputs)
         results = program(**graph.tensors, **{name: x for name, x in inputs.items() if isinstance(x, torch.Tensor)})
     torch.testing.assert_close(list(results.values()), tensors_of(model(**inputs)), atol=1e-4, rtol=1e-4)
 

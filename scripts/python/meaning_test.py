@@ -274,7 +274,7 @@ def assigning_data(m, x, i):
 
 REFUSED = {
     r"meaning_test.py:\d+: .*backward of Rounded": lambda m, x, i: Rounded.apply(m.w).sum(),
-    r"meaning_test.py:\d+: .*reentrant": lambda m, x, i: checkpoint(m.layer, x * m.w, use_reentrant=True).sum(),
+    r"meaning_test.py:\d+: .*reentrant": lambda m, x, i: checkpoint(m.layer, x, use_reentrant=True).sum(),
     r"hook on a gradient\n +h.register_hook": hooked,
     r"hook on a grad_fn": hooked_node,
     r"written under no_grad.*\n +h\[0\].clamp_": written_unseen,

@@ -14,6 +14,7 @@ from generate import export_bucket, generate
 from safetensors.torch import load_file, save_file
 
 import tcc_torch
+from plan_test import reported, share_of_a_rank
 
 GPT2, LLAMA, BERT = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilbert-base-uncased"
 PROMPTS = ["The quick brown fox jumps over the lazy dog, and then", "Paris is"]
@@ -99,6 +100,28 @@ def test_gradients(name, tmp_path):
         error = (results[f"{key}.grad"] - expected).abs().max()
         assert error <= 3e-4 * expected.abs().max() + 1e-6, key
     assert len(keys) == len(gradients)
+
+
+@pytest.mark.skipif(not os.environ.get("TCC_SOAK"), reason="slow")
+@pytest.mark.parametrize("published", ["google/vit-base-patch16-224", "openai/whisper-tiny"])
+def test_images_and_speech_with_no_plan(published, tmp_path):
+    torch.manual_seed(0)
+    if "vit" in published:
+        kind, flags = transformers.AutoModelForImageClassification, {}
+        tensors = {"pixel_values": torch.rand(1, 3, 224, 224) * 2 - 1}
+    else:
+        kind, flags = transformers.AutoModelForSpeechSeq2Seq, {"use_cache": False}
+        sound = torch.sin(torch.arange(48000) ** 1.5 / 2000).numpy()
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(published)
+        tensors = dict(extractor(sound, sampling_rate=16000, return_tensors="pt"))
+        tensors["decoder_input_ids"] = torch.tensor([[50258, 50259, 50359, 50363]])
+    model = kind.from_pretrained(published, dtype=torch.float32).eval()
+    graph = tcc_torch.export(model, (), {**tensors, **flags}, mesh={"tp": 2}, outputs=["logits"])
+    share, expected = share_of_a_rank(graph, reported(graph, tmp_path)), model(**tensors, **flags).logits
+    logits = tcc_run(graph, tensors, tmp_path, 2)["logits"]
+    print(f"{published}: a rank holds {share:.3f} of the weights; logits within {(logits - expected).abs().max():.1e}")
+    assert share < 0.6
+    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
 
 
 def test_greedy_tokens_for_prompts_of_unequal_length():

@@ -2,10 +2,12 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .dtensors import held_by_this_rank, is_dtensor
 from .memory import identity
 from .signature import Orders, Port, same_orders
 
@@ -30,17 +32,32 @@ def converted(name: str, x: Tensor, dtype: torch.dtype) -> Tensor:
     return result
 
 
+def own_part(port: Port, x: Any, ranks: Sequence[int]) -> Tensor:
+    def indices(held: Any) -> list[range] | None:
+        lines = [range(line.start, line.stop) for line in held]
+        return lines if all(lines) else None
+
+    is_plain = len(ranks) == 1 and not (
+        port.is_permuted or port.is_partial or any(p.is_partial() for p in x.placements)
+    )
+    if not is_plain or x.shape != port.shape or indices(port.held(ranks[0], {})) != indices(held_by_this_rank(x)):
+        raise ValueError(f"'{port.name}' is a DTensor with another sharding or shape than the graph's")
+    part: Tensor = x.detach().to_local()
+    return part
+
+
 class Cut(Blocks):
     """Blocks that stand for `whole`: views where its memory allows, and else copies, which `load` and `store` keep
     equal to it. Copies are made anew for each run, since PyTorch does not count writes through `.data` or NumPy.
-    Once `whole` is None the blocks stand alone."""
+    Once `whole` is None the blocks stand alone. Of a DTensor, `whole` is only this rank's part."""
 
     def __init__(self, port: Port, whole: Tensor, ranks: Sequence[int], device: torch.device) -> None:
         if not isinstance(whole, Tensor):
             raise TypeError(f"'{port.name}' must be a tensor, not {type(whole).__name__}")
         super().__init__([None] * len(ranks))
         self.port, self.ranks, self.device = port, ranks, device
-        self.whole: Tensor | None = whole
+        self.is_part = is_dtensor(whole)
+        self.whole: Tensor | None = own_part(port, whole, ranks) if self.is_part else whole
         self.made: Blocks = list(self)
         self.copies: dict[int, int] = {}  # by the index of a block that is a copy: its version when it was loaded
         self.memory: object = None  # what the views are views of
@@ -58,7 +75,7 @@ class Cut(Blocks):
         memory = (identity(whole), written)
         if memory == self.memory and not self.copies:
             return
-        if whole.shape != port.shape:
+        if whole.shape != port.shape and not self.is_part:
             raise ValueError(f"'{port.name}' has shape {list(whole.shape)}, but the graph needs {list(port.shape)}")
         if edited := [i for i, version in self.copies.items() if self.block(i)._version != version]:
             self.store(edited)
@@ -69,7 +86,7 @@ class Cut(Blocks):
         for i, rank in enumerate(self.ranks):
             if not port.is_used(rank):
                 continue
-            held, place = whole.detach()[port.held(rank, orders)], port.place(rank)
+            held, place = whole if self.is_part else whole.detach()[port.held(rank, orders)], port.place(rank)
             is_view = views and not port.is_permuted and not port.part(rank) and not (written and place in viewed)
             if is_view and port.is_block(held, self.device):
                 self[i] = self.made[i] = held
@@ -111,7 +128,9 @@ class Cut(Blocks):
             return
         self.check_storable(self.whole)
         with torch.inference_mode():  # which may write any tensor
-            if self.port.is_partial:
+            if self.is_part:
+                self.whole.copy_(self.block(0)[tuple(map(slice, self.whole.shape))])
+            elif self.port.is_partial:
                 self.whole.copy_(self.port.join(self, self.orders))
             else:
                 for i in self.copies if chosen is None else chosen:

@@ -1,9 +1,10 @@
 """Walks torch.export's program. What is known already is computed on the spot; the rest goes through the ops' rules."""
 
+import fnmatch
 import os
 import pathlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,14 +14,27 @@ from torch.export.graph_signature import OutputKind
 from torch.utils import _pytree as pytree
 
 from . import ops  # noqa: F401
+from .dtensors import as_if_whole, is_dtensor, mesh_of, placement_keys
 from .graph import DTYPES, NOTHING, ExportError, Graph, Value
 from .lines import model_line
 from .lowering import RULES, Lowering, op_name
 from .memory import find_overlap
 from .names import find_checkpoint, tensor_names, unwrapped
-from .plan import apply_plan, apply_shardings, own_plan
+from .plan import (
+    BATCH_AXES,
+    Plan,
+    apply_shardings,
+    axes_in,
+    plan_weights,
+    refuse_unmatched,
+    shard_batch,
+    shard_parameters,
+    tensor_axis,
+)
+from .recompute import mark_recomputed, region_of
 from .scalars import FROM_DATA, Scalar
 from .trace import ADVICE, Trace, functional
+from .training import add_training, check_optimizer
 
 # Odd, so that the seed takes every value before it repeats, and far from the difference between two seeds of a user's.
 SEED_STEP = 0x61C8864680B583EB
@@ -47,21 +61,25 @@ class Walk:
         self.modules = dict(module.named_modules(remove_duplicate=False))
         self.weights: dict[int, Value] = {}  # by the id of the module's tensor
         self.results: dict[int, Value] = {}  # by the id of a submodule: the last value that it made
+        self.regions: dict[Value, int] = {}  # the checkpoint in which a value was made
 
     def run(self, graph: fx.Graph, values: dict[fx.Node, Any]) -> list[Any]:
         """`values` begins with the placeholders'."""
         for node in graph.nodes:
             if node.op == "get_attr":
-                raise refusal(next(iter(node.users), node), "tcc cannot express control flow or a nested graph")
+                values[node] = getattr(graph.owning_module, node.target)
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "call_function":
                 stack = [id(self.modules.get(path)) for path, _ in node.meta.get("nn_module_stack", {}).values()]
                 self.builder.scope = self.module_names.get(stack[-1], "") if stack else ""
                 self.builder.stack = node.meta.get("stack_trace") or ""
+                count = len(self.graph.nodes)
                 try:
                     values[node] = self.builder.call(node, args, kwargs)
                 except Exception as error:  # also from a rule that does not take this form of its op
                     raise refusal(node, f"{node.target}: {error}".partition("\n")[0]) from error
+                if region := region_of(node):
+                    self.regions.update(dict.fromkeys(self.graph.nodes[count:], region))
                 if isinstance(values[node], Value):
                     self.results.update(dict.fromkeys(stack, values[node]))
         for node in graph.output_node().all_input_nodes:
@@ -147,26 +165,47 @@ class Walk:
                     self.builder.output(f"{old.name}.next", self.builder.value(result, old.dtype), alias=old.name)
         if self.builder.seed:
             self.advance_seed(self.builder.seed)
-        if not self.graph.outputs:
-            if not self.graph.empty_outputs:
-                raise ExportError("forward returns no tensor, and writes none")
-            self.builder.output(NOTHING, self.builder.value(False))
-        live = self.graph.live_values()
-        for name in [
-            x.name for x in self.weights.values() if x not in live and f"{x.name}.next" not in self.graph.outputs
-        ]:
-            del self.graph.tensors[name]
-            self.graph.inputs = [x for x in self.graph.inputs if x.name != name]
+        if not self.graph.outputs and not self.graph.empty_outputs:
+            raise ExportError("forward returns no tensor, and writes none")
 
-    def add_gradients(self) -> None:
-        outputs = self.graph.outputs
-        loss, _ = outputs.get("loss") or next(iter(outputs.values()))
-        if loss.shape or not loss.dtype.is_floating_point:
+    def loss(self) -> Value:
+        loss, _ = self.graph.outputs.get("loss") or next(iter(self.graph.outputs.values()), (None, None))
+        if not loss or loss.shape or not loss.dtype.is_floating_point:
             raise ExportError("gradients need a scalar output: the one called 'loss', or else the first")
-        self.builder.scope = ""
-        for x in self.graph.inputs:
-            if x.name in self.graph.tensors and self.graph.tensors[x.name].requires_grad:
-                self.builder.output(f"{x.name}.grad", self.builder.node("grad", [loss, x], x.dtype, x.shape), **x.attrs)
+        return loss
+
+    def keep_results(self, wanted: Callable[[str, Value | None], bool]) -> None:
+        """State is written all the same."""
+        graph, places = self.graph, list(self.graph.outputs)
+        for name, (*_, place) in graph.empty_outputs.items():
+            places.insert(place, name)
+        graph.outputs = {name: out for name, out in graph.outputs.items() if "alias" in out[1] or wanted(name, out[0])}
+        empty = {name: kind for name, kind in graph.empty_outputs.items() if wanted(name, None)}
+        places = [name for name in places if name in graph.outputs or name in empty]
+        graph.empty_outputs = {name: (shape, dtype, places.index(name)) for name, (shape, dtype, _) in empty.items()}
+
+    def drop_unused(self, loss: Value | None) -> None:
+        live, graph = self.graph.live_values(loss), self.graph
+        unused = {x for x in self.weights.values() if x not in live and f"{x.name}.next" not in graph.outputs}
+        graph.inputs = [x for x in graph.inputs if x not in unused]
+        for x in unused:
+            del graph.tensors[x.name]
+
+    def shard(self, plan: Plan, shardings: Mapping[str, Any], dtensors: Mapping[int, Tensor]) -> None:
+        """The axes `dp` and `fsdp` have their usual meaning, unless the caller uses them for another."""
+        graph, axis = self.graph, tensor_axis(self.graph.mesh, bool(plan))
+        if axis and (plan or not dtensors):
+            weights = {identity: x for identity, x in self.weights.items() if x.shape and x.name in graph.tensors}
+            plan_weights(plan, axis, unwrapped(self.trace.module), weights, self.results)
+        taken = axes_in(dict(shardings)) | {axis}
+        usual = [axis for axis in graph.mesh if axis in BATCH_AXES and axis not in taken]
+        shard_batch(graph, usual)
+        if "fsdp" in usual and not dtensors:
+            shard_parameters(graph, "fsdp")
+        for identity, x in self.weights.items():
+            if identity in dtensors and x.name in graph.tensors:
+                x.attrs, graph.tensors[x.name] = placement_keys(dtensors[identity]), dtensors[identity]
+        apply_shardings(shardings, graph)
 
 
 def walked(trace: Trace, names: dict[int, str]) -> Walk:
@@ -193,35 +232,53 @@ def export(
     *,
     name: str = "model",
     mesh: Mapping[str, int] | None = None,
-    plan: Mapping[str, Any] | None = None,
+    plan: Plan = None,
     shardings: Mapping[str, Any] | None = None,
+    outputs: Sequence[str] | None = None,
     gradients: bool = False,
+    max_grad_norm: float | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Graph:
     """The graph of `module(*args, **kwargs)`, at the shapes of those arguments.
 
     `plan` maps patterns of module names to colwise, rowwise or sequence_parallel, over the mesh's axis "tp" or else
-    its last. It defaults to the model's own. `shardings` maps patterns of input and output names to shardings in the
-    graph format. `gradients` adds an output NAME.grad for each parameter. Inputs take the names that they have in
-    `checkpoint`, which defaults to the file that a Hugging Face model came from.
+    its last. It defaults to the model's own, or else to "auto", which leaves the weights to tcc. `shardings` maps
+    patterns of input and output names to shardings in the graph format. `outputs` has patterns of the results to keep.
+    `gradients` adds an output NAME.grad for each parameter, `max_grad_norm` clips them, and `optimizer` adds its step.
+    Inputs take the names that they have in `checkpoint`, by default the file that a Hugging Face model came from.
     """
-    model = unwrapped(module)
+    trains, model = gradients or optimizer is not None, unwrapped(module)
+    if max_grad_norm is not None and not (trains and max_grad_norm > 0):
+        raise ExportError("max_grad_norm needs gradients or an optimizer, and must be positive")
+    if optimizer:
+        check_optimizer(optimizer, module)
+    if any(map(is_dtensor, pytree.tree_leaves((args, kwargs, list(module.buffers()))))):
+        raise ExportError("only parameters can be DTensors; give whole tensors, and their shardings")
+    mesh = mesh_of(module.parameters(), dict(mesh or {}))
     path = pathlib.Path(checkpoint) if checkpoint else find_checkpoint(model)
-    names = {**tensor_names(module, path), **tensor_names(model, path)}
-    call = (module, args, dict(kwargs or {}), gradients)
-    trace = Trace(*call)
-    walk = walked(trace, names)
-    if trace.changes:
-        check_later_calls(walk, trace, Trace(*call, second=True), names)
-    graph = walk.graph
-    graph.name, graph.mesh, graph.checkpoint = name, dict(mesh or {}), path
-    unmatched = []
-    if mesh:
-        axis = "tp" if "tp" in mesh else list(mesh)[-1]
-        unmatched = apply_plan(own_plan(model) if plan is None else plan, axis, model, walk.weights, walk.results)
-    unmatched = (unmatched if plan else []) + apply_shardings(shardings or {}, graph)
-    if unmatched:
-        raise ExportError(f"nothing matches {', '.join(map(repr, unmatched))}")
-    if gradients:
-        walk.add_gradients()
+    with as_if_whole(module) as dtensors:
+        names = {**tensor_names(module, path), **tensor_names(model, path)}
+        call = (module, args, dict(kwargs or {}), trains)
+        trace = Trace(*call)
+        walk = walked(trace, names)
+        if trace.changes:
+            check_later_calls(walk, trace, Trace(*call, second=True), names)
+        graph, loss = walk.graph, walk.loss() if trains else None
+        graph.name, graph.mesh, graph.checkpoint = name, mesh, path
+        if outputs is not None:
+            patterns, results = [outputs] if isinstance(outputs, str) else outputs, graph.outputs | graph.empty_outputs
+            refuse_unmatched(pattern for pattern in patterns if not fnmatch.filter(results, pattern))
+            walk.keep_results(lambda result, _: any(fnmatch.fnmatchcase(result, pattern) for pattern in patterns))
+        elif optimizer:
+            walk.keep_results(lambda _, value: value is loss)
+        walk.drop_unused(loss)
+        walk.shard(plan, shardings or {}, dtensors)
+    if loss:
+        add_training(walk.builder, loss, gradients, max_grad_norm, optimizer)
+        mark_recomputed(graph, walk.regions)
+    if not graph.outputs:
+        if not graph.empty_outputs:
+            raise ExportError("'outputs' leaves no result")
+        walk.builder.output(NOTHING, walk.builder.value(False))
     return graph

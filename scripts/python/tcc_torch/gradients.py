@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C._functorch import get_unwrapped, is_batchedtensor
+from torch._higher_order_ops.flex_attention import FlexAttentionAutogradOp
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
@@ -18,8 +20,13 @@ from .lines import Line, model_line
 HOOKS = (Tensor.register_hook, Tensor.register_post_accumulate_grad_hook)
 
 
+def unbatched(x: Tensor) -> Tensor:
+    """What a tensor stands for within vmap."""
+    return unbatched(get_unwrapped(x)) if is_batchedtensor(x) else x
+
+
 def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+    return [unbatched(leaf) for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def refuse(what: str, line: Line | None = None) -> ExportError:
@@ -72,6 +79,8 @@ class Watch(TorchFunctionMode):
         versions = [(x, x._version) for x in given if not x.is_inference()]
         stand_ins = {} if torch.is_grad_enabled() else {id(x): x.detach() for x in given if x.requires_grad}
         if stand_ins:
+            if not stand_ins.keys() <= set(map(id, pytree.tree_leaves((args, kwargs)))):
+                raise refuse("no_grad within vmap; use detach")
             args, kwargs = pytree.tree_map(lambda x: stand_ins.get(id(x), x), (args, kwargs))
         result = func(*args, **kwargs)
         for x in given:  # such as float(), which may return the tensor itself, gradient and all
@@ -101,12 +110,10 @@ class Watch(TorchFunctionMode):
         seen = set(waiting)
         while waiting:
             node: Any = waiting.pop()
-            if isinstance(node, BackwardCFunction):
+            if isinstance(node, BackwardCFunction) and type(node) is not FlexAttentionAutogradOp._backward_cls:
                 name = type(node).__name__.removesuffix("Backward")
-                what = {
-                    "CheckpointFunction": "a reentrant checkpoint; pass use_reentrant=False",
-                    "BackwardHookFunction": "a module's backward hook",
-                }.get(name, f"the backward of {name}, a custom autograd.Function")
+                custom = f"the backward of {name}, a custom autograd.Function, except through torch.compile"
+                what = "a module's backward hook" if name == "BackwardHookFunction" else custom
                 raise refuse(what, model_line(node.metadata.get("traceback_", [])))
             for register in (node.register_hook, node.register_prehook):  # a handle leads to all hooks of its kind
                 if len(register(lambda *_: None).hooks_dict_ref()) > 1:

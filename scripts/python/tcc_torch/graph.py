@@ -75,7 +75,7 @@ def check_type(dtype: torch.dtype, shape: Sequence[int], what: str) -> None:
 def check_operands(op: str, args: Sequence[Value | float]) -> None:
     """Refuses here, where the model's line is known, what tcc would refuse."""
     dtypes = [arg.dtype for arg in args[op == "where" :] if isinstance(arg, Value)]
-    if not dtypes or op in MOVES:
+    if not dtypes or op in MOVES or op == "scaled_matmul":
         return
     dtype = dtypes[0]
     if dtype.is_floating_point:
@@ -127,8 +127,8 @@ class Graph:
     empty_outputs: dict[str, tuple[list[int], str, int]] = field(default_factory=dict)
     """The same for results, with each one's dtype and its place among all."""
 
-    def live_values(self) -> set[Value]:
-        live = {value for value, _ in self.outputs.values()} | set(self.checks)
+    def live_values(self, also: Value | None = None) -> set[Value]:
+        live = {value for value, _ in self.outputs.values()} | set(self.checks) | ({also} if also else set())
         for node in reversed(self.nodes):
             if node in live:
                 live.update(arg for arg in node.args if isinstance(arg, Value))

@@ -28,6 +28,8 @@ UNSET = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", 
 
 
 def op_name(target: Any) -> str:
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return str(target.name())
     schema = getattr(target, "_schema", None)
     return str(schema.name.removeprefix("aten::")) if schema else ""
 
@@ -112,12 +114,18 @@ class Lowering(FoldingBuilder):
             return args[0][args[1]]
         if op_name(target) == "_assert_tensor_metadata":
             return None
+        if isinstance(target, torch._ops.HigherOrderOperator):
+            if op_name(target) not in RULES:
+                raise ExportError("tcc cannot express control flow or a nested graph")
+            return self.lower(node, args, kwargs)
         given = pytree.tree_leaves((args, kwargs))
         if any(isinstance(x, Scalar) for x in given) or (target in ITEM and isinstance(args[0], Value)):
             return on_scalars(self, target, args)
         is_random = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
         if is_random or op_name(target) in UNSET or any(isinstance(x, Value) for x in given):
             return self.lower(node, args, kwargs)
+        if "as_strided" in op_name(target) and args[0].stride() != node.all_input_nodes[0].meta["val"].stride():
+            return self.lower(node, args, kwargs)  # what a rule has folded need not lie as it would in PyTorch
         known_args, known_kwargs = on_cpu((args, kwargs))
         result = target(*known_args, **known_kwargs)
         if isinstance(result, Tensor) and not any(result is arg for arg in args):

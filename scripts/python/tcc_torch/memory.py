@@ -8,6 +8,7 @@ from torch import Tensor
 
 def identity(x: Tensor) -> object:
     """Equal for tensors that are the same elements of the same memory."""
+    x = getattr(x, "_local_tensor", x)  # of a DTensor
     return x.data_ptr(), x.dtype, x.shape, x.stride()
 
 

@@ -39,6 +39,18 @@ def checkpoint_keys(path: pathlib.Path) -> set[str]:
         return set(json.loads(file.read(int.from_bytes(file.read(8), "little"))))
 
 
+def renamed_keys(model: nn.Module, keys: set[str]) -> dict[str, str]:
+    """The keys that transformers only renamed as it loaded the model, by their new names."""
+    if not (changes := getattr(model, "_weight_conversions", None)):
+        return {}
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    renamings = [change for change in changes if isinstance(change, WeightRenaming)]
+    converters = [change for change in changes if isinstance(change, WeightConverter)]
+    found = {key: rename_source_key(key, renamings, converters) for key in sorted(keys)}
+    return {name: key for key, (name, converter) in found.items() if converter is None}
+
+
 def tensor_names(model: nn.Module, checkpoint: pathlib.Path | None) -> dict[int, str]:
     """One name for each tensor in the state dict, by its id. A tied one has several, and the checkpoint decides."""
     keys = checkpoint_keys(checkpoint) if checkpoint else set()
@@ -46,4 +58,5 @@ def tensor_names(model: nn.Module, checkpoint: pathlib.Path | None) -> dict[int,
     choices: dict[int, list[str]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         choices.setdefault(id(tensor), []).extend([name, name.removeprefix(prefix), prefix + name])
-    return {identity: next((n for n in names if n in keys), names[0]) for identity, names in choices.items()}
+    known = {key: key for key in keys} | renamed_keys(model, keys)
+    return {identity: next((known[n] for n in names if n in known), names[0]) for identity, names in choices.items()}

@@ -6,6 +6,7 @@ import re
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, UntypedStorage, fx, nn
@@ -21,8 +22,12 @@ from .gradients import Watch, check_hooks, tensors_in
 from .graph import ExportError
 from .lines import model_line
 from .lowering import core_decompositions
+from .recompute import numbered_checkpoints
+from .unwatched import unwatched_dynamo
 
 ADVICE = "keep state in a tensor of fixed shape and dtype"
+# The ops of a nested graph would lose their lines, their modules and their checkpoints in the next trace.
+NESTS_AUTOCAST = "torch._export.passes.replace_autocast_with_hop_pass.replace_autocast_with_hop_pass"
 UNLIKELY_SEED = 0x7CC5EED5EED
 TO_PYTHON = {"item", "tolist", "numpy", "equal", "__bool__", "__int__", "__index__", "__float__", "__array__"}
 
@@ -102,7 +107,8 @@ class Trace:
             # Around the module's own hooks too, and within all that torch.export sets up.
             vars(module)["_call_impl"] = self.forward
             try:
-                self.program = torch.export.export(module, args, kwargs, strict=False)
+                with mock.patch(NESTS_AUTOCAST, lambda *same: same):
+                    self.program = torch.export.export(module, args, kwargs, strict=False)
             finally:
                 vars(module).pop("_call_impl", None)
                 self.real.restore()
@@ -139,7 +145,7 @@ class Trace:
         vars(self.module).pop("_call_impl")
         before = Snapshot(self.module, "self")
         try:
-            with unlikely_seed(), self.real, KnownBranches():
+            with unlikely_seed(), self.real, KnownBranches(), numbered_checkpoints(), unwatched_dynamo():
                 if self.second:
                     self.first_call(args, kwargs)
                 return self.watched_call(args, kwargs)
@@ -211,11 +217,15 @@ def may_write(node: fx.Node) -> bool:
     return bool(given.get("training", given.get("use_input_stats", True)))
 
 
+def sets_mode(node: fx.Node) -> bool:
+    return getattr(node.target, "__module__", "") in ("torch.amp.autocast_mode", "torch._functorch.predispatch")
+
+
 def functional(program: ExportedProgram, decomposed: Callable[[Any], bool]) -> ExportedProgram:
-    """PyTorch turns writes, views of what is written and autocast into plain ops. That is another trace of the whole
-    program, so one that has none of them goes without."""
+    """PyTorch turns writes, views of what is written, vmap and autocast into plain ops. That is another trace of
+    the whole program, so one that has none of them goes without."""
     has_regions = program.graph.find_nodes(op="get_attr") or torch._C._is_any_autocast_enabled()
-    if not has_regions and not any(map(may_write, program.graph.nodes)):
+    if not has_regions and not any(may_write(node) or sets_mode(node) for node in program.graph.nodes):
         return program
     with pytorchs_errors():
         program = program.run_decompositions({op: how for op, how in core_decompositions().items() if decomposed(op)})

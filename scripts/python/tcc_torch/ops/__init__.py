@@ -1,5 +1,31 @@
 """The rules for ATen's ops, by their jobs. Importing a file registers its own."""
 
-from . import arithmetic, attention, indexing, layers, pairs, random, reductions, shapes, windows
+from . import (
+    arithmetic,
+    attention,
+    backward,
+    flex,
+    indexing,
+    layers,
+    pairs,
+    random,
+    reductions,
+    scaled,
+    shapes,
+    windows,
+)
 
-__all__ = ["arithmetic", "attention", "indexing", "layers", "pairs", "random", "reductions", "shapes", "windows"]
+__all__ = [
+    "arithmetic",
+    "attention",
+    "backward",
+    "flex",
+    "indexing",
+    "layers",
+    "pairs",
+    "random",
+    "reductions",
+    "scaled",
+    "shapes",
+    "windows",
+]

@@ -1,0 +1,126 @@
+"""The ops of autograd's own backward graphs that PyTorch does not decompose. tcc differentiates their forward ops."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..graph import Value
+from ..lowering import RULES
+from .attention import scaled_dot_product
+from .rules import B, rule
+
+aten = torch.ops.aten
+
+
+def gradients(b: B, dy: Any, forward: Callable[..., Any], xs: Sequence[Any], *rest: Any) -> list[Value]:
+    """Of forward(*xs, *rest). Each x is cut off from the others, which it may equal or depend on."""
+    apart: list[Value] = []
+    for x in xs:
+        apart.append(b.like("stop_gradient", b.value(x)))
+        while apart[-1] in apart[:-1]:
+            apart[-1] = b.like("stop_gradient", apart[-1])
+    y = b.value(forward(*apart, *rest))
+    return [b.node("grad", [y, x, b.value(dy)], x.dtype, x.shape) for x in apart]
+
+
+@rule("convolution_backward")
+def convolution(b: B, out: list[Any], dy: Any, x: Any, w: Any, _: Any, *keys: Any) -> list[Value | None]:
+    dx, dw = gradients(b, dy, partial(b.traced, aten.convolution.default), (x, w), None, *keys[:6])
+    db = b.reduce("sum", b.value(dy), [0, *range(2, len(dy.shape))])
+    return [result if wanted else None for result, wanted in zip((dx, dw, db), keys[6])]
+
+
+def of_pool(forward: Any) -> Callable[..., Value]:
+    return lambda b, out, dy, x, *keys: gradients(b, dy, partial(b.traced, forward), [x], *keys)[0]
+
+
+def of_adaptive_pool(forward: Any, dims: int) -> Callable[..., Value]:
+    return lambda b, out, dy, x: gradients(b, dy, partial(b.traced, forward), [x], list(dy.shape[-dims:]))[0]
+
+
+def of_upsampling(forward: Any) -> Callable[..., Value]:
+    """It is linear, so any operand serves."""
+    return lambda b, out, dy, size, shape, *keys: gradients(
+        b, dy, partial(b.traced, forward), [b.filled(0, out.dtype, shape)], size, *keys
+    )[0]
+
+
+for dims in (2, 3):
+    RULES[f"avg_pool{dims}d_backward"] = of_pool(getattr(aten, f"avg_pool{dims}d").default)
+    name = f"_adaptive_avg_pool{dims}d"
+    RULES[f"{name}_backward"] = of_adaptive_pool(getattr(aten, name).default, dims)
+for name in ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "bicubic2d", "trilinear3d"):
+    RULES[f"upsample_{name}_backward"] = of_upsampling(getattr(aten, f"upsample_{name}").default)
+
+
+# AOTAutograd would turn attention into the ops of one of PyTorch's kernels. These two keep it whole.
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:
+    grouped = k.shape[-3] != q.shape[-3] or v.shape[-3] != q.shape[-3]
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
+
+
+def attend_backward(
+    dy: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    dq, dk, dv = torch.func.vjp(lambda q, k, v: attend(q, k, v, mask, causal, scale), q, k, v)[1](dy)
+    return dq.contiguous(), dk.contiguous(), dv.contiguous()
+
+
+def by_tokens(q: Tensor, _: Tensor, v: Tensor, *__: Any) -> Tensor:
+    """The result lies as the next linear reads it."""
+    return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
+
+
+def save(ctx: Any, inputs: Any, output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.keys = inputs[4:]
+
+
+attention = torch.library.custom_op("tcc::attention", attend, mutates_args=())
+attention_backward = torch.library.custom_op("tcc::attention_backward", attend_backward, mutates_args=())
+attention.register_fake(by_tokens)
+attention_backward.register_fake(lambda dy, *xs: tuple(torch.empty_like(x) for x in xs[:3]))
+attention.register_autograd(
+    lambda ctx, dy: (*attention_backward(dy, *ctx.saved_tensors, *ctx.keys), None, None, None), setup_context=save
+)
+
+
+@rule("tcc::attention")
+def attended(b: B, out: Tensor, q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | None) -> Any:
+    return scaled_dot_product(b, out, q, k, v, mask, 0, causal, scale, True)
+
+
+@rule("tcc::attention_backward")
+def attention_gradients(b: B, out: list[Tensor], dy: Any, *args: Any) -> list[Value]:
+    like = torch.empty(dy.shape, dtype=dy.dtype, device="meta")
+    return gradients(b, dy, partial(attended, b, like), args[:3], *args[3:])
+
+
+def whole_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """scaled_dot_product_attention, for AOTAutograd to trace."""
+    tensors = [query, key, value, attn_mask]
+    is_usual = query.dim() == key.dim() == value.dim() == 4 and query.shape[0] == key.shape[0] == value.shape[0]
+    is_usual = is_usual and (enable_gqa or query.shape[1] == key.shape[1] == value.shape[1])
+    if dropout_p or not is_usual or (attn_mask is not None and attn_mask.requires_grad):
+        return F.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    if torch.is_autocast_enabled(query.device.type):
+        dtype = torch.get_autocast_dtype(query.device.type)
+        tensors = [x.to(dtype) if x is not None and x.is_floating_point() else x for x in tensors]
+    result: Tensor = attention(*tensors, is_causal, None if scale is None else float(scale))
+    return result
