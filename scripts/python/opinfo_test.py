@@ -164,6 +164,8 @@ def difference(case, name, got):
     unit = 2**-7 if case.dtype == torch.bfloat16 or case.call.op.name in ("bfloat16", "half") else 2e-5
     got, expected = got.double(), expected.double()
     scale = expected.nan_to_num(0, 0, 0).abs().mean()
+    if case.call.gradients:  # a norm's may be zero, as a difference of terms that are not small
+        scale = scale.clamp(min=0.1)
     near = (
         torch.isclose(got, expected, unit, unit * scale, True)
         if case.expected[name].is_floating_point()

@@ -47,7 +47,7 @@ of_floats("cosh", lambda x: (x / 2).exp() * ((x / 2).exp() / 2) + (x / -2).exp()
 of_floats("exp2", lambda x: 2**x)
 of_floats("log2", lambda x: x.log() / math.log(2))
 of_floats("log10", lambda x: x.log() / math.log(10))
-of_floats("angle", lambda x: torch.where(x.isnan(), x, (x < 0) * math.pi))
+of_floats("angle", lambda x: torch.where(x.isnan(), x, x.signbit() * math.pi))
 # Without the NaN that its decomposition's gradient has at 0.
 of_floats("sinc", lambda x: torch.where(x == 0, 1, (angle := torch.where(x == 0, 1, x) * math.pi).sin() / angle))
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..graph import Value
-from .rules import B, composed, family, rule
+from .rules import B, composed, family, refuse_if, rule
 
 
 class Window(NamedTuple):
@@ -242,9 +242,16 @@ def unpooled(x: Tensor, indices: Tensor, shape: list[int], *_: Any) -> Tensor:
     return (zeros.scatter(-1, indices, x.detach()) - nothing).view(*x.shape[:-1], *shape)
 
 
+@rule("upsample_bilinear2d upsample_bicubic2d")
+def interpolated(b: B, out: Tensor, *_: Any, **__: Any) -> Any:
+    refuse_if(not out.is_floating_point(), "the rounding of interpolated integers; cast them to floats")
+    return NotImplemented
+
+
 @family("_upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa")
 def antialiased(op: str, b: B, out: Tensor, x: Any, size: Any, align_corners: bool, *scales: Any) -> Any:
     """Along each dim, a result weighs a few neighbours. PyTorch shows the weights when it resizes an identity."""
+    interpolated(b, out)
     scales = (*(scales[0] if scales and isinstance(scales[0], list) else scales), None, None)
     result = b.value(x, torch.float32)
     for dim in (3, 2):
