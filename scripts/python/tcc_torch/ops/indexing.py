@@ -174,12 +174,13 @@ def voxel_place(x: Tensor, size: int, padding: int, align_corners: bool) -> Tens
 
 
 @composed("grid_sampler_3d")
-def grid_sampler_3d(x: Tensor, grid: Tensor, nearest: int, padding: int, align_corners: bool) -> Tensor:
+def grid_sampler_3d(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+    refuse_if(mode > 1, "bicubic sampling in three dims")  # 0 is linear, and 1 nearest
     choices: list[list[tuple[Tensor, Any]]] = []  # for each dim, its taps' places and weights
     for size, along in zip(x.shape[2:], reversed(grid.float().flatten(1, 3).unbind(-1))):
         place = voxel_place(along[:, None], size, padding, align_corners)
         low = place.floor()
-        choices.append([(place.round(), 1)] if nearest else [(low, low + 1 - place), (low + 1, place - low)])
+        choices.append([(place.round(), 1)] if mode else [(low, low + 1 - place), (low + 1, place - low)])
     total = torch.zeros(())
     for corner in itertools.product(*choices):
         inside, flat = torch.tensor(True), torch.tensor(0)
