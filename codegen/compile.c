@@ -1,5 +1,6 @@
 /* The pipeline. */
 #include "codegen/attention/attention.h"
+#include "codegen/buckets.h"
 #include "codegen/overlap/approach.h"
 #include "ir/callee.h"
 #include "ir/rewrite/checks.h"
@@ -75,6 +76,7 @@ static const Graph *run_graph_passes(Plan *plan, PassContext *context, const Gra
     const Graph *graph = given;
     for (const GraphPass *pass = passes; pass < passes + count; pass++) {
         if (pass->run == lower_attention && !plan->options.unoptimised && attention_fits(plan->target, graph)) continue;
+        if ((pass->run == reduce_checks || pass->run == decompose) && plan->options.is_decomposed) continue;
         const Graph *before = graph;
         clock_t start = clock();
         graph = pass->run(context, before);
@@ -182,6 +184,7 @@ static Plan *decide_overlap(Plan *plan) {
 }
 
 Plan *compile(Arena *arena, const Graph *graph, const CompileOptions *options, Diag *diag) {
+    if (graph->sizing) return compile_buckets(arena, graph, options, diag);
     Plan *plan = arena_new(arena, Plan);
     *plan = (Plan){arena, .diag = diag, .options = *options, .target = options->target, .notes = {.arena = arena}};
     if (!lower(plan, graph) || !(plan = decide_overlap(plan)) ||

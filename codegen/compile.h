@@ -14,6 +14,7 @@ typedef struct {
     bool explain;       /* keep the passes' notes, for print_explanation */
     bool multimem;      /* allow reduction inside the switch */
     bool no_hopper;     /* leave out the kernels that only Hopper runs */
+    bool is_decomposed; /* the graph has been, and its checks are outputs */
     bool without_calls; /* their equivalents stand for the user's kernels */
     ContextParallel context_parallel;
     int64_t memory_limit;  /* bytes of workspace; 0 for no limit */
@@ -45,6 +46,11 @@ Plan *compile(Arena *arena, const Graph *graph, const CompileOptions *options, D
 
 enum { WARN_UNUSED, WARN_ALIAS, WARN_GATHER, WARN_MEMORY, WARNING_KINDS };
 void warn_of_graph(const Graph *given, const Plan *plan, const bool silenced[WARNING_KINDS]);
+
+/* With sizes at run time, `compile` gives the largest bucket's plan, and each of them prints the file of all. 0
+ * without. */
+int bucket_count(const Plan *plan);
+const Plan *bucket_at(const Plan *plan, int index, const int64_t **least, const int64_t **most);
 
 const Graph *plan_spmd(const Plan *plan); /* the partitioned graph, whose ports have no `auto` left */
 Totals plan_totals(const Plan *plan);

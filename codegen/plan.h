@@ -26,6 +26,7 @@ typedef struct Step Step;
 typedef struct Site Site;
 typedef struct Nest Nest;
 typedef struct HopperMatmul HopperMatmul;
+typedef struct Buckets Buckets;
 typedef struct Grouping Grouping;
 typedef struct Exchange Exchange;
 typedef struct ThinMatmul ThinMatmul;
@@ -248,6 +249,7 @@ struct Plan {
     Stage *stages;
     int64_t pipeline_ns; /* the whole of a pipelined step */
     Text notes;
+    const Buckets *buckets; /* of which this is one's plan, or NULL */
 };
 
 static inline const Node *plan_node(const Plan *plan, int node) { return graph_node(plan->graph, node); }

@@ -1,5 +1,7 @@
 #include "ir/build.h"
 
+#include <math.h>
+
 #include <assert.h>
 
 Shape shape_with(Shape shape, int dim, int64_t size) {
@@ -91,6 +93,7 @@ int build_fill(Builder *b, Dtype dtype, Shape shape, Scalar value) {
 int build_number(Builder *b, Dtype dtype, double value) {
     if (!dtype_is_float(dtype)) return build_integer(b, dtype, (int64_t)value);
     Attrs attrs = {.value.f = (float)value, .literal = dtype_is_half(dtype)};
+    if (fabs(value) > 0x1p24 && fabs(value) < 0x1p53 && value == floor(value)) attrs.start = (int64_t)value;
     return build_node(b, OP_CONSTANT, dtype, (Shape){0}, 0, NULL, &attrs);
 }
 

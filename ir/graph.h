@@ -84,7 +84,8 @@ typedef struct Attrs {
     Distribution distribution;      /* random */
     bool has_min, has_max;          /* clamp */
     int8_t perm[MAX_DIMS];          /* transpose */
-    int64_t start, step;            /* slice; pad's `before` is in start. The result's shape gives the other end */
+    int64_t start, step;            /* slice; pad's `before` is in start. The result's shape gives the other end.
+                                     * A pass's whole float constant is also in start, before it is rounded */
     int64_t correction;             /* var */
     int index;                      /* result, call: which one */
     int root;                       /* reduce, broadcast */
@@ -166,8 +167,9 @@ typedef struct Graph {
     Vec(Node) nodes;
     Vec(Port) inputs;
     Vec(Port) outputs;
-    Vec(Port) checks;           /* only a node and a message. Passes carry them as outputs: checks.h */
-    Vec(const char *) included; /* the paths of the other files that it was read from */
+    Vec(Port) checks;            /* only a node and a message. Passes carry them as outputs: checks.h */
+    const struct Sizing *sizing; /* or NULL. With one, the shapes are those of the largest sizes */
+    Vec(const char *) included;  /* the paths of the other files that it was read from */
 } Graph;
 
 /* Appends a node whose type is already set, copying its `args`. NULL attrs become all zeros. Pointers to nodes do not

@@ -3,10 +3,14 @@
 
 enum { DEFAULT_TIMEOUT_MS = 600000 };
 
+tcc_status tcc_check_options(const tcc_options *options) {
+    if (!options || options->size == sizeof *options) return TCC_OK;
+    return tcc_fail(TCC_ERROR_ARGUMENT,
+                    "set the options' size to sizeof(tcc_options), and compile against this release's header");
+}
+
 static tcc_status read_options(tcc_plan *plan, const tcc_options *options) {
-    if (options && options->size != sizeof *options)
-        return tcc_fail(TCC_ERROR_ARGUMENT,
-                        "set the options' size to sizeof(tcc_options), and compile against this release's header");
+    TRY(tcc_check_options(options));
     if (options) plan->options = *options;
     if (plan->options.timeout_ms <= 0) plan->options.timeout_ms = DEFAULT_TIMEOUT_MS;
     if (plan->options.replay_graph < 0 || plan->options.replay_graph > TCC_REPLAY_TOGETHER)
@@ -56,6 +60,27 @@ static tcc_status find_rank(tcc_plan *plan) {
     return TCC_OK;
 }
 
+static bool have_one_mesh(const tcc_signature *a, const tcc_signature *b) {
+    for (int i = 0; i < a->axis_count && a->axis_count == b->axis_count; i++)
+        if (a->axes[i].size != b->axes[i].size) return false;
+    return a->axis_count == b->axis_count;
+}
+
+static tcc_status find_lender(tcc_plan *plan) {
+    tcc_plan *lender = plan->options.share_with ? tcc_current_bucket(plan->options.share_with) : NULL;
+    plan->memory_owner = plan;
+    if (!lender || (plan->ranks == 1 && lender->ranks == 1)) return TCC_OK;
+    if (lender->lender) lender = lender->lender;
+    if (lender->broken || lender->world != plan->world || lender->options.local_world != plan->options.local_world ||
+        lender->device != plan->device || lender->rank != plan->rank ||
+        lender->options.communication_sms != plan->options.communication_sms ||
+        !have_one_mesh(lender->program->signature, plan->program->signature))
+        return tcc_fail(TCC_ERROR_ARGUMENT,
+                        "share_with must be a sound plan of the same world, mesh and communication_sms");
+    plan->lender = lender, lender->borrowers++;
+    return TCC_OK;
+}
+
 static tcc_status inspect_device(tcc_plan *plan) {
     int major = 0, minor = 0;
     TRY_CUDA(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, plan->device));
@@ -92,7 +117,7 @@ static tcc_status prepare_to_vote(tcc_plan *plan) {
     TRY(create_streams(plan));
     if (plan->ranks > 1) TRY(tcc_allocate(plan, BASE_VOTES, TCC_VOTE_BYTES * ((int64_t)plan->ranks + 1), false));
     TRY(tcc_add_team(plan, NULL));
-    return plan->transport->open(plan, plan->teams.items);
+    return tcc_open_team(plan, plan->teams.items);
 }
 
 static tcc_status prepare_memory(tcc_plan *plan) {
@@ -143,14 +168,17 @@ static tcc_status prepare_actions(tcc_plan *plan) {
     return tcc_allocate(plan, BASE_CUBLAS, cublas_lanes * plan->cublas_bytes, false);
 }
 
-static tcc_status build(tcc_plan *plan, const tcc_options *options) {
+static tcc_status build(tcc_plan *plan, const tcc_options *options, tcc_beginning beginning) {
+    plan->flag_bytes = beginning.flag_bytes, plan->symmetric_room = beginning.symmetric_bytes;
     TRY(read_options(plan, options));
     TRY(tcc_unfold(plan));
     TRY(find_rank(plan));
+    TRY(find_lender(plan));
     TRY(prepare_to_vote(plan));
+    if (plan->lender) TRY(tcc_meet_threads(plan->lender)); /* as splitting a communicator would make them */
     TRY(tcc_find_processes(plan));
-    TRY(agree_on_program(plan, prepare_memory(plan)));
-    for (int i = 1; i < plan->teams.count; i++) TRY(plan->transport->open(plan, &plan->teams.items[i]));
+    TRY(agree_on_program(plan, beginning.status ? beginning.status : prepare_memory(plan)));
+    for (int i = 1; i < plan->teams.count; i++) TRY(tcc_open_team(plan, &plan->teams.items[i]));
     TRY(tcc_map_peers(plan));
     TRY(tcc_choose_forms(plan));
     tcc_status status = prepare_actions(plan);
@@ -160,6 +188,11 @@ static tcc_status build(tcc_plan *plan, const tcc_options *options) {
 
 tcc_status tcc_plan_create(tcc_plan **result, const tcc_program *program, ncclComm_t world,
                            const tcc_options *options) {
+    return tcc_create_plan(result, program, world, options, (tcc_beginning){0});
+}
+
+tcc_status tcc_create_plan(tcc_plan **result, const tcc_program *program, ncclComm_t world, const tcc_options *options,
+                           tcc_beginning beginning) {
     if (!result || !program) return tcc_fail(TCC_ERROR_ARGUMENT, "the place for the plan is null");
     *result = NULL;
     if (program->tables_version != TCC_TABLES_VERSION)
@@ -169,9 +202,10 @@ tcc_status tcc_plan_create(tcc_plan **result, const tcc_program *program, ncclCo
                         program->tables_version, TCC_TABLES_VERSION);
     tcc_plan *plan = calloc(1, sizeof *plan);
     TRY_HOST_MEMORY(plan);
-    plan->program = program, plan->world = world, plan->ranks = program->signature->ranks;
+    plan->has_buckets = program->bucket_count, plan->program = program, plan->world = world,
+    plan->ranks = program->signature->ranks;
     plan->tensor_count = program->signature->input_count + program->signature->output_count;
-    tcc_status status = build(plan, options);
+    tcc_status status = program->bucket_count ? tcc_create_buckets(plan, options) : build(plan, options, beginning);
     if (!status) {
         *result = plan;
         return TCC_OK;
@@ -186,7 +220,7 @@ static void free_device_objects(tcc_plan *plan) {
     for (int base = 0; base < BASE_ARGUMENTS; base++)
         if (plan->allocations[base]) cudaFree(plan->allocations[base]);
     if (plan->scratch) cudaFree(plan->scratch);
-    if (plan->alarm) cudaFreeHost(plan->alarm);
+    if (plan->alarm && plan->memory_owner == plan) cudaFreeHost(plan->alarm);
     for (int i = 0; plan->events && i <= plan->event_count; i++)
         if (plan->events[i]) cudaEventDestroy(plan->events[i]);
     for (int lane = 0; lane < LANES; lane++)
@@ -197,6 +231,10 @@ static void free_device_objects(tcc_plan *plan) {
 
 void tcc_plan_destroy(tcc_plan *plan) {
     if (!plan) return;
+    plan->is_destroyed = true, plan->broken = tcc_is_broken(plan);
+    if (plan->borrowers) return;
+    if (plan->has_buckets) return tcc_destroy_buckets(plan);
+    tcc_plan *lender = plan->lender;
     if (!plan->broken && tcc_await_stream(plan, plan->streams[LANE_COMM], plan->options.timeout_ms))
         tcc_break_plan(plan);
     tcc_free_graphs(plan);
@@ -208,8 +246,19 @@ void tcc_plan_destroy(tcc_plan *plan) {
         if (plan->actions.items[i].kind == ACTION_LAUNCH) free(plan->actions.items[i].launch.last_parameter);
     for (int i = 0; i < plan->teams.count; i++) free(plan->teams.items[i].ranks);
     tcc_free_unfolded(plan->unfolded);
-    void *const owned[] = {plan->teams.items,   plan->bases,       plan->homes,          plan->constant_offsets,
-                           plan->actions.items, plan->spans.items, plan->messages.items, plan->patches.items,
-                           plan->steps.items,   plan->regions,     (void *)plan->events, plan};
+    void *const owned[] = {plan->own_program,
+                           plan->teams.items,
+                           plan->bases,
+                           plan->homes,
+                           plan->constant_offsets,
+                           plan->actions.items,
+                           plan->spans.items,
+                           plan->messages.items,
+                           plan->patches.items,
+                           plan->steps.items,
+                           plan->regions,
+                           (void *)plan->events,
+                           plan};
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) free(owned[i]);
+    if (lender && !--lender->borrowers && lender->is_destroyed) tcc_plan_destroy(lender);
 }

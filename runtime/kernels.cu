@@ -65,6 +65,30 @@ static __global__ void __launch_bounds__(TCC_FOLD_THREADS, 1) tcc_fold_members(T
     tcc_peers_leave(fold.peers);
 }
 
+template <int BYTES> TCC_INLINE void copy_unit(char *to, const char *from) {
+    tcc_store((tcc_f8e4m3 *)to, tcc_load<BYTES>((const tcc_f8e4m3 *)from));
+}
+
+static __global__ void tcc_stage_arguments(const __grid_constant__ tcc_staging_work work) {
+    const int64_t thread = (int64_t)blockIdx.x * blockDim.x + threadIdx.x;
+    if (work.sizes_at && thread < TCC_MAX_SIZES) tcc_put(work.sizes_at + thread, work.sizes[thread]);
+    for (const tcc_staged_tensor *t = work.tensors; t < work.tensors + work.count; t++)
+        for (int64_t unit = thread; unit < t->units; unit += (int64_t)gridDim.x * blockDim.x) {
+            char *dense = t->dense, *padded = t->padded;
+            int64_t rest = unit;
+            for (const tcc_staged_dim *dim = t->dims; dim < t->dims + t->dim_count; rest /= dim++->count) {
+                const uint32_t i = (uint32_t)(rest % dim->count);
+                dense += i * dim->dense_stride,
+                    padded += (i / dim->block * dim->padded_block + i % dim->block) * dim->padded_stride;
+            }
+            char *to = work.outwards ? dense : padded, *from = work.outwards ? padded : dense;
+            t->unit_bytes == 16  ? copy_unit<16>(to, from)
+            : t->unit_bytes == 4 ? copy_unit<4>(to, from)
+                                 : copy_unit<1>(to, from);
+        }
+}
+
+const void *const tcc_staging_kernel = TCC_KERNEL(tcc_stage_arguments);
 const void *const tcc_signal_kernel = TCC_KERNEL(tcc_signal_members);
 
 const void *const tcc_fold_kernels[] = {

@@ -29,6 +29,29 @@ typedef struct {
     tcc_reduce_op reduce;
 } tcc_fold;
 
+/* Copies tensors between the caller's dense blocks and a bucket's padded ones, and with `sizes_at` stores the sizes.
+ * Along each dim, index i lies at i / block * padded_block + i % block in the padded one. Takes a tcc_staging_work. */
+extern const void *const tcc_staging_kernel;
+enum { TCC_STAGED_TENSORS = 6, TCC_STAGING_THREADS = 256 };
+
+typedef struct {
+    uint32_t count, block, padded_block;
+    int64_t dense_stride, padded_stride; /* in bytes */
+} tcc_staged_dim;
+
+typedef struct {
+    char *dense, *padded;
+    int64_t units;
+    int unit_bytes, dim_count;
+    tcc_staged_dim dims[TCC_MAX_DIMS + 1]; /* innermost first */
+} tcc_staged_tensor;
+
+typedef struct {
+    int count, outwards;
+    int32_t *sizes_at, sizes[TCC_MAX_SIZES];
+    tcc_staged_tensor tensors[TCC_STAGED_TENSORS];
+} tcc_staging_work;
+
 #ifdef __cplusplus
 }
 #endif

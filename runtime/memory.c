@@ -41,7 +41,7 @@ static tcc_status upload_constants(tcc_plan *plan) {
     return TCC_OK;
 }
 
-static tcc_status check_given(const char *what, const void *memory, size_t bytes, int64_t needed) {
+tcc_status tcc_check_memory(const char *what, const void *memory, size_t bytes, int64_t needed) {
     if (!memory || ((uintptr_t)memory % TCC_ALIGNMENT == 0 && bytes >= (size_t)needed)) return TCC_OK;
     return tcc_fail(TCC_ERROR_ARGUMENT, "the %s must be aligned to %d bytes and have %lld; it has %zu", what,
                     TCC_ALIGNMENT, (long long)needed, bytes);
@@ -50,9 +50,9 @@ static tcc_status check_given(const char *what, const void *memory, size_t bytes
 tcc_status tcc_allocate_buffers(tcc_plan *plan) {
     const tcc_signature *signature = plan->program->signature;
     const tcc_options *options = &plan->options;
-    TRY(check_given("workspace", options->workspace, options->workspace_bytes,
-                    tcc_max(signature->workspace_bytes, plan->stage->workspace_bytes)));
-    TRY(check_given("state", options->state, options->state_bytes, signature->state_bytes));
+    TRY(tcc_check_memory("workspace", options->workspace, options->workspace_bytes,
+                         tcc_max(signature->workspace_bytes, plan->stage->workspace_bytes)));
+    TRY(tcc_check_memory("state", options->state, options->state_bytes, signature->state_bytes));
     TRY(tcc_allocate(plan, BASE_WORKSPACE, plan->stage->workspace_bytes, false));
     TRY(tcc_allocate(plan, BASE_COUNTERS, plan->stage->counter_bytes, true));
     TRY(upload_constants(plan));

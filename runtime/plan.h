@@ -209,6 +209,15 @@ struct tcc_plan {
     int event_count;
     cudaEvent_t *events; /* with one to spare, for tcc_order_streams */
     struct tcc_graphs *graphs;
+
+    tcc_plan *lender;       /* which owns the communicators, or NULL */
+    tcc_plan *memory_owner; /* of the symmetric memory, the mappings and the alarm: the lender, or the plan itself */
+    int borrowers;
+    bool is_destroyed;                  /* but it has borrowers still */
+    int64_t symmetric_room, flags_lent; /* what the memory holds after its flags; and how far those are given out */
+    void *own_program;                  /* of a bucket */
+    bool has_buckets;
+    struct tcc_buckets *buckets; /* a plan with these has nothing else but its program */
 };
 
 static inline char *tcc_address(const tcc_plan *plan, const tcc_span *span) {
@@ -216,6 +225,29 @@ static inline char *tcc_address(const tcc_plan *plan, const tcc_span *span) {
 }
 
 static inline bool tcc_shares_device(const tcc_plan *plan) { return plan->options.local_world && plan->ranks > 1; }
+
+static inline bool tcc_is_broken(const tcc_plan *plan) {
+    return plan->broken || (plan->lender && plan->lender->broken);
+}
+
+/* create.c. With room, the symmetric memory has at least so much. A failure so far is put to the vote. */
+typedef struct {
+    tcc_status status;
+    int64_t flag_bytes, symmetric_bytes;
+} tcc_beginning;
+tcc_status tcc_create_plan(tcc_plan **result, const tcc_program *program, ncclComm_t world, const tcc_options *options,
+                           tcc_beginning beginning);
+tcc_status tcc_check_options(const tcc_options *options);
+tcc_status tcc_check_memory(const char *what, const void *memory, size_t bytes, int64_t needed); /* of the caller's */
+
+/* buckets.c. Around a call on the plan and the arguments that entering leaves; each does nothing without buckets. */
+tcc_status tcc_create_buckets(tcc_plan *plan, const tcc_options *options);
+tcc_status tcc_enter_bucket(tcc_plan **plan, const void *const **args, cudaStream_t stream);
+tcc_status tcc_leave_bucket(tcc_plan *plan, const void *const *args, cudaStream_t stream);
+tcc_status tcc_clear_padding(const tcc_plan *plan, cudaStream_t stream);
+tcc_plan *tcc_current_bucket(const tcc_plan *plan); /* of the last run, or at first the largest */
+tcc_status tcc_wait_for_buckets(tcc_plan *plan, cudaStream_t stream, int timeout_ms);
+void tcc_destroy_buckets(tcc_plan *plan);
 
 /* listing/unfold.c */
 tcc_status tcc_unfold(tcc_plan *plan);
@@ -226,6 +258,7 @@ int64_t tcc_true_extent(const tcc_plan *plan, const tcc_extent *extent);
 int tcc_position_along(const tcc_signature *signature, int rank, tcc_axes axes);
 tcc_status tcc_add_team(tcc_plan *plan, const tcc_group *group);
 tcc_status tcc_add_program_teams(tcc_plan *plan);
+tcc_status tcc_open_team(tcc_plan *plan, tcc_team *team); /* or borrow it */
 int tcc_team_of(const tcc_plan *plan, const tcc_group *group);
 
 /* agree.c */
@@ -265,6 +298,7 @@ tcc_status tcc_find_dependents(tcc_plan *plan);
 
 /* run.c. Enqueues actions [first, end), with the arguments that `bases` holds. */
 tcc_status tcc_enqueue(tcc_plan *plan, int first, int end, cudaStream_t stream);
+tcc_status tcc_check_health(const tcc_plan *plan);
 tcc_status tcc_bind_arguments(tcc_plan *plan, const void *const *args);
 tcc_status tcc_order_streams(const tcc_plan *plan, cudaStream_t first, cudaStream_t then);
 void tcc_break_plan(tcc_plan *plan);

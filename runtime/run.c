@@ -131,9 +131,9 @@ tcc_status tcc_enqueue(tcc_plan *plan, int first, int end, cudaStream_t main_str
     return TCC_OK;
 }
 
-static tcc_status check_health(const tcc_plan *plan) {
+tcc_status tcc_check_health(const tcc_plan *plan) {
     if (!plan) return tcc_fail(TCC_ERROR_ARGUMENT, "the plan is null");
-    if (plan->broken) return tcc_fail(TCC_ERROR_ARGUMENT, "an earlier call on this plan failed: destroy it");
+    if (tcc_is_broken(plan)) return tcc_fail(TCC_ERROR_ARGUMENT, "an earlier call on this plan failed: destroy it");
     if (plan->alarm && *(volatile uint32_t *)plan->alarm)
         return tcc_fail(TCC_ERROR_TIMEOUT, "a kernel of rank %d waited %d ms for another rank, and gave up", plan->rank,
                         plan->options.timeout_ms);
@@ -155,7 +155,7 @@ static tcc_status check_argument(const tcc_plan *plan, const void *const *args, 
 }
 
 tcc_status tcc_bind_arguments(tcc_plan *plan, const void *const *args) {
-    TRY(check_health(plan));
+    TRY(tcc_check_health(plan));
     if (!args) return tcc_fail(TCC_ERROR_ARGUMENT, "the arguments are null");
     int device = 0;
     TRY_CUDA(cudaGetDevice(&device));
@@ -175,6 +175,7 @@ void tcc_break_plan(tcc_plan *plan) {
     tcc_leave_threads(plan);
     tcc_free_graphs(plan);
     if (plan->transport) plan->transport->close(plan);
+    if (plan->lender) tcc_break_plan(plan->lender);
 }
 
 tcc_status tcc_order_streams(const tcc_plan *plan, cudaStream_t first, cudaStream_t then) {
@@ -191,20 +192,30 @@ static tcc_status enqueue_run(tcc_plan *plan, cudaStream_t stream) {
     return tcc_order_streams(plan, plan->streams[LANE_MAIN], stream);
 }
 
-tcc_status tcc_plan_run(tcc_plan *plan, const void *const *args, cudaStream_t stream) {
+static tcc_status run_fixed(tcc_plan *plan, const void *const *args, cudaStream_t stream) {
     TRY(tcc_bind_arguments(plan, args));
     enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
     tcc_status status = tcc_check_cuda(cudaStreamIsCapturing(stream, &capture), "cudaStreamIsCapturing");
     bool replays = plan->options.replay_graph && !capture;
     plan->in_callers_graph |= capture != cudaStreamCaptureStatusNone;
+    if (plan->lender) plan->lender->in_callers_graph |= plan->in_callers_graph;
     if (!status && replays) TRY(tcc_check_replay(plan));
     if (!status) status = replays ? tcc_replay(plan, stream) : enqueue_run(plan, stream);
     if (status) tcc_break_plan(plan);
     return status;
 }
 
+tcc_status tcc_plan_run(tcc_plan *plan, const void *const *args, cudaStream_t stream) {
+    tcc_plan *bucket = plan;
+    const void *const *padded = args;
+    TRY(tcc_enter_bucket(&bucket, &padded, stream));
+    TRY(run_fixed(bucket, padded, stream));
+    return tcc_leave_bucket(plan, args, stream);
+}
+
 tcc_status tcc_plan_run_as(tcc_plan *plan, const tcc_program *program, const void *const *args, cudaStream_t stream) {
-    if (!plan || plan->program->listing == program->listing) return tcc_plan_run(plan, args, stream);
+    if (!plan || (plan->program->listing == program->listing && plan->program->buckets == program->buckets))
+        return tcc_plan_run(plan, args, stream);
     return tcc_fail(TCC_ERROR_ARGUMENT, "%s_run was given the plan of another graph, '%s'", program->signature->name,
                     plan->program->signature->name);
 }
@@ -219,21 +230,23 @@ static tcc_status check_peers(const tcc_plan *plan, cudaStream_t stream) {
 }
 
 tcc_status tcc_finish_runs(tcc_plan *plan, cudaStream_t stream, int timeout_ms) {
-    if (!plan || plan->broken) return check_health(plan);
+    if (!plan || tcc_is_broken(plan)) return tcc_check_health(plan);
     tcc_status status = tcc_await_stream(plan, stream, timeout_ms > 0 ? timeout_ms : 0);
-    if (!status) status = check_health(plan);
+    if (!status) status = tcc_check_health(plan);
     if (!status) status = check_peers(plan, stream);
     if (status) tcc_break_plan(plan);
     return status;
 }
 
 tcc_status tcc_plan_wait(tcc_plan *plan, cudaStream_t stream, int timeout_ms) {
+    if (plan && plan->buckets) return tcc_wait_for_buckets(plan, stream, timeout_ms);
     TRY(tcc_finish_runs(plan, stream, timeout_ms));
     return tcc_take_verdict(plan, stream);
 }
 
-int tcc_plan_step_count(const tcc_plan *plan) { return plan->steps.count; }
+int tcc_plan_step_count(const tcc_plan *plan) { return tcc_current_bucket(plan)->steps.count; }
 
 tcc_step_info tcc_plan_step(const tcc_plan *plan, int step) {
+    plan = tcc_current_bucket(plan);
     return step >= 0 && step < plan->steps.count ? plan->steps.items[step] : (tcc_step_info){0};
 }

@@ -36,6 +36,9 @@ static tcc_status time_steps(tcc_plan *plan, timeline *marks, cudaStream_t strea
 }
 
 tcc_status tcc_plan_time_steps(tcc_plan *plan, const void *const *args, cudaStream_t stream, float *milliseconds) {
+    tcc_plan *whole = plan;
+    const void *const *given = args;
+    TRY(tcc_enter_bucket(&plan, &args, stream));
     TRY(tcc_bind_arguments(plan, args));
     timeline marks = {0};
     tcc_status status = time_steps(plan, &marks, stream, milliseconds);
@@ -43,5 +46,5 @@ tcc_status tcc_plan_time_steps(tcc_plan *plan, const void *const *args, cudaStre
     for (int i = 0; i < marks.count; i++)
         if (marks.items[i].event) cudaEventDestroy(marks.items[i].event);
     free(marks.items);
-    return status;
+    return status ? status : tcc_leave_bucket(whole, given, stream);
 }

@@ -34,7 +34,8 @@ typedef struct {
     Arena arena;
     Words settings;
     const tcc_program *program;
-    const tcc_signature *signature;
+    const tcc_signature *signature; /* at the sizes, once the first run's inputs are known */
+    int64_t sizes[TCC_MAX_SIZES];
     Vec(Run) runs;
     ncclUniqueId id;
     tcc_local_world *local_world;

@@ -36,6 +36,21 @@ bool fail(Job *job, const char *format, ...) {
     return false;
 }
 
+/* `inputs` is NULL in a dry run. */
+static bool settle_sizes(Job *job, const tcc_checkpoint *inputs) {
+    const tcc_signature *largest = job->program->signature;
+    if (!largest->size_count || job->signature != largest) return true;
+    tcc_signature *sized = arena_new(&job->arena, tcc_signature);
+    for (int s = 0; s < largest->size_count; s++)
+        job->sizes[s] = setting(job, arena_printf(&job->arena, "size%d", s), 0);
+    job->signature = sized;
+    return ((job->sizes[0] || tcc_checkpoint_sizes(inputs, largest, job->sizes)) &&
+            tcc_signature_at(largest, job->sizes,
+                             arena_array(&job->arena, tcc_tensor, largest->input_count + largest->output_count),
+                             sized)) ||
+           fail(job, "%s", tcc_checkpoint_error());
+}
+
 /* Names every input that is missing or wrong, up to a screenful. */
 static bool check_inputs(Job *job, Run *run) {
     enum { MOST_SHOWN = 10 };
@@ -74,10 +89,11 @@ static bool read_arguments(Job *job, char **argv) {
         if (is_input && !tcc_checkpoint_add(run->inputs, *argv)) return fail(job, "%s", tcc_checkpoint_error());
         if (is_input) continue;
         run->output = *argv;
+        if (!settle_sizes(job, run->inputs)) return false;
         run->blocks = arena_array(&job->arena, void *, job->signature->ranks * job->signature->output_count);
         if (!check_inputs(job, run)) return false;
     }
-    return true;
+    return settle_sizes(job, NULL);
 }
 
 static bool load_program(Job *job, const char *path, const char *name) {

@@ -75,6 +75,7 @@ static bool make_buffers(Rank *self) {
     const tcc_signature *signature = job->signature;
     for (int i = 0; i < self->runs * self->tensors; i++) {
         int run = i / self->tensors, t = i % self->tensors;
+        if (t >= signature->input_count + signature->output_count) continue;
         const tcc_tensor *tensor = &signature->tensors[t];
         bool is_input = t < signature->input_count;
         if (!is_input && tensor->alias >= 0)
@@ -159,14 +160,17 @@ void run_rank(int rank, void *context) {
                  .rank = rank,
                  .runs = (int)max64(job->runs.count, 1),
                  .timeout_ms = (int)setting(job, "timeout", 600000)};
-    self.tensors = signature->input_count + signature->output_count;
+    int count = signature->input_count + signature->output_count;
+    self.tensors = count + signature->size_count;
     self.buffers = arena_array(&arena, void *, self.runs *self.tensors);
+    for (int run = 0; run < self.runs; run++)
+        memcpy((void *)&self.buffers[run * self.tensors + count], job->sizes,
+               sizeof(int64_t) * (size_t)signature->size_count);
     if (!live(&self) || (job->timed_runs && !time_rank(&self)))
         _Exit(1); /* the other ranks may be waiting for this one */
     tcc_plan_destroy(self.plan);
     for (int i = 0; i < self.runs * self.tensors; i++)
-        if (i % self.tensors < signature->input_count || signature->tensors[i % self.tensors].alias < 0)
-            cudaFree(self.buffers[i]);
+        if (i % self.tensors < count && signature->tensors[i % self.tensors].alias < 0) cudaFree(self.buffers[i]);
     cudaStreamDestroy(self.stream);
     if (self.world) ncclCommDestroy(self.world);
     arena_free(&arena);

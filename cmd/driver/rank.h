@@ -10,7 +10,7 @@ typedef struct {
     ncclComm_t world;
     cudaStream_t stream;
     tcc_plan *plan;
-    void **buffers; /* [run][tensor] */
+    void **buffers; /* [run][tensor], and after each run's tensors its sizes */
 } Rank;
 
 bool cuda_ok(const Rank *self, cudaError_t error, const char *call);

@@ -1,5 +1,6 @@
 /* tcc bench: each step beside its roofline, and the whole beside the plans without overlap and without fusion. */
 #include "cmd/tcc/measure.h"
+#include "ir/sizes/sizing.h"
 #include "lib/document.h"
 #include "lib/escape.h"
 
@@ -104,8 +105,7 @@ static bool time_variants(Command *command, Execution *execution, Timing *timing
     return true;
 }
 
-bool command_bench(Command *command) {
-    if (!load_plan(command)) return false;
+static bool bench(Command *command, Text *out) {
     const Plan *plan = command->plan;
     const char *clock = clock_name(command);
     Execution execution = {0};
@@ -114,8 +114,33 @@ bool command_bench(Command *command) {
         (!clock || open_measuring(command, &execution)) && time_variants(command, clock ? &execution : NULL, timings);
     close_execution(&execution);
     command->plan = plan;
-    if (!done) return false;
-    print_results(add_output(command, NULL), command, clock, timings);
+    if (done) print_results(out, command, clock, timings);
+    return done;
+}
+
+/* Each at its own sizes. The other variants are of a graph that is fixed at those. */
+static bool bench_buckets(Command *command, Text *out) {
+    if (command->json) text_add(out, "{\"buckets\": [\n");
+    for (int i = 0; i < bucket_count(command->plan); i++) {
+        const int64_t *least, *most;
+        const Plan *bucket = bucket_at(command->plan, i, &least, &most);
+        const char *sizes = sizes_text(command->arena, command->graph->sizing, most);
+        Command fixed;
+        if (command->json)
+            text_printf(out, "%s{\"sizes\": %s, \"bench\": ", i ? ", " : "", escape_json(command->arena, sizes));
+        else
+            text_printf(out, "%sWith %s\n", i ? "\n" : "", escape_terminal(command->arena, sizes));
+        if (!fix_sizes(command, bucket, most, &fixed) || !bench(&fixed, out)) return false;
+        if (command->json) text_add(out, "}");
+    }
+    if (command->json) text_add(out, "]}\n");
+    return true;
+}
+
+bool command_bench(Command *command) {
+    if (!load_plan(command) ||
+        !(bucket_count(command->plan) ? bench_buckets : bench)(command, add_output(command, NULL)))
+        return false;
     add_report(command, NULL);
     return true;
 }

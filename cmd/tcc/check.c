@@ -2,6 +2,7 @@
 #include "cmd/driver/protocol.h"
 #include "cmd/tcc/execute.h"
 #include "ir/evaluate/evaluate.h"
+#include "ir/sizes/sizing.h"
 #include "lib/map.h"
 #include "lib/safetensors.h"
 #include "runtime/include/tcc_checkpoint.h"
@@ -156,14 +157,16 @@ static void announce(const Execution *execution) {
                 execution->device == DEVICE_HOST ? "the host twin"
                 : command->share_gpu             ? "one GPU"
                                                  : "GPUs");
-    if (execution->counted)
+    if (bucket_count(command->plan))
+        text_printf(text, ", in each of %d buckets", bucket_count(command->plan));
+    else if (execution->counted)
         text_printf(text, " (launches: %lld, matmul calls: %lld, bytes sent: %lld)",
                     (long long)execution->measured.kernel_launches, (long long)execution->measured.matmul_calls,
                     (long long)execution->measured.bytes_sent);
     text_add(text, "\n");
 }
 
-static bool check(Execution *execution) {
+static bool check_runs(Execution *execution) {
     Command *command = execution->command;
     Trial *trials = arena_array(command->arena, Trial, command->runs);
     Words files = {0};
@@ -176,7 +179,31 @@ static bool check(Execution *execution) {
         if (right && check_counters(execution)) continue;
         return command->seeds > 1 && complain(command, "that was with the schedule of seed %lld", (long long)seed);
     }
-    if (!command->dry && !is_conclusive(command, trials)) return false;
+    return command->dry || is_conclusive(command, trials);
+}
+
+/* Each is run full, and with padding. */
+static bool check_buckets(Execution *execution) {
+    Command *command = execution->command, fixed;
+    const Sizing *sizing = command->graph->sizing;
+    bool right = true;
+    for (int i = 0; i < 2 * bucket_count(command->plan) && right; i++) {
+        const int64_t *least, *most;
+        const Plan *bucket = bucket_at(command->plan, i / 2, &least, &most);
+        int64_t *sizes = arena_array(command->arena, int64_t, sizing->count);
+        for (int s = 0; s < sizing->count; s++) sizes[s] = i % 2 ? most[s] : least[s] + (most[s] - least[s]) / 3;
+        if (i % 2 == 0 && !memcmp(sizes, most, sizeof *sizes * (size_t)sizing->count)) continue;
+        execution->command = &fixed;
+        right = fix_sizes(command, bucket, sizes, &fixed) && check_runs(execution);
+        execution->command = command;
+        if (!right) complain(command, "that was with %s", sizes_text(command->arena, sizing, sizes));
+    }
+    return right;
+}
+
+static bool check(Execution *execution) {
+    Command *command = execution->command;
+    if (!(bucket_count(command->plan) ? check_buckets : check_runs)(execution)) return false;
     add_report(command, execution->counted ? &execution->measured : NULL);
     announce(execution);
     return true;

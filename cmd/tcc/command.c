@@ -2,6 +2,7 @@
 
 #include "codegen/tuning.h"
 #include "ir/callee.h"
+#include "ir/sizes/sizing.h"
 #include "lib/escape.h"
 
 bool complain(Command *command, const char *format, ...) {
@@ -54,4 +55,10 @@ bool load_plan(Command *command) {
     if (command->plan && command->warnings_are_errors && command->diag->warnings + about_tuning.warnings)
         return complain(command, "-Werror makes these warnings errors; -Wno-KIND silences one kind");
     return command->plan;
+}
+
+bool fix_sizes(const Command *command, const Plan *bucket, const int64_t *sizes, Command *fixed) {
+    *fixed = *command;
+    fixed->plan = bucket, fixed->sizes = sizes, fixed->size_count = command->graph->sizing->count;
+    return (fixed->graph = read_at_sizes(command->arena, command->graph, sizes, command->diag));
 }

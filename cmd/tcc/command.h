@@ -41,6 +41,8 @@ typedef struct {
     Target target;
     const Graph *graph;
     const Plan *plan;
+    const int64_t *sizes; /* of one run of a graph with buckets, where the inputs are not to give them */
+    int size_count;
 } Command;
 
 /* False after printing what is wrong with the usage. */
@@ -51,6 +53,8 @@ void print_help(Text *out);
 bool complain(Command *command, const char *format, ...) __attribute__((format(printf, 2, 3)));
 bool load_target(Command *command);
 bool load_plan(Command *command);
+/* The command for one run of a graph with buckets: its graph is fixed at these sizes. */
+bool fix_sizes(const Command *command, const Plan *bucket, const int64_t *sizes, Command *fixed);
 
 /* outputs.c. A claim fails if an output would be an input or another output. `role` names the file to the user, and
  * `path` may be NULL. */

@@ -25,6 +25,7 @@ static void add_dumped(Builder *b, int index) {
 bool choose_dumps(Command *command, const Graph **dumping) {
     const Graph *graph = command->graph;
     Arena *arena = command->arena;
+    if (graph->sizing) return complain(command, "--dump needs fixed sizes; give them with -D");
     Builder b = build_begin(arena, graph);
     Map values = {.arena = arena}; /* of the nodes that share a name, the last is the user's */
     for (int i = 0; i < graph->nodes.count; i++)

@@ -107,8 +107,9 @@ static void take_counts(Execution *execution, const int64_t *c, int64_t least_mm
                    c[COUNTED_CONFLICTS], c[COUNTED_NCCL_SENT], c[COUNTED_MMA],          least_mma};
     execution->counted = true;
     if (execution->command->dry) planned.kernels -= planned.matmul_kernels;
-    execution->matches_plan =
-        c[COUNTED_LAUNCHES] == planned.kernels && (c[COUNTED_SENT] == planned.bytes_sent || planned.depends_on_routing);
+    execution->matches_plan = bucket_count(execution->command->plan) /* whose copies vary */ ||
+                              (c[COUNTED_LAUNCHES] == planned.kernels &&
+                               (c[COUNTED_SENT] == planned.bytes_sent || planned.depends_on_routing));
 }
 
 /* Each figure is the largest over a stage's ranks. The plan describes one of the stages. */
@@ -153,6 +154,8 @@ bool execute(Execution *execution, int64_t seed, const Words *arguments, Text *o
     SETTING("shared_bytes_per_block", target->shared_bytes_per_block);
     SETTING("l2_bytes", target->l2_bytes);
     SETTING("memory_bytes", target->memory_bytes);
+    for (int s = 0; s < command->size_count; s++)
+        ADD_WORDS(arena, &words, arena_printf(arena, "size%d=%lld", s, (long long)command->sizes[s]));
     if (command->processes) SETTING("rank", command->rank);
     if (command->processes) SETTING("local_rank", command->local_rank);
     FOR_EACH (word, *arguments) vec_push(arena, &words, *word);

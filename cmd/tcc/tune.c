@@ -87,7 +87,7 @@ static void try_knobs(Search *s) {
     Arena *arena = s->execution.command->arena;
     for (int k = 0; k < s->tuning->knobs.count; k++) {
         Words options = {0};
-        add_split(arena, &options, s->tuning->knobs.items[k].options);
+        if (s->tuning->knobs.items[k].options) add_split(arena, &options, s->tuning->knobs.items[k].options);
         FOR_EACH (option, options) {
             const char *before = s->tuning->knobs.items[k].choice;
             s->tuning->knobs.items[k].choice = *option;
@@ -96,31 +96,54 @@ static void try_knobs(Search *s) {
     }
 }
 
-static bool search(Command *command, Search *s, const char *clock) {
-    if (!open_measuring(command, &s->execution) || !is_new(s) || !measure(&s->execution, "first", &s->best))
-        return false;
-    double first = (double)s->best.median / 1000;
-    fprintf(stderr, "the model's plan: %.1f us\n", first);
-    s->tuning->cublas_version = s->best.cublas_version;
-    try_knobs(s);
-    FOR_EACH (knob, s->tuning->knobs) knob->options = NULL; /* so that only what the last plan asks for is written */
-    if (!(command->plan = compile(command->arena, command->graph, &command->compile, command->diag))) return false;
-    is_new(s); /* the matmuls' choices are asked for as the code is printed */
-    print_tuning(add_output(command, command->output), s->tuning, &command->target,
-                 arena_printf(command->arena, "tcc tune took %s from %.1f to %.1f us, %s.", command->graph->name, first,
-                              (double)s->best.median / 1000, clock));
-    add_report(command, NULL);
+/* Adds the times of the first plan and of the best. */
+static bool search(Command *command, Search *s, int64_t times[2]) {
+    bool ran = open_measuring(command, &s->execution) && (is_new(s), measure(&s->execution, "first", &s->best));
+    if (ran) {
+        fprintf(stderr, "the model's plan: %.1f us\n", (double)s->best.median / 1000);
+        s->tuning->cublas_version = s->best.cublas_version, times[0] += s->best.median;
+        try_knobs(s);
+        times[1] += s->best.median;
+    }
+    close_execution(&s->execution);
+    return ran;
+}
+
+static void forget_options(Tuning *tuning) {
+    FOR_EACH (knob, tuning->knobs) knob->options = NULL;
+}
+
+/* A choice is named by its shapes, so one that is timed in a graph fixed at a bucket's sizes serves the bucket. */
+static bool search_buckets(Command *command, Search *s, int64_t times[2]) {
+    for (int i = 0; i < bucket_count(command->plan); i++) {
+        const int64_t *least, *most;
+        const Plan *bucket = bucket_at(command->plan, i, &least, &most);
+        Command fixed;
+        forget_options(s->tuning);
+        if (!fix_sizes(command, bucket, most, &fixed) ||
+            !(fixed.plan = compile(command->arena, fixed.graph, &fixed.compile, command->diag)) ||
+            !search(&fixed, s, times))
+            return false;
+    }
     return true;
 }
 
 bool command_tune(Command *command) {
     Tuning tuning = {.keys = {.arena = command->arena}};
+    int64_t times[2] = {0};
     command->compile.tuning = &tuning;
     if (!load_plan(command)) return false;
     const char *clock = clock_name(command);
     if (!clock) return complain(command, "tuning needs a GPU for each rank; the host twin says nothing about time");
     Search s = {.tuning = &tuning, .tried = {.arena = command->arena}, .tolerance = tolerance_of(command->graph)};
-    bool done = search(command, &s, clock);
-    close_execution(&s.execution);
-    return done;
+    if (!(bucket_count(command->plan) ? search_buckets : search)(command, &s, times)) return false;
+    forget_options(&tuning); /* so that only what the last plan asks for is written */
+    if (!(command->plan = compile(command->arena, command->graph, &command->compile, command->diag))) return false;
+    print_cuda(&(Text){.arena = command->arena}, command->plan, NULL); /* the matmuls' choices are asked for there */
+    print_tuning(add_output(command, command->output), &tuning, &command->target,
+                 arena_printf(command->arena, "tcc tune took %s from %.1f to %.1f us%s, %s.", command->graph->name,
+                              (double)times[0] / 1000, (double)times[1] / 1000,
+                              bucket_count(command->plan) ? " over all buckets" : "", clock));
+    add_report(command, NULL);
+    return true;
 }

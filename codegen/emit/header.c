@@ -1,4 +1,5 @@
 /* The generated header, and the signature that describes it at run time. */
+#include "codegen/buckets.h"
 #include "codegen/emit/emit.h"
 #include "codegen/report/describe.h"
 #include "codegen/report/memory.h"
@@ -32,16 +33,25 @@ static void add_list(Text *out, const int64_t *values, int count) {
     text_add(out, "}, ");
 }
 
+static void mark_stages(const Plan *plan, char **stages) {
+    int sizes =
+        plan->buckets ? plan->buckets->interface->inputs.count : INT32_MAX; /* their input is not the caller's */
+    for (int s = 0; s < plan->stage_count; s++)
+        FOR_EACH (placement, plan->stages[s].buffers) {
+            const Buffer *buffer = plan_buffer(plan, placement->buffer);
+            if (buffer->space == SPACE_ARGUMENT && buffer->argument != sizes)
+                stages[buffer->argument - (buffer->argument > sizes)][s] = '1';
+        }
+}
+
 /* For each argument, a '1' for each stage that uses it. An aliased output shares its input's. */
 static char **stages_of_arguments(const Plan *plan) {
-    const Graph *graph = plan->graph;
+    const Graph *graph = interface_of(plan);
     char **stages = arena_array(plan->arena, char *, port_count(graph));
     for (int i = 0; i < port_count(graph); i++)
         stages[i] = memset(arena_array(plan->arena, char, plan->stage_count + 1), '0', (size_t)plan->stage_count);
-    for (int s = 0; s < plan->stage_count; s++)
-        FOR_EACH (placement, plan->stages[s].buffers)
-            if (plan_buffer(plan, placement->buffer)->space == SPACE_ARGUMENT)
-                stages[plan_buffer(plan, placement->buffer)->argument][s] = '1';
+    mark_stages(plan, stages);
+    for (int i = 0; i < bucket_count(plan); i++) mark_stages(plan->buckets->plans.items[i].plan, stages);
     for (int i = 0; i < graph->outputs.count; i++) {
         int alias = graph->outputs.items[i].alias;
         if (alias < 0) continue;
@@ -64,7 +74,7 @@ static const char *position_text(Arena *arena, const char **fields, int argument
 }
 
 static void add_tensors(Text *out, const Plan *plan, const char **fields) {
-    const Graph *graph = plan->graph;
+    const Graph *graph = interface_of(plan);
     char **stages = graph->pipeline.enabled ? stages_of_arguments(plan) : NULL;
     for (int i = 0; i < port_count(graph); i++) {
         const Port *port = port_at(graph, i);
@@ -84,20 +94,43 @@ static void add_tensors(Text *out, const Plan *plan, const char **fields) {
         text_printf(out, "}, %s, %s", axes_initializer(out->arena, &port->sharding.partial),
                     position_text(out->arena, fields, alias));
         if (stages) text_printf(out, ", \"%s\"", stages[i]);
+        if (plan->buckets && staged_bytes(plan, i)) {
+            text_add(out, stages ? ", {" : ", nullptr, {");
+            for (int d = 0; d < local.rank; d++) text_printf(out, d ? ", %d" : "%d", plan->buckets->lengths_of[i][d]);
+            text_add(out, "}");
+        }
         text_add(out, "},\n");
     }
+}
+
+static void add_sizes(Text *out, const Buckets *all) {
+    text_add(out, "/* name, least, most */\nconst tcc_size sizes[] = {\n");
+    for (const RunTimeSize *size = all->sizing->sizes; size < all->sizing->sizes + all->sizing->count; size++)
+        text_printf(out, "    {%s, %lld, %lld},\n", escape_c_string(out->arena, size->name), LL(size->least),
+                    LL(largest_size(size)));
+    text_add(out, "};\n\n/* parts, terms */\nconst tcc_length lengths[] = {\n    {},\n");
+    FOR_EACH (known, all->lengths) {
+        Formula formula;
+        fit_formula(all->sizing, &known->length, &formula);
+        text_printf(out, "    {%d, {", known->parts);
+        for (int term = 0; term < 1 << all->sizing->count; term++)
+            text_printf(out, term ? ", %lld" : "%lld", LL(formula.terms[term]));
+        text_add(out, "}},\n");
+    }
+    text_add(out, "};\n\n");
 }
 
 static void add_interface_tables(Text *out, const Plan *plan) {
     static const char *const balances[] = {"TCC_BALANCE_NONE", "TCC_BALANCE_HEAD_TAIL", "TCC_BALANCE_INPUT"};
     const Mesh *mesh = &plan->graph->mesh;
-    const char **fields = field_names(out->arena, plan->graph);
+    const char **fields = field_names(out->arena, interface_of(plan));
     if (mesh->count) text_add(out, "const tcc_axis axes[] = {\n");
     for (const Axis *axis = mesh->axes; axis < mesh->axes + mesh->count; axis++)
         text_printf(out, "    {%s, %d, %s, %s},\n", escape_c_string(out->arena, axis->name), axis->size,
                     balances[axis->balance],
                     axis->balance == BALANCE_INPUT ? position_text(out->arena, fields, axis->balance_input) : "0");
     if (mesh->count) text_add(out, "};\n\n");
+    if (plan->buckets) add_sizes(out, plan->buckets);
     text_add(out, "/* name, dtype, dims, shape, a rank's shape, strides and bytes, sharding, partial, alias */\n");
     text_add(out, "const tcc_tensor tensors[] = {\n");
     add_tensors(out, plan, fields);
@@ -108,23 +141,24 @@ uint64_t interface_fingerprint(const Plan *plan) {
     Arena scratch = {0};
     Text text = {.arena = &scratch};
     add_interface_tables(&text, plan);
-    text_printf(&text, "%d", plan->graph->inputs.count);
+    text_printf(&text, "%d", interface_of(plan)->inputs.count);
     uint64_t hash = hash_bytes(text.data, text.length);
     arena_free(&scratch);
     return hash;
 }
 
 void emit_signature(Text *out, const Plan *plan) {
-    const Graph *graph = plan->graph;
+    const Graph *graph = interface_of(plan);
     text_printf(out, "typedef %s_args arguments;\n\n", graph->name);
     add_interface_tables(out, plan);
-    Provision provision = plan_provision(plan);
+    Provision provision = whole_provision(plan);
     text_printf(out, "\nconstexpr tcc_signature signature = {\n    %lld, %lld, %lld, %lld, ", LL(provision.workspace),
                 LL(provision.state), LL(provision.mapped), LL(provision.warm_up));
-    text_printf(out, "\"%s\", %s_FINGERPRINT, %d, %d, %s, %d, %d, %d, tensors, %d};\n", graph->name, graph->name,
+    text_printf(out, "\"%s\", %s_FINGERPRINT, %d, %d, %s, %d, %d, %d, tensors, %d%s};\n", graph->name, graph->name,
                 mesh_ranks(&graph->mesh), graph->mesh.count, graph->mesh.count ? "axes" : "nullptr",
                 graph->pipeline.enabled ? graph->pipeline.axis : -1, graph->inputs.count, graph->outputs.count,
-                plan->spmd->checks.count);
+                plan->spmd->checks.count,
+                plan->buckets ? arena_printf(out->arena, ", %d, sizes, lengths", plan->buckets->sizing->count) : "");
 }
 
 static void add_field(Text *out, const char *field, const Graph *graph, int i) {
@@ -143,13 +177,24 @@ static void add_field(Text *out, const char *field, const Graph *graph, int i) {
     text_add(out, " */\n");
 }
 
+static void add_size_fields(Text *out, const Sizing *sizing, const char **fields, int count) {
+    Map taken = {.arena = out->arena};
+    for (int i = 0; i < count; i++) unique_identifier(&taken, fields[i]);
+    text_add(
+        out,
+        "    /* The sizes of this run. The shapes above are for the largest, and the blocks are dense at these. */\n");
+    for (const RunTimeSize *size = sizing->sizes; size < sizing->sizes + sizing->count; size++)
+        text_printf(out, "    int64_t %s; /* from %lld to %lld */\n", unique_identifier(&taken, size->name),
+                    LL(size->least), LL(largest_size(size)));
+}
+
 /* A caller that was compiled with the header of another interface then fails to link. */
 static void add_symbol(Text *out, const char *name, const char *function, unsigned long long fingerprint) {
     text_printf(out, "\n    __asm__(\"%s_%s_of_header_%016llx\");\n", name, function, fingerprint);
 }
 
 void emit_declarations(Text *out, const Plan *plan) {
-    const Graph *graph = plan->graph;
+    const Graph *graph = interface_of(plan);
     const char *name = graph->name;
     const char **fields = field_names(out->arena, graph);
     unsigned long long fingerprint = interface_fingerprint(plan);
@@ -159,6 +204,7 @@ void emit_declarations(Text *out, const Plan *plan) {
                   "signature's order. */\n");
     text_add(out, "typedef struct {\n");
     for (int i = 0; i < port_count(graph); i++) add_field(out, fields[i], graph, i);
+    if (plan->buckets) add_size_fields(out, plan->buckets->sizing, fields, port_count(graph));
     text_printf(out, "} %s_args;\n\ntypedef struct tcc_plan %s_plan;\n\n", name, name);
     int ranks = mesh_ranks(&graph->mesh);
     if (ranks > 1)

@@ -1,11 +1,18 @@
 /* The generated .cu: kernels, then tables, then the four functions of its header. */
+#include "codegen/buckets.h"
 #include "codegen/emit/tables.h"
+#include "codegen/report/memory.h"
 #include "ir/callee.h"
 #include "lib/escape.h"
 #include "lib/version.h"
 #include "lib/wrap.h"
 
 enum { TABLES_VERSION = 3 };
+
+/* Every bucket's plan, or else the only one. */
+#define FOR_EACH_PLAN(own, plan)                                                                                       \
+    for (int at_ = 0; at_ < max64(1, bucket_count(plan)); at_++)                                                       \
+        for (const Plan *own = (plan)->buckets ? (plan)->buckets->plans.items[at_].plan : (plan); own; (own) = NULL)
 
 static void add_include(Entries *includes, Map *included, const char *header) {
     if (*map_slot_string(included, header) == MAP_ABSENT)
@@ -18,10 +25,12 @@ static void add_includes(Text *out, const Plan *plan) {
     Entries includes = {0};
     text_printf(out, "\n#define TCC_GENERATED_FOR_TABLES %d\n#include <tcc_kernels.cuh>\n#include <tcc_listing.h>\n",
                 TABLES_VERSION);
-    FOR_EACH (kernel, plan->kernels)
-        if (kernel->header) add_include(&includes, &included, kernel->header);
-    FOR_EACH (step, plan->steps)
-        if (has_portable_matmul(*step)) add_include(&includes, &included, "tcc_matmul.cuh");
+    FOR_EACH_PLAN(own, plan) {
+        FOR_EACH (kernel, own->kernels)
+            if (kernel->header) add_include(&includes, &included, kernel->header);
+        FOR_EACH (step, own->steps)
+            if (has_portable_matmul(*step)) add_include(&includes, &included, "tcc_matmul.cuh");
+    }
     add_sorted(out, &includes);
     text_add(out, "\n");
 }
@@ -43,16 +52,48 @@ static int least_arch(const Plan *plan) {
     return arch;
 }
 
+static uint64_t add_buckets(Text *out, const Buckets *all) {
+    Arena *arena = out->arena;
+    SharedKernels shared = {.homes = {.arena = arena}};
+    Text list = {.arena = arena};
+    uint64_t fingerprint = 0;
+    FOR_EACH (each, all->plans) {
+        Text name = {.arena = arena}, sizes = name;
+        for (int s = 0; s < all->sizing->count; s++) {
+            text_printf(&name, "%s_%lld", s ? "" : "up_to", LL(each->bucket.most[s]));
+            text_printf(&sizes, s ? ", %lld" : "%lld", LL(each->bucket.most[s]));
+        }
+        text_printf(out, "namespace %s {\n\n", name.data);
+        vec_push(arena, &shared.spaces, name.data);
+        fingerprint = fingerprint * 0x100000001b3u + emit_stages(out, each->plan, &shared);
+        text_add(out, "const int64_t padded[] = {0");
+        FOR_EACH (known, all->lengths)
+            text_printf(out, ", %lld", LL(padded_length(all->sizing, &each->bucket, &known->length, known->parts)));
+        text_printf(out, "};\n\n} // namespace %s\n\n", name.data);
+        Provision own = plan_provision(each->plan);
+        text_printf(&list, "    {{%s}, %s::padded, %lld, %lld, %s::stages},\n", sizes.data, name.data,
+                    LL(own.workspace), LL(own.state), name.data);
+    }
+    text_printf(out,
+                "/* sizes, padded lengths, bytes of workspace and of state, stages */\nconst tcc_bucket buckets[] = "
+                "{\n%s};\n\n",
+                list.data);
+    return fingerprint;
+}
+
 static void add_program(Text *out, const Plan *plan, uint64_t fingerprint) {
+    int arch = 0;
+    FOR_EACH_PLAN(own, plan) arch = (int)max64(arch, least_arch(own));
     bool has_checks = plan->spmd->checks.count;
     if (has_checks) text_add(out, "\nconst char *const checks[] = {\n");
     FOR_EACH (check, plan->spmd->checks) text_printf(out, "    %s,\n", escape_c_string(out->arena, check->message));
     if (has_checks) text_add(out, "};\n");
     text_printf(out,
                 "\nconstexpr tcc_program program = {TCC_TABLES_VERSION, 0x%016llxull, &signature, %d, %d, nullptr, %d, "
-                "%s, stages};\n",
-                (unsigned long long)fingerprint, least_arch(plan), plan->stage_count,
-                plan->options.multimem && plan->target->multimem, has_checks ? "checks" : "nullptr");
+                "%s, %s};\n",
+                (unsigned long long)fingerprint, arch, plan->stage_count,
+                plan->options.multimem && plan->target->multimem, has_checks ? "checks" : "nullptr",
+                plan->buckets ? arena_printf(out->arena, "nullptr, %d, buckets", bucket_count(plan)) : "stages");
 }
 
 /* `@` stands for the graph's name. The functions use nothing that is exported, since a graph of the same name that the
@@ -94,7 +135,7 @@ static void add_source(Text *out, const Plan *plan, const char *header_name, boo
         name, (unsigned long long)interface_fingerprint(plan));
     add_callees(out, plan);
     text_add(out, "namespace {\n\n");
-    uint64_t fingerprint = emit_stages(out, plan);
+    uint64_t fingerprint = plan->buckets ? add_buckets(out, plan->buckets) : emit_stages(out, plan, NULL);
     emit_signature(out, plan);
     add_program(out, plan, fingerprint);
     text_add(out, "\n} // namespace\n\n");

@@ -291,7 +291,15 @@ static void add_kernel(Tables *t, Text *out, const Kernel *kernel) {
     text_add(out, kernel->maps ? "};\n\n" : ";\n\n");
 }
 
-uint64_t emit_stages(Text *out, const Plan *plan) {
+static bool add_shared_kernel(Text *out, SharedKernels *shared, const Kernel *kernel) {
+    int *home = map_slot_string(
+        &shared->homes, arena_printf(out->arena, "%s %llx", kernel->name, (unsigned long long)kernel->fingerprint));
+    if (*home == MAP_ABSENT) return *home = shared->spaces.count - 1, false;
+    text_printf(out, "using %s::kernels::%s_launch;\n\n", shared->spaces.items[*home], kernel->name);
+    return true;
+}
+
+uint64_t emit_stages(Text *out, const Plan *plan, SharedKernels *shared) {
     Arena arena = {0};
     Tables t = {&arena, plan, .described = {.arena = &arena}, .description_names = {.arena = &arena}};
     t.first_rows = arena_array(&arena, int, plan->kernels.count);
@@ -300,7 +308,7 @@ uint64_t emit_stages(Text *out, const Plan *plan) {
     Entries kernels = {0};
     FOR_EACH (kernel, plan->kernels) {
         Text text = {.arena = &arena};
-        add_kernel(&t, &text, kernel);
+        if (!shared || !add_shared_kernel(&text, shared, kernel)) add_kernel(&t, &text, kernel);
         vec_push(
             &arena, &kernels,
             (Entry){arena_printf(&arena, "%09d", abs(t.first_rows[kernel - plan->kernels.items])), text_string(&text)});

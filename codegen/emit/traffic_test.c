@@ -77,6 +77,8 @@ static void every_form_that_ships_is_run_with_values(void) {
     add_forms(&run, report_of(&arena, "llama_mlp", "check --small --overlap kernel --mesh tp=2"));
     add_forms(&run, report_of(&arena, "gpt3_mlp", "check --small --target testdata/hopper/target.yaml --mesh tp=2"));
     add_forms(&run, report_of(&arena, "context_parallel", "check --small -D E=64 -D S=256 --mesh cp=2"));
+    add_forms(&run, report_of(&arena, "mixtral_layer",
+                              "check --small --target testdata/hopper/target.yaml --overlap kernel"));
     CHECK_CONTAINS(shipped.data, "<row across a cluster>");
     for (char *rest, *form = strtok_r(shipped.data, "\n", &rest); form; form = strtok_r(NULL, "\n", &rest))
         if (!CHECK(strstr(run.data, form))) fprintf(stderr, "  %s is never run\n", form);

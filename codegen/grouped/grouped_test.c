@@ -21,7 +21,7 @@ static void any_choice_of_groups_is_right(void) {
     check(experts(), HOPPER "-D LOW=3 -D HIGH=4 -D T=70 --hold-back 0 --replay");
     if (!is_soak()) return;
     check(experts(), HOPPER "-D LOW=0 -D HIGH=1 -D T=300 --mesh ep=4 --hold-back 2");
-    check(experts(), HOPPER "-D LOW=9 -D HIGH=10 --share-gpu --dry");
+    check(experts(), HOPPER "-D LOW=9 -D HIGH=10");
     check(experts(), HOPPER "-D T=1 -D E=8 --mesh ep=4");
 }
 

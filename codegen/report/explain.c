@@ -1,4 +1,5 @@
 /* The plan in words, for `tcc explain`, and as a listing, for `--emit ir`. */
+#include "codegen/buckets.h"
 #include "codegen/report/describe.h"
 #include "codegen/report/memory.h"
 #include "lib/digest.h"
@@ -127,7 +128,7 @@ static void add_memory(Text *out, const Plan *plan, const Series *series, int in
                  bytes_text, "");
 }
 
-void print_explanation(Text *out, const Plan *plan) {
+static void explain_plan(Text *out, const Plan *plan) {
     const Graph *graph = plan->graph;
     Arena *arena = out->arena;
     Series series = series_new(arena);
@@ -187,5 +188,26 @@ void print_plan_ir(Text *out, const Plan *plan) {
         add_lines(out, "  ",
                   arena_printf(&scratch, "%d. %s", (*step)->id + 1, step_text(&scratch, plan, *step, &facts)));
         arena_free(&scratch);
+    }
+}
+
+void print_explanation(Text *out, const Plan *plan) {
+    const Buckets *all = plan->buckets;
+    if (!all) return explain_plan(out, plan);
+    text_add(out, "Buckets\n");
+    FOR_EACH (each, all->plans) {
+        int64_t copied = 0;
+        for (int i = 0; i < all->interface->inputs.count + all->interface->outputs.count; i++)
+            copied += staged_bytes(each->plan, i);
+        add_lines(out, "  ",
+                  arena_printf(out->arena, "up to %s: estimated %s us; smaller sizes also copy up to %s of arguments",
+                               sizes_text(out->arena, all->sizing, each->bucket.most),
+                               time_text(out->arena, plan_totals(each->plan).estimated_ns),
+                               bytes_text(out->arena, copied)));
+    }
+    FOR_EACH (each, all->plans) {
+        add_lines(out, "",
+                  arena_printf(out->arena, "\nUp to %s", sizes_text(out->arena, all->sizing, each->bucket.most)));
+        explain_plan(out, each->plan);
     }
 }

@@ -1,5 +1,6 @@
 #include "codegen/report/memory.h"
 
+#include "codegen/buckets.h"
 #include "runtime/listing/room.h"
 
 int64_t port_block_bytes(const Graph *graph, const Port *port) {
@@ -94,18 +95,44 @@ static Provision stage_provision(const Plan *plan, const Stage *stage) {
     FOR_EACH (placement, stage->buffers)
         if (plan_buffer(plan, placement->buffer)->space == SPACE_CONSTANT)
             constants += aligned(plan_buffer(plan, placement->buffer)->bytes);
+    int64_t flags = tcc_flag_bytes(flag_rows, pieces);
     return (Provision){
         stage->bytes[SPACE_WORKSPACE] + copies + cublas_streams * TCC_CUBLAS_BYTES,
         stage->bytes[SPACE_COUNTERS] + constants + aligned(zeros) + (ranks > 1) * TCC_VOTE_BYTES * ((int64_t)ranks + 1),
-        round_up(stage->bytes[SPACE_SYMMETRIC] + tcc_flag_bytes(flag_rows, pieces), TCC_IPC_UNIT), warm_up};
+        round_up(stage->bytes[SPACE_SYMMETRIC] + flags + (flags ? TCC_SPARE_FLAG_BYTES : 0), TCC_IPC_UNIT), warm_up,
+        flags};
 }
 
 Provision plan_provision(const Plan *plan) {
     Provision most = {0};
     for (int s = 0; s < plan->stage_count; s++) {
         Provision own = stage_provision(plan, &plan->stages[s]);
-        most = (Provision){max64(most.workspace, own.workspace), max64(most.state, own.state),
-                           max64(most.mapped, own.mapped), max64(most.warm_up, own.warm_up)};
+        most =
+            (Provision){max64(most.workspace, own.workspace), max64(most.state, own.state),
+                        max64(most.mapped, own.mapped), max64(most.warm_up, own.warm_up), max64(most.flags, own.flags)};
     }
     return most;
+}
+
+/* The copies of the arguments follow the largest workspace, and the flags of all come before the largest symmetric
+ * memory. */
+Provision whole_provision(const Plan *plan) {
+    if (!plan->buckets) return plan_provision(plan);
+    const Graph *ports = plan->buckets->interface;
+    Provision all = {0};
+    int64_t symmetric = 0, copies = 0;
+    FOR_EACH (each, plan->buckets->plans) {
+        Provision own = plan_provision(each->plan);
+        int64_t own_copies = TCC_ALIGNMENT; /* the sizes */
+        for (int i = 0; i < ports->inputs.count + ports->outputs.count; i++)
+            if (i < ports->inputs.count || ports->outputs.items[i - ports->inputs.count].alias < 0)
+                own_copies += aligned(staged_bytes(each->plan, i));
+        for (int s = 0; s < plan->stage_count; s++)
+            symmetric = max64(symmetric, each->plan->stages[s].bytes[SPACE_SYMMETRIC]);
+        all.workspace = max64(all.workspace, aligned(own.workspace)), copies = max64(copies, own_copies);
+        all.state += aligned(own.state), all.flags += own.flags, all.warm_up = max64(all.warm_up, own.warm_up);
+    }
+    all.workspace += copies;
+    all.mapped = round_up(symmetric + all.flags + (all.flags ? TCC_SPARE_FLAG_BYTES : 0), TCC_IPC_UNIT);
+    return all;
 }

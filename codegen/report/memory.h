@@ -19,8 +19,11 @@ int64_t port_block_bytes(const Graph *graph, const Port *port);
 /* The most that the runtime takes on any rank, as the signature states it. */
 typedef struct {
     int64_t workspace, state, mapped, warm_up;
+    int64_t flags; /* among the mapped */
 } Provision;
 
+/* With buckets, for all of them. */
+Provision whole_provision(const Plan *plan);
 Provision plan_provision(const Plan *plan);
 
 #endif

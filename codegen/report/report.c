@@ -1,4 +1,5 @@
 /* The report: the busiest rank's plan as JSON. docs/report.md has the keys. */
+#include "codegen/buckets.h"
 #include "codegen/report/describe.h"
 #include "codegen/report/memory.h"
 #include "ir/cost.h"
@@ -87,15 +88,9 @@ static void add_measured(Text *out, const Measured *measured) {
     text_printf(out, "    \"sector_efficiency\": %d.%03d\n  }", thousandths / 1000, thousandths % 1000);
 }
 
-void print_report(Text *out, const Plan *plan, const Measured *measured) {
-    const Graph *graph = plan->graph;
+static void add_steps_and_totals(Text *out, const Plan *plan) {
     const Stage *stage = &plan->stages[plan->busiest_stage];
     const Totals *totals = &stage->totals;
-    text_printf(out, "{\n  \"version\": 1,\n  \"name\": \"%s\",\n  \"target\": %s,\n  \"ranks\": %d,\n", graph->name,
-                escape_json(out->arena, plan->target->name), mesh_ranks(&graph->mesh));
-    if (graph->pipeline.enabled) text_printf(out, "  \"stage\": %d,\n", plan->busiest_stage);
-    add_ports(out, &graph->mesh, "inputs", graph->inputs.items, graph->inputs.count);
-    add_ports(out, &graph->mesh, "outputs", graph->outputs.items, graph->outputs.count);
     text_add(out, "  \"steps\": [");
     FOR_EACH (step, stage->steps) {
         text_add(out, step > stage->steps.items ? ",\n" : "\n");
@@ -111,6 +106,40 @@ void print_report(Text *out, const Plan *plan, const Measured *measured) {
                 LL(memory.outputs));
     text_printf(out, "    \"estimated_us\": %s,\n", time_text(out->arena, totals->estimated_ns));
     text_printf(out, "    \"estimated_exposed_comm_us\": %s\n  }", time_text(out->arena, totals->exposed_comm_ns));
+}
+
+static void add_bucket(Text *out, const Buckets *all, const BucketPlan *each) {
+    const Graph *ports = all->interface;
+    text_add(out, each > all->plans.items ? ", {\n  \"sizes\": {" : "{\n  \"sizes\": {");
+    for (int s = 0; s < all->sizing->count; s++)
+        text_printf(out, "%s%s: %lld", s ? ", " : "", escape_json(out->arena, all->sizing->sizes[s].name),
+                    LL(each->bucket.most[s]));
+    text_add(out, "},\n  \"copies\": [");
+    for (int i = 0, listed = 0; i < ports->inputs.count + ports->outputs.count; i++) {
+        const Port *port =
+            i < ports->inputs.count ? &ports->inputs.items[i] : &ports->outputs.items[i - ports->inputs.count];
+        if (staged_bytes(each->plan, i))
+            text_printf(out, "%s{\"name\": %s, \"bytes\": %lld}", listed++ ? ", " : "",
+                        escape_json(out->arena, port->name), LL(staged_bytes(each->plan, i)));
+    }
+    text_add(out, "],\n");
+    add_steps_and_totals(out, each->plan);
+    text_add(out, "}");
+}
+
+void print_report(Text *out, const Plan *plan, const Measured *measured) {
+    const Graph *graph = interface_of(plan);
+    text_printf(out, "{\n  \"version\": 1,\n  \"name\": \"%s\",\n  \"target\": %s,\n  \"ranks\": %d,\n", graph->name,
+                escape_json(out->arena, plan->target->name), mesh_ranks(&graph->mesh));
+    if (graph->pipeline.enabled) text_printf(out, "  \"stage\": %d,\n", plan->busiest_stage);
+    add_ports(out, &graph->mesh, "inputs", graph->inputs.items, graph->inputs.count);
+    add_ports(out, &graph->mesh, "outputs", graph->outputs.items, graph->outputs.count);
+    add_steps_and_totals(out, plan);
+    if (plan->buckets) {
+        text_add(out, ",\n  \"buckets\": [");
+        FOR_EACH (each, plan->buckets->plans) add_bucket(out, plan->buckets, each);
+        text_add(out, "]");
+    }
     if (measured) add_measured(out, measured);
     text_add(out, "\n}\n");
 }

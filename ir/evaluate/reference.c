@@ -3,13 +3,15 @@
  * of those draws. They are made when needed: a right result seldom needs more than one. */
 #include "ir/evaluate/evaluator.h"
 
+#include <float.h>
+
 enum { MOST_DRAWS = 32, MARGIN = 2 };
 
 static double usual_size(const Tensor *x) {
     double squares = 0, count = 0;
     for (int64_t i = 0, n = tensor_size(x); i < n; i++) {
         double value = real_value(x->dtype, x->elements[i].value);
-        if (isfinite(value)) squares += value * value, count++;
+        if (fabs(value) <= FLT_MAX) squares += value * value, count++;
     }
     return squares ? sqrt(squares / count) : 0;
 }
@@ -22,7 +24,7 @@ static Distance distance(const Tensor *got, const Tensor *expected, bool is_draw
     Distance sum = {0}, largest = {0};
     for (int64_t i = 0, n = tensor_size(expected); i < n; i++) {
         const Element *a = &got->elements[i], *b = &expected->elements[i];
-        if (!b->error || (real && !isfinite(b->value.f))) continue;
+        if (!b->error || (real && !(fabs(b->value.f) <= FLT_MAX))) continue;
         bool open = is_draw && a->error;
         double gap = open || (real ? a->value.f != b->value.f : a->value.i != b->value.i), along = 0;
         if (usual) {

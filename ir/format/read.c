@@ -1,5 +1,6 @@
 /* The top level of a graph file: its name, sizes, mesh and pipeline, and then its lists. */
 #include "ir/format/reader.h"
+#include "ir/sizes/sizing.h"
 #include "lib/escape.h"
 #include "lib/file.h"
 
@@ -99,6 +100,7 @@ static bool read_sizes(Reader *reader, const Doc *root, const ReadOptions *optio
             reader->sizes.items[reader->sizes.count - 1].is_float = true;
     if (mesh && !declare_axes(reader, mesh)) return false;
     override_sizes(reader, root, options);
+    read_buckets(reader);
     resolve_sizes(reader);
     resolve_floats(reader);
     return size_axes(reader);
@@ -203,30 +205,66 @@ static void read_body(Reader *reader, const Doc *header) {
     read_each(reader, checks, read_check);
 }
 
-/* Frees `scratch`. */
-static Graph *read_document(Arena *arena, Arena *scratch, const Doc *root, const ReadOptions *options, Diag *diag,
-                            bool reads_files) {
-    Reader reader = {.scratch = scratch, .diag = diag, .graph = arena_new(arena, Graph), .reads_files = reads_files};
+/* A document whose included files have been joined to it. */
+struct GraphSource {
+    const Doc *root;
+    ReadOptions options;
+};
+
+static Reader new_reader(Arena *arena, Arena *scratch, const ReadOptions *options, Diag *diag) {
+    Reader reader = {
+        .scratch = scratch, .diag = diag, .graph = arena_new(arena, Graph), .needs_hints = options->needs_hints};
     reader.size_names = reader.values = reader.outputs = reader.formula_numbers = (Map){.arena = scratch};
     reader.graph->arena = arena;
-    reader.needs_hints = options && options->needs_hints;
+    return reader;
+}
+
+static bool read_root(Reader *reader, const Doc *root, const ReadOptions *options) {
+    int errors = reader->diag->errors;
+    if (read_header(reader, root, options)) read_body(reader, root);
+    return reader->diag->errors == errors;
+}
+
+Graph *reread(Arena *arena, const struct GraphSource *source, const int64_t *sizes, Diag *diag) {
+    Arena scratch = {0};
+    Reader reader = new_reader(arena, &scratch, &source->options, diag);
+    reader.run_time_sizes = sizes;
+    bool read = read_root(&reader, source->root, &source->options);
+    arena_free(&scratch);
+    return read ? reader.graph : NULL;
+}
+
+Graph *read_at_sizes(Arena *arena, const Graph *graph, const int64_t *sizes, Diag *diag) {
+    return reread(arena, graph->sizing->source, sizes, diag);
+}
+
+/* Frees `scratch`, a child of the arena, unless the graph will be read again. */
+static Graph *read_document(Arena *arena, Arena *scratch, const Doc *root, const ReadOptions *options, Diag *diag,
+                            bool reads_files) {
+    struct GraphSource source = {.options = options ? *options : (ReadOptions){0}};
+    Reader reader = new_reader(arena, scratch, &source.options, diag);
     int errors = diag->errors;
-    if (root) root = include_files(&reader, root);
-    if (root && read_header(&reader, root, options ? options : &(ReadOptions){0})) read_body(&reader, root);
+    reader.reads_files = reads_files;
+    bool read = root && (source.root = include_files(&reader, root)) &&
+                read_root(&reader, source.root, &source.options) && diag->errors == errors;
+    if (read && reader.sizing) {
+        reader.sizing->source = arena_copy(arena, &source, sizeof source);
+        return probe_graph(arena, reader.sizing, diag) ? reader.graph : NULL;
+    }
     arena_free(scratch);
-    return root && diag->errors == errors ? reader.graph : NULL;
+    return read ? reader.graph : NULL;
 }
 
 Graph *read_graph(Arena *arena, const char *text, size_t length, const ReadOptions *options, Diag *diag) {
-    Arena scratch = {0};
-    return read_document(arena, &scratch, parse_document(&scratch, text, length, diag), options, diag, false);
+    Arena *scratch = arena_child(arena);
+    return read_document(arena, scratch, parse_document(scratch, text, length, diag), options, diag, false);
 }
 
 Graph *read_graph_file(Arena *arena, const char *path, const ReadOptions *options, Diag *diag) {
-    Arena scratch = {0};
-    return read_document(arena, &scratch, load_document(&scratch, path, diag), options, diag, true);
+    Arena *scratch = arena_child(arena);
+    return read_document(arena, scratch, load_document(scratch, path, diag), options, diag, true);
 }
 
 Graph *read_graph_document(Arena *arena, const Doc *root, const ReadOptions *options, Diag *diag) {
-    return read_document(arena, &(Arena){0}, root, options, diag, true);
+    return read_document(arena, arena_child(arena), root, options, diag, true);
 }

@@ -23,5 +23,7 @@ Graph *read_graph(Arena *arena, const char *text, size_t length, const ReadOptio
 Graph *read_graph_file(Arena *arena, const char *path, const ReadOptions *options, Diag *diag);
 /* `root` is from load_document, with the same `diag`. */
 Graph *read_graph_document(Arena *arena, const Doc *root, const ReadOptions *options, Diag *diag);
+/* A graph with buckets, as one of these fixed sizes. */
+Graph *read_at_sizes(Arena *arena, const Graph *graph, const int64_t *sizes, Diag *diag);
 
 #endif

@@ -47,7 +47,7 @@ static bool read_named(Expression *e, int64_t *value) {
     if (size->is_float) return FAIL(e->doc, "'%s' is a float, and an integer is needed here", size->name);
     if (size->state == SIZE_OPEN) return FAIL(e->doc, "'%s' is defined in terms of itself", size->name);
     if (size->state == SIZE_UNSEEN) e->waits_for = found;
-    *value = size->value;
+    *value = size->value, reader->varying_reads += size->varies;
     return size->state == SIZE_KNOWN;
 }
 
@@ -78,12 +78,15 @@ static bool read_factor(Expression *e, int64_t *value) {
 }
 
 static bool read_product(Expression *e, int64_t *value) {
+    int64_t varying_before = e->reader->varying_reads;
     if (!read_factor(e, value)) return false;
     while (peek(e) == '*' || *e->at == '/' || *e->at == '%') {
         bool divides = *e->at != '*', keeps_rest = *e->at++ == '%', floors = e->at[-1] == '/' && *e->at == '/';
         int64_t other = 0;
         e->at += floors;
         if (!read_factor(e, &other)) return false;
+        if ((floors || keeps_rest) && e->reader->varying_reads > varying_before)
+            return wrong(e, "// and % cannot take a size at run time");
         if (other && (floors || keeps_rest)) {
             int64_t rest = other == -1 ? 0 : *value % other;
             if (rest && (rest < 0) != (other < 0)) rest += other;
@@ -170,7 +173,11 @@ void resolve_sizes(Reader *reader) {
             NamedSize *size = &reader->sizes.items[waiting.items[waiting.count - 1]];
             size->state = SIZE_OPEN;
             int waits_for;
+            int64_t varying_before = reader->varying_reads;
             bool known = evaluate_size(reader, size->definition, &size->value, &waits_for);
+            size->varies = reader->varying_reads > varying_before;
+            if (known && size->varies && size->is_axis)
+                known = FAIL(size->definition, "a mesh axis cannot take a size at run time");
             if (waits_for >= 0) {
                 vec_push(reader->scratch, &waiting, waits_for);
             } else {

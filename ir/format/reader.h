@@ -17,7 +17,7 @@ typedef enum { SIZE_UNSEEN, SIZE_OPEN, SIZE_KNOWN, SIZE_BROKEN } SizeState;
 typedef struct {
     const char *name;
     const Doc *definition;
-    bool is_axis, is_float;
+    bool is_axis, is_float, varies /* at run time */;
     SizeState state;
     int64_t value;
     double number; /* of a float */
@@ -36,6 +36,9 @@ typedef struct {
     int stage;           /* of the last node */
     Map formula_numbers; /* by the address of their text */
     Vec(const Doc *) formulas;
+    const int64_t *run_time_sizes; /* for the dims with buckets, in place of the largest; or NULL */
+    struct Sizing *sizing;
+    int64_t varying_reads; /* of names whose size varies at run time */
     bool reads_files, needs_hints, saw_internal, saw_grad;
 } Reader;
 
@@ -43,6 +46,12 @@ typedef struct {
 
 /* read.c */
 bool check_version(Reader *reader, const Doc *version);
+struct GraphSource;
+Graph *reread(Arena *arena, const struct GraphSource *source, const int64_t *sizes, Diag *diag);
+
+/* read_buckets.c */
+void read_buckets(Reader *reader);
+bool probe_graph(Arena *arena, struct Sizing *sizing, Diag *diag);
 
 /* include.c, expand.c, formula.c. Each gives NULL after an error. */
 const Doc *include_files(Reader *reader, const Doc *root);

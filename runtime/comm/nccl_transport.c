@@ -124,6 +124,7 @@ static void close_all(void *owned) {
  */
 static void close_teams(tcc_plan *plan) {
     enum { PATIENCE_MS = 5000 };
+    if (plan->lender) return;
     closing *all = calloc(1, sizeof *all + sizeof(ncclComm_t) * (size_t)plan->teams.count);
     for (int i = plan->teams.count - 1; all && i >= 0; i--) {
         ncclComm_t comm = plan->teams.items[i].comm;

@@ -80,9 +80,27 @@ static int64_t count_flag_bytes(const tcc_stage *stage) {
     return tcc_flag_bytes(steps, pieces);
 }
 
+/* Every step that writes to peers or lets them read has a barrier first, so plans can take turns with the buffers.
+ * Flags count their step's runs, so each plan has its own. */
+static bool borrow_memory(tcc_plan *plan, int64_t flag_bytes) {
+    tcc_plan *lender = plan->lender;
+    if (!lender || !flag_bytes || plan->program->multimem || lender->window_memory ||
+        lender->flags_lent + flag_bytes > lender->flag_bytes || lender->symmetric_room < plan->stage->symmetric_bytes)
+        return false;
+    plan->memory_owner = lender, plan->alarm = lender->alarm,
+    plan->bases[BASE_SYMMETRIC] = lender->bases[BASE_SYMMETRIC];
+    plan->flag_bytes = lender->flag_bytes, plan->flag_bytes_used = lender->flags_lent;
+    lender->flags_lent += flag_bytes;
+    return true;
+}
+
 tcc_status tcc_allocate_symmetric(tcc_plan *plan) {
-    plan->flag_bytes = count_flag_bytes(plan->stage);
-    int64_t bytes = plan->flag_bytes + plan->stage->symmetric_bytes;
+    int64_t own_flags = count_flag_bytes(plan->stage);
+    if (borrow_memory(plan, own_flags)) return TCC_OK;
+    plan->flag_bytes = tcc_max(plan->flag_bytes, own_flags ? own_flags + TCC_SPARE_FLAG_BYTES : 0);
+    plan->flags_lent = tcc_max(own_flags, TCC_ALIGNMENT);
+    plan->symmetric_room = tcc_max(plan->symmetric_room, plan->stage->symmetric_bytes);
+    int64_t bytes = plan->flag_bytes + plan->symmetric_room;
     TRY(tcc_allocate(plan, BASE_SYMMETRIC, plan->threads < plan->ranks ? tcc_round_up(bytes, TCC_IPC_UNIT) : bytes,
                      false));
     plan->bases[BASE_SYMMETRIC] += (uintptr_t)plan->flag_bytes;
@@ -119,9 +137,11 @@ static bool map_rank(tcc_plan *plan, const peer_offer *offers, int rank) {
 }
 
 static tcc_status map_teams(tcc_plan *plan, peer_offer *offers) {
-    peer_offer mine = {.memory = plan->allocations[BASE_SYMMETRIC], .device = plan->device};
-    mine.serial = plan->symmetric ? plan->symmetric->serial : 0;
+    tcc_plan *owner = plan->memory_owner;
+    peer_offer mine = {.memory = owner->allocations[BASE_SYMMETRIC], .device = plan->device};
+    mine.serial = owner->symmetric ? owner->symmetric->serial : 0;
     plan->peers_in_other_processes = plan->threads < plan->ranks;
+    owner->peers_in_other_processes = plan->peers_in_other_processes;
     mine.exported =
         plan->peers_in_other_processes && plan->flag_bytes && succeeds(cudaIpcGetMemHandle(&mine.handle, mine.memory));
     TRY(tcc_agree(plan, TCC_OK, &mine, offers, sizeof mine));
@@ -145,7 +165,9 @@ tcc_status tcc_map_peers(tcc_plan *plan) {
     bool wanted = false;
     for (int i = 0; i < plan->teams.count; i++) wanted |= plan->teams.items[i].wants_peers;
     if (!wanted) return TCC_OK;
-    TRY_HOST_MEMORY(plan->peers = calloc((size_t)plan->ranks, sizeof *plan->peers));
+    tcc_plan *owner = plan->memory_owner;
+    if (!owner->peers) TRY_HOST_MEMORY(owner->peers = calloc((size_t)plan->ranks, sizeof *plan->peers));
+    plan->peers = owner->peers;
     if (plan->program->multimem && plan->transport == &tcc_nccl_transport) TRY(tcc_try_windows(plan));
     if (plan->window_memory) {
         free_own_memory(plan);
@@ -159,7 +181,8 @@ tcc_status tcc_map_peers(tcc_plan *plan) {
 }
 
 void tcc_release_symmetric(tcc_plan *plan) {
-    if (plan->symmetric) cudaDeviceSynchronize();
+    if (plan->symmetric || (plan->memory_owner && plan->memory_owner != plan)) cudaDeviceSynchronize();
+    if (plan->memory_owner != plan) plan->peers = NULL;
     for (int rank = 0; plan->peers && rank < plan->ranks; rank++) {
         if (plan->peers[rank].imported) cudaIpcCloseMemHandle(plan->peers[rank].memory);
         let_go(plan->peers[rank].held);

@@ -97,3 +97,18 @@ tcc_status tcc_add_program_teams(tcc_plan *plan) {
         }
     return TCC_OK;
 }
+
+/* What a borrower has to open goes to the lender, for the next one. */
+tcc_status tcc_open_team(tcc_plan *plan, tcc_team *team) {
+    tcc_plan *lender = plan->lender;
+    if (!lender) return plan->transport->open(plan, team);
+    /* All ranks split together, so they must find the same: the group counts, and not this rank's members. */
+    int found = team->group ? tcc_team_of(lender, team->group) : 0;
+    if (found < 0) {
+        TRY(tcc_add_team(lender, team->group));
+        found = lender->teams.count - 1;
+        TRY(lender->transport->open(lender, &lender->teams.items[found]));
+    }
+    team->comm = lender->teams.items[found].comm;
+    return TCC_OK;
+}

@@ -5,7 +5,7 @@
 enum { WINDOW_UNIT = 4096 };
 
 static size_t window_bytes(const tcc_plan *plan) {
-    return (size_t)tcc_round_up(plan->flag_bytes + plan->stage->symmetric_bytes + 1, WINDOW_UNIT);
+    return (size_t)tcc_round_up(plan->flag_bytes + plan->symmetric_room + 1, WINDOW_UNIT);
 }
 
 static tcc_status open_window(tcc_plan *plan, tcc_team *team, bool *opened) {

@@ -52,6 +52,14 @@ bool tcc_checkpoint_has(const tcc_checkpoint *checkpoint, const tcc_signature *s
 bool tcc_checkpoint_read(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int input, int rank,
                          void *block);
 
+/* For a graph with buckets: the sizes that the stored inputs' shapes give. It fails if they disagree, or leave one
+ * open. */
+bool tcc_checkpoint_sizes(const tcc_checkpoint *checkpoint, const tcc_signature *signature,
+                          int64_t sizes[TCC_MAX_SIZES]);
+/* The signature with its tensors as they are at these sizes, for the other calls here. `tensors` needs room for all,
+ * and must outlive the result. It fails if a size is out of its range. */
+bool tcc_signature_at(const tcc_signature *signature, const int64_t *sizes, tcc_tensor *tensors, tcc_signature *result);
+
 const char *tcc_safetensors_dtype(tcc_dtype dtype);
 int tcc_dtype_bytes(tcc_dtype dtype);
 

@@ -37,6 +37,8 @@ void tcc_local_world_destroy(tcc_local_world *world);
  */
 enum { TCC_REPLAY_TOGETHER = 2 };
 
+typedef struct tcc_plan tcc_plan;
+
 /* Set `size` to sizeof(tcc_options). A zero field means the default. */
 typedef struct {
     size_t size;
@@ -56,9 +58,11 @@ typedef struct {
     /* Like the workspace, of at least the signature's state_bytes, but this plan's alone. */
     void *state;
     size_t state_bytes;
+    /* An idle plan of the same world, whose communicators this one uses, and its symmetric memory if that is large
+     * enough. Their runs must be ordered, and if one fails all do. They may be destroyed in any order that all ranks
+     * keep. */
+    tcc_plan *share_with;
 } tcc_options;
-
-typedef struct tcc_plan tcc_plan;
 
 /* For a kernel of the user's, `int symbol(const tcc_call *)`, which enqueues its work and returns 0 or a cudaError_t.
  * The tensors are this rank's blocks, dense and row-major. Lists are in the order of the graph's declaration. */

@@ -34,6 +34,20 @@ typedef struct {
     int8_t count, axes[TCC_MAX_AXES];
 } tcc_axes;
 
+#define TCC_MAX_SIZES 4
+
+/* A dim of the graph that each run gives a size. */
+typedef struct {
+    const char *name;
+    int64_t least, most;
+} tcc_size;
+
+/* The sum of the terms, each times the sizes whose bits its place has. A tensor that shards it has so many `parts`. */
+typedef struct {
+    int parts;
+    int64_t terms[1 << TCC_MAX_SIZES];
+} tcc_length;
+
 typedef struct {
     const char *name;
     tcc_dtype dtype;
@@ -46,6 +60,7 @@ typedef struct {
     tcc_axes partial;
     int alias;          /* an output's input, or -1 */
     const char *stages; /* NULL without a pipeline; else '1' for each stage that uses it, '0' where it may be NULL */
+    int8_t lengths[TCC_MAX_DIMS]; /* for a dim that depends on the sizes, its place among the signature's; else 0 */
 } tcc_tensor;
 
 typedef struct {
@@ -63,6 +78,9 @@ typedef struct {
     int input_count, output_count;
     const tcc_tensor *tensors; /* inputs, then outputs */
     int check_count;
+    int size_count; /* so many int64_t follow a run's pointers. The tensors here are at the largest */
+    const tcc_size *sizes;
+    const tcc_length *lengths;
 } tcc_signature;
 
 #endif

@@ -303,7 +303,19 @@ typedef struct {
      * the check that failed first, from 1. Only wait sets it to 0 again. */
     const char *const *checks;
     const struct tcc_listed_stage *listing; /* in place of `stages`, from a generated file: tcc_listing.h */
+    int bucket_count;                       /* in place of both, for a graph with sizes at run time */
+    const struct tcc_bucket *buckets;
 } tcc_program;
+
+/* A run takes the first whose sizes are all large enough. Its program has the signature's tensors, padded, and after
+ * the inputs one more, of this name, that holds the sizes as i32. */
+#define TCC_SIZES_INPUT "(sizes)"
+typedef struct tcc_bucket {
+    int64_t sizes[TCC_MAX_SIZES];
+    const int64_t *padded; /* for each of the signature's lengths */
+    int64_t workspace_bytes, state_bytes;
+    const struct tcc_listed_stage *listing;
+} tcc_bucket;
 
 /* What NAME_create, NAME_run, NAME_wait and NAME_destroy call. A NAME_plan is a tcc_plan. */
 #pragma GCC visibility push(default)

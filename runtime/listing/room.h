@@ -7,8 +7,9 @@
 
 enum {
     TCC_ALIGNMENT = 256,
-    TCC_CUBLAS_BYTES = 32 << 20, /* the most, on each of two streams */
-    TCC_IPC_UNIT = 2 << 20,      /* to export less would expose the allocations beside it */
+    TCC_CUBLAS_BYTES = 32 << 20,      /* the most, on each of two streams */
+    TCC_IPC_UNIT = 2 << 20,           /* to export less would expose the allocations beside it */
+    TCC_SPARE_FLAG_BYTES = 256 << 10, /* for the plans that may come to share a plan's symmetric memory */
     TCC_VOTE_BYTES = 256,
     TCC_EMPTY_K = 16, /* columns of zeros that stand for an empty sum */
 };

@@ -33,6 +33,7 @@ from .plan import (
 )
 from .recompute import mark_recomputed, region_of
 from .scalars import FROM_DATA, Scalar
+from .sizes import Buckets, Sizes, find_names
 from .trace import ADVICE, Trace, functional
 from .training import add_training, check_optimizer
 
@@ -73,7 +74,7 @@ class Walk:
                 stack = [id(self.modules.get(path)) for path, _ in node.meta.get("nn_module_stack", {}).values()]
                 self.builder.scope = self.module_names.get(stack[-1], "") if stack else ""
                 self.builder.stack = node.meta.get("stack_trace") or ""
-                count = len(self.graph.nodes)
+                count, self.builder.varies = len(self.graph.nodes), node.meta.get("varies", False)
                 try:
                     values[node] = self.builder.call(node, args, kwargs)
                 except Exception as error:  # also from a rule that does not take this form of its op
@@ -208,8 +209,12 @@ class Walk:
         apply_shardings(shardings, graph)
 
 
-def walked(trace: Trace, names: dict[int, str]) -> Walk:
-    program, walk = functional(trace.program, lambda op: op_name(op) not in RULES), Walk(trace, names)
+def functional_program(trace: Trace) -> ExportedProgram:
+    return functional(trace.program, lambda op: op_name(op) not in RULES)
+
+
+def walked(trace: Trace, names: dict[int, str], program: ExportedProgram | None = None) -> Walk:
+    program, walk = program or functional_program(trace), Walk(trace, names)
     with torch.autocast("cpu", enabled=False), torch.device("cpu"):  # for what is folded
         walk.convert(program)
     return walk
@@ -239,6 +244,8 @@ def export(
     max_grad_norm: float | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    dynamic_shapes: Any = None,
+    buckets: Buckets | None = None,
 ) -> Graph:
     """The graph of `module(*args, **kwargs)`, at the shapes of those arguments.
 
@@ -247,6 +254,7 @@ def export(
     patterns of input and output names to shardings in the graph format. `outputs` has patterns of the results to keep.
     `gradients` adds an output NAME.grad for each parameter, `max_grad_norm` clips them, and `optimizer` adds its step.
     Inputs take the names that they have in `checkpoint`, by default the file that a Hugging Face model came from.
+    `dynamic_shapes` is torch.export's, and `buckets` has sizes for its dims, by name.
     """
     trains, model = gradients or optimizer is not None, unwrapped(module)
     if max_grad_norm is not None and not (trains and max_grad_norm > 0):
@@ -257,13 +265,8 @@ def export(
         raise ExportError("only parameters can be DTensors; give whole tensors, and their shardings")
     mesh = mesh_of(module.parameters(), dict(mesh or {}))
     path = pathlib.Path(checkpoint) if checkpoint else find_checkpoint(model)
-    with as_if_whole(module) as dtensors:
-        names = {**tensor_names(module, path), **tensor_names(model, path)}
-        call = (module, args, dict(kwargs or {}), trains)
-        trace = Trace(*call)
-        walk = walked(trace, names)
-        if trace.changes:
-            check_later_calls(walk, trace, Trace(*call, second=True), names)
+
+    def finished(walk: Walk) -> Graph:
         graph, loss = walk.graph, walk.loss() if trains else None
         graph.name, graph.mesh, graph.checkpoint = name, mesh, path
         if outputs is not None:
@@ -274,11 +277,24 @@ def export(
             walk.keep_results(lambda _, value: value is loss)
         walk.drop_unused(loss)
         walk.shard(plan, shardings or {}, dtensors)
-    if loss:
-        add_training(walk.builder, loss, gradients, max_grad_norm, optimizer)
-        mark_recomputed(graph, walk.regions)
-    if not graph.outputs:
-        if not graph.empty_outputs:
-            raise ExportError("'outputs' leaves no result")
-        walk.builder.output(NOTHING, walk.builder.value(False))
-    return graph
+        if loss:
+            add_training(walk.builder, loss, gradients, max_grad_norm, optimizer)
+            mark_recomputed(graph, walk.regions)
+        if not graph.outputs:
+            if not graph.empty_outputs:
+                raise ExportError("'outputs' leaves no result")
+            walk.builder.output(NOTHING, walk.builder.value(False))
+        return graph
+
+    with as_if_whole(module) as dtensors:
+        names = {**tensor_names(module, path), **tensor_names(model, path)}
+        call = (module, args, dict(kwargs or {}), trains)
+        trace = Trace(*call, dynamic_shapes)
+        if trace.changes:
+            fixed = Trace(*call) if dynamic_shapes else trace
+            check_later_calls(walked(fixed, names), fixed, Trace(*call, second=True), names)
+        program = functional_program(trace)
+        symbols = find_names(program, module, *trace.arguments, dynamic_shapes) if dynamic_shapes else {}
+        if not symbols and not buckets:
+            return finished(walked(trace, names, program))
+        return Sizes(program, symbols, buckets or {}).graph(lambda: finished(walked(trace, names, program)))

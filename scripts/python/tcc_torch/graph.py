@@ -126,6 +126,8 @@ class Graph:
     """The shapes of arguments with no elements, for which the format has no ports."""
     empty_outputs: dict[str, tuple[list[int], str, int]] = field(default_factory=dict)
     """The same for results, with each one's dtype and its place among all."""
+    dims: dict[str, Any] = field(default_factory=dict)
+    """Those that are given at run time. The values' `shape`s are then only examples."""
 
     def live_values(self, also: Value | None = None) -> set[Value]:
         live = {value for value, _ in self.outputs.values()} | set(self.checks) | ({also} if also else set())
@@ -153,6 +155,7 @@ class Graph:
         return {
             "version": 1,
             "name": self.name,
+            **({"dims": self.dims} if self.dims else {}),
             "mesh": [{"name": name, "size": size} for name, size in self.mesh.items()],
             "inputs": [
                 {"name": x.name, "dtype": dtype_name(x.dtype), "shape": x.shape, **x.attrs}

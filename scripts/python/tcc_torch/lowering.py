@@ -99,6 +99,7 @@ class Lowering(FoldingBuilder):
         self.active: set[Any] = set()
         self.seed: Value | None = None
         self.draws = 0
+        self.varies = False  # the op in hand depends on a size at run time, so what it makes cannot be folded
 
     def random(self, distribution: str, shape: Sequence[int]) -> Value:
         """The stream is a list, and so lies in memory: as a number it would give each layer a kernel of its own."""
@@ -118,11 +119,14 @@ class Lowering(FoldingBuilder):
             if op_name(target) not in RULES:
                 raise ExportError("tcc cannot express control flow or a nested graph")
             return self.lower(node, args, kwargs)
+        if self.varies and isinstance(node.meta.get("val"), int | float):
+            return node.meta["val"]
         given = pytree.tree_leaves((args, kwargs))
         if any(isinstance(x, Scalar) for x in given) or (target in ITEM and isinstance(args[0], Value)):
             return on_scalars(self, target, args)
         is_random = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
-        if is_random or op_name(target) in UNSET or any(isinstance(x, Value) for x in given):
+        cannot_fold = is_random or (self.varies and isinstance(node.meta.get("val"), Tensor))
+        if cannot_fold or op_name(target) in UNSET or any(isinstance(x, Value) for x in given):
             return self.lower(node, args, kwargs)
         if "as_strided" in op_name(target) and args[0].stride() != node.all_input_nodes[0].meta["val"].stride():
             return self.lower(node, args, kwargs)  # what a rule has folded need not lie as it would in PyTorch

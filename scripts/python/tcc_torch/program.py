@@ -13,7 +13,8 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from ctypes import byref, c_int, c_void_p
+from copy import copy as shallow_copy
+from ctypes import byref, c_int, c_int64, c_void_p
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from torch import Tensor
 from .blocks import Blocks, Cut, memory_of, note_write
 from .graph import NOTHING, Graph
 from .memory import find_overlap, identity
-from .signature import FUNCTIONS, CSignature, Orders, Port, declare_functions
+from .signature import FUNCTIONS, CSignature, CTensor, Orders, Port, declare_functions
 
 NEEDED = (*FUNCTIONS, "tcc_plan_find_specials")  # a library without the last has another signature
 RankMain = ctypes.CFUNCTYPE(None, c_int, c_void_p)
@@ -130,6 +131,9 @@ class Program:
         self.device = torch.device("cpu") if library.on_twin else torch.device("cuda", torch.cuda.current_device())
         self.worlds = (c_void_p * len(self.ranks))()
         self.plans = [c_void_p() for _ in self.ranks]
+        self.signature, self.largest = signature, self
+        self.ranges = {size.name.decode(): (size.least, size.most) for size in signature.sizes[: signature.size_count]}
+        self.sizes: dict[str, int] = {}
         self.connect()
         self.on_each_rank(
             lambda i: library.check(f"{name}_create", byref(self.plans[i]), c_void_p(self.worlds[i]), None)
@@ -170,6 +174,41 @@ class Program:
         if errors:
             raise errors[0]
 
+    def at(self, **sizes: int) -> Program:
+        """The same plan, with the blocks that it has at these sizes. Whole tensors and cuts give them unasked."""
+        if sizes.keys() != self.ranges.keys():
+            raise ValueError(f"{self.name} needs the sizes {list(self.ranges)}, not {list(sizes)}; give them with `at`")
+        for name, (least, most) in self.ranges.items():
+            if not least <= sizes[name] <= most:
+                raise ValueError(f"'{name}' is {sizes[name]}, and {self.name} was compiled for {least} to {most}")
+        sized, signature, largest = shallow_copy(self), CSignature(), self.largest
+        sized.sizes = {name: sizes[name] for name in self.ranges}
+        signature.tensors = (CTensor * (len(self.inputs) + len(self.outputs)))()
+        numbers = (c_int64 * len(sizes))(*sized.sizes.values())
+        self.library.c.tcc_signature_at(self.signature, numbers, signature.tensors, signature)
+        sized.inputs, sized.outputs = (
+            [Port(self.library.c, signature, port.index) if port.varies else port for port in ports]
+            for ports in (largest.inputs, largest.outputs)
+        )
+        return sized
+
+    def sized_for(self, inputs: Mapping[str, Tensor | Blocks], *, complete: bool = True) -> Program:
+        """Unless `complete`, a size that the inputs leave open does not matter."""
+        if self.sizes or not self.ranges:
+            return self
+        names, found = list(self.ranges), dict[str, tuple[int, str]]()
+        for port in (port for port in self.inputs if port.varies):
+            x = inputs.get(port.name)
+            shape = x.port.shape if isinstance(x, Cut) else x.shape if isinstance(x, Tensor) else ()
+            for number, size in port.sizes_from(shape).items():
+                first, giver = found.setdefault(names[number], (size, port.name))
+                if size != first:
+                    raise ValueError(
+                        f"the inputs disagree about '{names[number]}': it is {first} in '{giver}', and {size} in '{port.name}'"
+                    )
+        others = {} if complete else {name: most for name, (_, most) in self.ranges.items()}
+        return self.at(**others | {name: size for name, (size, _) in found.items()})
+
     def refuse_unknown(self, names: Iterable[str], ports: Sequence[Port], kind: str) -> None:
         known = [port.name for port in ports]
         if unknown := sorted(set(names).difference(known)):
@@ -196,7 +235,7 @@ class Program:
     def cut(self, tensors: Mapping[str, Tensor], *, copy: bool = False) -> dict[str, Blocks]:
         """This process's blocks of whole inputs. They stand for the tensors: each run sees what those then hold, and
         writes state back to them. With `copy`, the blocks stand alone, and no run needs to copy anything."""
-        cuts = self.unloaded(tensors)
+        cuts = self.sized_for(tensors, complete=False).unloaded(tensors)
         taken = {identity(tensors[name]) for name in cuts}  # a state dict has a tied weight under several names
         tied = {name for name, x in tensors.items() if isinstance(x, Tensor) and identity(x) in taken}
         self.refuse_unknown(tensors.keys() - tied, self.inputs, "input")
@@ -231,6 +270,8 @@ class Program:
         """Runs on the blocks' own memory: on PyTorch's current stream, or on the twin. Returns the outputs' blocks,
         which are new unless `outputs` has them. If the graph has checks it waits, and raises if one fails, unless the
         caller is to call `wait` later."""
+        if (sized := self.sized_for(inputs)) is not self:
+            return sized.run(inputs, outputs, wait=wait)
         outputs = outputs or {}
         # Graphs that share their state need not each read all of it.
         shared = {name for name, x in inputs.items() if isinstance(x, Cut) and x.port.name == name}
@@ -265,7 +306,8 @@ class Program:
     def launch(self, slots: Sequence[Blocks], wait: bool) -> None:
         def run_rank(i: int) -> None:
             pointers = [None if (block := blocks[i]) is None else block.data_ptr() for blocks in slots]
-            self.library.check(f"{self.name}_run", self.plans[i], (c_void_p * len(slots))(*pointers), self.stream())
+            args = (c_void_p * (len(slots) + len(self.sizes)))(*pointers, *self.sizes.values())
+            self.library.check(f"{self.name}_run", self.plans[i], args, self.stream())
             if wait or self.library.on_twin:  # PyTorch does not wait for the twin's streams
                 self.wait_for_rank(i)
 
@@ -281,6 +323,8 @@ class Program:
     def __call__(self, blocks: Mapping[str, Blocks] | None = None, /, **tensors: Tensor) -> dict[str, Tensor]:
         """Runs on `blocks`, from `cut`, and on whole `tensors`. Returns the outputs that are not written in place:
         whole, or under torch.distributed this rank's block."""
+        if (sized := self.sized_for({**(blocks or {}), **tensors})) is not self:
+            return sized(blocks, **tensors)
         for name, shape in self.empty_inputs.items():
             if name in tensors and list(tensors.pop(name).shape) != shape:
                 raise ValueError(f"'{name}' must have the shape {shape}")

@@ -39,7 +39,16 @@ class CTensor(Structure):
         ("partial", CAxes),
         ("alias", c_int),
         ("stages", c_char_p),
+        ("lengths", c_int8 * 8),
     )
+
+
+class CSize(Structure):
+    _fields_ = (("name", c_char_p), ("least", c_int64), ("most", c_int64))
+
+
+class CLength(Structure):
+    _fields_ = (("parts", c_int), ("terms", c_int64 * 16))
 
 
 class CSignature(Structure):
@@ -58,6 +67,9 @@ class CSignature(Structure):
         ("output_count", c_int),
         ("tensors", POINTER(CTensor)),
         ("check_count", c_int),
+        ("size_count", c_int),
+        ("sizes", POINTER(CSize)),
+        ("lengths", POINTER(CLength)),
     )
 
 
@@ -65,6 +77,7 @@ class CSignature(Structure):
 FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "tcc_axes_position": (c_int, POINTER(CAxes), c_int),
     "tcc_rank_uses": (c_bool, c_int, c_int),
+    "tcc_signature_at": (c_bool, POINTER(c_int64), POINTER(CTensor), POINTER(CSignature)),
     "tcc_whole_index": (c_int64, c_int, c_int, c_int, c_int64, POINTER(c_void_p)),
 }
 
@@ -89,6 +102,7 @@ class Port:
             tuple(sizes[: self.raw.dims]) for sizes in (self.raw.shape, self.raw.local_shape, self.raw.strides)
         )
         self.alias: int | None = self.raw.alias if index >= signature.input_count and self.raw.alias >= 0 else None
+        self.varies = any(self.raw.lengths)
         self.is_partial = bool(self.raw.partial.count)
         self.sharding: list[CAxes] = self.raw.sharding[: self.raw.dims]
         alone = [axes.axes[0] for axes in self.sharding if axes.count == 1]
@@ -105,6 +119,16 @@ class Port:
         """Equal for two ports, of any graphs, whose ranks hold the same indices."""
         balances = [axes.count == 1 and self.signature.axes[axes.axes[0]].balance for axes in self.sharding]
         return self.shape, balances, [(self.place(rank), self.part(rank)) for rank in range(self.signature.ranks)]
+
+    def sizes_from(self, shape: Sequence[int]) -> dict[int, int]:
+        """By their numbers: the sizes that a whole tensor of this shape has a dim for."""
+        sizes = {}
+        for length, size in zip(self.raw.lengths, shape if len(shape) == len(self.shape) else ()):
+            constant, *terms = self.signature.lengths[length].terms if length else [0]
+            used = [(place, term) for place, term in enumerate(terms, 1) if term]
+            if len(used) == 1 and used[0][0].bit_count() == 1:
+                sizes[used[0][0].bit_length() - 1] = (size - constant) // used[0][1]
+        return sizes
 
     def place(self, rank: int) -> tuple[int, ...]:
         """Which block the rank holds, along each dim."""

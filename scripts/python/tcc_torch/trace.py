@@ -94,21 +94,31 @@ class Trace:
     """Exports a call of the module, or with `second` the call that follows one on other inputs. A tensor that forward
     reads and then replaces is written in place instead. What else it assigns is undone, and listed in `changes`."""
 
-    def __init__(self, module: nn.Module, args: Any, kwargs: Any, gradients: bool, second: bool = False) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        args: Any,
+        kwargs: Any,
+        gradients: bool,
+        dynamic_shapes: Any = None,
+        second: bool = False,
+    ) -> None:
         self.module, self.gradients, self.second = module, gradients, second
         self.changes: list[Change] = []
         if gradients:
             check_hooks(module)
         # torch.export takes one tensor that is given twice, as ids and as labels, for one input.
         args, kwargs = pytree.tree_map_only(Tensor, lambda x: x.new_empty_strided(x.shape, x.stride()), (args, kwargs))
-        self.real = RealTensors()
+        self.arguments, self.real = (args, kwargs), RealTensors()
         inference = torch.is_inference_mode_enabled() and not gradients
         with pytorchs_errors(), torch.inference_mode(inference), torch.set_grad_enabled(gradients):
             # Around the module's own hooks too, and within all that torch.export sets up.
             vars(module)["_call_impl"] = self.forward
             try:
                 with mock.patch(NESTS_AUTOCAST, lambda *same: same):
-                    self.program = torch.export.export(module, args, kwargs, strict=False)
+                    self.program = torch.export.export(
+                        module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
+                    )
             finally:
                 vars(module).pop("_call_impl", None)
                 self.real.restore()

@@ -190,3 +190,14 @@ def uniform(number: str, b: B, out: Tensor, *_: Any, **__: Any) -> Tensor:
 @rule("full_like")
 def full_like(b: B, out: Tensor, x: Any, value: float, **_: Any) -> Tensor:
     return torch.full((), value, dtype=out.dtype).expand(out.shape)
+
+
+@rule("arange")
+def arange(b: B, out: Tensor, *numbers: Any, **_: Any) -> Any:
+    """For one that cannot be folded, since its length is given at run time."""
+    if not b.varies:
+        return NotImplemented
+    start, _end, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
+    x = b.iota(out.shape, 0, torch.float32 if out.dtype.is_floating_point else torch.int64)
+    x = x if step == 1 else b.elementwise("mul", x, step)
+    return b.cast(b.elementwise("add", x, start) if start else x, out.dtype)

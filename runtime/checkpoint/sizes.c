@@ -1,0 +1,80 @@
+/* Tensors whose shapes depend on the sizes of a run. */
+#include "runtime/checkpoint/checkpoint.h"
+
+int64_t tcc_length_at(const tcc_signature *signature, int length, const int64_t *sizes) {
+    int64_t sum = 0;
+    for (int term = 0; term < 1 << signature->size_count; term++) {
+        int64_t product = signature->lengths[length].terms[term];
+        for (int s = 0; s < signature->size_count; s++) product *= term >> s & 1 ? sizes[s] : 1;
+        sum += product;
+    }
+    return sum;
+}
+
+bool tcc_varies(const tcc_tensor *tensor) {
+    for (int d = 0; d < tensor->dims; d++)
+        if (tensor->lengths[d]) return true;
+    return false;
+}
+
+void tcc_resize_tensor(const tcc_signature *signature, tcc_tensor *tensor, const int64_t *sizes,
+                       const int64_t *padded) {
+    int64_t elements = 1;
+    if (!tcc_varies(tensor)) return;
+    for (int d = tensor->dims - 1; d >= 0; elements *= tensor->local_shape[d--]) {
+        int length = (int)tensor->lengths[d],
+            parts = tcc_axes_position(signature, &tensor->sharding[d], signature->ranks - 1) + 1;
+        if (length) tensor->shape[d] = padded ? padded[length] : tcc_length_at(signature, length, sizes);
+        tensor->local_shape[d] = (tensor->shape[d] + parts - 1) / parts, tensor->strides[d] = elements;
+    }
+    tensor->bytes = elements * tcc_dtype_bytes(tensor->dtype);
+}
+
+bool tcc_check_sizes(const tcc_signature *signature, const int64_t *sizes) {
+    for (int s = 0; s < signature->size_count; s++) {
+        const tcc_size *size = &signature->sizes[s];
+        if (sizes[s] < size->least || sizes[s] > size->most)
+            return tcc_checkpoint_fail("'%s' is %lld, and '%s' was compiled for %lld to %lld", size->name,
+                                       (long long)sizes[s], signature->name, (long long)size->least,
+                                       (long long)size->most);
+    }
+    return true;
+}
+
+bool tcc_signature_at(const tcc_signature *signature, const int64_t *sizes, tcc_tensor *tensors,
+                      tcc_signature *result) {
+    if (!tcc_check_sizes(signature, sizes)) return false;
+    for (int i = 0; i < signature->input_count + signature->output_count; i++) {
+        tensors[i] = signature->tensors[i];
+        tcc_resize_tensor(signature, &tensors[i], sizes, NULL);
+    }
+    *result = *signature, result->tensors = tensors;
+    return true;
+}
+
+/* The size that a length gives, if it depends on that one alone; else 0. */
+static int64_t size_from(const tcc_length *length, int size, int64_t found) {
+    for (int term = 1; term < 1 << TCC_MAX_SIZES; term++)
+        if (!length->terms[term] == (term == 1 << size)) return 0;
+    return (found - length->terms[0]) / length->terms[1 << size];
+}
+
+bool tcc_checkpoint_sizes(const tcc_checkpoint *checkpoint, const tcc_signature *signature,
+                          int64_t sizes[TCC_MAX_SIZES]) {
+    for (int s = 0; s < signature->size_count; s++) {
+        const char *name = signature->sizes[s].name, *first = NULL;
+        for (const tcc_tensor *input = signature->tensors; input < signature->tensors + signature->input_count;
+             input++) {
+            const tcc_stored *stored = tcc_checkpoint_find(checkpoint, input->name);
+            for (int d = 0; stored && stored->dims == input->dims && d < input->dims; d++) {
+                int64_t size = size_from(&signature->lengths[input->lengths[d]], s, stored->shape[d]);
+                if (size && !first) first = input->name, sizes[s] = size;
+                if (size && size != sizes[s])
+                    return tcc_checkpoint_fail("the inputs disagree about '%s': it is %lld in '%s', and %lld in '%s'",
+                                               name, (long long)sizes[s], first, (long long)size, input->name);
+            }
+        }
+        if (!first) return tcc_checkpoint_fail("no stored input has a dim that gives the size of '%s'", name);
+    }
+    return tcc_check_sizes(signature, sizes);
+}
