@@ -6,6 +6,7 @@
  * Where statements divide the loops in three, a row is cut into segments. A norm beside scales for 128 values has
  * segments of 128. With scales for 128 values of a column too, a "row" is a square of 128 by 128. */
 #include "codegen/fuse/tiling.h"
+#include "codegen/sparse/sparse.h"
 #include "codegen/tuning.h"
 
 enum { MAX_MEMBERS = 64, MAX_PASSES = 8, MAX_ROW_WORDS = 24, READ_WEIGHT = 4 };
@@ -163,9 +164,9 @@ static Tiling blank_tiling(int tile_loop) {
 static Tiling orient(Survey *s, int vector, bool transposes) {
     const Nest *nest = s->nest;
     uint32_t columns = all_loops(nest);
-    Tiling t = blank_tiling(transposes && vector >= 0 ? crossing_loop(s, vector) : -1);
-    Op op = plan_node(s->plan, nest->walks.items->node)->op;
-    if (op == OP_INDEX_ADD || op == OP_SCATTER || op == OP_SCATTER_ADD) {
+    const Node *first = plan_node(s->plan, nest->walks.items->node);
+    Tiling t = blank_tiling(transposes && vector >= 0 && first->op != OP_SCATTER ? crossing_loop(s, vector) : -1);
+    if (updates_in_order(first)) {
         t.in_order = true;
         t.tile_loop = -1;
         columns &= ~colliding_loops(s->plan, nest);

@@ -209,6 +209,7 @@ static int legal_node(Builder *b, const Plan *plan, const Node *node, int *args)
 
 bool legalize(Plan *plan) {
     const Graph *graph = find_row_sums(plan, join_calls(plan, regather(plan, plan->lowered)));
+    graph = make_scatters_distinct(plan, graph);
     Builder b = build_begin(plan->arena, graph);
     int *map = arena_array(plan->arena, int, graph->nodes.count);
     IntVec args = {0};

@@ -3,8 +3,7 @@
 
 #include <math.h>
 
-/* Each row is compared with all of its segment, so beyond these the generated kernel's one pass is quicker. */
-enum { LONGEST_SEGMENT = 1 << 17, LEAST_ROW_BYTES = 32 };
+enum { LEAST_ROW_BYTES = 32 };
 
 typedef struct {
     int indices;      /* without a scatter's broadcast */
@@ -29,7 +28,7 @@ static bool as_rows(const Graph *graph, const Node *node, Rows *rows) {
     for (int d = shape->rank - 1; d > dim && !(rows->batches >> d & 1); d--) row_bytes *= shape->dims[d];
     int64_t most =
         max64(node_bytes(node), node_bytes(graph_arg(graph, node, 2))) / min64(shape->dims[dim], rows->segment);
-    return row_bytes >= LEAST_ROW_BYTES && rows->segment <= LONGEST_SEGMENT && most <= INT32_MAX / 2 &&
+    return row_bytes >= LEAST_ROW_BYTES && rows->segment <= MOST_COMPARED && most <= INT32_MAX / 2 &&
            rows->batch * max64(shape->dims[dim], rows->segment) <= INT32_MAX / 2;
 }
 

@@ -45,11 +45,30 @@ static void an_earlier_version_that_is_read_late_is_kept(void) {
               "check --verify");
 }
 
+/* The indices repeat, and some are outside. They are broadcast, shared by two scatters, or differ along other dims. */
+static void many_indices_are_scattered_at_once_and_the_last_wins(void) {
+    const char *text = "dims: {T: 70, C: 20}\n"
+                       "inputs: [{name: k, dtype: bf16, shape: [2, 3, C, 16]},\n"
+                       "  {name: v, dtype: bf16, shape: [2, 3, C, 16]}, {name: x, dtype: bf16, shape: [2, T, 3, 16]},\n"
+                       "  {name: at, dtype: i64, shape: [2, 1, T, 1], x-range: [-2, 23]},\n"
+                       "  {name: table, dtype: f32, shape: [9, 5]}, {name: y, dtype: f32, shape: [5, 33]},\n"
+                       "  {name: each, dtype: i32, shape: [33, 5], x-range: [-1, 11]}]\n"
+                       "nodes: [{name: new, op: transpose, args: [x], perm: [0, 2, 1, 3]},\n"
+                       "  {name: k2, expr: 'scatter(k, at, new, dim=2)'},\n"
+                       "  {name: v2, expr: 'scatter(v, at, -new, dim=2)'},\n"
+                       "  {name: z, expr: 'scatter(table, each, transpose(y), dim=0)'}]\n"
+                       "outputs: [{name: k2, alias: k}, {name: v2, alias: v}, z]\n";
+    CHECK_EQ(count_steps(report_of(&arena, text, "check --verify"), "forms", "updates in order"), 0);
+    CHECK_EQ(count_steps(report_of(&arena, text, "compile -D T=8192 -D C=8192"), "forms", "updates in order"), 0);
+    CHECK(count_steps(report_of(&arena, text, "check -D T=16"), "forms", "updates in order"));
+}
+
 int main(void) {
     RUN(the_bytes_do_not_grow_with_a_table_or_a_stack);
     RUN(a_rate_that_may_not_be_finite_reaches_every_row);
     RUN(repeated_rows_are_summed_before_they_are_rounded);
     RUN(an_earlier_version_that_is_read_late_is_kept);
+    RUN(many_indices_are_scattered_at_once_and_the_last_wins);
     arena_free(&arena);
     return test_summary();
 }

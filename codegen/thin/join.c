@@ -1,9 +1,10 @@
 /* The two passes that fill a thin matmul's launch. Once the statements are known, products of one x are joined and get
  * their prologue. Once each statement has a nest, and before any are fused, those that fit become epilogues. */
+#include "codegen/sparse/sparse.h"
 #include "codegen/steps.h"
 #include "codegen/thin/thin.h"
 
-enum { MOST_PRODUCTS = 4, MOST_STREAMS = 12, MOST_EPILOGUES = 12, SEARCHED_STEPS = 8, MOST_SCATTERED = 16 };
+enum { MOST_PRODUCTS = 4, MOST_STREAMS = 12, MOST_EPILOGUES = 12, SEARCHED_STEPS = 8 };
 
 static bool run_together(const Plan *plan, int first, int second) {
     const Node *a = plan_node(plan, first), *b = plan_node(plan, second);
@@ -81,7 +82,7 @@ static bool can_be_epilogue(const Plan *plan, int statement) {
     const Node *node = plan_node(plan, statement);
     const Value *value = &plan->values[statement];
     if (is_whole_reduction(plan, statement) || value->over_peers) return false;
-    if (node->op == OP_SCATTER) return statement_domain(plan, statement)->dims[node->attrs->dim] <= MOST_SCATTERED;
+    if (node->op == OP_SCATTER) return statement_domain(plan, statement)->dims[node->attrs->dim] <= FEW_SCATTERED;
     return !value->alone || node->op == OP_DYNAMIC_UPDATE;
 }
 
