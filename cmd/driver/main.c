@@ -58,7 +58,7 @@ static bool check_inputs(Job *job, Run *run) {
     int wrong = 0, converted = 0;
     for (int i = 0; i < signature->input_count; i++) {
         const tcc_tensor *tensor = &signature->tensors[i];
-        const tcc_stored *stored = tcc_checkpoint_find(run->inputs, tensor->name);
+        const tcc_stored *stored = tcc_checkpoint_source(run->inputs, signature, i);
         const char *dtype = tcc_safetensors_dtype(tensor->dtype);
         if (!tcc_checkpoint_has(run->inputs, signature, i)) {
             if (wrong++ < MOST_SHOWN)

@@ -9,6 +9,11 @@ bool tcc_checkpoint_fail(const char *format, ...) __attribute__((format(printf, 
 /* 0 for a dtype that this loader does not know. */
 int tcc_stored_dtype_bytes(const char *dtype);
 
+/* Into how many stored tensors the input's name divides it; 0 if it is stored whole, or can only be. */
+int64_t tcc_piece_count(const tcc_checkpoint *checkpoint, const tcc_tensor *tensor);
+/* They count in row-major order. NULL, with a message, if no file holds that one. */
+const tcc_stored *tcc_find_piece(const tcc_checkpoint *checkpoint, const tcc_tensor *tensor, int64_t index);
+
 /* Of two tensors with one name, that with the greater claim counts. */
 enum { TCC_ADDED_BEFORE, TCC_JUST_ADDED, TCC_CHOSEN_BY_INDEX };
 

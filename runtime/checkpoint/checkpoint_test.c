@@ -89,6 +89,49 @@ static void an_index_gives_each_rank_its_converted_block(void) {
     tcc_checkpoint_destroy(checkpoint);
 }
 
+#define PIECES_0 BYTES("e.0.up", 2, 0, 2) ", " BYTES("e.0.gate", 2, 2, 4)
+#define PIECES_1 BYTES("e.1.up", 2, 4, 6) ", " BYTES("e.1.gate", 2, 6, 8)
+
+static void an_input_is_put_together_from_its_pieces(void) {
+    static const struct {
+        const char *name;
+        int64_t rows, columns;
+        const char *refusal;
+        int32_t block[4];
+    } rows[] = {
+        {"e.*.{gate,up}", 2, 4, NULL, {7, 8, 5, 6}},
+        {"e.*.{up,gate}", 2, 4, NULL, {5, 6, 7, 8}},
+        {"e.*.{ga,ga}te", 2, 4, NULL, {7, 8, 7, 8}},
+        {"e.*.up", 2, 2, NULL, {5, 6}},
+        {"e.*.up", 3, 2, .refusal = "or its piece 'e.2.up'"},
+        {"e.*.up", 1, 2, .refusal = "it has 'e.1.up', but"},
+        {"e.*.up", 2, 4, .refusal = "'e.0.up' has shape [2], but the graph needs [4]"},
+        {"e.*.{gate,up}", 2, 3, .refusal = "2 equal parts of a dim of 3"},
+        {"e.*.{gate,up", 2, 4, .refusal = "or its piece 'e.0.{gate,up'"},
+        {"e.*.{gate,}", 2, 4, .refusal = "or its piece 'e.0.'"},
+    };
+    save("c.safetensors", "{" PIECES_0 ", " PIECES_1 "}", "\1\2\3\4\5\6\7\10", 8);
+    tcc_checkpoint *checkpoint = tcc_checkpoint_create();
+    CHECK(tcc_checkpoint_add(checkpoint, path_of("c.safetensors")));
+    for (size_t i = 0; i < sizeof rows / sizeof *rows; i++) {
+        tensors[1] = (tcc_tensor){rows[i].name,
+                                  TCC_I32,
+                                  .dims = 2,
+                                  .shape = {rows[i].rows, rows[i].columns},
+                                  .local_shape = {1, rows[i].columns},
+                                  .strides = {4, 1},
+                                  .sharding = {{1, {0}}}};
+        int32_t block[4] = {0};
+        CHECK_EQ(tcc_checkpoint_read(checkpoint, &signature, 1, 4, block), !rows[i].refusal);
+        if (rows[i].refusal) CHECK_CONTAINS(tcc_checkpoint_error(), rows[i].refusal);
+        CHECK(!memcmp(block, rows[i].block, sizeof block));
+    }
+    save("b.safetensors", "{" BYTES("e.*.{gate,}", 1, 0, 1) "}", "\1", 1);
+    CHECK(tcc_checkpoint_add(checkpoint, path_of("b.safetensors")) && !tcc_checkpoint_has(checkpoint, &signature, 1));
+    CHECK_CONTAINS(tcc_checkpoint_error(), "'e.*.{gate,}' has shape [1]");
+    tcc_checkpoint_destroy(checkpoint);
+}
+
 static void damaged_files_are_named(void) {
     static const char *const rows[][3] = {
         {"c.safetensors", "{\"x\": {\"dtype\": \"F32\", \"shape\": [2], \"data_offsets\": [0, 8]}}", "cut short"},
@@ -204,6 +247,7 @@ static void a_value_converts_or_is_refused(void) {
 int main(void) {
     if (!mkdtemp(directory)) return 1;
     RUN(an_index_gives_each_rank_its_converted_block);
+    RUN(an_input_is_put_together_from_its_pieces);
     RUN(damaged_files_are_named);
     RUN(a_name_in_two_files_needs_a_choice);
     RUN(a_value_converts_or_is_refused);

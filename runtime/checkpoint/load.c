@@ -32,6 +32,10 @@ typedef struct {
     char *block;
     bool compares;  /* with what the block holds, instead of writing it */
     double largest; /* of the finite floats that were converted, in magnitude */
+    /* If the tensor is stored in pieces, of which `stored` is the latest. */
+    const tcc_checkpoint *checkpoint;
+    const tcc_tensor *tensor;
+    int64_t piece_elements;
 } Cut;
 
 static bool convert_float(Cut *cut, uint64_t *bits) {
@@ -84,6 +88,19 @@ static bool copy_run(void *context, int64_t whole, int64_t block, int64_t stride
     return true;
 }
 
+static bool copy_from_pieces(void *context, int64_t whole, int64_t block, int64_t stride, int64_t count) {
+    Cut *cut = context;
+    while (count) {
+        int64_t first = whole % cut->piece_elements, left = cut->piece_elements - first;
+        int64_t taken = count < left ? count : left;
+        cut->stored = tcc_find_piece(cut->checkpoint, cut->tensor, whole / cut->piece_elements);
+        cut->from = find_dtype(cut->stored->dtype);
+        if (!copy_run(cut, first, block, stride, taken)) return false;
+        whole += taken, block += taken * stride, count -= taken;
+    }
+    return true;
+}
+
 /* False if each stride steps over all that the smaller ones reach. */
 static bool may_overlap(const tcc_tensor *t) {
     for (int d = 0; d < t->dims; d++) {
@@ -120,20 +137,49 @@ static bool fits(const tcc_stored *stored, const tcc_tensor *tensor) {
                                needs);
 }
 
+static bool fill_block(Cut cut, const tcc_signature *signature, int tensor, int rank, const int32_t *const *orders) {
+    tcc_run_visitor *copy = cut.piece_elements ? copy_from_pieces : copy_run;
+    if (!tcc_visit_block(signature, tensor, rank, orders, copy, &cut)) return false;
+    if (cut.largest && !tcc_encode_float(cut.to, cut.largest))
+        return tcc_checkpoint_fail("%s: '%s' holds at most %g, which is all zeros in %s", cut.stored->file,
+                                   cut.stored->name, cut.largest, dtypes[cut.to].name);
+    cut.compares = may_overlap(&signature->tensors[tensor]);
+    return !cut.compares || tcc_visit_block(signature, tensor, rank, orders, copy, &cut);
+}
+
 bool tcc_cut_block(const tcc_stored *stored, const tcc_signature *signature, int tensor, int rank,
                    const int32_t *const *orders, void *block) {
     Cut cut = {stored, find_dtype(stored->dtype), signature->tensors[tensor].dtype, .block = block};
-    if (!fits(stored, &signature->tensors[tensor]) || !tcc_visit_block(signature, tensor, rank, orders, copy_run, &cut))
-        return false;
-    if (cut.largest && !tcc_encode_float(cut.to, cut.largest))
-        return tcc_checkpoint_fail("%s: '%s' holds at most %g, which is all zeros in %s", stored->file, stored->name,
-                                   cut.largest, dtypes[cut.to].name);
-    cut.compares = may_overlap(&signature->tensors[tensor]);
-    return !cut.compares || tcc_visit_block(signature, tensor, rank, orders, copy_run, &cut);
+    return fits(stored, &signature->tensors[tensor]) && fill_block(cut, signature, tensor, rank, orders);
+}
+
+static bool pieces_fit(const tcc_checkpoint *checkpoint, const tcc_tensor *tensor, int64_t count) {
+    int64_t side_by_side = count / tensor->shape[0];
+    if (tensor->shape[1] % side_by_side)
+        return tcc_checkpoint_fail("the input '%s' names %lld equal parts of a dim of %lld", tensor->name,
+                                   (long long)side_by_side, (long long)tensor->shape[1]);
+    tcc_tensor part = {.dtype = tensor->dtype, .dims = tensor->dims - 1};
+    memcpy(part.shape, tensor->shape + 1, (size_t)part.dims * sizeof *part.shape);
+    part.shape[0] /= side_by_side;
+    for (int64_t i = 0; i < count; i++) {
+        const tcc_stored *piece = tcc_find_piece(checkpoint, tensor, i);
+        if (!piece || !fits(piece, &part)) return false;
+    }
+    const tcc_stored *extra = tcc_find_piece(checkpoint, tensor, count);
+    return !extra || tcc_checkpoint_fail("%s: it has '%s', but the graph's '%s' ends before that", extra->file,
+                                         extra->name, tensor->name);
+}
+
+const tcc_stored *tcc_checkpoint_source(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int input) {
+    const tcc_tensor *tensor = &signature->tensors[input];
+    return tcc_piece_count(checkpoint, tensor) ? tcc_find_piece(checkpoint, tensor, 0)
+                                               : tcc_checkpoint_find(checkpoint, tensor->name);
 }
 
 bool tcc_checkpoint_has(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int input) {
     const tcc_tensor *tensor = &signature->tensors[input];
+    int64_t pieces = tcc_piece_count(checkpoint, tensor);
+    if (pieces) return pieces_fit(checkpoint, tensor, pieces);
     const tcc_stored *stored = tcc_checkpoint_find(checkpoint, tensor->name);
     return stored ? fits(stored, tensor) : tcc_checkpoint_fail("no file holds the input '%s'", tensor->name);
 }
@@ -182,9 +228,11 @@ bool tcc_checkpoint_read(const tcc_checkpoint *checkpoint, const tcc_signature *
     for (int d = 0; d < tensor->dims; d++)
         balanced |=
             tensor->sharding[d].count == 1 && signature->axes[tensor->sharding[d].axes[0]].balance == TCC_BALANCE_INPUT;
+    const tcc_stored *stored = tcc_checkpoint_source(checkpoint, signature, input);
+    Cut cut = {stored, find_dtype(stored->dtype), tensor->dtype, block, .checkpoint = checkpoint, .tensor = tensor};
+    if (tcc_piece_count(checkpoint, tensor)) cut.piece_elements = (int64_t)stored->bytes / dtypes[cut.from].bytes;
     bool done = (!balanced || tcc_checkpoint_orders(checkpoint, signature, orders)) &&
-                tcc_cut_block(tcc_checkpoint_find(checkpoint, tensor->name), signature, input, rank,
-                              (const int32_t *const *)orders, block);
+                fill_block(cut, signature, input, rank, (const int32_t *const *)orders);
     for (int a = 0; a < TCC_MAX_AXES; a++) free(orders[a]);
     return done;
 }

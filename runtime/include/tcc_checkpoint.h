@@ -43,6 +43,9 @@ const char *tcc_checkpoint_file(const tcc_checkpoint *checkpoint, size_t index);
 const tcc_stored *tcc_checkpoint_at(const tcc_checkpoint *checkpoint, size_t index);
 const tcc_stored *tcc_checkpoint_find(const tcc_checkpoint *checkpoint, const char *name);
 
+/* The tensor of an input's name. If there is none, a name such as `experts.*.{gate,up}` stands for pieces, and this is
+ * the first: `*` counts along dim 0, and the list lies side by side along dim 1. NULL if there is neither. */
+const tcc_stored *tcc_checkpoint_source(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int input);
 /* Whether the input is there, with its shape and a dtype that converts: a float other than fp8 to a float, or an
  * integer to one. */
 bool tcc_checkpoint_has(const tcc_checkpoint *checkpoint, const tcc_signature *signature, int input);
