@@ -15,6 +15,7 @@ if [ "$gpus" = 0 ]; then
     exit 0
 fi
 "$python" scripts/bench/matmul.py
+"$python" scripts/bench/grouped.py
 scripts/bench/one_rank.sh
 "$python" scripts/bench/race.py
 [ "$gpus" = 1 ] || "$python" -m torch.distributed.run --standalone --nproc-per-node "$gpus" scripts/bench/many_gpus.py

@@ -85,7 +85,7 @@ FAMILIES = {
 }
 # Only with TCC_SOAK.
 MORE_FAMILIES = {
-    "Llama 4": lambda: decoder("llama4_text", moe_layers=[], intermediate_size_mlp=48),
+    "Llama 4": lambda: decoder("llama4_text", num_local_experts=4, intermediate_size_mlp=48),
     "GPT-NeoX": lambda: decoder("gpt_neox"),
     "BLOOM": lambda: decoder("bloom"),
     "Mamba": lambda: decoder("mamba"),

@@ -70,6 +70,14 @@ def is_own_window(x: Tensor) -> bool:
     return is_mask and not x.is_meta and not torch.equal(x, torch.ones_like(x).tril())
 
 
+def cached_sizes(config: Any) -> tuple[int, tuple[int, int]]:
+    """The heads, and the sizes of a key and a value. Latent attention keeps a latent and a rotated key instead."""
+    if getattr(config, "kv_lora_rank", None):
+        return 1, (config.kv_lora_rank, config.qk_rope_head_dim)
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return getattr(config, "num_key_value_heads", None) or config.num_attention_heads, (size, size)
+
+
 class Decoder(nn.Module):
     """Maps input_ids and position_ids, both [batch, tokens], to logits, and keeps the cache in buffers cache.N.k and
     cache.N.v. A token sees no position after its own, so padding after a prompt is overwritten before it is seen."""
@@ -80,11 +88,10 @@ class Decoder(nn.Module):
         config = model.config.get_text_config(decoder=True)
         if any(map(is_own_window, model.buffers())):
             raise ExportError("Decoder cannot serve a model that keeps a window's mask in a buffer")
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        heads, sizes = cached_sizes(config)
         self.cache = nn.ModuleList(nn.Module() for _ in range(config.num_hidden_layers))
         for layer in self.cache:
-            for name in ("k", "v"):
+            for name, size in zip(("k", "v"), sizes):
                 layer.register_buffer(
                     name, torch.zeros(batch, heads, length, size, dtype=model.dtype, device=model.device)
                 )

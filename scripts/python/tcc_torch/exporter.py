@@ -22,12 +22,15 @@ from .memory import find_overlap
 from .names import find_checkpoint, tensor_names, unwrapped
 from .plan import (
     BATCH_AXES,
+    EXPERT_AXIS,
     Plan,
     apply_shardings,
     axes_in,
+    expert_weights,
     plan_weights,
     refuse_unmatched,
     shard_batch,
+    shard_experts,
     shard_parameters,
     tensor_axis,
 )
@@ -193,13 +196,18 @@ class Walk:
             del graph.tensors[x.name]
 
     def shard(self, plan: Plan, shardings: Mapping[str, Any], dtensors: Mapping[int, Tensor]) -> None:
-        """The axes `dp` and `fsdp` have their usual meaning, unless the caller uses them for another."""
-        graph, axis = self.graph, tensor_axis(self.graph.mesh, bool(plan))
+        """The axes `dp`, `fsdp` and `ep` have their usual meaning, unless the caller uses them for another."""
+        graph, experts = self.graph, expert_weights(self.graph)
+        expert_axes = [EXPERT_AXIS] if experts and EXPERT_AXIS in graph.mesh else []
+        batch_axes = (*BATCH_AXES, *expert_axes)
+        axis = tensor_axis(graph.mesh, bool(plan), batch_axes)
         if axis and (plan or not dtensors):
             weights = {identity: x for identity, x in self.weights.items() if x.shape and x.name in graph.tensors}
             plan_weights(plan, axis, unwrapped(self.trace.module), weights, self.results)
+        if not dtensors:
+            shard_experts(experts, graph.mesh, expert_axes, None if plan is not None or axis in expert_axes else axis)
         taken = axes_in(dict(shardings)) | {axis}
-        usual = [axis for axis in graph.mesh if axis in BATCH_AXES and axis not in taken]
+        usual = [axis for axis in graph.mesh if axis in batch_axes and axis not in taken]
         shard_batch(graph, usual)
         if "fsdp" in usual and not dtensors:
             shard_parameters(graph, "fsdp")

@@ -75,7 +75,7 @@ def check_type(dtype: torch.dtype, shape: Sequence[int], what: str) -> None:
 def check_operands(op: str, args: Sequence[Value | float]) -> None:
     """Refuses here, where the model's line is known, what tcc would refuse."""
     dtypes = [arg.dtype for arg in args[op == "where" :] if isinstance(arg, Value)]
-    if not dtypes or op in MOVES or op == "scaled_matmul":
+    if not dtypes or op in MOVES or op in ("scaled_matmul", "grouped_matmul"):
         return
     dtype = dtypes[0]
     if dtype.is_floating_point:

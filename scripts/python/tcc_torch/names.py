@@ -2,10 +2,13 @@
 
 import json
 import pathlib
+import re
+import sys
 
 from torch import nn
 
 FILES = ("model.safetensors.index.json", "model.safetensors")
+STACKING = [("MergeModulelist", 0), ("Concatenate", 1)]  # what the loader can do of transformers' conversions
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -39,16 +42,51 @@ def checkpoint_keys(path: pathlib.Path) -> set[str]:
         return set(json.loads(file.read(int.from_bytes(file.read(8), "little"))))
 
 
+def name_of_pieces(lists: list[list[str]]) -> str | None:
+    """The name by which tcc's loader stacks each list of keys, and puts the stacks side by side."""
+    templates = []
+    for keys in lists:
+        if not (found := keys and re.fullmatch(r"([^*]*\.)\d+(\.[^{,}]*)", keys[0])):
+            return None
+        if set(keys) != {f"{found[1]}{i}{found[2]}" for i in range(len(keys))}:
+            return None
+        templates.append((found[1], found[2][1:].split(".")))
+    if len({start for start, _ in templates}) > 1:
+        return None
+    start, ends = templates[0][0], [end for _, end in templates]
+    if len(ends) == 1:
+        return ".".join([f"{start}*", *ends[0]])
+    shared = ends[0][-1:] if all(end[1:] and end[-1] == ends[0][-1] for end in ends) else []
+    choices = ",".join(".".join(end[: len(end) - len(shared)]) for end in ends)
+    return ".".join([f"{start}*", f"{{{choices}}}", *shared])
+
+
 def renamed_keys(model: nn.Module, keys: set[str]) -> dict[str, str]:
-    """The keys that transformers only renamed as it loaded the model, by their new names."""
-    if not (changes := getattr(model, "_weight_conversions", None)):
+    """The keys that transformers renames as it loads the model, or stacks as it does experts, by their new names."""
+    if not keys or not hasattr(model, "base_model_prefix") or "transformers" not in sys.modules:
         return {}
+    from transformers import PreTrainedModel
+    from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+    changes = getattr(model, "_weight_conversions", None)  # those that from_pretrained used
+    if changes is None:
+        changes = get_model_conversion_mapping(model) if isinstance(model, PreTrainedModel) else []
     renamings = [change for change in changes if isinstance(change, WeightRenaming)]
     converters = [change for change in changes if isinstance(change, WeightConverter)]
-    found = {key: rename_source_key(key, renamings, converters) for key in sorted(keys)}
-    return {name: key for key, (name, converter) in found.items() if converter is None}
+    sources: dict[str, dict[str | None, list[str]]] = {}  # by new name, and by a converter's pattern
+    for key in sorted(keys):
+        name, pattern = rename_source_key(key, renamings, converters)
+        sources.setdefault(name, {}).setdefault(pattern, []).append(key)
+    renamed = {name: found[None][-1] for name, found in sources.items() if None in found}
+    for converter in converters:
+        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
+        if steps and steps == STACKING[: len(steps)] and len(converter.target_patterns) == 1:
+            for name, found in sources.items():
+                fits = set(found) == set(converter.source_patterns)
+                if fits and (joined := name_of_pieces([found[pattern] for pattern in converter.source_patterns])):
+                    renamed[name] = joined
+    return renamed
 
 
 def tensor_names(model: nn.Module, checkpoint: pathlib.Path | None) -> dict[int, str]:

@@ -1,5 +1,6 @@
 """From a plan, in the terms of PyTorch's tensor parallelism, and from the names of the mesh's axes, to shardings."""
 
+import math
 import warnings
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -11,13 +12,13 @@ from torch.utils import _pytree as pytree
 from .graph import ExportError, Graph, Value
 
 AUTO = "auto"
-BATCH_AXES = ("dp", "fsdp")
+BATCH_AXES, EXPERT_AXIS = ("dp", "fsdp"), "ep"
 Plan = Mapping[str, Any] | str | None
 
 
-def tensor_axis(mesh: Mapping[str, int], has_plan: bool) -> str | None:
+def tensor_axis(mesh: Mapping[str, int], has_plan: bool, batch_axes: tuple[str, ...] = BATCH_AXES) -> str | None:
     """A plan that is given needs an axis, even if the mesh has only those of the batch."""
-    others = [axis for axis in mesh if axis not in BATCH_AXES] or (list(mesh) if has_plan else [])
+    others = [axis for axis in mesh if axis not in batch_axes] or (list(mesh) if has_plan else [])
     return "tp" if "tp" in mesh else others[-1] if others else None
 
 
@@ -114,6 +115,32 @@ def shard_batch(graph: Graph, axes: list[str]) -> None:
     for x, keys in [(x, x.attrs) for x in arguments] + results:
         if x.shape[:1] == arguments[0].shape[:1] and "sharding" not in keys:
             shard_first_dim(keys, len(x.shape), axes)
+
+
+def expert_weights(graph: Graph) -> set[Value]:
+    """The module's tensors whose first dim counts the groups of a grouped product."""
+    found = set()
+    for x in (node.args[1] for node in graph.nodes if node.op == "grouped_matmul"):
+        while isinstance(x, Value) and x.op in ("transpose", "reshape", "slice", "cast"):
+            keeps_groups = x.operand.shape[:1] == x.shape[:1] and x.attrs.get("perm", [0])[0] == 0
+            x = x.operand if keeps_groups else 0
+        if isinstance(x, Value) and x.op == "input" and x.name in graph.tensors:
+            found.add(x)
+    return found
+
+
+def shard_experts(weights: set[Value], mesh: Mapping[str, int], own_axes: list[str], tensor_axis: str | None) -> None:
+    """Over the tensor axis too, if there are experts enough. Otherwise tcc cuts each one's matrices over it."""
+    for x in weights:
+        axes = list(own_axes)
+        if tensor_axis or axes_in(x.attrs) & set(axes):
+            x.attrs = {}
+        if tensor_axis and x.shape[0] >= math.prod(mesh[axis] for axis in (*axes, tensor_axis)):
+            axes.append(tensor_axis)
+        elif tensor_axis:
+            x.attrs["auto_axes"] = [tensor_axis]
+        if axes:
+            shard_first_dim(x.attrs, len(x.shape), axes)
 
 
 def shard_parameters(graph: Graph, axis: str) -> None:

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .attributes import Change, Snapshot, is_same
 from .branches import KnownBranches
+from .experts import experts_by_token
 from .gradients import Watch, check_hooks, tensors_in
 from .graph import ExportError
 from .lines import model_line
@@ -155,7 +156,14 @@ class Trace:
         vars(self.module).pop("_call_impl")
         before = Snapshot(self.module, "self")
         try:
-            with unlikely_seed(), self.real, KnownBranches(), numbered_checkpoints(), unwatched_dynamo():
+            with (
+                unlikely_seed(),
+                self.real,
+                KnownBranches(),
+                numbered_checkpoints(),
+                unwatched_dynamo(),
+                experts_by_token(),
+            ):
                 if self.second:
                     self.first_call(args, kwargs)
                 return self.watched_call(args, kwargs)
