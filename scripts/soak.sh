@@ -18,7 +18,7 @@ TCC_REHEARSAL=1 ok scripts/gpu-check.sh
 mapfile -t longer < <(grep -rl --include='*_test.*' TCC_SOAK cmd codegen ir lib runtime | sed -E "s|(.*)\.cu?$|$TCC_BUILD/\1|")
 TCC_SOAK=${TCC_SOAK:-1} TCC_TEST_SECONDS=0 scripts/run-tests.sh "${longer[@]}" || failed=$((failed + 1))
 bin=$(scripts/venv.sh)
-mapfile -t longer < <(grep -l TCC_SOAK scripts/python/*_test.py)
+mapfile -t longer < <(grep -l TCC_SOAK scripts/python/*_test.py examples/*_test.py)
 TCC_SOAK=1 PYTHONPATH="$PWD/scripts/python:$PWD/examples" "$bin/pytest" -q -s -p no:cacheprovider "${longer[@]}" ||
     failed=$((failed + 1))
 summary

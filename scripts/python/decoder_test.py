@@ -35,10 +35,28 @@ def small(kind, implementation="sdpa", keys=()):
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation).eval()
 
 
-def exported(decoder, tokens):
-    ids = torch.zeros(2, tokens, dtype=torch.int64)
+def exported(decoder, tokens, batch=2, ranks=2):
+    ids = torch.zeros(batch, tokens, dtype=torch.int64)
     by_heads = {"cache.*": [None, "tp", None, None]}
-    return tcc_torch.export(decoder, (ids, ids), name=f"tokens_{tokens}", mesh={"tp": 2}, shardings=by_heads)
+    return tcc_torch.export(decoder, (ids, ids), name=f"tokens_{tokens}", mesh={"tp": ranks}, shardings=by_heads)
+
+
+def generate(model, prompts, count, ranks):
+    """Yields the greedy next token of every prompt, `count` times."""
+    batch, bucket = len(prompts), max(16, *map(len, prompts))
+    decoder = tcc_torch.Decoder(model, batch, bucket + count)
+    graphs = exported(decoder, bucket, batch, ranks), exported(decoder, 1, batch, ranks)
+    library = tcc_torch.build(*graphs)
+    with library.load(graphs[0].name) as prefill, library.load(graphs[1].name) as decode:
+        state = decode.cut(graphs[1].tensors, copy=True)
+        ids = torch.tensor([prompt + [0] * (bucket - len(prompt)) for prompt in prompts])
+        positions = torch.arange(bucket).repeat(batch, 1)
+        last = torch.tensor([len(prompt) - 1 for prompt in prompts])
+        for step in range(count):
+            logits = (decode if step else prefill)(state, input_ids=ids, position_ids=positions)["logits"].cpu()
+            ids = logits[range(batch), last].argmax(-1, keepdim=True)
+            positions, last = positions[range(batch), last, None] + 1, torch.zeros_like(last)
+            yield ids.flatten().tolist()
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -10,10 +10,10 @@ import sys
 import pytest
 import torch
 import transformers
-from generate import export_bucket, generate
 from safetensors.torch import load_file, save_file
 
 import tcc_torch
+from decoder_test import exported, generate
 from plan_test import reported, share_of_a_rank
 
 GPT2, LLAMA, BERT = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilbert-base-uncased"
@@ -138,7 +138,7 @@ def test_a_decode_step_does_not_copy_the_cache(tmp_path):
     model = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(LLAMA, num_hidden_layers=2)).eval()
     reports = []
     for length in (1024, 2048):
-        graph = export_bucket(tcc_torch.Decoder(model, 1, length), 1, 1, ranks=3)
+        graph = exported(tcc_torch.Decoder(model, 1, length), 1, batch=1, ranks=3)
         graph.save(tmp_path / "graph.json")
         reports.append(
             json.loads(subprocess.check_output([os.environ["TCC"], tmp_path / "graph.json", "--report", "-"]))

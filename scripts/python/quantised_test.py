@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from generate import export_bucket, generate
 from torch import nn
 
 import tcc_torch
+from decoder_test import exported, generate
 
 
 class Quantised(nn.Module):
@@ -61,7 +61,7 @@ def test_a_llama_layer_is_five_launches(batch, dtype, tmp_path):
         sizes = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4, "num_key_value_heads": 2}
         config = transformers.LlamaConfig(num_hidden_layers=layers, vocab_size=100, **sizes)
         decoder = tcc_torch.Decoder(transformers.LlamaForCausalLM(config).to(dtype).eval(), batch, 512)
-        return report_of(export_bucket(decoder, batch, 1, 1), tmp_path)["steps"]
+        return report_of(exported(decoder, 1, batch, ranks=1), tmp_path)["steps"]
 
     assert len(steps(3)) - len(steps(2)) == 5
 

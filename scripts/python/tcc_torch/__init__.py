@@ -4,6 +4,19 @@ from .compiled import backend
 from .decoder import Decoder
 from .exporter import export
 from .graph import ExportError, Graph
+from .paged_decoder import PagedDecoder
 from .program import Library, Program, build
+from .sampling import Sampler
 
-__all__ = ["Decoder", "ExportError", "Graph", "Library", "Program", "backend", "build", "export"]
+__all__ = [
+    "Decoder",
+    "ExportError",
+    "Graph",
+    "Library",
+    "PagedDecoder",
+    "Program",
+    "Sampler",
+    "backend",
+    "build",
+    "export",
+]
