@@ -1,5 +1,6 @@
 """Mixtures of experts, unmodified, at tiny sizes with random weights, and PyTorch's grouped product."""
 
+import copy
 import functools
 import os
 import subprocess
@@ -164,6 +165,28 @@ def test_a_saved_checkpoint_runs_as_it_is(kind, tmp_path):
     subprocess.run([os.environ["TCC"], "run", "graph.json", "--device", "host", *files], cwd=tmp_path, check=True)
     logits = safetensors.torch.load_file(tmp_path / "out.safetensors")["logits"]
     torch.testing.assert_close(logits, made(ids).logits, **CLOSE)
+
+
+@pytest.mark.skipif(not SOAK, reason="slow")
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_one_build_serves_every_length(kind):
+    model, ids = small(kind)
+    shapes = {"input_ids": {1: torch.export.Dim("T", max=40)}, "use_cache": None}
+    keys = {"dynamic_shapes": shapes, "buckets": {"T": [40]}, "mesh": {"ep": 2}}
+    graph = tcc_torch.export(model, (ids,), {"use_cache": False}, **keys)
+    with tcc_torch.build(graph).load() as program:
+        for tokens in (1, 7, 40):
+            ids = torch.randint(3, 99, (BATCH, tokens))
+            torch.testing.assert_close(program(**graph.tensors, input_ids=ids)["logits"], model(ids).logits, **CLOSE)
+
+
+@pytest.mark.skipif(not SOAK, reason="slow")
+def test_the_backend_of_torch_compile_gives_autograds_gradients():
+    model, ids = small("mixtral", num_hidden_layers=1)
+    eager = copy.deepcopy(model)
+    for form in (torch.compile(model, backend=tcc_torch.backend), eager):
+        form(ids, labels=ids, use_cache=False).loss.backward()
+    torch.testing.assert_close(*([x.grad for x in form.parameters()] for form in (model, eager)), **CLOSE)
 
 
 class Products(nn.Module):

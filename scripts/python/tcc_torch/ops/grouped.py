@@ -31,7 +31,7 @@ def groups_of(ends: Tensor, count: int) -> Tensor:
     return (torch.arange(count, dtype=ends.dtype)[:, None] >= ends).sum(1, dtype=torch.int32)
 
 
-@rule("_grouped_mm")
+@rule("_grouped_mm transformers::grouped_mm_fallback")
 def grouped_mm(b: B, out: Tensor, x: Any, w: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Value:
     """The offsets cut x's rows if w has a matrix for each group, w's columns if x has, and k if neither has."""
     refuse_if(
@@ -50,6 +50,13 @@ def grouped_mm(b: B, out: Tensor, x: Any, w: Any, offs: Any = None, bias: Any = 
     # The format says this one as a weight's gradient, which does not depend on the weight.
     weight = b.like("stop_gradient", b.filled(0, out.dtype, out.shape))
     return b.node("grad", [grouped(b, b.transpose(x, [1, 0]), weight, groups), weight, w], out.dtype, out.shape)
+
+
+@rule("transformers::grouped_mm_fallback_backward")
+def grouped_mm_gradients(b: B, out: list[Tensor], x: Any, w: Any, offs: Any, dy: Any) -> list[Value]:
+    """Under torch.compile, transformers has ops of its own for all dtypes but bf16."""
+    x, w = b.transpose(b.value(x), [1, 0]), b.transpose(b.value(w), [0, 2, 1])
+    return [grouped_mm(b, out[0], dy, w, offs), grouped_mm(b, out[1], x, dy, offs)]
 
 
 @composed("histc")

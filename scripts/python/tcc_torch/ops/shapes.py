@@ -201,3 +201,9 @@ def arange(b: B, out: Tensor, *numbers: Any, **_: Any) -> Any:
     x = b.iota(out.shape, 0, torch.float32 if out.dtype.is_floating_point else torch.int64)
     x = x if step == 1 else b.elementwise("mul", x, step)
     return b.cast(b.elementwise("add", x, start) if start else x, out.dtype)
+
+
+@rule("scalar_tensor")
+def scalar_tensor(b: B, out: Tensor, number: Any, **_: Any) -> Tensor:
+    """Beside a size that is given at run time, nothing is folded unless its rule does so."""
+    return torch.scalar_tensor(number, dtype=out.dtype)
