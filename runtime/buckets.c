@@ -1,7 +1,7 @@
 /* A graph with sizes at run time is a plan for each bucket. They share the first one's communicators and symmetric
  * memory, and one workspace. After that lie padded copies of the arguments whose shapes vary. */
-#include "runtime/checkpoint/checkpoint.h"
 #include "runtime/kernels.h"
+#include "runtime/lengths.h"
 #include "runtime/plan.h"
 
 #include <tcc_listing.h>
@@ -134,7 +134,7 @@ static tcc_staged_tensor describe_copy(const tcc_plan *plan, int tensor, const t
     for (int d = last; d >= 0; d--) {
         int64_t count = dense->local_shape[d], parts = 1;
         if (dense->lengths[d]) {
-            int64_t before = count * tcc_axes_position(signature, &dense->sharding[d], current->plan->rank);
+            int64_t before = count * tcc_position_along(signature, current->plan->rank, dense->sharding[d]);
             count = tcc_max(0, tcc_min(count, dense->shape[d] - before));
             if (padded->local_shape[d] == padded->shape[d]) parts = signature->lengths[dense->lengths[d]].parts;
         }
@@ -184,7 +184,8 @@ static bool needs_copy(const tcc_plan *plan, const bucket *own, int tensor, cons
     bool is_full = !own->plan->options.replay_graph;
     for (int d = 0; d < padded->dims; d++)
         is_full &= !padded->lengths[d] || tcc_length_at(signature, padded->lengths[d], sizes) == padded->shape[d];
-    return tcc_varies(padded) && !is_full && tcc_rank_uses(signature, tensor, own->plan->rank);
+    return tcc_varies(padded) && !is_full &&
+           (!padded->stages || padded->stages[own->plan->stage - own->plan->program->stages] == '1');
 }
 
 static bucket *choose_bucket(const tcc_plan *plan, const int64_t *sizes) {
@@ -204,8 +205,9 @@ tcc_status tcc_enter_bucket(tcc_plan **plan, const void *const **args, cudaStrea
     int64_t sizes[TCC_MAX_SIZES], used = TCC_ALIGNMENT;
     TRY(tcc_check_health(buckets->current->plan));
     if (!*args) return tcc_fail(TCC_ERROR_ARGUMENT, "the arguments are null");
-    if (!tcc_check_sizes(signature, sizes_among(whole, *args, sizes)))
-        return tcc_fail(TCC_ERROR_ARGUMENT, "%s", tcc_checkpoint_error());
+    char message[512];
+    if (!tcc_sizes_fit(signature, sizes_among(whole, *args, sizes), message, sizeof message))
+        return tcc_fail(TCC_ERROR_ARGUMENT, "%s", message);
     bucket *own = choose_bucket(whole, sizes);
     for (int i = 0; i < whole->tensor_count; i++) buckets->padded[place_in_bucket(signature, i)] = (*args)[i];
     buckets->padded[signature->input_count] = buckets->copies;

@@ -23,7 +23,7 @@ for target in "${targets[@]}"; do
 done
 # The driver for GPUs loads a graph as `tcc run` builds it, and gets as far as asking for its inputs.
 ok "$TCC" testdata/workloads/decode_mlp.yaml -o "$work/loaded.cu"
-echo 'extern "C" const tcc_program decode_mlp_program = program;' >> "$work/loaded.cu"
+sed -i 's/__attribute__((visibility("hidden")))//' "$work/loaded.cu"
 ok "$TCC_NVCC" -arch=sm_90 -cudart shared -Xcompiler -fPIC -shared "${cflags[@]}" "$work/loaded.cu" -o "$work/loaded.so"
 exits 1 "$TCC_BUILD/libexec/tcc/run-cuda" "$work/loaded.so" decode_mlp -o "$work/out" && said "no file holds the input"
 summary

@@ -27,12 +27,6 @@ typedef struct {
     size_t count, capacity;
 } tcc_entries;
 
-/* sizes.c. A tensor takes the lengths that the sizes give, or else those `padded`. */
-int64_t tcc_length_at(const tcc_signature *signature, int length, const int64_t *sizes);
-bool tcc_varies(const tcc_tensor *tensor);
-void tcc_resize_tensor(const tcc_signature *signature, tcc_tensor *tensor, const int64_t *sizes, const int64_t *padded);
-bool tcc_check_sizes(const tcc_signature *signature, const int64_t *sizes);
-
 /* Appends a file's tensors, in the order of their names. It may append some and then fail. */
 bool tcc_read_header(tcc_entries *entries, const char *path, const char *bytes, size_t size);
 

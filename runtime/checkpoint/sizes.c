@@ -1,49 +1,15 @@
 /* Tensors whose shapes depend on the sizes of a run. */
 #include "runtime/checkpoint/checkpoint.h"
+#include "runtime/lengths.h"
 
-int64_t tcc_length_at(const tcc_signature *signature, int length, const int64_t *sizes) {
-    int64_t sum = 0;
-    for (int term = 0; term < 1 << signature->size_count; term++) {
-        int64_t product = signature->lengths[length].terms[term];
-        for (int s = 0; s < signature->size_count; s++) product *= term >> s & 1 ? sizes[s] : 1;
-        sum += product;
-    }
-    return sum;
-}
-
-bool tcc_varies(const tcc_tensor *tensor) {
-    for (int d = 0; d < tensor->dims; d++)
-        if (tensor->lengths[d]) return true;
-    return false;
-}
-
-void tcc_resize_tensor(const tcc_signature *signature, tcc_tensor *tensor, const int64_t *sizes,
-                       const int64_t *padded) {
-    int64_t elements = 1;
-    if (!tcc_varies(tensor)) return;
-    for (int d = tensor->dims - 1; d >= 0; elements *= tensor->local_shape[d--]) {
-        int length = (int)tensor->lengths[d],
-            parts = tcc_axes_position(signature, &tensor->sharding[d], signature->ranks - 1) + 1;
-        if (length) tensor->shape[d] = padded ? padded[length] : tcc_length_at(signature, length, sizes);
-        tensor->local_shape[d] = (tensor->shape[d] + parts - 1) / parts, tensor->strides[d] = elements;
-    }
-    tensor->bytes = elements * tcc_dtype_bytes(tensor->dtype);
-}
-
-bool tcc_check_sizes(const tcc_signature *signature, const int64_t *sizes) {
-    for (int s = 0; s < signature->size_count; s++) {
-        const tcc_size *size = &signature->sizes[s];
-        if (sizes[s] < size->least || sizes[s] > size->most)
-            return tcc_checkpoint_fail("'%s' is %lld, and '%s' was compiled for %lld to %lld", size->name,
-                                       (long long)sizes[s], signature->name, (long long)size->least,
-                                       (long long)size->most);
-    }
-    return true;
+static bool check_sizes(const tcc_signature *signature, const int64_t *sizes) {
+    char message[512];
+    return tcc_sizes_fit(signature, sizes, message, sizeof message) || tcc_checkpoint_fail("%s", message);
 }
 
 bool tcc_signature_at(const tcc_signature *signature, const int64_t *sizes, tcc_tensor *tensors,
                       tcc_signature *result) {
-    if (!tcc_check_sizes(signature, sizes)) return false;
+    if (!check_sizes(signature, sizes)) return false;
     for (int i = 0; i < signature->input_count + signature->output_count; i++) {
         tensors[i] = signature->tensors[i];
         tcc_resize_tensor(signature, &tensors[i], sizes, NULL);
@@ -76,5 +42,5 @@ bool tcc_checkpoint_sizes(const tcc_checkpoint *checkpoint, const tcc_signature 
         }
         if (!first) return tcc_checkpoint_fail("no stored input has a dim that gives the size of '%s'", name);
     }
-    return tcc_check_sizes(signature, sizes);
+    return check_sizes(signature, sizes);
 }
