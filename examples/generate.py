@@ -68,9 +68,8 @@ class Server:
             table[sequence, : len(request.pages)] = torch.tensor(request.pages)
         rows = [self.running.get(sequence, Request([], 0)) for sequence in range(len(table))]
         inputs = {name: [getattr(row, name) for row in rows] for name in ("temperature", "seed", "top_k", "top_p")}
-        flat = [(self.running[sequence].tokens[position], sequence, position) for sequence, position in chosen]
-        flat += [(0, -1, 0)] * (self.most_tokens - len(flat))
-        inputs["input_ids"], inputs["sequence_ids"], inputs["position_ids"] = map(list, zip(*flat))
+        inputs["input_ids"] = [self.running[sequence].tokens[position] for sequence, position in chosen]
+        inputs["sequence_ids"], inputs["position_ids"] = map(list, zip(*chosen))
         inputs["logits_to_keep"] = [last.get(sequence, 0) for sequence in range(len(table))]
         tensors = {name: torch.tensor(values) for name, values in inputs.items()}
         drawn = self.program(self.state, page_table=table, **tensors)["tokens"].tolist()
@@ -97,7 +96,7 @@ def main() -> None:
     parser.add_argument("--sequences", type=int, default=4, help="that run at once")
     parser.add_argument("--length", type=int, default=256, help="of the longest sequence")
     parser.add_argument("--pages", type=int, default=32, help="of 16 tokens")
-    parser.add_argument("--step", type=int, default=16, help="the tokens of a step")
+    parser.add_argument("--buckets", type=int, nargs="+", default=[4, 32], help="of a step's tokens")
     parser.add_argument("--save", metavar="GRAPH")
     options = parser.parse_args()
     if "LOCAL_RANK" in os.environ:
@@ -108,7 +107,7 @@ def main() -> None:
     decoder = tcc_torch.PagedDecoder(
         model, sequences=options.sequences, length=options.length, pages=options.pages, sampler=tcc_torch.Sampler()
     )
-    graph = decoder.export(options.step, mesh={"tp": options.ranks}, name="decoder")
+    graph = decoder.export(options.buckets, mesh={"tp": options.ranks}, name="decoder")
     if options.save:
         graph.save(options.save)
         print(f"the checkpoint is {graph.checkpoint}")

@@ -171,11 +171,10 @@ static void upload(const Server *s, const void *to, const void *from, int64_t co
 
 static void run_step(Server *s) {
     decoder_args *args = &s->args.named;
-    for (int64_t t = s->token_count; t < most_tokens; t++)
-        s->input_ids[t] = s->position_ids[t] = 0, s->sequence_ids[t] = -1;
-    upload(s, args->input_ids, s->input_ids, most_tokens, sizeof *s->input_ids);
-    upload(s, args->position_ids, s->position_ids, most_tokens, sizeof *s->position_ids);
-    upload(s, args->sequence_ids, s->sequence_ids, most_tokens, sizeof *s->sequence_ids);
+    args->T = s->token_count;
+    upload(s, args->input_ids, s->input_ids, args->T, sizeof *s->input_ids);
+    upload(s, args->position_ids, s->position_ids, args->T, sizeof *s->position_ids);
+    upload(s, args->sequence_ids, s->sequence_ids, args->T, sizeof *s->sequence_ids);
     upload(s, args->page_table, s->table, sequence_count * table_width, sizeof *s->table);
     upload(s, args->logits_to_keep, s->logits_to_keep, sequence_count, sizeof *s->logits_to_keep);
     upload(s, args->temperature, s->temperature, sequence_count, sizeof *s->temperature);

@@ -18,7 +18,7 @@ from decoder_test import small
 SOAK = os.environ.get("TCC_SOAK")
 # Of each request: its prompt's length, how many tokens it wants, and the step at which it arrives.
 REQUESTS = [(21, 6, 0), (3, 9, 0), (1, 4, 1), (38, 5, 2), (16, 1, 2), (9, 9, 6), (17, 3, 7), (30, 7, 9)]
-SEQUENCES, LENGTH, PAGES, STEP = 4, 48, 5, 16
+SEQUENCES, LENGTH, PAGES, BUCKETS = 4, 48, 5, [4, 16]
 SAMPLED = {"temperature": 1.5, "seed": 7, "top_k": 20, "top_p": 0.9}
 SMALL = {"num_hidden_layers": 1, "tie_word_embeddings": True, "sliding_window": None}
 
@@ -44,7 +44,7 @@ def check_server(model, prompts):
     decoder = tcc_torch.PagedDecoder(
         model, sequences=SEQUENCES, length=LENGTH, pages=PAGES, sampler=tcc_torch.Sampler()
     )
-    graph = decoder.export(STEP, mesh={"tp": 2})
+    graph = decoder.export(BUCKETS, mesh={"tp": 2})
     requests = [Request(list(prompt), len(prompt) + count) for prompt, (_, count, _) in zip(prompts, REQUESTS)]
     lacked_pages = False
     with tcc_torch.build(graph).load() as program:
@@ -78,7 +78,7 @@ def test_the_example_in_c(tmp_path, monkeypatch):
     model.save_pretrained(tmp_path / "model")
     for name in ("Makefile", "generate.py", "serve.c"):
         shutil.copy(pathlib.Path(__file__).with_name(name), tmp_path)
-    options = f"--model model --length {LENGTH} --pages {PAGES}"
+    options = f"--model model --length {LENGTH} --pages {PAGES} --buckets 16"
     monkeypatch.chdir(tmp_path)
     if not SOAK:  # which spares make a start of Python
         monkeypatch.setattr(sys, "argv", f"generate.py --save decoder.json {options}".split())

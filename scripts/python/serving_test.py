@@ -28,10 +28,10 @@ STEPS = [(5, 0, 0), (1, 3, 2), (1, 1, 0), (0, 6, 1), (2, 1, 4), (1, 1, 1), (1, 0
 
 
 def step_of(sequences, positions, ids, table=TABLE):
-    """Padded to eight tokens."""
+    """With one token of padding."""
     flat = {"input_ids": ids, "position_ids": positions, "sequence_ids": sequences}
-    padded = {name: torch.tensor([*x, *[-(name == "sequence_ids")] * (8 - len(x))]) for name, x in flat.items()}
-    return {**padded, "page_table": table, "logits_to_keep": torch.arange(8)}
+    padded = {name: torch.tensor([*x, -(name == "sequence_ids")]) for name, x in flat.items()}
+    return {**padded, "page_table": table, "logits_to_keep": torch.arange(8).clamp(max=len(ids))}
 
 
 def check_steps(model, run):
@@ -46,7 +46,7 @@ def check_steps(model, run):
 
 
 def check_compiled(model, then=lambda *_: None):
-    graph = tcc_torch.PagedDecoder(model, **SIZES).export(8, rows=8, mesh={"tp": 2})
+    graph = tcc_torch.PagedDecoder(model, **SIZES).export([8], rows=8, mesh={"tp": 2})
     with tcc_torch.build(graph).load() as program:
         state = program.cut(graph.tensors, copy=True)
         check_steps(model, lambda **inputs: program(state, **inputs))

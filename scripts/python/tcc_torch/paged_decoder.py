@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -170,20 +170,24 @@ class PagedDecoder(nn.Module):
 
     def export(
         self,
-        tokens: int,
+        tokens: int | Sequence[int],
         rows: int | None = None,
         mesh: Mapping[str, int] | None = None,
         **options: Any,
     ) -> Graph:
-        """The graph of a step of so many `tokens`. Its result has `rows`, by default one for each sequence.
-        The axis "tp" cuts the cache's heads and the logits."""
-        rows = rows or self.table_shape[0]
-        inputs = {name: torch.zeros(tokens, dtype=torch.int64) for name in FLAT_INPUTS}
+        """The graph of a step of so many `tokens`, or of any number up to the last of these buckets. Its result has
+        `rows`, by default one for each sequence. The axis "tp" cuts the cache's heads and the logits."""
+        most, rows = tokens if isinstance(tokens, int) else max(tokens), rows or self.table_shape[0]
+        inputs = {name: torch.zeros(most, dtype=torch.int64) for name in FLAT_INPUTS}
         inputs["page_table"] = torch.zeros(self.table_shape, dtype=torch.int32)
         inputs["logits_to_keep"] = torch.zeros(rows, dtype=torch.int64)
         if self.sampler:
             inputs |= {name: torch.zeros(rows, dtype=dtype) for name, dtype in SETTINGS.items()}
         inputs = {name: x.to(self.model.device) for name, x in inputs.items()}
+        if not isinstance(tokens, int):
+            varying = {0: torch.export.Dim("T", max=most)}
+            options["dynamic_shapes"] = {name: varying if name in FLAT_INPUTS else None for name in inputs}
+            options["buckets"] = {"T": list(tokens)}
         shardings: dict[str, Any] = {}
         if mesh and "tp" in mesh:
             shardings["cache.*"] = [None, None, "tp" if self.heads > 1 else None, None]
