@@ -15,6 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tcc_torch
 
+FILTERS_OFF = {"top_k": 0, "top_p": 1}
+
 
 @dataclass(eq=False)
 class Request:
@@ -34,6 +36,7 @@ class Server:
     def __init__(self, decoder: tcc_torch.PagedDecoder, graph: tcc_torch.Graph, program: tcc_torch.Program) -> None:
         self.decoder, self.program, self.state = decoder, program, program.cut(graph.tensors, copy=True)
         self.most_tokens = next(port.shape[0] for port in program.inputs if port.name == "input_ids")
+        self.settings = [port.name for port in program.inputs if port.name in ("temperature", "seed", "top_k", "top_p")]
         self.free_pages = list(range(decoder.pages))
         self.waiting: list[Request] = []
         self.running: dict[int, Request] = {}  # by sequence
@@ -45,6 +48,8 @@ class Server:
         fits = self.pages_for(request) <= min(self.decoder.pages, self.decoder.table_shape[1])
         if not fits or not 0 < len(request.tokens) < request.length:
             raise ValueError("a request needs a prompt and a token to generate, and must fit the cache")
+        if any(getattr(request, name) != off for name, off in FILTERS_OFF.items() if name not in self.settings):
+            raise ValueError("a request asks for a filter that the graph lacks")
         self.waiting.append(request)
 
     def admit(self) -> None:
@@ -67,7 +72,7 @@ class Server:
         for sequence, request in self.running.items():
             table[sequence, : len(request.pages)] = torch.tensor(request.pages)
         rows = [self.running.get(sequence, Request([], 0)) for sequence in range(len(table))]
-        inputs = {name: [getattr(row, name) for row in rows] for name in ("temperature", "seed", "top_k", "top_p")}
+        inputs = {name: [getattr(row, name) for row in rows] for name in self.settings}
         inputs["input_ids"] = [self.running[sequence].tokens[position] for sequence, position in chosen]
         inputs["sequence_ids"], inputs["position_ids"] = map(list, zip(*chosen))
         inputs["logits_to_keep"] = [last.get(sequence, 0) for sequence in range(len(table))]
@@ -107,7 +112,8 @@ def main() -> None:
     decoder = tcc_torch.PagedDecoder(
         model, sequences=options.sequences, length=options.length, pages=options.pages, sampler=tcc_torch.Sampler()
     )
-    graph = decoder.export(options.buckets, mesh={"tp": options.ranks}, name="decoder")
+    filters = [name for name, off in FILTERS_OFF.items() if options.save or getattr(options, name) != off]
+    graph = decoder.export(options.buckets, mesh={"tp": options.ranks}, filters=filters, name="decoder")
     if options.save:
         graph.save(options.save)
         print(f"the checkpoint is {graph.checkpoint}")

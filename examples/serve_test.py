@@ -44,7 +44,7 @@ def check_server(model, prompts):
     decoder = tcc_torch.PagedDecoder(
         model, sequences=SEQUENCES, length=LENGTH, pages=PAGES, sampler=tcc_torch.Sampler()
     )
-    graph = decoder.export(BUCKETS, mesh={"tp": 2})
+    graph = decoder.export(BUCKETS, mesh={"tp": 2}, filters=())
     requests = [Request(list(prompt), len(prompt) + count) for prompt, (_, count, _) in zip(prompts, REQUESTS)]
     lacked_pages = False
     with tcc_torch.build(graph).load() as program:

@@ -16,6 +16,7 @@ from .sampling import Sampler
 
 IMPLEMENTATION = "tcc_pages"  # of attention, as transformers knows it
 FLAT_INPUTS = ("input_ids", "position_ids", "sequence_ids")
+FILTERS = ("top_k", "top_p")
 SETTINGS = {"temperature": torch.float32, "seed": torch.int64, "top_k": torch.int64, "top_p": torch.float32}
 
 
@@ -173,16 +174,20 @@ class PagedDecoder(nn.Module):
         tokens: int | Sequence[int],
         rows: int | None = None,
         mesh: Mapping[str, int] | None = None,
+        filters: Sequence[str] = FILTERS,
         **options: Any,
     ) -> Graph:
         """The graph of a step of so many `tokens`, or of any number up to the last of these buckets. Its result has
-        `rows`, by default one for each sequence. The axis "tp" cuts the cache's heads and the logits."""
+        `rows`, by default one for each sequence. The axis "tp" cuts the cache's heads and the logits.
+        The sampler has only these `filters`."""
+        if not set(filters) <= set(FILTERS):
+            raise ValueError(f"filters must be among {FILTERS}, not {filters!r}")
         most, rows = tokens if isinstance(tokens, int) else max(tokens), rows or self.table_shape[0]
         inputs = {name: torch.zeros(most, dtype=torch.int64) for name in FLAT_INPUTS}
         inputs["page_table"] = torch.zeros(self.table_shape, dtype=torch.int32)
         inputs["logits_to_keep"] = torch.zeros(rows, dtype=torch.int64)
         if self.sampler:
-            inputs |= {name: torch.zeros(rows, dtype=dtype) for name, dtype in SETTINGS.items()}
+            inputs |= {name: torch.zeros(rows, dtype=SETTINGS[name]) for name in ("temperature", "seed", *filters)}
         inputs = {name: x.to(self.model.device) for name, x in inputs.items()}
         if not isinstance(tokens, int):
             varying = {0: torch.export.Dim("T", max=most)}
