@@ -15,7 +15,7 @@ done
 
 TCC_REHEARSAL=1 ok scripts/gpu-check.sh
 
-mapfile -t longer < <(grep -rl --include='*_test.*' TCC_SOAK cmd codegen ir lib runtime | sed -E "s|(.*)\.cu?$|$TCC_BUILD/\1|")
+mapfile -t longer < <(grep -rlE --include='*_test.*' 'TCC_SOAK|is_soak' cmd codegen ir lib runtime | sed -E "s|(.*)\.cu?$|$TCC_BUILD/\1|")
 TCC_SOAK=${TCC_SOAK:-1} TCC_TEST_SECONDS=0 scripts/run-tests.sh "${longer[@]}" || failed=$((failed + 1))
 bin=$(scripts/venv.sh)
 mapfile -t longer < <(grep -l TCC_SOAK scripts/python/*_test.py examples/*_test.py)
