@@ -22,7 +22,9 @@ def tcc(*words, cwd=None):
 
 
 def prefill_and_decode(graph, dtype, ids, folder):
-    caches = {f"model.layers.{i}.self_attn.{x}.cache": torch.zeros(1, 3, 16, 64, dtype=dtype) for i in range(30) for x in "kv"}
+    caches = {
+        f"model.layers.{i}.self_attn.{x}.cache": torch.zeros(1, 3, 16, 64, dtype=dtype) for i in range(30) for x in "kv"
+    }
     logits = []
     for span in (slice(0, -1), slice(-1, None)):
         tokens = {"input_ids": ids[:, span].clone(), "position_ids": torch.arange(ids.shape[1])[None, span].clone()}
@@ -57,5 +59,7 @@ def test_it_plans_as_the_exported_model_does(tmp_path):
         tcc_torch.export(decoder, (ids, ids), mesh={"tp": 8}, shardings=shardings).save(tmp_path / "g.json")
         exported = json.loads(tcc(tmp_path / "g.json", "-Werror", "--report", "-"))["totals"]
         written = json.loads(tcc(GRAPH, "-Werror", "-D", f"L=2,T={tokens}", "--report", "-"))["totals"]
-        assert [written[key] for key in ("collectives", "bytes_sent")] == [exported[key] for key in ("collectives", "bytes_sent")]
+        assert [written[key] for key in ("collectives", "bytes_sent")] == [
+            exported[key] for key in ("collectives", "bytes_sent")
+        ]
         assert written["estimated_us"] <= 1.02 * exported["estimated_us"]

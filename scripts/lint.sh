@@ -29,10 +29,10 @@ mapfile -t typed < <(printf '%s\n' "${files[@]}" | grep -E "$python" | grep -v '
 [ ${#typed[@]} = 0 ] || "$bin/mypy" --config-file scripts/mypy.ini --no-error-summary "${typed[@]}" || status=1
 
 # Code for GPUs alone needs the toolkit's headers; all the rest builds against the twin's.
-# The header of serve.c comes from PyTorch, so its own test holds it to the compiler's warnings.
+# These examples include headers that are generated for them, so their own tests hold them to the compiler's warnings.
 flags=(-std=c11 -D_GNU_SOURCE -Wall -Wextra -I. "-I$TCC_BUILD" -Itestdata/golden)
 tidy() {
-    printf '%s\n' "${files[@]}" | grep '\.c$' | grep -vx examples/serve.c | grep "$1" -e '^runtime/cuda/' |
+    printf '%s\n' "${files[@]}" | grep '\.c$' | grep -vx -e examples/serve.c -e examples/own_kernel_main.c | grep "$1" -e '^runtime/cuda/' |
         xargs -r -P "$TCC_JOBS" -I{} clang-tidy --quiet {} -- "${flags[@]}" "${@:2}" 2> >(grep -v ' generated\.$' >&2) || status=1
 }
 tidy -v -Iruntime/host/include -Iruntime/include

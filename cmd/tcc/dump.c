@@ -18,7 +18,7 @@ static void add_dumped(Builder *b, int index) {
         for (int8_t a = 0; a < mesh->count; a++) port.sharding.dims[0].axes[port.sharding.dims[0].count++] = a;
     }
     port.sharding.is_auto = !b->graph->manual;
-    for (int8_t d = 0; d < MAX_FILE_DIMS; d++) port.layout[d] = d;
+    for (int d = 0; d < MAX_FILE_DIMS; d++) port.layout[d] = d;
     vec_push(b->graph->arena, &b->graph->outputs, port);
 }
 

@@ -203,9 +203,8 @@ class Program:
             for number, size in port.sizes_from(shape).items():
                 first, giver = found.setdefault(names[number], (size, port.name))
                 if size != first:
-                    raise ValueError(
-                        f"the inputs disagree about '{names[number]}': it is {first} in '{giver}', and {size} in '{port.name}'"
-                    )
+                    both = f"{first} in '{giver}', and {size} in '{port.name}'"
+                    raise ValueError(f"the inputs disagree about '{names[number]}': it is {both}")
         others = {} if complete else {name: most for name, (_, most) in self.ranges.items()}
         return self.at(**others | {name: size for name, (size, _) in found.items()})
 

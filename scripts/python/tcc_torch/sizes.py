@@ -1,5 +1,5 @@
-"""Dims whose size is given at run time. The rules know only numbers, so one symbolic trace is lowered at a few sizes, and
-whatever differs between the graphs becomes a formula."""
+"""Dims whose size is given at run time. The rules know only numbers, so one symbolic trace is lowered at a few sizes,
+and whatever differs between the graphs becomes a formula."""
 
 import contextlib
 import itertools
@@ -204,7 +204,7 @@ class Fit:
     def merged(self, graphs: list[Graph], sizes: Sizes) -> Graph:
         graph = graphs[0]
         lists = [each.inputs + list(filter(each.live_values().__contains__, each.nodes)) for each in graphs]
-        places = {x: [place] for values in lists for place, x in enumerate(values)}
+        places: dict[Any, list[int]] = {x: [place] for values in lists for place, x in enumerate(values)}
         taken = {x.name for x in lists[0]} | {*self.names, *graph.mesh}
         free_names = (f"size_{i}" for i in itertools.count(1) if f"size_{i}" not in taken)
         named: dict[str, str] = {}  # an operand can be a dim, but no formula
