@@ -21,7 +21,6 @@ typedef struct {
 
 struct tcc_buckets {
     char *allocation, *copies;
-    int64_t copy_bytes;
     const void **padded; /* the last run's arguments, as its bucket takes them */
     bucket *current;
     int order[64], order_count; /* in which they first ran since the last wait */
@@ -63,7 +62,6 @@ static tcc_status provide_workspace(tcc_plan *plan, tcc_options *options) {
     if (!options->workspace) options->workspace = buckets->allocation;
     options->workspace_bytes = (size_t)tcc_round_up(largest, TCC_ALIGNMENT);
     buckets->copies = (char *)options->workspace + options->workspace_bytes;
-    buckets->copy_bytes = signature->workspace_bytes - (int64_t)options->workspace_bytes;
     struct cudaFuncAttributes loaded;
     TRY_CUDA(cudaFuncGetAttributes(&loaded, tcc_staging_kernel));
     return TCC_OK;
@@ -227,12 +225,6 @@ tcc_status tcc_enter_bucket(tcc_plan **plan, const void *const **args, cudaStrea
 
 tcc_status tcc_leave_bucket(tcc_plan *plan, const void *const *args, cudaStream_t stream) {
     return plan->buckets ? copy_arguments(plan, args, true, stream) : TCC_OK;
-}
-
-tcc_status tcc_clear_padding(const tcc_plan *plan, cudaStream_t stream) {
-    if (plan && plan->buckets)
-        TRY_CUDA(cudaMemsetAsync(plan->buckets->copies, 0, (size_t)plan->buckets->copy_bytes, stream));
-    return TCC_OK;
 }
 
 /* The caller may have captured a run, and replay it, so every bucket is asked. The first to have run speaks last. */

@@ -244,7 +244,6 @@ tcc_status tcc_check_memory(const char *what, const void *memory, size_t bytes, 
 tcc_status tcc_create_buckets(tcc_plan *plan, const tcc_options *options);
 tcc_status tcc_enter_bucket(tcc_plan **plan, const void *const **args, cudaStream_t stream);
 tcc_status tcc_leave_bucket(tcc_plan *plan, const void *const *args, cudaStream_t stream);
-tcc_status tcc_clear_padding(const tcc_plan *plan, cudaStream_t stream);
 tcc_plan *tcc_current_bucket(const tcc_plan *plan); /* of the last run, or at first the largest */
 tcc_status tcc_wait_for_buckets(tcc_plan *plan, cudaStream_t stream, int timeout_ms);
 void tcc_destroy_buckets(tcc_plan *plan);

@@ -68,10 +68,8 @@ static tcc_status search_inputs(const search *s) {
 
 tcc_status tcc_plan_find_specials(tcc_plan *plan, const void *const *args, cudaStream_t stream, tcc_special *nan,
                                   tcc_special *infinity) {
-    tcc_plan *whole = plan;
-    const void *const *given = args;
-    TRY(tcc_clear_padding(plan, stream));
-    TRY(tcc_enter_bucket(&plan, &args, stream));
+    if (plan && plan->buckets)
+        return tcc_fail(TCC_ERROR_UNSUPPORTED, "a bucket's padding may hold NaN; to find one, fix the sizes with -D");
     TRY(tcc_bind_arguments(plan, args));
     *nan = *infinity = (tcc_special){0};
     search s = {plan, stream, nan, .infinity = infinity};
@@ -83,5 +81,5 @@ tcc_status tcc_plan_find_specials(tcc_plan *plan, const void *const *args, cudaS
     }
     free((void *)s.before.items);
     if (status) tcc_break_plan(plan);
-    return status ? status : tcc_leave_bucket(whole, given, stream);
+    return status;
 }

@@ -26,6 +26,7 @@ for T in 1 4 5 32; do
 done
 rows 33 && exits 1 "$TCC" run centre.yaml -i in -o never --device host && said "'T' is 33"
 rows 4 5 && exits 1 "$TCC" run centre.yaml -i in -o never --device host && said "disagree about 'T': it is 4 in 'x', and 5 in 'w'"
+rows 4 && exits 1 "$TCC" run centre.yaml -i in -o never --device host --find-nan && said "fix the sizes with -D"
 ok test ! -e never
 ok "$TCC" check centre.yaml --runs 2 && said "in each of 2 buckets"
 ok "$TCC" centre.yaml -D T=7 -o fixed.cu && exits 1 grep -q int64_t fixed.h

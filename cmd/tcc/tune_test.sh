@@ -32,6 +32,12 @@ ok "$TCC" explain "${graph[@]}" --tuning "$work/tuning" -D T=128 && said "tuning
 ok "$TCC" explain "$work/g.yaml" --tuning "$work/tuning" && said "warning: ignored: this was tuned for tiny"
 exits 1 "$TCC" explain "${graph[@]}" --tuning "$work/g.yaml" && said "tcc tune writes one"
 
+# A bucket is timed and tuned as a graph of its size is.
+sed 's/T: 64/T: {buckets: [32, 64]}/' "$work/g.yaml" > "$work/buckets.yaml"
+ok "$TCC" bench "$work/buckets.yaml" "${timed[@]:1}" && said "With T = 32" && said "median"
+ok "$TCC" tune "$work/buckets.yaml" "${timed[@]:1}" -o "$work/for_buckets" && said "= none: 10.0 us, kept"
+ok "$TCC" explain "$work/buckets.yaml" --target tiny --tuning "$work/for_buckets" -Werror && said "overruled by tuning"
+
 sed 's/^cublaslt: 0/cublaslt: 7/; s/^}/"cuBLASLt algorithm for 1 of f32 64 x 32 x 32, NT": 2}/' "$work/tuning" > "$work/older"
 ok "$TCC" check "${graph[@]}" --device host --tuning "$work/older" && said "tuned for cuBLASLt 7"
 
