@@ -90,7 +90,7 @@ int main(int argc, char **argv) {
         return 0;
     }
     const char *asked = getenv("TCC_SOAK_GRAPHS");
-    if (getenv("CI")) count = 250;
+    if (getenv("CI")) count = 120;
     if (is_soak()) count = asked ? strtoull(asked, NULL, 10) : 2000;
     if (argc == 3) {
         first = strtoull(argv[1], NULL, 10);

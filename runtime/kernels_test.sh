@@ -31,6 +31,7 @@ for arch in $archs; do
 done
 
 # PyTorch may have loaded an older NCCL, in which a program must find every symbol that it needs.
+[ -n "${TCC_NVCC:-}" ] || { echo "$passed passed, 0 failed" && exit; } # this build has no runtime for GPUs
 needed=$(nm -u "$TCC_BUILD/lib/libtccrt.a" | grep ' U nccl')
 ! echo "$needed" | grep -E 'Window|DevComm' || exit 1
 echo "$passed passed, 0 failed"

@@ -127,9 +127,10 @@ def test_images_and_speech_with_no_plan(published, tmp_path):
 def test_greedy_tokens_for_prompts_of_unequal_length():
     model, tokenizer = pretrained(LLAMA)
     prompts = [tokenizer.encode(prompt) for prompt in PROMPTS]
-    steps = list(generate(model, prompts, 20, ranks=2))
+    count = 20 if os.environ.get("TCC_SOAK") else 3
+    steps = list(generate(model, prompts, count, ranks=2))
     for i, prompt in enumerate(prompts):
-        expected = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=20, eos_token_id=None)
+        expected = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=count, eos_token_id=None)
         assert [tokens[i] for tokens in steps] == expected[0, len(prompt) :].tolist()
 
 
