@@ -9,4 +9,5 @@ for graph in testdata/cases/*.yaml; do
     ok "$TCC" check "$graph" --device host -O0
 done
 ok "$TCC" check testdata/cases/peer_sum_beside_nccl.yaml --device host --target tiny --overlap kernel --seed 78 --seeds 4
+ok "$TCC" check testdata/cases/rooted_sum_beside_nccl.yaml --device host --target tiny --overlap peer --seeds 2
 summary

@@ -81,7 +81,8 @@ tcc_status tcc_add_hopper_kernel(const tcc_lowering *l, const tcc_step *row, con
     if (gather) launch.head.gather = *gather;
     tcc_kernel kernel = hopper->kernel;
     kernel.blocks = tcc_min(kernel.blocks, l->plan->sms);
-    int count = hopper->map_count + (scatter ? launch.head.gather.peers.size - 1 : 0);
+    /* A kernel without maps still has room for one. */
+    int64_t count = tcc_max(1, hopper->map_count + (scatter ? launch.head.gather.peers.size - 1 : 0));
     TRY(tcc_add_launch(l, LANE_MAIN, &kernel, &launch, sizeof launch.head + count * sizeof *launch.maps));
     TRY(tcc_add_kernel_spans(l, row));
     for (int i = 0; i < hopper->map_count; i++) {

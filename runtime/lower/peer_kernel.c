@@ -120,7 +120,7 @@ static tcc_status add_fold(const tcc_lowering *l, tcc_span from, tcc_span to, tc
     tcc_kernel kernel = {tcc_fold_kernels[collective->dtype], tcc_max(1, tcc_min(plan->sms, blocks)), TCC_FOLD_THREADS,
                          .writes = 1};
     peer_reading r = {.team = tcc_team_of(plan, collective->group), .source = from, .sums_alone = sums_alone};
-    TRY(begin_reading(l, &r, kernel.blocks));
+    TRY(begin_reading(l, &r, (collective->count * size + block_bytes - 1) / block_bytes)); /* the same on all members */
     fold.peers = r.peers, fold.reduce = collective->reduce;
     TRY(tcc_add_launch(l, LANE_MAIN, &kernel, &fold, sizeof fold));
     /* Peers read the other part of a two-shot's destination meanwhile, so the spans must leave it out. */
