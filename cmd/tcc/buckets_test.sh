@@ -90,7 +90,7 @@ int main(void) {
 PROGRAM
 sed 's/name: centre/name: other/; s/{buckets.*}}/7}/' centre.yaml > other.yaml
 for name in centre other; do ok "$TCC" $name.yaml -o $name.cu && ok c++ "${cflags[@]}" -fPIC -x c++ -c $name.cu; done
-ok cc "${cflags[@]}" caller.c centre.o other.o "${libs[@]}" -o caller && ok ./caller
+ok rows 4 5 && ok cc "${cflags[@]}" caller.c centre.o other.o "${libs[@]}" -o caller && ok ./caller
 
 # Each bucket takes the strategies of a graph that is fixed at its size.
 sed 's/^dims: .*/dims: {B: 1, S: {buckets: [1, 16, 128, 512, 2048, 8192]}, D: 8192, F: 28672}/' "$mlp" > mlp.yaml
