@@ -19,10 +19,10 @@ static void any_choice_of_groups_is_right(void) {
     CHECK_EQ(count_steps(report, "collective", "all_to_all"), 4); /* out and back, in each pass */
     /* One expert has every token, so the others and a whole rank have none. */
     check(experts(), HOPPER "-D LOW=3 -D HIGH=4 -D T=70 --hold-back 0 --replay");
+    check(experts(), HOPPER "-D T=1 -D E=8 --mesh ep=4"); /* a row a rank */
     if (!is_soak()) return;
     check(experts(), HOPPER "-D LOW=0 -D HIGH=1 -D T=300 --mesh ep=4 --hold-back 2");
     check(experts(), HOPPER "-D LOW=9 -D HIGH=10");
-    check(experts(), HOPPER "-D T=1 -D E=8 --mesh ep=4");
 }
 
 static void ties_in_a_router_go_to_the_first(void) {

@@ -21,9 +21,10 @@ typedef struct {
 typedef struct {
     const Graph *old;
     Partitioner p;
-    int *home;      /* by old node: the same value in the new graph */
-    Route **routes; /* by old node: that under which it is computed on tiles, or NULL */
-    int *tiled;     /* and then the value, as [slots, ...] */
+    int *home;        /* by old node: the same value in the new graph */
+    Route **routes;   /* by old node: that under which it is computed on tiles, or NULL */
+    int *tiled;       /* and then the value, as [slots, ...] */
+    AxisSet *differs; /* by old node: the axes along which ranks may hold other values */
     Vec(Route *) all_routes;
     Map dispatched;
 } Router;
@@ -224,7 +225,7 @@ static int operand_in_slots(Router *r, const Route *route, const Node *node, int
     Shape all = shape_with(one, 0, route->sizes.slots);
     int64_t width = shape_elements(&one), rows = shape_elements(&own) / width;
     if (r->routes[value] == route && rows == route->rows) return build_reshape(b, r->tiled[value], all);
-    if (rows == 1) return build_reshape(b, r->home[value], one);
+    if (rows == 1 && !(r->differs[value] & set_of_axes(route->traded))) return build_reshape(b, r->home[value], one);
     if (r->routes[value] == route || !(is_fill(r, value) || (width == 1 && rows == route->rows))) return NO_NODE;
     return build_reshape(b, on_tiles(r, route, value, width), all);
 }
@@ -271,6 +272,24 @@ static void follow_onto_tiles(Router *r, int index) {
                    node->arg_count, args, &attrs);
 }
 
+/* What is the same for all of a rank's rows need not be so for those that it gets from others. */
+static AxisSet *find_differing_axes(Arena *arena, const Graph *graph) {
+    AxisSet *differs = arena_array(arena, AxisSet, graph->nodes.count);
+    FOR_EACH (port, graph->inputs) {
+        differs[port->node] = set_of_axes(port->sharding.partial);
+        for (int d = 0; d < port->shape.rank; d++) differs[port->node] |= set_of_axes(port->sharding.dims[d]);
+    }
+    for (int i = 0; i < graph->nodes.count; i++) {
+        const Node *node = graph_node(graph, i);
+        for (int a = 0; a < node->arg_count; a++) differs[i] |= differs[node->args[a]];
+        if (node->op == OP_ALL_GATHER || node->op == OP_ALL_REDUCE)
+            differs[i] &= (AxisSet)~set_of_axes(node->attrs->group.axes);
+        else if (node->op == OP_AXIS_INDEX || op_table[node->op].class == CLASS_COLLECTIVE)
+            differs[i] |= node->attrs->group.axes.count ? set_of_axes(node->attrs->group.axes) : (AxisSet)~0u;
+    }
+    return differs;
+}
+
 static bool needs_routing(const Node *node) { return op_table[node->op].class == CLASS_GROUPED && !node->attrs->soft; }
 
 Graph *route_rows(PassContext *context, const Graph *program) {
@@ -281,7 +300,7 @@ Graph *route_rows(PassContext *context, const Graph *program) {
     const Graph *old = simplify(context, program); /* so that equal groups are one node */
     Router r = {old, {build_begin(context->arena, old), .scratch = &scratch}, .dispatched = {.arena = &scratch}};
     r.home = arena_array(&scratch, int, old->nodes.count), r.tiled = arena_array(&scratch, int, old->nodes.count);
-    r.routes = arena_array(&scratch, Route *, old->nodes.count);
+    r.routes = arena_array(&scratch, Route *, old->nodes.count), r.differs = find_differing_axes(&scratch, old);
     for (int i = 0; i < old->nodes.count; i++) {
         const Node *node = graph_node(old, i);
         r.p.b.origin = *node;
