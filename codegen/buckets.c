@@ -5,12 +5,6 @@
 
 #include <string.h>
 
-static int port_count(const Graph *graph) { return graph->inputs.count + graph->outputs.count; }
-
-static Port *port_at(const Graph *graph, int i) {
-    return i < graph->inputs.count ? &graph->inputs.items[i] : &graph->outputs.items[i - graph->inputs.count];
-}
-
 static int note_length(Arena *arena, Buckets *all, Length length) {
     if (!length_varies(all->sizing, &length)) return 0;
     FOR_EACH (known, all->lengths)

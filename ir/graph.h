@@ -204,4 +204,11 @@ int group_rank(const Mesh *mesh, const Group *group, int rank, int position); /*
 Shape port_local_shape(const Mesh *mesh, const Port *port);
 void port_strides(const Mesh *mesh, const Port *port, int64_t strides[MAX_FILE_DIMS]); /* of a rank's buffer */
 
+/* The inputs, and then the outputs. */
+static inline int port_count(const Graph *graph) { return graph->inputs.count + graph->outputs.count; }
+
+static inline Port *port_at(const Graph *graph, int i) {
+    return i < graph->inputs.count ? &graph->inputs.items[i] : &graph->outputs.items[i - graph->inputs.count];
+}
+
 #endif

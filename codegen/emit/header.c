@@ -7,12 +7,6 @@
 #include "lib/version.h"
 #include "lib/wrap.h"
 
-static int port_count(const Graph *graph) { return graph->inputs.count + graph->outputs.count; }
-
-static const Port *port_at(const Graph *graph, int i) {
-    return i < graph->inputs.count ? &graph->inputs.items[i] : &graph->outputs.items[i - graph->inputs.count];
-}
-
 const char *dtype_constant(Dtype dtype) {
     return (const char *[]){"TCC_F32", "TCC_BF16", "TCC_F16",  "TCC_F8E4M3", "TCC_F8E5M2",
                             "TCC_I32", "TCC_I64",  "TCC_BOOL", "TCC_I8",     "TCC_U8"}[dtype];
