@@ -74,7 +74,7 @@ static void note_time(const Plan *plan, const char *pass, clock_t start) {
 static const Graph *run_graph_passes(Plan *plan, PassContext *context, const GraphPass *passes, int count,
                                      const Graph *given) {
     const Graph *graph = given;
-    for (const GraphPass *pass = passes; pass < passes + count; pass++) {
+    FOR_EACH_OF (pass, passes, count) {
         if (pass->run == lower_attention && !plan->options.unoptimised && attention_fits(plan->target, graph)) continue;
         if ((pass->run == reduce_checks || pass->run == decompose) && plan->options.is_decomposed) continue;
         const Graph *before = graph;

@@ -39,19 +39,19 @@ static void holds_floor(const Floor *f, const char *variant, const char *graph, 
 }
 
 static void one_device_reaches_the_floor(void) {
-    for (const Floor *f = floors; f < floors + COUNT(floors); f++) holds_floor(f, "as written", f->name, "", 0, 0);
+    FOR_EACH_OF (f, floors, COUNT(floors)) holds_floor(f, "as written", f->name, "", 0, 0);
 }
 
 /* They are within 0.5% of the workload's own. */
 static void so_do_sizes_that_no_tile_divides(void) {
-    for (const Floor *f = floors; f < floors + COUNT(floors); f++) {
+    FOR_EACH_OF (f, floors, COUNT(floors)) {
         const char *flags = FORMAT("-D %s=%s -D %s=%s", f->rows, f->odd_rows, f->columns, f->odd_columns);
         holds_floor(f, flags, f->name, flags, 0, 0);
     }
 }
 
 static void so_do_inputs_of_three_dims(void) {
-    for (const Floor *f = floors; f < floors + COUNT(floors); f++) {
+    FOR_EACH_OF (f, floors, COUNT(floors)) {
         const char *graph = workload_text(&arena, f->name);
         if (strstr(graph, "[B, S, D]")) continue;
         graph = replaced(&arena, graph, FORMAT("shape: [%s", f->rows), FORMAT("shape: [4, %s/4", f->rows));
@@ -75,7 +75,7 @@ static void so_do_inputs_of_three_dims(void) {
 }
 
 static void so_do_nodes_in_other_orders(void) {
-    for (const Floor *f = floors; f < floors + COUNT(floors); f++)
+    FOR_EACH_OF (f, floors, COUNT(floors))
         for (int seed = 0; seed < 8; seed++)
             holds_floor(f, FORMAT("order %d", seed), shuffled(&arena, workload_text(&arena, f->name), seed), "", 0, 0);
 }

@@ -5,7 +5,7 @@
 void hide_verdict(Plan *plan) {
     if (!plan->spmd->checks.count) return;
     int verdict = --plan->graph->inputs.count;
-    for (Stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++) {
+    FOR_EACH_OF (stage, plan->stages, plan->stage_count) {
         FOR_EACH (placement, stage->buffers) {
             const Buffer *buffer = plan_buffer(plan, placement->buffer);
             if (buffer->space == SPACE_ARGUMENT && buffer->argument == verdict)

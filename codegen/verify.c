@@ -107,7 +107,7 @@ static bool collide(const Plan *plan, const Placement *a, const Placement *b) {
 /* Placements stand in the order of their first use. */
 static const char *check_offsets(Check *c) {
     const Plan *plan = c->plan;
-    for (const Stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++)
+    FOR_EACH_OF (stage, plan->stages, plan->stage_count)
         FOR_EACH (a, stage->buffers) {
             const Buffer *buffer = plan_buffer(plan, a->buffer);
             if (buffer->space != SPACE_WORKSPACE && buffer->space != SPACE_SYMMETRIC) continue;

@@ -474,7 +474,7 @@ RULE(collective) {
     if (members < 1 || (!attrs->group.ranks && members != axes_size(&graph->mesh, &attrs->group.axes)))
         return "the group's size is not that of its axes";
     if (attrs->root < 0 || attrs->root >= members) return WRONG("a group of %d has no root %d", members, attrs->root);
-    for (const Transfer *t = attrs->transfers; t && t < attrs->transfers + attrs->transfer_count; t++)
+    FOR_EACH_OF (t, attrs->transfers, attrs->transfer_count)
         if (t->from < 0 || t->from >= members || t->to < 0 || t->to >= members)
             return WRONG("a group of %d has no pair [%d, %d]", members, t->from, t->to);
     if (attrs->reduce == REDUCE_MEAN && !dtype_is_float(node->dtype))
@@ -511,7 +511,7 @@ RULE(all_to_all) {
 
 RULE(exchange) {
     const Attrs *attrs = node->attrs;
-    for (const Transfer *t = attrs->transfers; t && t < attrs->transfers + attrs->transfer_count; t++)
+    FOR_EACH_OF (t, attrs->transfers, attrs->transfer_count)
         if (t->rows < 1 || t->from_row < 0 || t->to_row < 0 || t->from_row + t->rows > SHAPE(0)->dims[0] ||
             t->to_row + t->rows > node->shape.dims[0])
             return WRONG("a transfer's rows are outside %s or the result", SHOWN(0));

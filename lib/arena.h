@@ -47,8 +47,10 @@ void *vec_grow(Arena *arena, void *items, int *capacity, size_t item_size);
             (vec)->items = vec_grow(arena, (vec)->items, &(vec)->capacity, sizeof pushed_);                            \
         (vec)->items[(vec)->count++] = pushed_[0];                                                                     \
     } while (0)
-#define FOR_EACH(item, vec)                                                                                            \
-    for (__typeof__(*(vec).items) *item = (vec).items; item && item < (vec).items + (vec).count; item++)
+/* An empty array may be NULL, to which C lets nothing be added, not even 0. */
+#define FOR_EACH_OF(item, first, count)                                                                                \
+    for (__typeof__(*(first)) *item = (first); (count) > 0 && item < (first) + (count); item++)
+#define FOR_EACH(item, vec) FOR_EACH_OF (item, (vec).items, (vec).count)
 
 #define COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 

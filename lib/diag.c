@@ -89,7 +89,7 @@ report(Diag *diag, Pos pos, const char *severity, const char *format, va_list ar
 
 static bool is_repetition(Diag *diag, Pos pos) {
     diag->is_muted = false;
-    for (const Pos *old = diag->reported; old < diag->reported + diag->reported_count; old++)
+    FOR_EACH_OF (old, diag->reported, diag->reported_count)
         diag->is_muted |= old->line == pos.line && old->column == pos.column && old->origin != pos.origin &&
                           diag_source(diag, *old) == diag_source(diag, pos);
     if (!diag->is_muted && pos.origin && diag->reported_count < COUNT(diag->reported))

@@ -142,14 +142,14 @@ static const char *take_places(Writer *w) {
 const char *write_files(Arena *arena, const NewFile *files, int count) {
     Writer w = {.arena = arena};
     const char *failed = NULL;
-    for (const NewFile *file = files; file < files + count && !failed; file++)
-        if (!file->removes && !is_stream(file->path) && !stage(&w, file)) failed = file->path;
-    for (const NewFile *file = files; file < files + count && !failed; file++)
-        if (is_stream(file->path) && !write_stream(file)) failed = file->path;
+    FOR_EACH_OF (file, files, count)
+        if (!failed && !file->removes && !is_stream(file->path) && !stage(&w, file)) failed = file->path;
+    FOR_EACH_OF (file, files, count)
+        if (!failed && is_stream(file->path) && !write_stream(file)) failed = file->path;
     hold_interrupts();
     if (!failed) failed = take_places(&w);
-    for (const NewFile *file = files; file < files + count && !failed; file++)
-        if (file->removes) unlink(file->path);
+    FOR_EACH_OF (file, files, count)
+        if (!failed && file->removes) unlink(file->path);
     while (w.made.count) remove_temporary(w.made.items[--w.made.count]); /* a directory that got its files stays */
     allow_interrupts();
     return failed;

@@ -69,7 +69,7 @@ static tcc_status provide_workspace(tcc_plan *plan, tcc_options *options) {
 
 static tcc_beginning room_for_all(const tcc_program *program) {
     tcc_beginning room = {0};
-    for (const tcc_bucket *row = program->buckets; row < program->buckets + program->bucket_count; row++)
+    TCC_FOR_EACH (row, program->buckets, program->bucket_count)
         for (int s = 0; s < program->stage_count; s++)
             room.symmetric_bytes = tcc_max(room.symmetric_bytes, row->listing[s].symmetric_bytes);
     room.flag_bytes = (program->signature->mapped_bytes - room.symmetric_bytes) / TCC_ALIGNMENT * TCC_ALIGNMENT;

@@ -130,7 +130,7 @@ static tcc_status prepare_memory(tcc_plan *plan) {
 
 static uint64_t whole_fingerprint(const tcc_program *program) {
     uint64_t hash = program->fingerprint ^ program->signature->fingerprint;
-    for (const tcc_stage *stage = program->stages; stage < program->stages + program->stage_count; stage++)
+    TCC_FOR_EACH (stage, program->stages, program->stage_count)
         for (int i = 0; i < stage->step_count; i++)
             if ((stage->steps[i].kind & ~TCC_JOINED) == TCC_STEP_KERNEL ||
                 (stage->steps[i].kind & ~TCC_JOINED) == TCC_STEP_HOPPER)
@@ -156,7 +156,7 @@ static tcc_status prepare_actions(tcc_plan *plan) {
     TRY(tcc_derive_waits(plan));
     TRY(tcc_find_dependents(plan));
     int most_spans = 0, cublas_lanes = 1;
-    for (const tcc_action *action = plan->actions.items; action < plan->actions.items + plan->actions.count; action++) {
+    TCC_FOR_EACH (action, plan->actions.items, plan->actions.count) {
         most_spans = (int)tcc_max(most_spans, action->span_count);
         if (action->lane == LANE_SIDE) cublas_lanes = 2;
     }

@@ -3,6 +3,7 @@
 #ifndef TCC_PLAN_H
 #define TCC_PLAN_H
 
+#include "runtime/each.h"
 #include "runtime/listing/room.h"
 #include "runtime/platform.h"
 #include "runtime/status.h"

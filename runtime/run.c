@@ -120,7 +120,8 @@ tcc_status tcc_enqueue(tcc_plan *plan, int first, int end, cudaStream_t main_str
     enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
     if (plan->ranks > 1) TRY_CUDA(cudaStreamIsCapturing(main_stream, &capture));
     meetings met = {0};
-    for (tcc_action *action = plan->actions.items + first; action < plan->actions.items + end; action++) {
+    for (int i = first; i < end; i++) {
+        tcc_action *action = &plan->actions.items[i];
         cudaStream_t stream = streams[action->lane];
         for (int lane = 0; lane < LANES; lane++)
             if (action->waits[lane] >= 0) TRY_CUDA(cudaStreamWaitEvent(stream, plan->events[action->waits[lane]], 0));

@@ -30,7 +30,7 @@ static int64_t place_operands(const tcc_plan *plan, const tcc_action *action, ch
 
 static tcc_status load_matmuls(tcc_plan *plan) {
     int last_loaded = -1;
-    for (const tcc_action *action = plan->actions.items; action < plan->actions.items + plan->actions.count; action++) {
+    TCC_FOR_EACH (action, plan->actions.items, plan->actions.count) {
         char *operands[MATMUL_OPERANDS];
         if (!place_operands(plan, action, plan->scratch, operands) || action->matmul.gemm <= last_loaded) continue;
         last_loaded = action->matmul.gemm;
@@ -45,14 +45,14 @@ static tcc_status load_matmuls(tcc_plan *plan) {
 
 tcc_status tcc_warm_up_alone(tcc_plan *plan) {
     int64_t bytes = 0;
-    for (const tcc_action *action = plan->actions.items; action < plan->actions.items + plan->actions.count; action++)
+    TCC_FOR_EACH (action, plan->actions.items, plan->actions.count)
         bytes = tcc_max(bytes, place_messages(plan, action, NULL) + place_operands(plan, action, NULL, NULL));
     if (bytes) TRY_CUDA(cudaMalloc((void **)&plan->scratch, (size_t)bytes));
     return load_matmuls(plan);
 }
 
 tcc_status tcc_warm_up_together(tcc_plan *plan) {
-    for (const tcc_action *action = plan->actions.items; action < plan->actions.items + plan->actions.count; action++) {
+    TCC_FOR_EACH (action, plan->actions.items, plan->actions.count) {
         if (!place_messages(plan, action, plan->scratch)) continue;
         const char *name = plan->steps.items[action->step].name;
         tcc_platform_begin_step(name, NULL, 0, false);

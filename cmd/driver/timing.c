@@ -47,7 +47,7 @@ bool time_rank(Rank *self) {
 
 void print_times(const Job *job) {
     printf("%zu\n", cublasLtGetVersion());
-    for (const Times *times = job->times; times < job->times + job->signature->ranks; times++) {
+    FOR_EACH_OF (times, job->times, job->signature->ranks) {
         printf("%d", times->step_count);
         for (int i = 0; i < job->timed_runs + times->step_count; i++)
             printf(" %lld", (long long)(times->runs[i] * 1e6 + 0.5));

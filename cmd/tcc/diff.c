@@ -97,7 +97,7 @@ static void list_surplus(Text *out, char sign, const Doc *steps, const Doc *othe
             *map_slot_string(&counts, step_text(arena, step, named)) += i < steps->count ? 1 : -1;
     }
     Digest digest = {&series, .numbers = {.arena = arena}};
-    for (const Doc *step = steps->items; step && step < steps->items + steps->count; step++) {
+    FOR_EACH_OF (step, steps->items, steps->count) {
         const char *text = step_text(arena, step, true);
         if (map_get_string(&counts, step_text(arena, step, false)) <= MAP_ABSENT ||
             map_get_string(&counts, text) <= MAP_ABSENT)

@@ -100,7 +100,7 @@ void print_help(Text *out) {
                   "  tcc diff OLD NEW                        how the plans of two graphs or reports differ\n"
                   "  tcc inspect FILE                        list a checkpoint's tensors\n\n"
                   "Options:\n");
-    for (const Option *option = options; option < options + COUNT(options); option++) {
+    FOR_EACH_OF (option, options, COUNT(options)) {
         const char *usage = arena_printf(out->arena, "%s %s", option->name, option->value ? option->value : "");
         text_printf(out, "  %-22s%*s%s\n", usage, strlen(usage) > 21 ? 25 : 0, "", option->help);
         if (strlen(usage) > 21) out->data[out->length - strlen(option->help) - 26] = '\n';
@@ -159,7 +159,7 @@ static const Option *read_option(Command *command, char ***argv) {
     const char *word = !strcmp(**argv, "-h") ? "--help" : **argv;
     Suggestion near = {.arena = command->arena,
                        .word = arena_printf(command->arena, "%.*s", (int)strcspn(word, "="), word)};
-    for (const Option *option = options; option < options + COUNT(options); option++) {
+    FOR_EACH_OF (option, options, COUNT(options)) {
         suggest(&near, option->name);
         size_t length = strlen(option->name);
         if (strncmp(word, option->name, length) != 0 ||

@@ -17,7 +17,7 @@ Body *build_score_body(Arena *arena, const Plan *plan, const Attention *a) {
     AttendOperands at = attend_operands(a->node);
     const int operands[SCORE_RESULTS] = {at.query_positions, at.key_positions, at.mask, at.bias,
                                          at.weights,         at.bins,          at.sinks};
-    for (const int *operand = operands; operand < operands + SCORE_RESULTS; operand++) {
+    FOR_EACH_OF (operand, operands, SCORE_RESULTS) {
         const Shape *shape = &graph_arg(plan->graph, a->node, *operand)->shape;
         Point point;
         for (int d = 0; *operand && d < shape->rank; d++)
@@ -61,7 +61,7 @@ bool rises_by_one(const Body *body, int index, int loop) {
         return false;
     }
     if (expr->kind != EXPR_INDEX) return false;
-    for (const Term *term = expr->index->terms; term < expr->index->terms + expr->index->count; term++)
+    FOR_EACH_OF (term, expr->index->terms, expr->index->count)
         if (term->atom->variables >> loop & 1 && (term->atom->kind != ATOM_VARIABLE || term->factor != 1)) return false;
     return expr->variables >> loop & 1;
 }

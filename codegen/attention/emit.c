@@ -12,7 +12,7 @@ typedef struct {
 /* Of a buffer that holds some of its tensors, a kernel moves only those. */
 static int64_t bytes_moved(const Plan *plan, const Attention *a, int buffer) {
     int64_t bytes = 0, all = plan_buffer(plan, buffer)->bytes;
-    for (const Rows *rows = a->tensors; rows < a->tensors + AT_TENSORS; rows++)
+    FOR_EACH_OF (rows, a->tensors, AT_TENSORS)
         if (rows->node != NO_NODE && plan->values[rows->holder].buffer == buffer)
             bytes += node_bytes(plan_node(plan, rows->node));
     return plan_buffer(plan, buffer)->space == SPACE_COUNTERS ? 0 : bytes ? min64(bytes, all) : all;

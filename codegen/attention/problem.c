@@ -32,7 +32,7 @@ static const char *parameters(Writer *w, uint32_t loops, uint32_t used) {
 /* Through a value of the body, an index may depend on a loop that it does not name. */
 static uint32_t named_loops(const Index *index) {
     uint32_t loops = 0;
-    for (const Term *term = index->terms; term < index->terms + index->count; term++)
+    FOR_EACH_OF (term, index->terms, index->count)
         loops |= term->atom->of                      ? named_loops(term->atom->of)
                  : term->atom->kind == ATOM_VARIABLE ? term->atom->variables
                                                      : 0;

@@ -56,7 +56,7 @@ const char *index_text(Writer *w, const Index *index, const char *column) {
     qsort(terms, (size_t)index->count, sizeof *terms, by_factor);
     bool constant_leads = !index->count || terms[0].factor < 0;
     if (constant_leads) text_printf(&text, "%lld", (long long)index->constant);
-    for (const Term *term = terms; term < terms + index->count; term++) {
+    FOR_EACH_OF (term, terms, index->count) {
         if (text.length) text_add(&text, term->factor < 0 ? " - " : " + ");
         text_add(&text, atom_text(w, term->atom, column));
         if (llabs(term->factor) != 1) text_printf(&text, " * %lld", llabs(term->factor));

@@ -99,7 +99,7 @@ static void add_tensors(Text *out, const Plan *plan, const char **fields) {
 
 static void add_sizes(Text *out, const Buckets *all) {
     text_add(out, "/* name, least, most */\nconst tcc_size sizes[] = {\n");
-    for (const RunTimeSize *size = all->sizing->sizes; size < all->sizing->sizes + all->sizing->count; size++)
+    FOR_EACH_OF (size, all->sizing->sizes, all->sizing->count)
         text_printf(out, "    {%s, %lld, %lld},\n", escape_c_string(out->arena, size->name), LL(size->least),
                     LL(largest_size(size)));
     text_add(out, "};\n\n/* parts, terms */\nconst tcc_length lengths[] = {\n    {},\n");
@@ -119,7 +119,7 @@ static void add_interface_tables(Text *out, const Plan *plan) {
     const Mesh *mesh = &plan->graph->mesh;
     const char **fields = field_names(out->arena, interface_of(plan));
     if (mesh->count) text_add(out, "const tcc_axis axes[] = {\n");
-    for (const Axis *axis = mesh->axes; axis < mesh->axes + mesh->count; axis++)
+    FOR_EACH_OF (axis, mesh->axes, mesh->count)
         text_printf(out, "    {%s, %d, %s, %s},\n", escape_c_string(out->arena, axis->name), axis->size,
                     balances[axis->balance],
                     axis->balance == BALANCE_INPUT ? position_text(out->arena, fields, axis->balance_input) : "0");
@@ -177,7 +177,7 @@ static void add_size_fields(Text *out, const Sizing *sizing, const char **fields
     text_add(
         out,
         "    /* The sizes of this run. The shapes above are for the largest, and the blocks are dense at these. */\n");
-    for (const RunTimeSize *size = sizing->sizes; size < sizing->sizes + sizing->count; size++)
+    FOR_EACH_OF (size, sizing->sizes, sizing->count)
         text_printf(out, "    int64_t %s; /* from %lld to %lld */\n", unique_identifier(&taken, size->name),
                     LL(size->least), LL(largest_size(size)));
 }

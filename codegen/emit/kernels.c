@@ -182,7 +182,7 @@ bool emit_kernels(Plan *plan) {
     Emitter e = {plan, {.arena = plan->arena}, {.arena = plan->arena}, .counters = NO_BUFFER};
     e.wording_numbers.arena = plan->arena;
     plan->kernels.count = 0;
-    for (Stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++)
+    FOR_EACH_OF (stage, plan->stages, plan->stage_count)
         FOR_EACH (step, stage->steps) {
             e.is_beside_thin = (step > stage->steps.items && step[-1]->thin) ||
                                (step + 1 < stage->steps.items + stage->steps.count && step[1]->thin);

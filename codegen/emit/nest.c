@@ -45,7 +45,7 @@ static bool runs_down_tile(const Writer *w, const Index *offset, int depth) {
     if (!t->tile_in_row)
         return t->rows.size % depth == 0 && index_lanes(offset, VAR_ROW, depth, w->known) == LANES_CONSECUTIVE;
     int unaligned = offset->constant % depth != 0;
-    for (const Term *term = offset->terms; term < offset->terms + offset->count; term++) {
+    FOR_EACH_OF (term, offset->terms, offset->count) {
         unaligned += term->factor % depth != 0;
         if (term->factor == 1 && (term->atom->high + 1) % depth) return false;
     }

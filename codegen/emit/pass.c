@@ -105,7 +105,7 @@ static bool emit_early_loads(Writer *w, const Loops *loops, int pass, Steps run)
 static bool is_dense_row(Writer *w, const Expr *load) {
     bool *values = no_exprs(w), is_dense = is_plain_load(w, load);
     mark_index(load->index, values);
-    for (const Term *term = load->index->terms; term < load->index->terms + load->index->count; term++)
+    FOR_EACH_OF (term, load->index->terms, load->index->count)
         is_dense &= term->atom->kind == ATOM_VARIABLE || !(term->atom->variables >> VAR_COLUMN & 1);
     return is_dense && !memchr(values, true, (size_t)w->body->exprs.count);
 }

@@ -32,7 +32,8 @@ Strays find_strays(Arena *arena, const Series *series, const NamedUse *uses, int
     Strays strays = {0};
     int last = 0;
     for (int finds = 0; finds < 2; finds++)
-        for (const NamedUse *use = uses; use < uses + count; use++, arena_reset(&scratch)) {
+        FOR_EACH_OF (use, uses, count) {
+            arena_reset(&scratch);
             Numbering *numbers = arena_array(&scratch, Numbering, use->count);
             for (int place = 0; place < use->count; place++) numbers[place] = number_of(series, use->names[place]);
             for (int place = 0; place < use->count; place++) {

@@ -138,7 +138,7 @@ static const char *describe_transfers(Tables *t, const Node *node) {
     int64_t row = shape_elements(&node->shape) / node->shape.dims[0];
     Text text = {.arena = t->arena};
     text_add(&text, "{");
-    for (const Transfer *x = node->attrs->transfers; x < node->attrs->transfers + node->attrs->transfer_count; x++)
+    FOR_EACH_OF (x, node->attrs->transfers, node->attrs->transfer_count)
         text_printf(&text, "\n    {%d, %d, %lld, %lld, %lld},", x->from, x->to, LL(x->from_row * row),
                     LL(x->to_row * row), LL(x->rows * row));
     text_add(&text, "\n}");

@@ -19,7 +19,7 @@ const Index *in_tiling(BodyBuilder *b, const Index *index) {
 
 static int index_pass(const Body *body, const Index *index) {
     int pass = 0;
-    for (const Term *term = index->terms; term < index->terms + index->count; term++) {
+    FOR_EACH_OF (term, index->terms, index->count) {
         if (term->atom->of) pass = (int)max64(pass, index_pass(body, term->atom->of));
         if (term->atom->kind == ATOM_VALUE) pass = (int)max64(pass, body->exprs.items[term->atom->which].pass);
     }

@@ -16,7 +16,7 @@ static bool *body_lanes(Arena *arena, const Body *body, int width) {
 }
 
 void mark_index(const Index *index, bool *needed) {
-    for (const Term *term = index->terms; term < index->terms + index->count; term++) {
+    FOR_EACH_OF (term, index->terms, index->count) {
         if (term->atom->of) mark_index(term->atom->of, needed);
         if (term->atom->kind == ATOM_VALUE) needed[term->atom->which] = true;
     }

@@ -93,7 +93,7 @@ static Division share_terms(IndexPool *pool, const Index *a, int64_t by, bool sp
                                 *rest = term_space(pool, local[1], a->count);
     int wholes = 0, rests = 0;
     int64_t least = a->constant;
-    for (const Term *term = a->terms; term < a->terms + a->count; term++) {
+    FOR_EACH_OF (term, a->terms, a->count) {
         int64_t left = splits || term->factor % by == 0 ? term->factor % by : term->factor;
         if (left != term->factor) whole[wholes++] = (Term){term->atom, term->factor / by};
         if (left) rest[rests++] = (Term){term->atom, left};
@@ -124,7 +124,8 @@ static int64_t clean_divisor(IndexPool *pool, const Index *a, int64_t by) {
 }
 
 static void suggest_cut(IndexPool *pool, const Index *a, int64_t by) {
-    for (const Term *term = a->terms; term < a->terms + a->count && !pool->cut_inner; term++) {
+    FOR_EACH_OF (term, a->terms, a->count) {
+        if (pool->cut_inner) break;
         const Atom *atom = term->atom;
         if (atom->kind != ATOM_VARIABLE || atom->which >= MAX_LOOPS || term->factor < 0 || by % term->factor) continue;
         int64_t inner = by / term->factor;
@@ -199,7 +200,7 @@ static const Index *add_group(IndexPool *pool, const Index *sum, const int64_t *
 const Index *index_regroup(IndexPool *pool, const Index *a, const LoopGroup *groups, int group_count) {
     int64_t factors[MAX_LOOPS] = {0};
     const Index *sum = index_constant(pool, a->constant);
-    for (const Term *term = a->terms; term < a->terms + a->count; term++) {
+    FOR_EACH_OF (term, a->terms, a->count) {
         const Atom *atom = term->atom;
         if (atom->kind == ATOM_VARIABLE && atom->which < MAX_LOOPS) {
             factors[atom->which] = term->factor;
@@ -227,7 +228,7 @@ static Lanes atom_lanes(const Atom *atom, int variable, int width, const bool *v
 Lanes index_lanes(const Index *a, int variable, int width, const bool *varies) {
     int moving = 0;
     bool aligned = a->constant % width == 0;
-    for (const Term *term = a->terms; term < a->terms + a->count; term++) {
+    FOR_EACH_OF (term, a->terms, a->count) {
         Lanes lanes = atom_lanes(term->atom, variable, width, varies);
         if (lanes == LANES_SCATTERED || (lanes == LANES_CONSECUTIVE && term->factor != 1)) return LANES_SCATTERED;
         if (lanes == LANES_CONSECUTIVE) moving++;

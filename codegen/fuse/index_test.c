@@ -27,7 +27,7 @@ static void coordinates(const Space *s, int64_t point, int64_t *at) {
 /* As generated code would, which divides nothing that is negative. */
 static int64_t value_of(const Index *index, const int64_t *at) {
     int64_t sum = index->constant;
-    for (const Term *term = index->terms; term < index->terms + index->count; term++) {
+    FOR_EACH_OF (term, index->terms, index->count) {
         const Atom *atom = term->atom;
         int64_t x = atom->of ? value_of(atom->of, at) : at[atom->which];
         CHECK(x >= 0);

@@ -16,7 +16,7 @@ bool nest_cut(Nest *nest, int loop, int64_t inner) {
 static Walk walk_of(WalkKind kind, int node, int statement, const Index *offset, uint32_t guard_loops, bool guarded) {
     Walk walk = {kind, node, statement, !guarded, .loops = (offset->variables | guard_loops) & ((1u << MAX_LOOPS) - 1)};
     walk.offset = offset->constant;
-    for (const Term *term = offset->terms; term < offset->terms + offset->count; term++) {
+    FOR_EACH_OF (term, offset->terms, offset->count) {
         if (term->atom->kind == ATOM_VARIABLE && term->atom->which < MAX_LOOPS)
             walk.strides[term->atom->which] = term->factor;
         else

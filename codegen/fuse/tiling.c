@@ -256,7 +256,7 @@ static const char *check_statements(const Survey *s, Tiling *t, Demand *d) {
         const char *fault = walk->kind == WALK_READ ? check_read(s, walk, &statements[count - 1], statements, d) : NULL;
         if (fault) return fault;
     }
-    for (const Statement *statement = statements; statement < statements + count; statement++) {
+    FOR_EACH_OF (statement, statements, count) {
         if (s->plan->values[statement->node].over_peers && statement->domain != SPAN_FULL)
             return "each thread would fetch the peers' values again";
         d->may_cluster &= !s->plan->values[statement->node].over_peers;

@@ -72,7 +72,7 @@ static const char *add_maps(Problem *p) {
         add_operand_map(p, h->products, operand, source_of(p, &h->products[0].operands[operand]));
         role = operand == MM_A ? "TCC_GATHERS_A" : "TCC_GATHERS_B";
     }
-    for (const Access *result = h->results; result < h->results + h->result_count; result++) {
+    FOR_EACH_OF (result, h->results, h->result_count) {
         TensorMap map = map_of(p, result, scatters(p) ? NO_NODE : result->node, true);
         vec_push(p->w.arena, &p->form.maps, map);
     }

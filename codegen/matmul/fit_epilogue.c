@@ -126,7 +126,7 @@ static bool add_product(Fit *f, const Walk *walk, const Matmul *mm, const int *r
         return false;
     Product product = product_of(mm, first_column, h->sizes[BY_ROW]);
     if (!move_alike(f, &read, &product.operands[MM_D])) return false;
-    for (const Product *known = h->products; known < h->products + h->product_count; known++)
+    FOR_EACH_OF (known, h->products, h->product_count)
         if (known->matmul == mm && known->operands[MM_D].offset == read.offset) return true;
     if (h->product_count == MAX_PRODUCTS || (h->product_count && !can_pair(f, h->products, &product))) return false;
     product.is_stored =
@@ -153,7 +153,7 @@ static bool add_results(Fit *f) {
         if (!is_stored(f, walk) || !walk->loops) continue;
         if (h->result_count == MAX_RESULTS || !as_access(f, walk, &h->results[h->result_count++])) return false;
     }
-    for (const Access *result = h->results; result < h->results + h->result_count; result++)
+    FOR_EACH_OF (result, h->results, h->result_count)
         if (!can_store_by_map(f->plan, result, h->sizes[BY_COLUMN])) return false;
     return true;
 }

@@ -59,7 +59,7 @@ void count_load(HopperMatmul *h, Dtype dtype, bool by_row) {
 }
 
 bool scales_by_box(const HopperMatmul *h) {
-    for (const Product *p = h->products; p < h->products + h->product_count; p++) {
+    FOR_EACH_OF (p, h->products, h->product_count) {
         int64_t columns = p->matmul->grouping->scale_columns;
         if (columns != p->matmul->n && (columns | p->first_column) % 64) return false;
     }
@@ -75,13 +75,13 @@ bool finish_work(const Plan *plan, HopperMatmul *h) {
     work->products = h->product_count;
     if (mm->grouping) expect_work(mm, work);
     bool has_bytes = false;
-    for (const Access *result = h->results; result < h->results + h->result_count; result++) {
+    FOR_EACH_OF (result, h->results, h->result_count) {
         int bytes = dtype_bytes(plan_node(plan, result->node)->dtype);
         work->slot.result_bytes += bytes;
         h->held_words += 2 * (int)ceil_div(bytes, 2);
         has_bytes |= bytes == 1;
     }
-    for (const Product *p = h->products; p < h->products + h->product_count; p++) {
+    FOR_EACH_OF (p, h->products, h->product_count) {
         if (p->matmul->gelu) work->instructions += op_table[OP_GELU_TANH].cost;
         for (const Access *x = p->operands + MM_C; x < p->operands + MM_OPERANDS; x++)
             if (x->node != NO_NODE && x->strides[BY_COLUMN])

@@ -151,7 +151,7 @@ static void choose_strides(const Product *hinted, Product *p, int operand) {
 static bool store_layout(const Product *p, int operand) {
     Layout layout = {0};
     for (int d = 0; d < operand_node(p, operand)->shape.rank; d++)
-        for (const Loop *loop = p->loops; loop < p->loops + p->count; loop++)
+        FOR_EACH_OF (loop, p->loops, p->count)
             if (loop->label == operand_labels(p, operand)[d] && (operand < MM_SCALE_A || loop->strides[operand]) &&
                 !layout_append(&layout, (Factor){loop->size, loop->strides[operand]}))
                 return false;
@@ -332,7 +332,7 @@ static void swap_strides(int64_t *strides) {
 
 /* d = a b is also d' = b' a', which suits a result whose rows are contiguous. */
 static void swap_operands(Product *p, Matmul *mm) {
-    for (Loop *loop = p->loops; loop < p->loops + p->count; loop++) {
+    FOR_EACH_OF (loop, p->loops, p->count) {
         swap_strides(loop->strides);
         if (loop->role == ROLE_M || loop->role == ROLE_N) loop->role = loop->role == ROLE_M ? ROLE_N : ROLE_M;
     }

@@ -89,7 +89,7 @@ Site choose_strategy(const Plan *plan, const Node *collective, SiteShape *shape)
         least = min64(least, ns);
         text_printf(&options, " %s", strategy_name(strategy));
     }
-    for (const Gemm *gemm = shape->wholes; gemm < shape->wholes + shape->count; gemm++)
+    FOR_EACH_OF (gemm, shape->wholes, shape->count)
         text_printf(&beside, ", with %s %lld x %lld x %lld", dtype_name(gemm->dtype), LL(gemm->batch * gemm->m),
                     LL(gemm->n), LL(gemm->k));
     if (is_free && waited != NEVER_OVERLAP) site.strategy = quickest;

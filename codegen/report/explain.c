@@ -27,7 +27,7 @@ static void add_ports(Text *out, const Graph *graph, const Series *series, const
                       int count) {
     Arena *arena = out->arena;
     Digest digest = new_digest(arena, series);
-    for (const Port *port = ports; port < ports + count; port++) {
+    FOR_EACH_OF (port, ports, count) {
         Shape local = port_local_shape(&graph->mesh, port);
         const char *type =
             arena_printf(arena, "%s: %s%s", port->name, dtype_name(port->dtype), shape_text(arena, &port->shape));
@@ -84,8 +84,7 @@ static void add_weighted(Text *out, const char *title, Digest *digest, const cha
                          const char *unit) {
     digest_sort(digest);
     if (digest->entries.count) text_add(out, title);
-    for (const DigestEntry *entry = digest->entries.items;
-         entry && entry < digest->entries.items + min64(digest->entries.count, SUMMARY_ROWS); entry++)
+    FOR_EACH_OF (entry, digest->entries.items, min64(digest->entries.count, SUMMARY_ROWS))
         add_lines(out, "    ",
                   arena_printf(out->arena, "%s%s: %s", amount(out->arena, entry->weight), unit,
                                digest_text(out->arena, entry)));

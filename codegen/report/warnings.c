@@ -16,7 +16,7 @@ static void warn_of_unused(const Review *r) {
     const Graph *graph = r->given;
     int *users = graph_count_users(r->arena, graph);
     FOR_EACH (check, graph->checks) users[check->node]++;
-    for (const Axis *axis = graph->mesh.axes; axis < graph->mesh.axes + graph->mesh.count; axis++)
+    FOR_EACH_OF (axis, graph->mesh.axes, graph->mesh.count)
         if (axis->balance == BALANCE_INPUT) users[graph->inputs.items[axis->balance_input].node]++;
     FOR_EACH (input, graph->inputs) users[input->node] += input->hints.unused;
     FOR_EACH (output, graph->outputs)

@@ -21,7 +21,7 @@ static int64_t *bytes_by_member(Arena *arena, const Node *node, Strategy strateg
         else if ((m == node->attrs->root) == (node->op == OP_BROADCAST))
             sent[m] = bytes;
     }
-    for (const Transfer *t = node->attrs->transfers; t && t < node->attrs->transfers + node->attrs->transfer_count; t++)
+    FOR_EACH_OF (t, node->attrs->transfers, node->attrs->transfer_count)
         if (t->from != t->to) sent[t->from] += t->rows * (bytes / node->shape.dims[0]);
     return sent;
 }

@@ -117,7 +117,7 @@ static void add_jobs(Chain *c, Section section) {
         job->stage = node->stage;
         vec_push(plan->arena, node->op == OP_SEND ? &job->receives : &job->steps, *step);
     }
-    for (Job *job = jobs; job < jobs + count; job++) {
+    FOR_EACH_OF (job, jobs, count) {
         if (!job->receives.count && !job->steps.count) continue;
         job->done_at = arena_array(plan->arena, int, c->microbatches);
         job->end_ns = arena_array(plan->arena, int64_t, c->microbatches);

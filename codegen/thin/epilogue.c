@@ -34,7 +34,7 @@ static int from_sums(BodyBuilder *b, int node, const Point *at, int guard) {
         Read read = {(int)(p - s->thin->products.items), .token = place_in_result(b, p, at, true)};
         read.column = place_in_result(b, p, at, false);
         vec_push(b->arena, &s->reads, read);
-        for (const Read *side = s->sides; side < s->sides + s->side_count; side++)
+        FOR_EACH_OF (side, s->sides, s->side_count)
             if (side->product == read.product && side->token == read.token && side->column == read.column)
                 return settled_value(b, node,
                                      make_with_constant(b, EXPR_TOTAL, plan_node(b->plan, node)->dtype, NO_EXPR,
@@ -253,7 +253,7 @@ void settle_parts(Plan *plan, ThinMatmul *thin) {
         for (int64_t first = 0; first < columns;) {
             Range next = {product, columns, 0};
             FOR_EACH (part, thin->parts)
-                for (const Range *range = part->ranges; range < part->ranges + part->range_count; range++)
+                FOR_EACH_OF (range, part->ranges, part->range_count)
                     if (range->product == product && range->first >= first && range->first < next.first) next = *range;
             if (next.first > first)
                 vec_push(plan->arena, &thin->parts, (Part){{{product, first, next.first - first}}, .range_count = 1});

@@ -12,7 +12,7 @@ static const char *graph(const char *name) { return file_text(&arena, FORMAT("te
 /* Each output whose name begins with y comes from a step of this form, and none that begins with z. */
 static void check_outputs(const Doc *report, const char *form) {
     const Doc *outputs = field(report, "outputs");
-    for (const Doc *output = outputs->items; output < outputs->items + outputs->count; output++) {
+    FOR_EACH_OF (output, outputs->items, outputs->count) {
         const char *name = field(output, "name")->text;
         bool inside = false;
         FOR_EACH_STEP (step, report) inside |= step_has(step, "nodes", name) && step_has(step, "forms", form);

@@ -83,7 +83,7 @@ bool choose_chunk(Arena *arena, const Plan *plan, const ThinProduct *p, Weights 
 }
 
 static bool reads_values(const Index *index) {
-    for (const Term *term = index->terms; term < index->terms + index->count; term++)
+    FOR_EACH_OF (term, index->terms, index->count)
         if (term->atom->kind == ATOM_VALUE || (term->atom->of && reads_values(term->atom->of))) return true;
     return false;
 }

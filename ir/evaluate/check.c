@@ -70,7 +70,7 @@ Tensor *draw_inputs(Arena *arena, const Graph *graph, uint64_t seed) {
         for (int64_t i = 0; i < size; i++) elements[i].value = draw_value(&seed, port);
         for (int64_t i = 0; i < size && port->hints.sorted; i += row)
             qsort(elements + i, (size_t)row, sizeof *elements, dtype_is_float(port->dtype) ? by_real : by_integer);
-        for (const Axis *axis = graph->mesh.axes; axis < graph->mesh.axes + graph->mesh.count; axis++)
+        FOR_EACH_OF (axis, graph->mesh.axes, graph->mesh.count)
             if (axis->balance == BALANCE_INPUT && axis->balance_input == index) shuffle_indices(&seed, elements, size);
         split(&seed, port, &inputs[index]);
     }

@@ -82,7 +82,7 @@ static double size_to_resolve(const Reference *reference, const Tensor *expected
         const Element *element = &expected->elements[i];
         if (fabs(real_value(expected->dtype, element->value)) > 0x1p-20 * element->error) return usual;
     }
-    for (const Tensor *input = reference->inputs; input < reference->inputs + reference->graph->inputs.count; input++)
+    FOR_EACH_OF (input, reference->inputs, reference->graph->inputs.count)
         if (dtype_is_float(input->dtype) && usual_size(input)) least = fmin(least, usual_size(input));
     return isinf(least) || !dtype_is_float(expected->dtype) ? usual : least / 2;
 }

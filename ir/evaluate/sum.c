@@ -64,7 +64,7 @@ static Element total_of(const Evaluator *e, Tally tally, Dtype dtype) {
 
 static Element sum_of(const Evaluator *e, const Element *row, int64_t count, Dtype dtype) {
     Tally tally = {.terms.grain = 1};
-    for (const Element *x = row; x < row + count; x++) add_term(&tally, x, dtype);
+    FOR_EACH_OF (x, row, count) add_term(&tally, x, dtype);
     return total_of(e, tally, dtype);
 }
 
@@ -125,7 +125,7 @@ Tensor reduced(const Evaluator *e, Op op, Tensor x, const Tensor *mask, uint32_t
     int64_t rows = tensor_size(&result), length = tensor_size(&x) / rows,
             *places = arena_array(e->arena, int64_t, length);
     Element *row = arena_array(e->arena, Element, length);
-    for (Element *out = result.elements; out < result.elements + rows; out++) {
+    FOR_EACH_OF (out, result.elements, rows) {
         int64_t count = 0;
         bool uncertain = false;
         for (int64_t i = 0; i < length; i++, next++) {

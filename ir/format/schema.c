@@ -104,7 +104,7 @@ static void print_op(Text *draft, const OpInfo *info) {
 void print_schema(Text *out) {
     Text draft = {.arena = out->arena}, names = draft;
     text_add(&draft, opening);
-    for (const OpInfo *info = op_table; info < op_table + OP_COUNT; info++) {
+    FOR_EACH_OF (info, op_table, OP_COUNT) {
         if (strchr(info->name, '.')) continue;
         print_op(&draft, info);
         text_printf(&names, "%s'%s'", names.length ? ", " : "", info->name);

@@ -17,7 +17,7 @@ static void set_coordinates(const Mesh *mesh, const AxisList *axes, int position
 
 /* Sets the coordinates of those who hold an index, and returns its row in their block. */
 static int64_t locate(const Sharding *cuts, int64_t index, int *coordinates) {
-    for (const Cut *cut = cuts->cuts; cut < cuts->cuts + cuts->count; cut++) {
+    FOR_EACH_OF (cut, cuts->cuts, cuts->count) {
         coordinates[cut->axis] = (int)(index / cut->stride % cut->size);
         index = index / cut_span(cut) * cut->stride + index % cut->stride;
     }

@@ -63,7 +63,7 @@ static int64_t prepare_cut(Walk *walk, const Cut *cut, int at) {
 }
 
 static void balance(Walk *walk, const CutList *list, bool back) {
-    for (const Cut *cut = list->cuts; cut < list->cuts + list->count; cut++)
+    FOR_EACH_OF (cut, list->cuts, list->count)
         if (cut->unit) walk->x = reorder(walk->p, walk->x, cut, back);
 }
 
@@ -123,8 +123,7 @@ static bool is_free(const Walk *walk, int axis) {
     return !is_partial(&walk->now, axis) && !sharding_cut_of(&walk->now, axis);
 }
 
-#define FOR_EACH_CUT(cut, sharding)                                                                                    \
-    for (const Cut *cut = (sharding).cuts; cut < (sharding).cuts + (sharding).count; cut++)
+#define FOR_EACH_CUT(cut, sharding) FOR_EACH_OF (cut, (sharding).cuts, (sharding).count)
 
 static bool slice(Walk *walk) {
     Builder *b = &walk->p->b;

@@ -55,8 +55,8 @@ static void every_pair_keeps_its_values(void) {
     CHECK_EQ(count, 28);
     Setting exact = {.exact = true};
     for (int r = 0; r < COUNT(rows); r++)
-        for (const Placement *from = placements; from < placements + count; from++)
-            for (const Placement *to = placements; to < placements + count; to++) {
+        FOR_EACH_OF (from, placements, count)
+            FOR_EACH_OF (to, placements, count) {
                 Arena scratch = {0};
                 const char *text = reshard_graph(2, rows[r].b, rows[r].shape, from->keys, to->keys);
                 Outcome outcome = run_passes(&scratch, text, &exact);

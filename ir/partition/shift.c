@@ -105,7 +105,7 @@ static int sent_rows(Partitioner *p, const Piece *pieces, int count, const Piece
                      Transfers *transfers) {
     int *blocks = arena_array(p->scratch, int, count), block_count = 0;
     int64_t rows = 0;
-    for (const Piece *piece = pieces; piece < pieces + count; piece++) {
+    FOR_EACH_OF (piece, pieces, count) {
         if (piece == left_out) continue;
         add_transfers(&p->b, piece, cut, rows, transfers);
         rows += shape_of(&p->b, blocks[block_count++] = kept_rows(p, piece, cut)).dims[cut->dim];

@@ -90,8 +90,7 @@ static void request_onwards(Push *push, int index) {
         Role role = role_under(planner->shardings, index, planner->axis, &planner->labels[index], k);
         request(push, producer_of(planner->graph, node->args[k]), RESULT, role);
         /* Reductions of the same value may now be local. */
-        for (const Use *use = operand->uses;
-             role.kind == ROLE_CUT && use < operand->uses + min64(operand->use_count, MAX_PENDING); use++)
+        FOR_EACH_OF (use, operand->uses, role.kind == ROLE_CUT ? min64(operand->use_count, MAX_PENDING) : 0)
             if (op_table[graph_node(planner->graph, use->node)->op].class == CLASS_REDUCTION)
                 request(push, use->node, use->operand, role);
     }

@@ -38,7 +38,7 @@ static void link_uses(Planner *planner) {
     const Graph *graph = planner->graph;
     FOR_EACH (node, graph->nodes)
         for (int k = 0; k < node->arg_count; k++) planner->sites[node->args[k]].use_count++;
-    for (Site *site = planner->sites; site < planner->sites + graph->nodes.count; site++) {
+    FOR_EACH_OF (site, planner->sites, graph->nodes.count) {
         site->uses = arena_array(planner->scratch, Use, site->use_count);
         site->use_count = 0;
         site->second_result = NO_NODE;

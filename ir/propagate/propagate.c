@@ -82,7 +82,7 @@ static void settle_auto_ports(const PassContext *context, Graph *graph) {
 
 /* An `auto` input stays replicated if its buffer is laid out already, or all ranks need it. */
 static void settle_bound_inputs(const PassContext *context, Graph *graph) {
-    for (const Axis *axis = graph->mesh.axes; axis < graph->mesh.axes + graph->mesh.count; axis++)
+    FOR_EACH_OF (axis, graph->mesh.axes, graph->mesh.count)
         if (axis->balance == BALANCE_INPUT) graph->inputs.items[axis->balance_input].sharding.is_auto = false;
     FOR_EACH (port, graph->inputs)
         if (port->sharding.is_auto && port->has_strides) settle_port(context, graph, port, (DeclaredSharding){0});

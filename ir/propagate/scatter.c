@@ -29,7 +29,7 @@ static bool cover(Flood *flood, int node, const Label *label) {
 static void flood_users(Flood *flood, int value, const Role *role) {
     Planner *planner = flood->planner;
     const Site *site = &planner->sites[value];
-    for (const Use *use = site->uses; use < site->uses + site->use_count; use++) {
+    FOR_EACH_OF (use, site->uses, site->use_count) {
         Label label;
         if (!label_for(planner->shardings, use->node, planner->axis, use->operand, role, &label)) continue;
         if (!cover(flood, use->node, &label) && graph_node(planner->graph, use->node)->op == OP_CONTRACT)

@@ -45,7 +45,7 @@ static void offer_to_users(Spreader *spreader, int value) {
     const Site *site = &spreader->planner->sites[value];
     if (site->role.kind != ROLE_CUT) return;
     int64_t elements = shape_elements(&graph_node(graph, value)->shape);
-    for (const Use *use = site->uses; use < site->uses + site->use_count; use++) {
+    FOR_EACH_OF (use, site->uses, site->use_count) {
         const Node *user = graph_node(graph, use->node);
         enqueue(spreader, use->node, is_heavy(user) || shape_elements(&user->shape) > elements ? WEIGHED : PLAIN);
     }

@@ -91,7 +91,7 @@ static void tie_factors(Chooser *chooser) {
 /* An embedding's table counts too. */
 static bool is_weight(const Chooser *chooser, const Port *port) {
     const Site *site = &chooser->planner.sites[port->node];
-    for (const Use *use = site->uses; use < site->uses + site->use_count; use++)
+    FOR_EACH_OF (use, site->uses, site->use_count)
         if (!use->operand && graph_node(chooser->graph, use->node)->op == OP_TAKE && port->shape.rank > 1) return true;
     return site->is_weight;
 }
@@ -164,7 +164,7 @@ static int compare_classes(const void *left, const void *right) {
 }
 
 static bool take_class(Chooser *chooser, const Class *class) {
-    for (const Member *member = class->weights.items; member < class->weights.items + class->weights.count; member++) {
+    FOR_EACH (member, class->weights) {
         int cut = chooser->cut_dim[member->input];
         bool is_twice = member > class->weights.items && member[-1].input == member->input;
         if (is_twice || (cut != UNCUT && cut != member->dim)) return false;
@@ -228,7 +228,7 @@ static void find_open_axes(Chooser *chooser, AxisSet annotated) {
             chooser->open[i] = open & usable & ~set_of_axes(port->sharding.partial);
         chooser->axes |= chooser->open[i];
     }
-    for (const Axis *axis = graph->mesh.axes; axis < graph->mesh.axes + graph->mesh.count; axis++)
+    FOR_EACH_OF (axis, graph->mesh.axes, graph->mesh.count)
         if (axis->balance == BALANCE_INPUT) chooser->open[axis->balance_input] = 0;
 }
 

@@ -128,7 +128,7 @@ static int bias_gradient(Derivation *step, int operand) {
         step->state->stores_scores = true;
         return as_term(b, build_score_gradients(b, step->node.attrs, args, count), &bias);
     }
-    for (const Source *source = search.sources; source < search.sources + search.count; source++) {
+    FOR_EACH_OF (source, search.sources, search.count) {
         args[count] = source->weight, args[count + 1] = source->bin;
         int sums = build_node(b, OP_ATTEND_DBIAS, DT_F32, shape_with(step->node.shape, 3, source->bins), count + 2,
                               args, step->node.attrs);

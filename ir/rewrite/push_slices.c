@@ -107,7 +107,7 @@ static bool is_narrowed(Pusher *p, int index) {
     if (has_fixed_ranks(node)) return false;
     const Digits *digits = &wanted->windows[0].digits;
     int64_t rows = 0;
-    for (const Window *window = wanted->windows; window < wanted->windows + wanted->count; window++) {
+    FOR_EACH_OF (window, wanted->windows, wanted->count) {
         if (window->digits.dim != digits->dim || window->digits.size != digits->size) return false;
         rows += window->count;
         for (int k = 0; k < node->arg_count; k++)

@@ -80,7 +80,7 @@ static Group level_of(const Surroundings *s, const Position *position, bool loca
     Position part = {0};
     Group group = {.size = 1};
     bool has_whole_axes = true;
-    for (const Digit *digit = position->digits; digit < position->digits + position->count; digit++) {
+    FOR_EACH_OF (digit, position->digits, position->count) {
         if (digit->is_local != local) continue;
         part.digits[part.count++] = *digit;
         group.axes.axes[group.axes.count++] = (int8_t)digit->axis;

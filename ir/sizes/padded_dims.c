@@ -43,7 +43,7 @@ const PaddedDim *dim_of_digits(Padder *p, const Digit *digits, int count) {
     PaddedDim *dim = arena_new(p->scratch, PaddedDim);
     dim->padded = 1;
     for (int i = 0; i < MAX_PROBES; i++) dim->length.at[i] = 1;
-    for (const Digit *digit = digits; digit < digits + count; digit++) {
+    FOR_EACH_OF (digit, digits, count) {
         bool varies = length_varies(p->sizing, &digit->length);
         Digit *last = dim->digits.count ? &dim->digits.items[dim->digits.count - 1] : NULL;
         bool joins = !varies && last && !length_varies(p->sizing, &last->length);

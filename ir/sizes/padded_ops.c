@@ -230,7 +230,7 @@ static int concat(Work *w) {
     if (!own_dim_varies(w)) return as_it_is(w);
     Length offset = {{0}};
     int so_far = NO_NODE;
-    for (const Padded *piece = w->args; piece < w->args + w->node->arg_count; piece++) {
+    FOR_EACH_OF (piece, w->args, w->node->arg_count) {
         so_far = laid_out_as(w->p, piece, dim_of(w), w->result->dims[dim_of(w)], build_length(w->p, &offset, DT_I32),
                              so_far);
         for (int i = 0; i < MAX_PROBES; i++) offset.at[i] -= piece->dims[dim_of(w)]->length.at[i];
@@ -372,7 +372,7 @@ static const PaddedDim *leading_dim(const Work *w, const Length *length) {
 }
 
 static void lay_out_alike(Work *w) {
-    for (Padded *arg = w->args; arg < w->args + w->node->arg_count; arg++)
+    FOR_EACH_OF (arg, w->args, w->node->arg_count)
         for (int d = 0; d < shape_of(w->b, arg->node).rank; d++) {
             const PaddedDim *wanted = arg->dims[d]->varies ? leading_dim(w, &arg->dims[d]->length) : arg->dims[d];
             if (!padded_alike(w->p, arg->dims[d], wanted))

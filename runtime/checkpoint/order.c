@@ -3,6 +3,7 @@
  * A run is one tile of the attention kernel, and costs the tiles of keys that it sees. The dearest go first, each to
  * the rank with the least so far; then the busiest and the idlest rank trade runs for as long as that helps. */
 #include "runtime/checkpoint/checkpoint.h"
+#include "runtime/each.h"
 
 #include <stdlib.h>
 
@@ -41,7 +42,7 @@ static int by_rank(const void *a, const void *b) {
 
 static void deal(run *runs, int count, hand *hands, int ranks) {
     qsort(runs, (size_t)count, sizeof *runs, dearest_first);
-    for (run *next = runs; next < runs + count; next++) {
+    TCC_FOR_EACH (next, runs, count) {
         int to = 0;
         while (hands[to].runs == count / ranks) to++;
         for (int rank = to; rank < ranks; rank++)
@@ -62,7 +63,7 @@ static bool trade(run *runs, int each, hand *hands, int ranks) {
     int64_t gap = hands[most].cost - hands[least].cost, best = gap;
     run *given = NULL, *taken = NULL, *busy = runs + (size_t)most * each, *idle = runs + (size_t)least * each;
     for (run *a = busy; a < busy + each && best > 1; a++)
-        for (run *b = idle; b < idle + each; b++) {
+        TCC_FOR_EACH (b, idle, each) {
             int64_t left = llabs(gap - 2 * (a->cost - b->cost));
             if (left >= best) continue;
             best = left;

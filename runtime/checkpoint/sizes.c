@@ -1,5 +1,6 @@
 /* Tensors whose shapes depend on the sizes of a run. */
 #include "runtime/checkpoint/checkpoint.h"
+#include "runtime/each.h"
 #include "runtime/lengths.h"
 
 static bool check_sizes(const tcc_signature *signature, const int64_t *sizes) {
@@ -29,8 +30,7 @@ bool tcc_checkpoint_sizes(const tcc_checkpoint *checkpoint, const tcc_signature 
                           int64_t sizes[TCC_MAX_SIZES]) {
     for (int s = 0; s < signature->size_count; s++) {
         const char *name = signature->sizes[s].name, *first = NULL;
-        for (const tcc_tensor *input = signature->tensors; input < signature->tensors + signature->input_count;
-             input++) {
+        TCC_FOR_EACH (input, signature->tensors, signature->input_count) {
             const tcc_stored *stored = tcc_checkpoint_find(checkpoint, input->name);
             for (int d = 0; stored && stored->dims == input->dims && d < input->dims; d++) {
                 int64_t size = size_from(&signature->lengths[input->lengths[d]], s, stored->shape[d]);

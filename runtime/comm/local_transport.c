@@ -176,7 +176,7 @@ static tcc_status receive(tcc_plan *plan, const tcc_message *message, cudaStream
 /* Leaves the messages' letters, or waits for their return. */
 static tcc_status visit_readers(tcc_plan *plan, const tcc_message *messages, int count, bool leave,
                                 cudaStream_t stream) {
-    for (const tcc_message *message = messages; message < messages + count; message++) {
+    TCC_FOR_EACH (message, messages, count) {
         const tcc_team *team = &plan->teams.items[message->team];
         for (int member = 0; member < team->size; member++) {
             const char *data = message->from;

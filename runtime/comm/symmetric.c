@@ -145,7 +145,7 @@ static tcc_status map_teams(tcc_plan *plan, peer_offer *offers) {
     mine.exported =
         plan->peers_in_other_processes && plan->flag_bytes && succeeds(cudaIpcGetMemHandle(&mine.handle, mine.memory));
     TRY(tcc_agree(plan, TCC_OK, &mine, offers, sizeof mine));
-    for (tcc_team *team = plan->teams.items; team < plan->teams.items + plan->teams.count; team++) {
+    TCC_FOR_EACH (team, plan->teams.items, plan->teams.count) {
         if (!team->wants_peers) continue;
         bool all_mine = true;
         for (int i = 0; i < team->size && all_mine && plan->flag_bytes; i++)

@@ -85,8 +85,7 @@ static tcc_status note_group(tcc_plan *plan, const tcc_group *group, bool wants_
 }
 
 tcc_status tcc_add_program_teams(tcc_plan *plan) {
-    for (const tcc_stage *stage = plan->program->stages; stage < plan->program->stages + plan->program->stage_count;
-         stage++)
+    TCC_FOR_EACH (stage, plan->program->stages, plan->program->stage_count)
         for (int i = 0; i < stage->step_count; i++) {
             const tcc_kernel *kernel = stage->steps[i].what;
             const tcc_collective *collective = stage->steps[i].what;

@@ -53,7 +53,7 @@ tcc_status tcc_try_windows(tcc_plan *plan) {
 void tcc_close_windows(tcc_plan *plan) {
     if (!plan->window_memory) return;
     cudaDeviceSynchronize();
-    for (tcc_team *team = plan->teams.items; team < plan->teams.items + plan->teams.count; team++) {
+    TCC_FOR_EACH (team, plan->teams.items, plan->teams.count) {
         if (team->window) tcc_platform_close_window(team->window);
         team->window = NULL, team->multicast = NULL;
     }

@@ -27,7 +27,7 @@ const char *twin_locate(const twin_op *op, uintptr_t address) {
     static char text[TWIN_MESSAGE_BYTES];
     const tcc_region *nearest = NULL;
     int64_t least = INT64_MAX;
-    for (const tcc_region *region = twin_regions(op); region < twin_regions(op) + op->region_count; region++) {
+    TCC_FOR_EACH (region, twin_regions(op), op->region_count) {
         int64_t offset = (int64_t)(address - (uintptr_t)region->begin);
         int64_t distance = offset < 0 ? -offset : twin_max(0, offset - region->bytes + 1);
         if (distance < least) least = distance, nearest = region;
@@ -109,7 +109,7 @@ static void check_races(const twin_op *op, const twin_allocation *allocation, tw
 }
 
 static bool is_declared(const twin_op *op, twin_range range, bool written) {
-    for (const tcc_region *region = twin_regions(op); region < twin_regions(op) + op->region_count; region++)
+    TCC_FOR_EACH (region, twin_regions(op), op->region_count)
         if ((region->written || !written) && covers(twin_bytes(region->begin, region->bytes), range)) return true;
     return !op->region_count;
 }

@@ -272,7 +272,7 @@ cudaError_t twin_finish_device(const char *where, int device) {
 }
 
 void twin_stall_for_peers(const char *where, int device) {
-    for (twin_device *peer = twin.devices; peer < twin.devices + twin.config.devices; peer++)
+    TCC_FOR_EACH (peer, twin.devices, twin.config.devices)
         if (peer->maps_peer[device] && !is_idle(peer)) twin_await(where, is_idle, peer, 0);
 }
 

@@ -3,6 +3,7 @@
 #ifndef TCC_HOST_TWIN_H
 #define TCC_HOST_TWIN_H
 
+#include "runtime/each.h"
 #include "runtime/host/clock.h"
 #include "runtime/platform.h"
 

@@ -1,4 +1,5 @@
 #include "runtime/listing/room.h"
+#include "runtime/each.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -15,7 +16,7 @@ typedef struct {
 
 static int64_t take(heap *from, int64_t bytes) {
     gap *best = NULL;
-    for (gap *next = from->gaps; next < from->gaps + from->count; next++)
+    TCC_FOR_EACH (next, from->gaps, from->count)
         if (next->end - next->start >= bytes && (!best || next->end - next->start < best->end - best->start))
             best = next;
     if (!best) return (from->top += bytes) - bytes;
@@ -27,7 +28,7 @@ static int64_t take(heap *from, int64_t bytes) {
 
 static void give_back(heap *to, gap freed) {
     int kept = 0, at = 0;
-    for (const gap *next = to->gaps; next < to->gaps + to->count; next++) {
+    TCC_FOR_EACH (next, to->gaps, to->count) {
         if (next->end == freed.start)
             freed.start = next->start;
         else if (next->start == freed.end)

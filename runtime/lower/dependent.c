@@ -8,7 +8,7 @@ static bool awaits(const tcc_action *action) { return action->kind == ACTION_LAU
 /* Two kernels can share an SM only if they divide its memory alike between L1 and shared memory. */
 static int shared_percent(const tcc_plan *plan) {
     int64_t most = 0;
-    for (const tcc_action *action = plan->actions.items; action < plan->actions.items + plan->actions.count; action++)
+    TCC_FOR_EACH (action, plan->actions.items, plan->actions.count)
         if (awaits(action)) most = tcc_max(most, action->launch.shared_bytes + RESERVED_BYTES);
     return (int)tcc_min(100, tcc_max(LEAST_PERCENT, 2 * most * 100 / SM_SHARED_BYTES + 1));
 }
@@ -24,7 +24,7 @@ tcc_status tcc_find_dependents(tcc_plan *plan) {
     const tcc_action *before[LANES] = {0};
     int percent = shared_percent(plan);
     if (plan->arch < 90 || !tcc_platform_runs_kernels()) return TCC_OK;
-    for (tcc_action *action = plan->actions.items; action < plan->actions.items + plan->actions.count; action++) {
+    TCC_FOR_EACH (action, plan->actions.items, plan->actions.count) {
         const tcc_action *last = before[action->lane];
         before[action->lane] = action;
         if (!awaits(action)) continue;

@@ -12,7 +12,7 @@ static const char *const reasons[] = {
 };
 
 static const tcc_kernel *any_hopper_kernel(const tcc_program *program) {
-    for (const tcc_stage *stage = program->stages; stage < program->stages + program->stage_count; stage++)
+    TCC_FOR_EACH (stage, program->stages, program->stage_count)
         for (int i = 0; i < stage->step_count; i++)
             if (tcc_row_kind(&stage->steps[i]) == TCC_STEP_HOPPER) return stage->steps[i].what;
     return NULL;

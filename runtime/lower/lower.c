@@ -209,7 +209,7 @@ tcc_status tcc_lower_in_order(const tcc_lowering *l) {
 }
 
 static const tcc_step *find_row(const tcc_lowering *l, tcc_step_kind kind) {
-    for (const tcc_step *row = l->rows; row < l->rows + l->row_count; row++)
+    TCC_FOR_EACH (row, l->rows, l->row_count)
         if (tcc_row_kind(row) == (int)kind) return row;
     return NULL;
 }

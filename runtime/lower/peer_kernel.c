@@ -21,8 +21,7 @@ typedef struct {
 static bool may_starve_nccl(const tcc_lowering *l, int64_t blocks) {
     const tcc_stage *stage = l->plan->stage;
     if (blocks < tcc_min(l->plan->sms, FEWEST_SMS)) return false;
-    for (const tcc_step *row = stage->steps; row < (stage->turn_count ? stage->steps + stage->step_count : l->rows);
-         row++)
+    TCC_FOR_EACH (row, stage->steps, stage->turn_count ? stage->step_count : l->rows - stage->steps)
         if (tcc_row_kind(row) == TCC_STEP_COLLECTIVE) return true;
     return false;
 }
@@ -57,7 +56,7 @@ static tcc_status add_kernel(const tcc_lowering *l, const tcc_step *row, const t
 
 static int64_t most_gathered_bytes(const tcc_plan *plan) {
     int64_t most = 0;
-    for (const tcc_step *row = plan->stage->steps; row < plan->stage->steps + plan->stage->step_count; row++) {
+    TCC_FOR_EACH (row, plan->stage->steps, plan->stage->step_count) {
         const tcc_kernel *kernel = row->what;
         if (tcc_row_kind(row) != TCC_STEP_KERNEL || !kernel->group) continue;
         int64_t bytes = tcc_round_up(plan->stage->buffers[row->buffers[kernel->peer_buffer]].bytes, TCC_ALIGNMENT);

@@ -21,7 +21,7 @@ static const char *fault_in_types(const twin_gemm *gemm) {
 
 static const char *fault_in_shapes(const twin_gemm *gemm) {
     const layout *b = &gemm->layouts[GEMM_B], *c = &gemm->layouts[GEMM_C], *d = &gemm->layouts[GEMM_D];
-    for (const layout *x = gemm->layouts; x < gemm->layouts + GEMM_OPERANDS; x++) {
+    TCC_FOR_EACH (x, gemm->layouts, GEMM_OPERANDS) {
         if (x->rows < 1 || x->columns < 1 || x->batches < 1) return "an empty matrix";
         if (x->rows > INT32_MAX || x->columns > INT32_MAX) return "a dim beyond 32 bits";
         if (x->leading < x->rows && !(x == c && !x->leading)) return "a leading dim below the stored rows";
@@ -44,7 +44,7 @@ static const char *fault_in_fp8(const twin_gemm *gemm) {
     if (arch / 10 != 10 && (!gemm->desc.transposed[GEMM_A] || gemm->desc.transposed[GEMM_B]))
         return "fp8 other than TN";
     if (gemm->m % 16) return "fp8 with m not a multiple of 16";
-    for (const layout *x = gemm->layouts; x < gemm->layouts + GEMM_OPERANDS; x++) {
+    TCC_FOR_EACH (x, gemm->layouts, GEMM_OPERANDS) {
         int per_16_bytes = 16 / twin_float_bytes(x->type);
         if (x->rows % per_16_bytes || x->leading % per_16_bytes || (x->batches > 1 && x->batch_stride % per_16_bytes))
             return "fp8 with an extent or a stride that is not a multiple of 16 bytes";

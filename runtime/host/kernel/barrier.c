@@ -12,7 +12,7 @@ static void pass(twin_block *block, twin_named_barrier *barrier) {
     if (is_whole) twin_release_together(&barrier->view, block->lanes, launch->threads);
     for (int i = 0; !is_whole && i < launch->warps; i++)
         if (barrier->waiting >> i & 1) twin_release_together(&barrier->view, block->warps[i].lanes, TWIN_WARP);
-    for (twin_warp *warp = block->warps; warp < block->warps + launch->warps; warp++) {
+    TCC_FOR_EACH (warp, block->warps, launch->warps) {
         if (!(barrier->waiting >> warp->index & 1)) continue;
         warp->ready = warp->all;
         twin_acquire_together(&barrier->view, warp->lanes, __builtin_popcount(warp->all));

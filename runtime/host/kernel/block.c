@@ -73,7 +73,7 @@ twin_cluster *twin_start_cluster(twin_launch *launch, int64_t index) {
 
 /* Keeps only the memory that the next block can use. */
 static void end_block(twin_block *block) {
-    for (twin_named_barrier *barrier = block->named; barrier < block->named + TWIN_NAMED_BARRIERS; barrier++) {
+    TCC_FOR_EACH (barrier, block->named, TWIN_NAMED_BARRIERS) {
         if (!barrier->arrived) continue;
         twin_view_clear(&barrier->view);
         *barrier = (twin_named_barrier){0};
@@ -87,8 +87,8 @@ static void end_block(twin_block *block) {
 
 void twin_free_cluster(const twin_launch *launch, twin_cluster *cluster) {
     if (!cluster) return;
-    for (twin_block *block = cluster->blocks; block < cluster->blocks + launch->work->cluster_size; block++) {
-        for (twin_lane *lane = block->lanes; lane < block->lanes + launch->threads; lane++) {
+    TCC_FOR_EACH (block, cluster->blocks, launch->work->cluster_size) {
+        TCC_FOR_EACH (lane, block->lanes, launch->threads) {
             if (lane->fiber) twin_give_back_fiber(lane->fiber, false);
             twin_view_clear(&lane->view);
         }
@@ -229,7 +229,7 @@ twin_progress twin_run_cluster(twin_launch *launch, twin_cluster *cluster) {
     for (int i = size > 1 ? (int)twin_random((uint32_t)size) : 0, stuck = 0; stuck < size; i++, stuck++)
         if (run_block(launch, &cluster->blocks[i % size])) moved = true, stuck = 0;
     twin_block *unfinished = NULL;
-    for (twin_block *block = cluster->blocks; block < cluster->blocks + size; block++) {
+    TCC_FOR_EACH (block, cluster->blocks, size) {
         if (block->running) unfinished = block;
         polls |= awaits_a_flag(launch, block);
     }

@@ -13,7 +13,7 @@ static void arrive(twin_warp *warp, bool orders) {
     warp->ready = 0;
     cluster->arrived += TWIN_WARP;
     if (cluster->arrived < launch->threads * launch->work->cluster_size) return;
-    for (twin_block *block = cluster->blocks; block < cluster->blocks + launch->work->cluster_size; block++) {
+    TCC_FOR_EACH (block, cluster->blocks, launch->work->cluster_size) {
         for (int i = 0; i < launch->warps; i++) block->warps[i].ready = UINT32_MAX;
         for (int i = 0; i < launch->threads; i++) twin_view_join(&block->lanes[i].view, &cluster->view);
     }

@@ -14,7 +14,7 @@ static int64_t common_divisor(int64_t a, int64_t b) {
 
 static void open_declared_windows(twin_launch *launch) {
     const twin_op *op = launch->op;
-    for (const tcc_region *region = twin_regions(op); region < twin_regions(op) + op->region_count; region++) {
+    TCC_FOR_EACH (region, twin_regions(op), op->region_count) {
         twin_allocation *allocation = twin_find_allocation((uintptr_t)region->begin);
         if (!allocation) continue;
         int64_t bytes = twin_min(region->bytes, allocation->begin + allocation->bytes - (const char *)region->begin);
@@ -133,7 +133,7 @@ static void finish(twin_launch *launch) {
 
 static twin_progress run_dry(const twin_op *op) {
     twin_counters(op)->kernel_launches++;
-    for (const tcc_region *region = twin_regions(op); region < twin_regions(op) + op->region_count; region++) {
+    TCC_FOR_EACH (region, twin_regions(op), op->region_count) {
         if (!twin_use_range(op, twin_bytes(region->begin, region->bytes), region->written)) break;
         const twin_allocation *allocation = twin_find_allocation((uintptr_t)region->begin);
         bool remote = allocation && (allocation->imported || allocation->device != op->stream->device);

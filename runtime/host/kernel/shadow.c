@@ -27,7 +27,7 @@ struct twin_shadow *twin_new_shadow(twin_launch_name launch) {
 
 void twin_release_shadow(struct twin_shadow *shadow) {
     if (!shadow || --shadow->references) return;
-    for (page *one = shadow->pages; one < shadow->pages + shadow->capacity; one++) {
+    TCC_FOR_EACH (one, shadow->pages, shadow->capacity) {
         for (int i = 0; one->words && i < PAGE_WORDS; i++) twin_clock_clear(&one->words[i]);
         free(one->words);
         free(one->cells);

@@ -191,7 +191,7 @@ static void widen(float *to, const void *from, int64_t rows, int64_t columns, cu
 static twin_access start_product(warpgroup *group) {
     static twin_view views[TWIN_WARPGROUP];
     twin_access access = {.clock = VIEW_ASYNC_SHARED, .thread = UINT32_MAX, .views = views};
-    for (twin_lane *lane = group->threads; lane < group->threads + TWIN_WARPGROUP; lane++) {
+    TCC_FOR_EACH (lane, group->threads, TWIN_WARPGROUP) {
         lane->counts.products++;
         if (tcc_twin_now.watched && (lane == group->threads || memcmp(&lane->view, &lane[-1].view, sizeof *views) != 0))
             views[access.view_count++] = lane->view;

@@ -32,7 +32,7 @@ static twin_range destination(const twin_call *call, int size) {
 
 static bool check_overlaps(const twin_op *op, const twin_call *call, twin_range written) {
     const group_work *work = (const void *)op->work;
-    for (const twin_call *other = work->calls; other < work->calls + work->count; other++) {
+    TCC_FOR_EACH (other, work->calls, work->count) {
         ncclComm_t comm = twin_comm_of(other);
         if (!comm || (other == call && is_in_place(call))) continue;
         if (twin_ranges_overlap(written, source(other, comm->clique->size)) ||
