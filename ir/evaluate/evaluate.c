@@ -140,7 +140,10 @@ static void round_at_random(Tensor *x, int draw) {
         memcpy(&state, &element->value, sizeof state);
         state = random_bits(&state) + (uint64_t)draw;
         double move = reach * element->error * (2 * random_fraction(&state) - 1);
-        element->value.f = dtype_round(x->dtype, element->value.f + move);
+        /* Rounded parts that nearly cancel leave a multiple of their last place, so an exact 0 is no rarity. */
+        bool cancels = draw && fabs(element->value.f) < element->error;
+        double part = cancels ? dtype_round(x->dtype, element->addends * random_fraction(&state)) : 0;
+        element->value.f = dtype_round(x->dtype, dtype_round(x->dtype, element->value.f + move - part) + part);
         element->error = 0;
     }
 }

@@ -6,6 +6,7 @@
 #include "ir/testing/random_graph.h"
 #include "lib/test.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 static uint64_t first = 0, count = 1000;
@@ -40,6 +41,25 @@ static const char *judge_rounded(Arena *arena, const Sketch *sketch, uint64_t nu
 }
 
 static void right_programs_pass(void) { CHECK(check_random_graphs(first, count, NULL, judge_rounded)); }
+
+/* Two ranks' parts cancel exactly in some rows, where the modulus is then rightly NaN. */
+static void a_pole_that_rounded_parts_reach_passes(void) {
+    Arena arena = {0};
+    const char *graph =
+        "{mesh: [{name: a, size: 2}], outputs: [y], inputs: ["
+        "{name: x, dtype: bf16, shape: [96, 192], partial: [a]}, {name: c, dtype: bf16, shape: [1]}], nodes: ["
+        "{name: m, op: mod, args: [c, x]}, {name: y, op: sum, args: [m], dims: [1]}]}";
+    Outcome outcome = run_passes(&arena, graph, NULL);
+    Reference *reference = reference_for(&arena, outcome.core, 1);
+    const Tensor *got = rounded_outputs(&arena, outcome.spmd, reference);
+    int poles = 0;
+    FOR_EACH_OF (element, got->elements, 96) poles += isnan(element->value.f) != 0;
+    CHECK(poles > 1);
+    CHECK(!compare_output(&arena, reference, 0, got));
+    FOR_EACH_OF (element, got->elements, 96) element->value.f = NAN;
+    CHECK(compare_output(&arena, reference, 0, got));
+    arena_free(&arena);
+}
 
 static bool is_sum_over_ranks(const Node *node) {
     return (node->op == OP_ALL_REDUCE || node->op == OP_REDUCE_SCATTER) && node->attrs->reduce == REDUCE_SUM;
@@ -129,6 +149,7 @@ int main(int argc, char **argv) {
     }
     RUN(right_programs_pass);
     if (argc == 3 && count) return test_summary();
+    RUN(a_pole_that_rounded_parts_reach_passes);
     RUN(faults_in_a_pipeline_fail);
     RUN(faults_in_a_llama_block_fail);
     RUN(what_any_value_would_pass_is_unproven);
