@@ -44,7 +44,7 @@ lint: $(BUILD)/targets.inc
 format:
 	@$(WITH_BUILD) TCC_FORMAT=1 scripts/lint.sh $(FILES)
 
-FUZZ_SECONDS ?= 60
+FUZZ_RUNS ?= 100000
 FUZZERS := $(patsubst %.c,%,$(wildcard scripts/fuzz/*.c))
 $(addprefix $(BUILD)/,$(FUZZERS)): $(BUILD)/%: %.c $(COMPILER)
 	@mkdir -p $(@D)
@@ -52,7 +52,7 @@ $(addprefix $(BUILD)/,$(FUZZERS)): $(BUILD)/%: %.c $(COMPILER)
 fuzz:
 	+@$(SUBMAKE) BUILD=$(BUILD)/fuzzing CC=clang CFLAGS='-O1 -g -fsanitize=fuzzer-no-link $(SANITIZERS)' \
 		$(addprefix $(BUILD)/fuzzing/,$(FUZZERS))
-	@$(WITH_BUILD) scripts/fuzz/run.sh $(FUZZ_SECONDS) $(addprefix $(BUILD)/fuzzing/,$(FUZZERS))
+	@$(WITH_BUILD) scripts/fuzz/run.sh $(FUZZ_RUNS) $(addprefix $(BUILD)/fuzzing/,$(FUZZERS))
 
 coverage:
 	@mkdir -p $(BUILD)/coverage && find $(BUILD)/coverage -name '*.gcda' -delete

@@ -1,12 +1,12 @@
 #!/bin/bash
-# fuzz.sh SECONDS FUZZER...: runs each from a fixed seed. The corpus and any crash stay beside the fuzzer.
+# run.sh RUNS FUZZER...: gives each the same inputs on every machine, however quick. Any crash stays beside the fuzzer.
 set -eu
-seconds=$1
+runs=$1
 shift
 for fuzzer in "$@"; do
     name=$(basename "$fuzzer")
     seeds=$fuzzer.seeds
-    mkdir -p "$fuzzer.corpus" "$seeds"
+    rm -rf "$seeds" && mkdir "$seeds"
     case $name in
     graph) cp testdata/cases/* testdata/workloads/* examples/llama.yaml "$seeds" && csplit -s -f "$seeds/bad" -n 3 testdata/errors.txt '/^=== /' '{*}' &&
         sed -i '/^=== /d; /^=>$/,$d' "$seeds"/bad* ;;
@@ -17,8 +17,9 @@ for fuzzer in "$@"; do
         printf '%b\0\0\0\0\0\0\0%s0123456789ab' "\\0$(printf %o ${#header})" "$header" > "$seeds/small"
         ;;
     esac
-    if ! "$fuzzer" -seed=1 -max_total_time="$seconds" -timeout=20 -max_len=8192 -artifact_prefix="$fuzzer." \
-        "$fuzzer.corpus" "$seeds" > "$fuzzer.log" 2>&1; then
+    printf %s "$(find "$seeds" -type f | LC_ALL=C sort | paste -sd,)" > "$seeds.list"
+    if ! "$fuzzer" -seed=1 -runs="$runs" -timeout=60 -max_len=8192 -artifact_prefix="$fuzzer." \
+        -seed_inputs="@$seeds.list" > "$fuzzer.log" 2>&1; then
         tail -n 60 "$fuzzer.log"
         exit 1
     fi
