@@ -66,31 +66,28 @@ static bool count_parts(Buckets *all, const Graph *declared, bool of_chosen, Dia
     return true;
 }
 
+/* A bucket's graph has the interface's ports, and the sizes as one more input after the others. */
+static Port *bucket_port(const Buckets *all, const Graph *bucket, int port) {
+    return port_at(bucket, port + (port >= all->interface->inputs.count));
+}
+
 static Plan *compile_bucket(Arena *arena, const Buckets *all, const Graph *const *probes, const Bucket *bucket,
                             const CompileOptions *options, Diag *diag) {
     PassContext context = {arena, diag, .target = options->target};
     Graph *graph = bucket_graph(&context, all->sizing, probes, &all->lengths, bucket);
     for (int i = 0; graph && i < port_count(all->interface); i++)
-        port_at(graph, i + (i >= all->interface->inputs.count))->sharding = port_at(all->interface, i)->sharding;
+        bucket_port(all, graph, i)->sharding = port_at(all->interface, i)->sharding;
     Plan *plan = graph ? compile(arena, graph, options, diag) : NULL;
     if (graph && !plan)
         note_at(diag, all->sizing->sizes->pos, "in the bucket %s", sizes_text(arena, all->sizing, bucket->most));
     return plan;
 }
 
-static bool axes_equal(const AxisList *a, const AxisList *b) {
-    return a->count == b->count && !memcmp(a->axes, b->axes, (size_t)a->count);
-}
-
 static bool keeps_interface(const Plan *plan) {
-    const Graph *interface = plan->buckets->interface;
-    for (int i = 0; i < port_count(interface); i++) {
-        const DeclaredSharding *own = &port_at(plan->spmd, i + (i >= interface->inputs.count))->sharding;
-        const Port *port = port_at(interface, i);
-        if (!axes_equal(&own->partial, &port->sharding.partial)) return false;
-        for (int d = 0; d < port->shape.rank; d++)
-            if (!axes_equal(&own->dims[d], &port->sharding.dims[d])) return false;
-    }
+    const Buckets *all = plan->buckets;
+    for (int i = 0; i < port_count(all->interface); i++)
+        if (!shardings_equal(&bucket_port(all, plan->spmd, i)->sharding, &port_at(all->interface, i)->sharding))
+            return false;
     return true;
 }
 
@@ -126,7 +123,7 @@ Plan *compile_buckets(Arena *arena, const Graph *graph, const CompileOptions *gi
         const Plan *chooser = compile_bucket(arena, all, probes, &largest->bucket, &options, diag);
         if (!chooser) return NULL;
         for (int i = 0; i < port_count(graph); i++)
-            port_at(all->interface, i)->sharding = port_at(chooser->spmd, i + (i >= graph->inputs.count))->sharding;
+            port_at(all->interface, i)->sharding = bucket_port(all, chooser->spmd, i)->sharding;
         count_parts(all, graph, true, diag);
     }
     FOR_EACH (each, all->plans) {
@@ -144,8 +141,7 @@ int64_t staged_bytes(const Plan *plan, int port) {
     const Buckets *all = plan->buckets;
     bool varies = false;
     for (int d = 0; d < MAX_FILE_DIMS; d++) varies |= all->lengths_of[port][d];
-    return varies ? port_block_bytes(plan->graph, port_at(plan->graph, port + (port >= all->interface->inputs.count)))
-                  : 0;
+    return varies ? port_block_bytes(plan->graph, bucket_port(all, plan->graph, port)) : 0;
 }
 
 int bucket_count(const Plan *plan) { return plan->buckets ? plan->buckets->plans.count : 0; }

@@ -49,6 +49,16 @@ int mesh_stride(const Mesh *mesh, int axis) {
     return stride;
 }
 
+bool axes_equal(const AxisList *a, const AxisList *b) {
+    return a->count == b->count && !memcmp(a->axes, b->axes, (size_t)a->count);
+}
+
+bool shardings_equal(const DeclaredSharding *a, const DeclaredSharding *b) {
+    for (int d = 0; d < MAX_FILE_DIMS; d++)
+        if (!axes_equal(&a->dims[d], &b->dims[d])) return false;
+    return axes_equal(&a->partial, &b->partial);
+}
+
 int axes_size(const Mesh *mesh, const AxisList *axes) {
     int size = 1;
     for (int i = 0; i < axes->count; i++) size *= mesh->axes[axes->axes[i]].size;

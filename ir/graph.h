@@ -196,8 +196,10 @@ static inline int64_t node_bytes(const Node *node) { return shape_elements(&node
 
 int mesh_ranks(const Mesh *mesh);
 int mesh_stride(const Mesh *mesh, int axis); /* ranks between neighbours along it */
+bool axes_equal(const AxisList *a, const AxisList *b);
 int axes_size(const Mesh *mesh, const AxisList *axes);
 int axes_position(const Mesh *mesh, const AxisList *axes, int rank);
+bool shardings_equal(const DeclaredSharding *a, const DeclaredSharding *b); /* but for what is left to `auto` */
 int group_position(const Mesh *mesh, const Group *group, int rank);
 int group_rank(const Mesh *mesh, const Group *group, int rank, int position); /* a rank in `rank`'s group */
 

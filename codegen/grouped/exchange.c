@@ -38,7 +38,7 @@ static bool takes_exchange(const Plan *plan, const Step *step, const Node *moves
     return !mm->grouping->by_depth &&
            route_behind(plan->graph, product, GROUPED_GROUPS) == route_behind(plan->graph, moves, 1) &&
            product->section == moves->section && product->section == collective->section &&
-           !memcmp(&group->axes, &other->axes, sizeof group->axes);
+           axes_equal(&group->axes, &other->axes);
 }
 
 static bool join(Plan *plan, Step *matmul, Step *moves, Step *collective) {

@@ -152,8 +152,7 @@ static int gathered_label(const Graph *graph, int gather, const Node *contractio
 }
 
 static bool same_group(const Group *a, const Group *b) {
-    return a->ranks == b->ranks && a->axes.count == b->axes.count &&
-           !memcmp(a->axes.axes, b->axes.axes, (size_t)a->axes.count);
+    return a->ranks == b->ranks && axes_equal(&a->axes, &b->axes);
 }
 
 /* Row-wise scales travel with their rows. */

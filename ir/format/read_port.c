@@ -167,9 +167,7 @@ static bool overlaps_itself(const Mesh *mesh, const Port *port) {
 }
 
 static const char *placement_difference(const Port *a, const Port *b) {
-    if (memcmp(a->sharding.dims, b->sharding.dims, sizeof a->sharding.dims) != 0 ||
-        memcmp(&a->sharding.partial, &b->sharding.partial, sizeof(AxisList)) != 0)
-        return "sharding";
+    if (!shardings_equal(&a->sharding, &b->sharding)) return "sharding";
     return memcmp(a->layout, b->layout, sizeof a->layout) ? "layout" : NULL;
 }
 

@@ -85,7 +85,7 @@ static Route *route_for(Router *r, const Node *node) {
         Route *known = r->all_routes.items[i];
         if (known->groups == wanted.groups && known->matrices == wanted.matrices && known->attrs->dims == attrs->dims &&
             known->attrs->sizes[0] == attrs->sizes[0] && is_at_hand(&r->p.b, known->table) &&
-            !memcmp(&known->attrs->group.axes, &attrs->group.axes, sizeof(AxisList)))
+            axes_equal(&known->attrs->group.axes, &attrs->group.axes))
             return known;
     }
     wanted.rows = shape_elements(&old_node(r, wanted.groups)->shape);
