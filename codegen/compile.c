@@ -58,6 +58,7 @@ static const struct {
     {"exchanges", choose_exchanges, HAS_BODIES},
     {"add riders", add_riders, HAS_BODIES},
     {"order aliases", order_aliases, HAS_BODIES},
+    {"used rows", stop_at_used_rows, HAS_BODIES},
     {"schedule", schedule, HAS_ORDER},
     {"emit", emit_kernels, HAS_LAUNCHES},
     {"allocate", allocate, HAS_OFFSETS},

@@ -311,6 +311,7 @@ bool choose_epilogues(Plan *plan);
 bool choose_exchanges(Plan *plan);
 bool add_riders(Plan *plan);
 bool order_aliases(Plan *plan);
+bool stop_at_used_rows(Plan *plan);
 bool schedule(Plan *plan);
 bool schedule_pipeline(Plan *plan); /* the last part of schedule, for a pipelined graph */
 bool emit_kernels(Plan *plan);

@@ -127,7 +127,18 @@ static void emit_rows_of_tile(Writer *w, Loops *loops) {
     restore_scope(w, scope);
 }
 
-static void emit_tiles(Writer *w, Loops *loops, const char *row_group) {
+/* The first row, or column, that lies beyond the slots in use. */
+static const char *end_of_used(Writer *w, const UsedRows *used) {
+    int64_t size = used->by_columns ? w->tiling->columns.size : w->tiling->rows.size, common = gcd64(size, used->slots);
+    const char *end = phrase(w, "(%s)tcc_get(&%s[%lld])", common < used->slots ? "uint64_t" : w->index_type,
+                             node_parameter(w, used->route, false), LL(used->end_at));
+    if (size > common) end = phrase(w, "%s * %lld", end, LL(size / common));
+    if (common < used->slots)
+        end = phrase(w, "(%s + %lld) / %lld", end, LL(used->slots / common - 1), LL(used->slots / common));
+    return end;
+}
+
+static void emit_tiles(Writer *w, Loops *loops, const char *row_group, const UsedRows *used) {
     const Tiling *t = w->tiling;
     const Body *body = w->body;
     int at = t->tiles_at, loads = 0, stores = 0;
@@ -140,11 +151,15 @@ static void emit_tiles(Writer *w, Loops *loops, const char *row_group) {
 
     bool repeats = takes_several_tiles(t);
     const char *first = t->row_groups > 1 ? multiple_of(w, row_group, t->tile_rows) : "0";
+    bool stops_rows = used->route && !used->by_columns;
+    if (used->route) line(w, "const %s used = %s;", w->index_type, end_of_used(w, used));
+    if (used->route && used->by_columns) line(w, "if (first_column >= used) return;");
     if (repeats)
-        open_block(w, "for (%s first_row = %s; first_row < %lld; first_row += %lld)", w->index_type, first,
-                   LL(t->rows.size), LL(t->row_groups * t->tile_rows));
+        open_block(w, "for (%s first_row = %s; first_row < %s; first_row += %lld)", w->index_type, first,
+                   stops_rows ? "used" : phrase(w, "%lld", LL(t->rows.size)), LL(t->row_groups * t->tile_rows));
     else if (!is_one_row(t))
         line(w, "const %s first_row = %s;", w->index_type, first);
+    if (stops_rows && !repeats) line(w, "if (first_row >= used) return;");
     for (int i = 0; i < body->exprs.count; i++)
         if (is_tiled_load(w, i))
             emit_transposition(w, loops->holders[i], body->exprs.items[i].node, body->exprs.items[i].index, false);
@@ -208,7 +223,7 @@ void emit_nest(Writer *w, const Nest *nest, const Scratch *scratch, const char *
     if (t->in_order)
         emit_rows_in_order(w, &loops, row_group);
     else
-        emit_tiles(w, &loops, row_group);
+        emit_tiles(w, &loops, row_group, &nest->used);
     emit_totals_across_rows(w, scratch, t->cluster ? row_group : block);
     if (w->reads_peers) line(w, "tcc_peers_leave(peers);");
     if ((t->partial_bytes || t->key_bytes) && !t->second_launch) emit_second_stage(w, scratch, false);

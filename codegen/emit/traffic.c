@@ -48,10 +48,11 @@ static void count_nest(const Plan *plan, const Nest *nest, Launch *launch) {
     const Tiling *t = &nest->tiling;
     FOR_EACH (walk, nest->walks) {
         if (!walk->leads) continue;
-        if (walk->kind == WALK_READ && !launch->finishes) launch->bytes_read += bytes_read(plan, nest, walk->node);
+        if (walk->kind == WALK_READ && !launch->finishes)
+            launch->bytes_read += expected_part(nest, bytes_read(plan, nest, walk->node));
         if (walk->kind != WALK_WRITE || is_in_second_launch(nest, walk) != launch->finishes) continue;
         const Node *node = plan_node(plan, walk->node);
-        launch->bytes_written += walk_bytes(plan, nest, walk);
+        launch->bytes_written += expected_part(nest, walk_bytes(plan, nest, walk));
         if (adds_by_index(node) || node->op == OP_ACCUMULATE) launch->bytes_read += walk_bytes(plan, nest, walk);
     }
     if (!launch->finishes) launch->bytes_written += t->partial_bytes + t->key_bytes;

@@ -72,6 +72,14 @@ typedef struct {
     int64_t traffic; /* bytes, if each tensor is touched once */
 } Tiling;
 
+/* A nest on a grouped product's tiles, which stops after the slots that are in use: grouped/used_rows.c. */
+typedef struct {
+    int route;       /* or 0 if it does not stop */
+    bool by_columns; /* those run through the slots, and not its rows */
+    int64_t end_at;  /* where the route's table has the count of slots in use */
+    int64_t slots, expected_slots;
+} UsedRows;
+
 struct Nest {
     int loop_count;
     int64_t sizes[MAX_LOOPS];
@@ -79,7 +87,14 @@ struct Nest {
     int operations;
     Tiling tiling;
     struct Body *body; /* once it is split */
+    UsedRows used;
 };
+
+/* Of a count for the whole nest, under even routing. */
+static inline int64_t expected_part(const Nest *nest, int64_t count) {
+    int64_t slots = nest->used.slots, expected = nest->used.expected_slots;
+    return slots ? count / slots * expected + count % slots * expected / slots : count;
+}
 
 static inline uint32_t all_loops(const Nest *nest) { return (1u << nest->loop_count) - 1; }
 static inline int blocks_on_a_row(const Tiling *t) { return t->cluster ? t->cluster : 1; }

@@ -39,6 +39,7 @@ static void explain_nest(StepFacts *facts, const Plan *plan, const Nest *nest) {
     sentence(facts, "%lld x %lld elements in %lld block%s of %d threads, %d at a time", LL(t->rows.size),
              LL(t->columns.size), LL(tiling_blocks(t)), tiling_blocks(t) > 1 ? "s" : "", tiling_threads(t), t->width);
     if (t->cluster) text_printf(&facts->why, ", with a cluster of %d blocks on each row", t->cluster);
+    if (nest->used.route) text_add(&facts->why, ", as far as the tiles are in use");
     if (t->segment_loops) text_printf(&facts->why, ", in segments of %lld", LL(t->segment));
     if (t->tile_loop >= 0)
         text_printf(&facts->why, ", transposed through tiles of %lld x %d", LL(tile_lines(t)), tile_pitch(t));
@@ -95,6 +96,7 @@ static void add_nest_forms(StepFacts *facts, const Nest *nest) {
     list_form(facts, loop_form(t));
     if (nest->body->passes > 1) list_form(facts, holding_form(t));
     if (t->cluster) list_form(facts, "row across a cluster");
+    if (nest->used.route) list_form(facts, "tiles in use");
     if (t->prefetches) list_form(facts, "next row prefetched");
     if (t->words[SPAN_SEGMENT]) list_form(facts, "segment totals");
     if (t->words[SPAN_STRIPE]) list_form(facts, "stripe totals");

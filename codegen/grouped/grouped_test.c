@@ -75,6 +75,20 @@ static void work_follows_the_routed_rows(void) {
     CHECK(figure(measured, "measured.kernel_bytes") < 3 * (3 * 2 * 64 * 1024));
 }
 
+/* Eight ranks' buffers have room for eight times an even share. */
+static void kernels_stop_after_the_tiles_in_use(void) {
+    const Doc *report = report_of(&arena, experts(), "compile --mesh ep=8 -D E=8 -D T=65536 -D D=1024 -D F=4096");
+    int64_t even_share = 2 * 65536 / 8 * 4096 * 2;
+    CHECK(count_steps(report, "forms", "tiles in use") >= 2);
+    FOR_EACH_STEP (step, report)
+        if (step_has(step, "kind", "kernel")) CHECK(doc_get(step, "bytes_written")->integer <= 2 * even_share);
+    CHECK_EQ(count_steps(report, "kind", "copy"), 0); /* nor is a weight's gradient transposed afterwards */
+    /* Even routing, and every token on one rank, where blocks take several tiles. */
+    CHECK(count_steps(check(experts(), "--target tiny -D T=200 -D D=16 -D F=24"), "forms", "tiles in use"));
+    CHECK(count_steps(check(experts(), "--target tiny -D T=200 -D D=16 -D F=24 -D LOW=0 -D HIGH=2"), "forms",
+                      "tiles in use"));
+}
+
 static double exposed_us(const char *flags) {
     return field(report_of(&arena, "mixtral_layer", "compile %s", flags), "totals.estimated_exposed_comm_us")->number;
 }
@@ -101,6 +115,7 @@ int main(void) {
     RUN(scales_go_by_blocks);
     RUN(even_routing_sends_what_it_must);
     RUN(work_follows_the_routed_rows);
+    RUN(kernels_stop_after_the_tiles_in_use);
     RUN(transfers_hide_within_a_node);
     if (has_nvcc() && (is_soak() || getenv("CI"))) RUN(they_build_without_spills);
     arena_free(&arena);

@@ -26,7 +26,8 @@ typedef struct {
     int *tiled;       /* and then the value, as [slots, ...] */
     AxisSet *differs; /* by old node: the axes along which ranks may hold other values */
     Vec(Route *) all_routes;
-    Map dispatched;
+    bool *is_summed; /* by old node, above any reshapes: an operand of an OP_GROUPED_OUTER */
+    Map dispatched, zero_padded;
 } Router;
 
 static const Node *old_node(const Router *r, int index) { return graph_node(r->old, index); }
@@ -149,8 +150,17 @@ static int as_tiles(Router *r, const Route *route, int x) {
     return build_reshape(&r->p.b, x, SHAPE(route->sizes.tiles, route->sizes.tile_rows, shape_of(&r->p.b, x).dims[1]));
 }
 
+/* A sum over rows needs zeros in the padding. Products take the same tiles, so that they are stored once. */
 static int operand_tiles(Router *r, const Route *route, const Node *node, int operand) {
-    return as_tiles(r, route, on_tiles(r, route, node->args[operand], last_size(graph_arg(r->old, node, operand))));
+    Builder *b = &r->p.b;
+    int value = above_reshapes(r, node->args[operand]);
+    int64_t width = last_size(graph_arg(r->old, node, operand)), key[] = {route->table, value, width};
+    int tiles = on_tiles(r, route, node->args[operand], width);
+    if (!r->is_summed[value] || graph_node(b->graph, tiles)->op == OP_DISPATCH) return as_tiles(r, route, tiles);
+    int *known = map_slot(&r->zero_padded, key, sizeof key);
+    if (*known != MAP_ABSENT && is_at_hand(b, *known)) return *known;
+    int rows = table_part(r, route, route->sizes.rows_at, SHAPE(route->sizes.slots, 1));
+    return *known = as_tiles(r, route, build_where_else(b, build_with_integer(b, OP_GE, rows, 0), tiles, 0));
 }
 
 static int grouped(Router *r, int index) {
@@ -180,14 +190,7 @@ static int grouped_outer(Router *r, const Node *node) {
     Builder *b = &r->p.b;
     const Route *route = route_for(r, node);
     int args[4];
-    for (int i = 0; i < 2; i++) {
-        args[i] = on_tiles(r, route, node->args[i], last_size(graph_arg(r->old, node, i)));
-        if (graph_node(b->graph, args[i])->op != OP_DISPATCH) {
-            int rows = table_part(r, route, route->sizes.rows_at, SHAPE(route->sizes.slots, 1));
-            args[i] = build_where_else(b, build_with_integer(b, OP_GE, rows, 0), args[i], 0);
-        }
-        args[i] = as_tiles(r, route, args[i]);
-    }
+    for (int i = 0; i < 2; i++) args[i] = operand_tiles(r, route, node, i);
     args[2] = table_part(r, route, route->sizes.groups_at, SHAPE(route->sizes.tiles, 1));
     args[3] = table_part(r, route, route->sizes.starts_at, SHAPE(route->matrices + 1));
     return build_node(b, OP_GROUPED_OUTER, node->dtype, node->shape, 4, args, &(Attrs){.soft = true});
@@ -301,6 +304,10 @@ Graph *route_rows(PassContext *context, const Graph *program) {
     Router r = {old, {build_begin(context->arena, old), .scratch = &scratch}, .dispatched = {.arena = &scratch}};
     r.home = arena_array(&scratch, int, old->nodes.count), r.tiled = arena_array(&scratch, int, old->nodes.count);
     r.routes = arena_array(&scratch, Route *, old->nodes.count), r.differs = find_differing_axes(&scratch, old);
+    r.is_summed = arena_array(&scratch, bool, old->nodes.count), r.zero_padded.arena = &scratch;
+    FOR_EACH (node, old->nodes)
+        for (int i = 0; i < 2 && node->op == OP_GROUPED_OUTER; i++)
+            r.is_summed[above_reshapes(&r, node->args[i])] = true;
     for (int i = 0; i < old->nodes.count; i++) {
         const Node *node = graph_node(old, i);
         r.p.b.origin = *node;

@@ -180,6 +180,17 @@ static int elementwise(Simplifier *s, const Node *original, const int *map) {
     return expanded(s, result, original->shape);
 }
 
+/* Sums of outer products on tiles are transposed by swapping their operands, where no layout could do it. */
+static int swapped_outer(Simplifier *s, const Node *outer, const int8_t *perm) {
+    if (outer->op != OP_GROUPED_OUTER || !outer->attrs->soft || perm[0] != 0 || perm[1] != 2 ||
+        outer->section != s->b.origin.section || outer->stage != s->b.origin.stage)
+        return NO_NODE;
+    Node swapped = *outer;
+    swapped.args = (int[]){outer->args[1], outer->args[0], outer->args[2], outer->args[3]};
+    swapped.shape = SHAPE(outer->shape.dims[0], outer->shape.dims[2], outer->shape.dims[1]);
+    return merged(s, graph_add(s->b.graph, swapped));
+}
+
 static int transposed(Simplifier *s, int x, const int8_t *perm) {
     const Node *inner = at(s, x);
     int8_t combined[MAX_DIMS];
@@ -188,7 +199,9 @@ static int transposed(Simplifier *s, int x, const int8_t *perm) {
         perm = combined;
         x = inner->args[0];
     }
-    int result = build_transpose(&s->b, x, perm);
+    int result = swapped_outer(s, at(s, x), perm);
+    if (result != NO_NODE) return result;
+    result = build_transpose(&s->b, x, perm);
     return result == x ? x : merged(s, result);
 }
 
