@@ -93,12 +93,19 @@ int build_fill(Builder *b, Dtype dtype, Shape shape, Scalar value) {
 int build_number(Builder *b, Dtype dtype, double value) {
     if (!dtype_is_float(dtype)) return build_integer(b, dtype, (int64_t)value);
     Attrs attrs = {.value.f = (float)value, .literal = dtype_is_half(dtype)};
-    if (fabs(value) > 0x1p24 && fabs(value) < 0x1p53 && value == floor(value)) attrs.start = (int64_t)value;
     return build_node(b, OP_CONSTANT, dtype, (Shape){0}, 0, NULL, &attrs);
 }
 
 int build_integer(Builder *b, Dtype dtype, int64_t value) {
     return build_fill(b, dtype, (Shape){0}, (Scalar){.i = value});
+}
+
+int build_count(Builder *b, Dtype dtype, Shape shape, uint32_t dims, int64_t less) {
+    int count = build_integer(b, DT_I64, 1);
+    for (int d = 0; d < shape.rank; d++)
+        if (dims >> d & 1) count = build_with_integer(b, OP_MUL, count, shape.dims[d]);
+    if (less) count = build_with_integer(b, OP_MAXIMUM, build_with_integer(b, OP_SUB, count, less), 0);
+    return build_cast(b, count, dtype);
 }
 
 int build_zeros(Builder *b, Dtype dtype, Shape shape) { return build_fill(b, dtype, shape, (Scalar){.i = 0}); }

@@ -34,6 +34,9 @@ int build_node(Builder *b, Op op, Dtype dtype, Shape shape, int arg_count, const
 int build_fill(Builder *b, Dtype dtype, Shape shape, Scalar value);
 int build_number(Builder *b, Dtype dtype, double value); /* a scalar, as a number in `args` would be */
 int build_integer(Builder *b, Dtype dtype, int64_t value);
+/* The elements along `dims`, with `less` fewer, or 0. Each size is an exact constant, as it may be given at run time.
+ */
+int build_count(Builder *b, Dtype dtype, Shape shape, uint32_t dims, int64_t less);
 int build_zeros(Builder *b, Dtype dtype, Shape shape);
 int build_iota(Builder *b, Dtype dtype, Shape shape, int dim);
 int build_axis_index(Builder *b, const Group *group);

@@ -84,8 +84,7 @@ typedef struct Attrs {
     Distribution distribution;      /* random */
     bool has_min, has_max;          /* clamp */
     int8_t perm[MAX_DIMS];          /* transpose */
-    int64_t start, step;            /* slice; pad's `before` is in start. The result's shape gives the other end.
-                                     * A pass's whole float constant is also in start, before it is rounded */
+    int64_t start, step;            /* slice; pad's `before` is in start. The result's shape gives the other end */
     int64_t correction;             /* var */
     int index;                      /* result, call: which one */
     int root;                       /* reduce, broadcast */

@@ -31,6 +31,28 @@ ok test ! -e never
 ok "$TCC" check centre.yaml --runs 2 && said "in each of 2 buckets"
 ok "$TCC" centre.yaml -D T=7 -o fixed.cu && exits 1 grep -q int64_t fixed.h
 
+# Numbers that depend on a size, and look like other formulas near the last bucket. With T = 2, each row of x is 1.
+cat > numbers.yaml << 'GRAPH'
+dims: {T: {buckets: [4, 8190]}}
+floats: {share: 1 / T}
+functions: {eighths: {params: [v, n], expr: v * (n // 8) + n % 8}}
+inputs: [{name: x, dtype: f32, shape: [T, 2]}]
+nodes:
+  - {name: ones, expr: x * 0 + 1}
+  - {name: floored, expr: "eighths(ones, T + 7)"}
+  - {name: decayed, expr: ones * (1 - 0.5 ** T) + share + sqrt(2 * T)}
+  - {name: rounded, op: constant, dtype: bf16, value: T}
+  - {name: pairs, expr: "slice(ones, dim=1, stop=1) * reshape(slice(x, dim=1, stop=1), shape=[T])"}
+  - {name: spread, expr: "var(pairs, correction=2) + mean(pairs)"}
+  - {name: unknown, expr: "var(x, dims=[0], correction=3)"}
+outputs: [floored, decayed, rounded, spread, unknown]
+GRAPH
+rows 2 && ok "$TCC" run numbers.yaml -i in -o out --device host && ok "$TCC" inspect out --stats '*' &&
+    said "floored: min 2, max 2" && said "decayed: min 3.25, max 3.25" && said "rounded: min 2," &&
+    said "spread: min 1," && said "unknown: 0 zero, 0 NaN and 2 infinite"
+ok "$TCC" - -o - <<< '{dims: {T: {buckets: [16]}, S: {buckets: [16]}}, inputs: [{name: x, dtype: f32, shape: [T + S]}],
+    nodes: [{name: y, op: slice, args: [x], dim: 0, stop: 20}], outputs: [y]}' && said "from 4 to 16" && said "from 16 to 16"
+
 cat > caller.c << 'PROGRAM'
 #include "centre.h"
 #include "other.h"
@@ -106,4 +128,6 @@ refused 's/\[4, 32\]/[32, 4]/' "in rising order"
 refused 's/\[T, 1\]/[32, 1]/' "a dim with buckets may have any size"
 refused 's/\[T, 1\]/[T, 1], layout: [1, 0]/' "dense and row-major"
 refused 's|\[T, 1\]|[T, 1 + T // 64]|' "cannot take a size at run time"
+refused 's/op: mul, args: .y, w./op: clamp, args: [y], max: T/' "this float cannot depend on a size at run time"
+refused 's/nodes: ./&{repeat: 1, nodes: [{name: "n{T}", op: neg, args: [x]}]}, /' "a name or a message cannot hold"
 summary

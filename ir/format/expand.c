@@ -6,6 +6,7 @@ enum { MAX_PARAMETERS = 64 };
 static const char *const list_keys[LISTS] = {"inputs", "nodes", "outputs", "checks"};
 /* What a call or a repeat passes on to its nodes. */
 static const char *const passed_keys[] = {"stage", "recompute", "phase"};
+static const char *const value_keys[] = {"value", "alias", "like", NULL}; /* of an output */
 static const char *const node_keys[] = {"name",  "op",        "args",  "expr",   "sharding",
                                         "stage", "recompute", "phase", "repeat", NULL};
 
@@ -51,7 +52,9 @@ static void expand_port(Expansion *x, const Scope *scope, int list, const Doc *d
     const Doc *name = doc->kind == DOC_MAP ? doc_get(doc, "name") : list == OUTPUTS ? doc : NULL;
     if (!name) return add_item(x, list, as_setting(x, scope, doc));
     Docs map = room_for(x, 2 * (doc->kind == DOC_MAP ? doc->count + 1 : 2));
-    Doc whole = list == CHECKS ? as_operand(x, scope, name) : own_name(x, scope, name);
+    Doc whole = list == CHECKS   ? as_operand(x, scope, name)
+                : list == INPUTS ? value_name(x, scope, name)
+                                 : own_name(x, scope, name);
     add_key(x, &map, whole.pos, "name", whole);
     if (list == INPUTS) define_name(x, &whole, NULL);
     if (list == OUTPUTS && (name == doc || !doc_get(doc, "value")))
@@ -60,9 +63,9 @@ static void expand_port(Expansion *x, const Scope *scope, int list, const Doc *d
         const Doc *key = doc_key(doc, i), *value = key + 1;
         if (value == name || value->kind == DOC_NULL || doc_is(key, "doc")) continue;
         add_key(x, &map, place_in(scope, key), key->text,
-                doc_is(key, "value") || doc_is(key, "alias") ? as_operand(x, scope, value)
-                : doc_is(key, "message")                     ? interpolated(x, scope, value)
-                                                             : as_setting(x, scope, value));
+                is_among(key->text, value_keys) ? as_operand(x, scope, value)
+                : doc_is(key, "message")        ? interpolated(x, scope, value)
+                                                : as_setting(x, scope, value));
     }
     add_item(x, list, map_of(pos, &map));
 }
@@ -221,7 +224,7 @@ static Doc expand_call(Expansion *x, const Scope *scope, const Doc *doc, const D
         Doc setting = given->kind == DOC_MAP ? operand : as_setting(x, scope, given);
         inner.bindings = bind(x, inner.bindings, param, operand, setting);
     }
-    context.name = &name;
+    context.name = &name, inner.first_own = x->meanings.count;
     if (!context.sharding && sharding.kind) context.sharding = &sharding;
     const Doc *formula = doc_get(function, "expr");
     if (!formula) return expand_body(x, &inner, function, context);
@@ -252,7 +255,7 @@ static Doc expand_op(Expansion *x, const Scope *scope, const Doc *doc, Context c
     for (int i = 0; i < doc->count; i++) {
         const Doc *key = doc_key(doc, i), *value = key + 1;
         if (doc_is(key, "name") || is_ignored_key(key->text)) continue;
-        bool is_literal = doc_is(key, "op") || doc_is(key, "spec");
+        bool is_literal = doc_is(key, "op") || (doc_is(key, "spec") && value->text && strchr(value->text, ','));
         add_key(x, &map, place_in(scope, key), key->text,
                 doc_is(key, "args") ? expand_operands(x, scope, value, context)
                                     : as_setting(x, is_literal ? &(Scope){.origin = scope->origin} : scope, value));
@@ -306,7 +309,7 @@ static Doc expand_named(Expansion *x, const Scope *scope, const Doc *doc, Contex
     if (doc->kind != DOC_MAP)
         return REFUSE(doc, "a node must be an object, not %s", doc_describe(x->reader->scratch, doc));
     const Doc *given = doc_get(doc, "name");
-    Doc name = given ? own_name(x, scope, given) : (Doc){0}, result;
+    Doc name = given ? value_name(x, scope, given) : (Doc){0}, result;
     const Doc *call_name = context.name;
     if (given && !expect(x->reader, &name, DOC_STRING, "a name")) return broken(x, doc->pos);
     if (doc_get(doc, "repeat")) {

@@ -40,6 +40,7 @@ static void formulas_follow_python(void) {
         {"n & 15 | n >> 1 + 1", "bitwise_or(bitwise_and(n, 15), shift_right(n, 2))"},
         {"~(n < 1) & (x >= 0) ^ true", "ne(and(not(lt(n, 1)), ge(x, 0)), true)"},
         {"reshape('x', shape=[(N + 1) // 2, N % 3 * 2])", "reshape(x, shape=[2, 2])"},
+        {"where(x > +log(1), x * exp(0), -inf)", "where(x > 0, x * 1.0, -.inf)"},
         {"rms_norm(x, eps=eps / sqrt(N))", "rms_norm(x, eps=0.000005)"},
     };
     for (int i = 0; i < COUNT(pairs); i++)
@@ -75,6 +76,35 @@ static void a_parameter_is_not_captured_by_the_callee(void) {
                "nodes: [{name: y.inner.x, op: slice, args: [x], dim: 0, stop: 3},\n"
                "  {name: y.inner, op: mul, args: [y.inner.x, y.inner.x]}, {name: y, op: relu, args: [y.inner]}]\n"
                "outputs: [y]");
+}
+
+static void a_function_does_not_see_its_caller(void) {
+    check_same("functions:\n"
+               "  inner: {params: [v], expr: v * x}\n"
+               "  outer: {params: [v], nodes: [{name: x, expr: -v}, {expr: inner(x)}]}\n"
+               "nodes: [{name: y, expr: outer(x)}]\noutputs: [y]",
+               "nodes: [{name: y.x, expr: -x}, {name: y, expr: y.x * x}]\noutputs: [y]");
+}
+
+static void a_node_cannot_take_the_name_of_a_parameter(void) {
+    CHECK_CONTAINS(outcome("functions: {f: {params: [v], nodes: [{name: v, expr: v + 1}, {expr: v * 2}]}}\n"
+                           "nodes: [{name: y, expr: f(x)}]\noutputs: [y]",
+                           NULL),
+                   "'v' already names a parameter");
+    CHECK_CONTAINS(outcome("nodes: [{repeat: 1, carry: {h: x}, nodes: [{name: h, expr: -h}]}]\noutputs: [x]", NULL),
+                   "'h' already names");
+}
+
+static void parameters_serve_in_every_key(void) {
+    check_same(
+        "functions:\n"
+        "  f: {params: [v, K, how], inputs: [{name: w, dtype: f32, shape: [K], sharding: [d]}],\n"
+        "      nodes: [{name: u, expr: w / K}, {expr: 'einsum(v, u, spec=how)'}], outputs: [{name: u, like: w}]}\n"
+        "nodes: [{name: y, op: f, args: [x], K: N + 2, how: 'a,b->ab'}]\noutputs: [y]",
+        "\ninputs: [{name: x, dtype: f32, shape: [4]}, {name: n, dtype: i32, shape: [4]},\n"
+        "  {name: y.w, dtype: f32, shape: [6], sharding: [d]}]\n"
+        "nodes: [{name: y.u, expr: y.w / 6}, {name: y, op: einsum, args: [x, y.u], spec: 'a,b->ab'}]\n"
+        "outputs: [y, {name: y.u, like: y.w}]");
 }
 
 static void a_repeat_counts_and_carries(void) {
@@ -137,6 +167,9 @@ int main(void) {
     RUN(formulas_follow_python);
     RUN(a_call_names_what_it_defines);
     RUN(a_parameter_is_not_captured_by_the_callee);
+    RUN(a_function_does_not_see_its_caller);
+    RUN(a_node_cannot_take_the_name_of_a_parameter);
+    RUN(parameters_serve_in_every_key);
     RUN(a_repeat_counts_and_carries);
     RUN(outside_a_repeat_names_are_as_written);
     RUN(floats_can_be_set);

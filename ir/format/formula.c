@@ -18,6 +18,12 @@ static const struct {
     {"/", "div", 7},         {"%", "mod", 7},         {"@", "matmul", 7},
 };
 
+const char *sign_of(const Doc *op) {
+    int i = 0;
+    while (!doc_is(op, operators[i].op)) i++;
+    return operators[i].sign;
+}
+
 typedef Vec(Doc) Docs;
 
 typedef struct {
@@ -138,6 +144,7 @@ static bool read_operand(Formula *f, Doc *doc) {
     char first = peek(f);
     Pos pos = place(f);
     if (take(f, '(')) return read_operation(f, COMPARING, doc) && (take(f, ')') || wrong(f, "expected ')'"));
+    if (take(f, '+')) return read_operation(f, UNARY, doc);
     if (take(f, '-') || take(f, '~')) {
         if (!read_operation(f, UNARY, doc)) return false;
         *doc = applied(f, pos, first == '-' ? "neg" : "bitwise_not", doc, 1);
@@ -188,10 +195,10 @@ static const Doc *parse(Reader *reader, const Doc *doc) {
 const Doc *read_formula(Reader *reader, const Doc *doc) {
     if (!expect(reader, doc, DOC_STRING, "a formula")) return NULL;
     int *known = map_slot(&reader->formula_numbers, (const void *)&doc->text, sizeof doc->text);
-    if (*known == MAP_ABSENT) {
-        *known = reader->formulas.count;
-        const Doc *parsed = parse(reader, doc);
-        vec_push(reader->scratch, &reader->formulas, parsed);
-    }
-    return reader->formulas.items[*known];
+    if (*known != MAP_ABSENT) return reader->formulas.items[*known];
+    const Doc *parsed = parse(reader, doc);
+    if (!parsed) return NULL; /* not kept, since its error may have gone unheard */
+    *known = reader->formulas.count;
+    vec_push(reader->scratch, &reader->formulas, parsed);
+    return parsed;
 }

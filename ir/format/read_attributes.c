@@ -37,9 +37,10 @@ static bool read_elements(Reader *reader, const Doc *doc, const Shape *shape, in
     return true;
 }
 
-/* The caller has read `shape`, if there is one. Lists that are smaller than it are expanded by read_node. */
+/* The caller has read `shape`, if there is one. read_node expands smaller lists, and floats that vary. */
 static bool read_constant(Reader *reader, Reading *n) {
     const Doc *value = GIVEN(VALUE);
+    if (dtype_is_float(n->node->dtype) && is_varying_number(reader, value)) return true;
     Shape shape = {0};
     for (const Doc *first = value; first->kind == DOC_LIST; first = first->items) {
         if (!first->count) return FAIL(first, "a constant cannot be empty");

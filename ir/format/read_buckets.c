@@ -48,20 +48,25 @@ static int next_node(const Graph *graph, int node) {
     return node;
 }
 
+/* What may follow the sizes in a node: its dims, and then a slice's start or an integer constant. */
+static double quantity(const Node *node, int which) {
+    if (which < node->shape.rank) return (double)node->shape.dims[which];
+    if (node->op == OP_SLICE) return (double)node->attrs->start;
+    return node->op == OP_CONSTANT && !dtype_is_float(node->dtype) ? (double)node->attrs->value.i : 0;
+}
+
 static bool is_foretold(const Sizing *sizing, const Graph *graph, const int64_t *sizes) {
     int own = next_node(graph, 0), probed = next_node(sizing->probes[0], 0);
     for (; own < graph->nodes.count && probed < sizing->probes[0]->nodes.count;
          own = next_node(graph, own + 1), probed = next_node(sizing->probes[0], probed + 1)) {
         const Node *node = graph_node(graph, own), *like = graph_node(sizing->probes[0], probed);
         if (node->op != like->op || node->shape.rank != like->shape.rank) return false;
-        for (int d = 0; d < node->shape.rank + (node->op == OP_SLICE); d++) {
-            Length length = d < node->shape.rank ? dim_length(sizing, sizing->probes, probed, d) : (Length){{0}};
-            for (int p = 0; p < probe_count(sizing) && d == node->shape.rank; p++)
-                length.at[p] = (double)graph_node(sizing->probes[p], probed)->attrs->start;
+        for (int q = 0; q <= node->shape.rank; q++) {
+            Length length = {{0}};
+            for (int p = 0; p < probe_count(sizing); p++)
+                length.at[p] = quantity(graph_node(sizing->probes[p], probed), q);
             Formula formula;
-            if (fit_formula(sizing, &length, &formula) &&
-                formula_at(sizing, &formula, sizes) !=
-                    (double)(d < node->shape.rank ? node->shape.dims[d] : node->attrs->start))
+            if (fit_formula(sizing, &length, &formula) && formula_at(sizing, &formula, sizes) != quantity(node, q))
                 return false;
         }
     }
@@ -78,17 +83,28 @@ static bool holds_at(const Sizing *sizing, const Diag *diag, const int64_t *size
     return holds;
 }
 
+/* With the earlier sizes at their least and their largest, the later at their largest, and so anywhere between. */
+static bool holds_with(const Sizing *sizing, const Diag *diag, int which, int64_t size) {
+    bool holds = true;
+    for (int corner = 0; corner < 1 << which && holds; corner++) {
+        int64_t sizes[MAX_RUN_TIME_SIZES];
+        for (int s = 0; s < sizing->count; s++)
+            sizes[s] = s == which ? size : corner >> s & 1 ? sizing->sizes[s].least : largest_size(&sizing->sizes[s]);
+        holds = holds_at(sizing, diag, sizes);
+    }
+    return holds;
+}
+
 /* A slice, for one, may be empty or cut short at small sizes. */
 static bool find_least_size(Sizing *sizing, int which, Diag *diag) {
     RunTimeSize *size = &sizing->sizes[which];
-    int64_t sizes[MAX_RUN_TIME_SIZES], failing = 0, holding = largest_size(size);
-    for (int s = 0; s < sizing->count; s++) sizes[s] = largest_size(&sizing->sizes[s]);
-    if (!holds_at(sizing, diag, sizes))
+    int64_t failing = 0, holding = largest_size(size);
+    if (!which && !holds_with(sizing, diag, which, holding))
         return error_at(diag, size->pos, "the graph's shapes do not follow '%s' evenly, near %lld", size->name,
                         (long long)holding);
     while (failing + 1 < holding) {
-        sizes[which] = min64(2 * failing + 1, (failing + holding + 1) / 2);
-        *(holds_at(sizing, diag, sizes) ? &holding : &failing) = sizes[which];
+        int64_t tried = min64(2 * failing + 1, (failing + holding + 1) / 2);
+        *(holds_with(sizing, diag, which, tried) ? &holding : &failing) = tried;
     }
     size->least = holding;
     return holding <= size->buckets.items[0] || error_at(diag, size->pos,

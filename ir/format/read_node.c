@@ -1,4 +1,5 @@
 /* One node: its op, its operands, and the keys that any node may carry. */
+#include "ir/build.h"
 #include "ir/format/reader.h"
 
 static const char internal_prefix[] = "internal.";
@@ -63,7 +64,15 @@ static Node helper(const Node *user, Op op, Dtype dtype) {
                   .backward = user->backward};
 }
 
+static int add_varying(Reader *reader, const Doc *doc, const Node *user, Dtype dtype) {
+    Builder b = {reader->graph, *user};
+    int number = add_varying_float(reader, doc, user);
+    if (number == BROKEN) return BROKEN;
+    return (op_table[user->op].class == CLASS_ELEMENTWISE ? build_soft_cast : build_cast)(&b, number, dtype);
+}
+
 static int add_number(Reader *reader, const Doc *doc, const Node *user, Dtype dtype) {
+    if (dtype_is_float(dtype) && is_varying_number(reader, doc)) return add_varying(reader, doc, user, dtype);
     Attrs *attrs = arena_new(reader->graph->arena, Attrs);
     if (!read_scalar(reader, doc, dtype, &attrs->value)) return BROKEN;
     attrs->literal = op_table[user->op].class == CLASS_ELEMENTWISE;
@@ -76,10 +85,10 @@ static int add_number(Reader *reader, const Doc *doc, const Node *user, Dtype dt
 
 static int add_node(Reader *reader, const Doc *doc, const Node *owner);
 
-static bool is_number(const Reader *reader, const Doc *arg) {
+static bool is_number(Reader *reader, const Doc *arg) {
     if (arg->kind != DOC_STRING) return arg->kind == DOC_BOOL || arg->kind == DOC_INTEGER || arg->kind == DOC_FLOAT;
-    return map_get_string(&reader->size_names, arg->text) != MAP_ABSENT &&
-           map_get_string(&reader->values, arg->text) == MAP_ABSENT;
+    return map_get_string(&reader->values, arg->text) == MAP_ABSENT &&
+           (map_get_string(&reader->size_names, arg->text) != MAP_ABSENT || as_number(reader, arg, &(Doc){0}));
 }
 
 static bool read_operands(Reader *reader, const Doc *doc, Node *node, int *args) {
@@ -148,13 +157,18 @@ static bool match_shapes(Reader *reader, const Doc *list, Node *node, int *args)
     return true;
 }
 
-/* A constant whose lists are smaller than its `shape` becomes their expansion. */
+/* A constant whose lists are smaller than its `shape` becomes their expansion, and so does a float that varies. */
 static bool expand_constant(Reader *reader, const Doc *doc, int max_rank, Node *node, int *args) {
-    Shape shape;
-    if (node->op != OP_CONSTANT || !node->attrs->values || !doc_get(doc, "shape")) return true;
-    if (!read_shape(reader, doc_get(doc, "shape"), max_rank, NULL, &shape)) return false;
-    if (shape_equal(&shape, &node->shape)) return true;
-    args[0] = graph_add(reader->graph, *node);
+    if (node->op != OP_CONSTANT) return true;
+    Shape shape = node->shape;
+    if (dtype_is_float(node->dtype) && is_varying_number(reader, doc_get(doc, "value"))) {
+        if ((args[0] = add_varying(reader, doc_get(doc, "value"), node, node->dtype)) == BROKEN) return false;
+    } else {
+        if (!node->attrs->values || !doc_get(doc, "shape")) return true;
+        if (!read_shape(reader, doc_get(doc, "shape"), max_rank, NULL, &shape)) return false;
+        if (shape_equal(&shape, &node->shape)) return true;
+        args[0] = graph_add(reader->graph, *node);
+    }
     node->op = OP_EXPAND, node->attrs = NULL, node->arg_count = 1, node->shape = shape;
     return true;
 }

@@ -94,7 +94,8 @@ static bool read_microbatch_dim(Reader *reader, const Doc *doc, Port *port) {
 
 static bool read_range(Reader *reader, const Doc *range, Dtype dtype, InputHints *hints) {
     if (range->kind != DOC_LIST || range->count != 2) return FAIL(range, "'x-range' is a list of two: [low, high]");
-    if (!read_float(reader, &range->items[0], &hints->low) || !read_float(reader, &range->items[1], &hints->high))
+    if (!read_any_float(reader, &range->items[0], &hints->low) ||
+        !read_any_float(reader, &range->items[1], &hints->high))
         return false;
     if (!isfinite(hints->high - hints->low)) return FAIL(range, "'x-range' must be finite");
     if (hints->low > hints->high) return FAIL(range, "'x-range' has its low end first");

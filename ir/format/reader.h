@@ -58,14 +58,19 @@ const Doc *include_files(Reader *reader, const Doc *root);
 /* A document with plain inputs, nodes, outputs and checks, though nodes may be nested. */
 const Doc *expand_graph(Reader *reader, const Doc *root);
 const Doc *read_formula(Reader *reader, const Doc *doc);
+const char *sign_of(const Doc *op); /* of one that has a sign in formulas */
 
 /* read_number.c */
 void resolve_floats(Reader *reader);
 bool read_float(Reader *reader, const Doc *doc, double *value);
+bool read_any_float(Reader *reader, const Doc *doc, double *value); /* it may depend on sizes at run time */
 Doc integer_doc(Reader *reader, Pos pos, int64_t value);
-/* These report nothing. A size's or a float's name is a number too. */
+/* These report nothing. A formula of numbers, sizes and floats is a number too. */
 bool as_number(Reader *reader, const Doc *doc, Doc *number);
+bool is_varying_number(Reader *reader, const Doc *doc); /* at run time */
 bool fold_numbers(Reader *reader, const Doc *op, const Doc *args, int count, Doc *result);
+/* The nodes that compute a varying number in f32, or BROKEN. */
+int add_varying_float(Reader *reader, const Doc *doc, const Node *user);
 
 /* read_size.c */
 size_t size_name_length(const char *text);

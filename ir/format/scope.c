@@ -42,7 +42,10 @@ static bool add_field(Expansion *x, const Scope *scope, const Doc *field, Text *
         text_add(out, (is_defined(x, &binding->operand) ? &binding->operand : &size)->text);
         return true;
     }
+    int64_t before = x->reader->varying_reads;
     if (!read_integer(x->reader, &size, &value)) return false;
+    if (x->reader->varying_reads > before)
+        return error_at(x->reader->diag, size.pos, "a name or a message cannot hold a size at run time");
     text_printf(out, "%lld", (long long)value);
     return true;
 }
@@ -78,16 +81,23 @@ Doc own_name(Expansion *x, const Scope *scope, const Doc *doc) {
     return name;
 }
 
+Doc value_name(Expansion *x, const Scope *scope, const Doc *doc) {
+    if (doc->kind == DOC_STRING && find_binding(scope, doc->text, strlen(doc->text)) && !x->stopped)
+        x->stopped =
+            !error_at(x->reader->diag, place_in(scope, doc),
+                      "'%s' already names a parameter, an index or a carried value; choose another name", doc->text);
+    return own_name(x, scope, doc);
+}
+
 void define_name(Expansion *x, const Doc *name, const char *meaning) {
     Reader *reader = x->reader;
     if (name->kind != DOC_STRING || (meaning && !strcmp(meaning, name->text))) return;
     int *slot = map_slot_string(&x->defined, name->text);
-    if (*slot > 0 && meaning == x->meanings.items[*slot - 1]) return; /* a call's name, by each call within it */
-    /* The reader reports two nodes of one name. */
-    if (*slot > 0 || (*slot == 0 && meaning))
+    /* Each call within a call gives that one's name again, and the reader reports two nodes of one name. */
+    if (*slot != MAP_ABSENT && meaning != x->meanings.items[*slot])
         FAIL(name, "'%.255s' is defined twice; each value needs a name of its own", name->text);
-    if (meaning) vec_push(reader->scratch, &x->meanings, meaning);
-    *slot = meaning ? x->meanings.count : 0;
+    *slot = x->meanings.count;
+    vec_push(reader->scratch, &x->meanings, meaning);
 }
 
 Doc as_operand(Expansion *x, const Scope *scope, const Doc *doc) {
@@ -96,9 +106,9 @@ Doc as_operand(Expansion *x, const Scope *scope, const Doc *doc) {
     if (binding) return binding->operand;
     Doc name = interpolated(x, scope, doc), local = name;
     if (*scope->prefix) local.text = arena_printf(x->reader->scratch, "%s%s", scope->prefix, name.text);
-    if (is_defined(x, &local)) name = local;
+    if (map_get_string(&x->defined, local.text) >= scope->first_own) name = local;
     int found = map_get_string(&x->defined, name.text);
-    if (found > 0) name.text = x->meanings.items[found - 1];
+    if (found != MAP_ABSENT && x->meanings.items[found]) name.text = x->meanings.items[found];
     return name;
 }
 

@@ -20,6 +20,7 @@ typedef struct Scope {
     const struct Scope *caller;
     int origin; /* of the places in it; 0 outside all calls and repeats, where a place keeps its own */
     int depth;
+    int first_own; /* among the definitions. A call that is a function's last node has that function's prefix too */
 } Scope;
 
 enum { INPUTS, NODES, OUTPUTS, CHECKS, LISTS };
@@ -28,8 +29,8 @@ typedef struct {
     Reader *reader;
     const Doc *functions;
     Map function_numbers;
-    Map defined; /* whole names, to 0, or to 1 + an index in `meanings` for another name of a value */
-    Vec(const char *) meanings;
+    Map defined;                /* whole names, to their place in `meanings` */
+    Vec(const char *) meanings; /* in order of definition: the value that a name is another name of, or NULL */
     Docs lists[LISTS];
     int nodes;    /* nested ones too */
     int64_t work; /* keys and values that were made, and rounds */
@@ -45,6 +46,8 @@ const Binding *bind(Expansion *x, const Binding *others, const char *name, Doc o
 Doc interpolated(Expansion *x, const Scope *scope, const Doc *doc);
 /* The whole name of something that is defined in this scope. */
 Doc own_name(Expansion *x, const Scope *scope, const Doc *doc);
+/* The same for an input or a node, which nothing could read if a binding hid it. */
+Doc value_name(Expansion *x, const Scope *scope, const Doc *doc);
 /* `meaning` is the whole name of the value that this is another name of, or NULL. */
 void define_name(Expansion *x, const Doc *name, const char *meaning);
 bool is_defined(const Expansion *x, const Doc *name);

@@ -23,15 +23,9 @@ static int widened(const Composite *c, int operand) { return build_cast(c->b, c-
 static int narrowed(const Composite *c, int x) { return build_soft_cast(c->b, x, c->node->dtype); }
 static uint32_t last_dim(const Builder *b, int x) { return 1u << (shape_of(b, x).rank - 1); }
 
-static double reduced_count(const Builder *b, int x, int reduction) {
-    int64_t count = shape_elements(&graph_node(b->graph, x)->shape);
-    count /= shape_elements(&graph_node(b->graph, reduction)->shape);
-    return (double)count;
-}
-
 static int mean_over(Builder *b, int x, uint32_t dims, bool keepdim) {
     int sum = build_reduction(b, OP_SUM, x, NO_NODE, dims, keepdim);
-    return build_with_number(b, OP_DIV, sum, reduced_count(b, x, sum));
+    return build_binary(b, OP_DIV, sum, build_count(b, dtype_of(b, sum), shape_of(b, x), dims, 0));
 }
 
 static int gelu(const Composite *c) {
@@ -58,8 +52,9 @@ static int mean(const Composite *c) {
 static int variance(const Composite *c) {
     const Attrs *attrs = c->node->attrs;
     int x = widened(c, 0), welford = build_reduction(c->b, OP_WELFORD, x, NO_NODE, attrs->dims, attrs->keepdim);
-    double freedom = reduced_count(c->b, x, welford) - (double)attrs->correction;
-    return narrowed(c, build_with_number(c->b, OP_DIV, build_second_result(c->b, welford), freedom > 0 ? freedom : 0));
+    int squares = build_second_result(c->b, welford);
+    int freedom = build_count(c->b, DT_F32, shape_of(c->b, x), attrs->dims, attrs->correction);
+    return narrowed(c, build_binary(c->b, OP_DIV, squares, freedom));
 }
 
 static int softmax(const Composite *c) {
@@ -89,7 +84,8 @@ static int rms_norm(const Composite *c) {
 static int layer_norm(const Composite *c) {
     Builder *b = c->b;
     int x = widened(c, 0), centre = build_reduction(b, OP_WELFORD, x, NO_NODE, last_dim(b, x), true);
-    int spread = build_with_number(b, OP_DIV, build_second_result(b, centre), reduced_count(b, x, centre));
+    int squares = build_second_result(b, centre);
+    int spread = build_binary(b, OP_DIV, squares, build_count(b, DT_F32, shape_of(b, x), last_dim(b, x), 0));
     return normalised(c, build_binary(b, OP_SUB, x, centre), spread);
 }
 

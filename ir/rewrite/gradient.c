@@ -119,8 +119,9 @@ static int extreme(Derivation *step, int i) {
 static int welford(Derivation *step, int i) {
     Builder *b = step->b;
     Shape shape = operand_shape(step, i);
-    int64_t count = shape_elements(&shape) / shape_elements(&step->node.shape);
-    int of_mean = step->d == NO_NODE ? NO_NODE : build_with_number(b, OP_DIV, kept(step, step->d), (double)count);
+    int of_mean = step->d == NO_NODE ? NO_NODE : kept(step, step->d);
+    if (of_mean != NO_NODE)
+        of_mean = build_binary(b, OP_DIV, of_mean, build_count(b, DT_F32, shape, step->node.attrs->dims, 0));
     if (step->d_second == NO_NODE) return build_expand(b, of_mean, shape);
     int centred = build_binary(b, OP_SUB, operand(step, i), kept(step, step->index));
     int of_spread = build_binary(b, OP_MUL, centred, build_with_number(b, OP_MUL, kept(step, step->d_second), 2));

@@ -125,6 +125,8 @@ static int fold_cast(Simplifier *s, const Node *node) {
         const Node *source = at(s, x->args[0]);
         if (source->dtype == node->dtype && (!rounds || source->op == OP_INPUT)) return x->args[0];
     }
+    if (is_fill(x) && x->dtype == DT_I64 && node->dtype == DT_F32)
+        return merged(s, build_number(&s->b, DT_F32, (float)x->attrs->value.i));
     if (!is_fill(x) || dtype_is_float(x->dtype) != dtype_is_float(node->dtype)) return NO_NODE;
     Scalar value = x->attrs->value;
     if (node->attrs->soft) return merged(s, build_number(&s->b, node->dtype, value.f));
@@ -135,12 +137,20 @@ static int fold_cast(Simplifier *s, const Node *node) {
     return merged(s, build_fill(&s->b, node->dtype, (Shape){0}, value));
 }
 
+static int fold_integers(Simplifier *s, Op op, int64_t a, int64_t b) {
+    if (op != OP_MUL && op != OP_SUB && op != OP_MAXIMUM) return NO_NODE;
+    uint64_t wrapped = op == OP_MUL ? (uint64_t)a * (uint64_t)b : (uint64_t)a - (uint64_t)b;
+    return merged(s, build_integer(&s->b, DT_I64, op == OP_MAXIMUM ? max64(a, b) : (int64_t)wrapped));
+}
+
 /* In f32, as the device would. A double holds any of these exactly enough to round it once more. */
 static int fold_arithmetic(Simplifier *s, const Node *node) {
-    if (!dtype_is_float(node->dtype)) return NO_NODE;
     for (int i = 0; i < node->arg_count; i++)
         if (!is_fill(at(s, node->args[i]))) return NO_NODE;
-    double a = at(s, node->args[0])->attrs->value.f, b = at(s, node->args[node->arg_count - 1])->attrs->value.f, value;
+    Scalar first = at(s, node->args[0])->attrs->value, last = at(s, node->args[node->arg_count - 1])->attrs->value;
+    if (!dtype_is_float(node->dtype))
+        return node->dtype == DT_I64 ? fold_integers(s, node->op, first.i, last.i) : NO_NODE;
+    double a = first.f, b = last.f, value;
     switch (node->op) {
     case OP_NEG: value = -a; break;
     case OP_ADD: value = a + b; break;

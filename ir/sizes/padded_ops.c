@@ -70,27 +70,22 @@ static uint32_t varying_dims(const Work *w, int operand) {
     return dims;
 }
 
+/* Floats that vary are computed from integers, since no formula could be fitted to rounded values. */
 static int constant(Work *w) {
     const Attrs *attrs = w->node->attrs;
     Length value = {{0}};
-    bool varies = false, is_float = dtype_is_float(w->node->dtype);
+    bool varies = false;
     for (int probe = 0; probe < probe_count(w->p->sizing); probe++) {
         const Attrs *own = attrs_at(w, probe);
-        varies |= own->value.i != attrs->value.i;
-        value.at[probe] = !is_float ? (double)own->value.i : own->start ? (double)own->start : own->value.f;
+        varies |= own->value.i != attrs->value.i, value.at[probe] = (double)own->value.i;
         if (attrs->values &&
             memcmp(attrs->values, own->values, sizeof(Scalar) * (size_t)shape_elements(&w->node->shape)) != 0)
             return refuse(w, "it is in a list of constants");
     }
     if (!varies) return as_it_is(w);
-    if (!fit_formula(w->p->sizing, &value, &(Formula){{0}}))
-        return refuse(w, "a number here is not an exact sum of products of sizes; compute it from an f32 constant of "
-                         "the size, as in x / T");
-    int computed = build_length(w->p, &value, is_float ? DT_F32 : DT_I64);
-    return build_expand(w->b,
-                        attrs->literal ? build_soft_cast(w->b, computed, w->node->dtype)
-                                       : build_cast(w->b, computed, w->node->dtype),
-                        result_shape(w));
+    if (dtype_is_float(w->node->dtype) || !fit_formula(w->p->sizing, &value, &(Formula){{0}}))
+        return refuse(w, "an integer here is no sum of products of different sizes");
+    return build_expand(w->b, build_cast(w->b, build_length(w->p, &value, DT_I64), w->node->dtype), result_shape(w));
 }
 
 static int iota(Work *w) {
