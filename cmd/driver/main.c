@@ -1,5 +1,6 @@
 #include "cmd/driver/driver.h"
 #include "lib/escape.h"
+#include "lib/write.h"
 
 #include <dlfcn.h>
 #include <signal.h>
@@ -51,6 +52,12 @@ static bool settle_sizes(Job *job, const tcc_checkpoint *inputs) {
            fail(job, "%s", tcc_checkpoint_error());
 }
 
+static bool save_sizes(Job *job) {
+    const char *path = text_setting(job, "sizes");
+    return !*path || write_file(&job->arena, path, (const char *)job->sizes, sizeof job->sizes) ||
+           fail(job, "cannot write %s", path);
+}
+
 /* Names every input that is missing or wrong, up to a screenful. */
 static bool check_inputs(Job *job, Run *run) {
     enum { MOST_SHOWN = 10 };
@@ -93,7 +100,7 @@ static bool read_arguments(Job *job, char **argv) {
         run->blocks = arena_array(&job->arena, void *, job->signature->ranks * job->signature->output_count);
         if (!check_inputs(job, run)) return false;
     }
-    return settle_sizes(job, NULL);
+    return settle_sizes(job, NULL) && save_sizes(job);
 }
 
 static bool load_program(Job *job, const char *path, const char *name) {

@@ -26,8 +26,14 @@ for T in 1 4 5 32; do
 done
 rows 33 && exits 1 "$TCC" run centre.yaml -i in -o never --device host && said "'T' is 33"
 rows 4 5 && exits 1 "$TCC" run centre.yaml -i in -o never --device host && said "disagree about 'T': it is 4 in 'x', and 5 in 'w'"
-rows 4 && exits 1 "$TCC" run centre.yaml -i in -o never --device host --find-nan && said "fix the sizes with -D"
 ok test ! -e never
+rows 5 && ok "$TCC" run centre.yaml -i in -o out --device host --find-nan --dump y && said "no NaN is stored"
+ok "$TCC" inspect out --stats '*' && said "y: min -2, max 2" && said "z: min -4, max 4"
+exits 1 "$TCC" diff centre.yaml <(sed 's/\[4, 32/[8, 32/' centre.yaml) && said "- the bucket T = 4" && said "+ the bucket T = 8"
+exits 1 "$TCC" diff centre.yaml <(sed 's/f32/bf16/g' centre.yaml) && said "in the bucket T = 4:"
+# The arguments take 51 GB, and so do their padded copies.
+ok "$TCC" - -o /dev/null --emit ir <<< '{dims: {T: {buckets: [65536]}}, inputs: [{name: x, dtype: f32, shape: [T, 98304]}],
+    nodes: [{name: y, op: neg, args: [x]}], outputs: [y]}' && said "[-Wmemory]"
 ok "$TCC" check centre.yaml --runs 2 && said "in each of 2 buckets"
 ok "$TCC" centre.yaml -D T=7 -o fixed.cu && exits 1 grep -q int64_t fixed.h
 

@@ -33,6 +33,7 @@ out=$work/a/kernels.cu
 ok "$TCC" "$graph" -o "$out" && ok test ! -s "$work/said"
 ok env LC_ALL=de_DE.UTF-8 "$TCC" - -o "$work/b/kernels.cu" < testdata/llama_mlp.json
 ok diff -r "$work/a" "$work/b"
+sed 's/$/\r/' "$out" > "$work/saved.cu" && exits 1 "$TCC" "$graph" -o "$work/saved.cu" --diff && said "end in CR LF"
 
 touch -d 2001-01-01 "$work"/a/* "$work/then"
 ok "$TCC" "$graph" -o "$out"

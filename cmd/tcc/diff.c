@@ -1,6 +1,7 @@
 /* tcc diff OLD NEW: how two plans differ. A graph is compiled, so that both sides are reports. */
 #include "cmd/tcc/command.h"
 #include "codegen/report/describe.h"
+#include "ir/sizes/sizing.h"
 #include "lib/digest.h"
 #include "lib/document.h"
 #include "lib/escape.h"
@@ -19,6 +20,13 @@ static int64_t figure(const Doc *map, const char *key, int scale) {
     return value >= 0 && value * scale < 0x1p60 ? (int64_t)(value * scale + 0.5) : -1;
 }
 
+static bool is_plan(const Doc *doc) {
+    return is_kind(get(doc, "steps"), DOC_LIST) && is_kind(get(doc, "totals"), DOC_MAP);
+}
+static int listed(const Doc *buckets) {
+    return is_kind(buckets, DOC_LIST) ? (int)min64(buckets->count, MAX_BUCKETS) : 0;
+}
+
 static const Doc *report_of(Command *command, const char *path) {
     Arena *arena = command->arena;
     Diag *diag = arena_new(arena, Diag), *usual = command->diag;
@@ -32,7 +40,7 @@ static const Doc *report_of(Command *command, const char *path) {
         report = text.length ? parse_document(arena, text.data, text.length, diag) : NULL;
     }
     text_add(&usual->messages, text_string(&diag->messages));
-    if (!report || (is_kind(get(report, "steps"), DOC_LIST) && is_kind(get(report, "totals"), DOC_MAP))) return report;
+    if (!report || is_plan(report)) return report;
     complain(command, "%s is neither a graph nor a report", path);
     return NULL;
 }
@@ -112,6 +120,44 @@ static void list_surplus(Text *out, char sign, const Doc *steps, const Doc *othe
         text_printf(out, "%c and %d more\n", sign, digest.entries.count - MOST_LISTED);
 }
 
+static void compare_plans(Text *out, const Doc *old, const Doc *new) {
+    compare_totals(out, old, new);
+    list_surplus(out, '-', get(old, "steps"), get(new, "steps"));
+    list_surplus(out, '+', get(new, "steps"), get(old, "steps"));
+}
+
+static const char *bucket_text(Arena *arena, const Doc *bucket) {
+    const Doc *sizes = get(bucket, "sizes");
+    Text text = {.arena = arena};
+    for (int i = 0; is_kind(sizes, DOC_MAP) && i < sizes->count; i++)
+        text_printf(&text, "%s%s = %s", i ? ", " : "", doc_key(sizes, i)->text, word(sizes, doc_key(sizes, i)->text));
+    return escape_terminal(arena, text_string(&text));
+}
+
+static const Doc *find_bucket(Arena *arena, const Doc *report, const char *sizes) {
+    const Doc *buckets = get(report, "buckets");
+    for (int i = 0; i < listed(buckets); i++)
+        if (!strcmp(bucket_text(arena, &buckets->items[i]), sizes)) return &buckets->items[i];
+    return NULL;
+}
+
+/* The largest are compared as the plans themselves. */
+static void compare_buckets(Text *out, const Doc *old, const Doc *new) {
+    Arena *arena = out->arena;
+    for (int is_new = 0; is_new < 2; is_new++) {
+        const Doc *buckets = get(is_new ? new : old, "buckets");
+        for (int i = 0; i < listed(buckets); i++) {
+            const char *sizes = bucket_text(arena, &buckets->items[i]);
+            const Doc *other = find_bucket(arena, is_new ? old : new, sizes);
+            Text changes = {.arena = arena};
+            if (!other) text_printf(out, "%c the bucket %s\n", is_new ? '+' : '-', sizes);
+            if (is_new && i < buckets->count - 1 && is_plan(other) && is_plan(&buckets->items[i]))
+                compare_plans(&changes, other, &buckets->items[i]);
+            if (changes.length) text_printf(out, "\nin the bucket %s:\n%s", sizes, changes.data);
+        }
+    }
+}
+
 bool command_diff(Command *command) {
     if (!claim_input(command, "the graph", command->second_file)) return false;
     const Doc *old = report_of(command, command->file), *new = report_of(command, command->second_file);
@@ -121,9 +167,8 @@ bool command_diff(Command *command) {
         if (strcmp(word(old, *key), word(new, *key)) != 0)
             text_printf(out, "%s: %s -> %s\n", *key, escape_terminal(out->arena, word(old, *key)),
                         escape_terminal(out->arena, word(new, *key)));
-    compare_totals(out, old, new);
-    list_surplus(out, '-', get(old, "steps"), get(new, "steps"));
-    list_surplus(out, '+', get(new, "steps"), get(old, "steps"));
+    compare_plans(out, old, new);
+    compare_buckets(out, old, new);
     command->found_differences = out->length;
     if (!out->length) text_add(out, "the plans are the same\n");
     return true;

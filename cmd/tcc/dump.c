@@ -1,6 +1,8 @@
-/* tcc run --dump. Most values never reach memory, so a second plan computes them, and the first stays as it was. */
+/* tcc run --dump. Most values never reach memory, so a second plan computes them, and the first stays as it was.
+ * A bucket's padding may hold NaN, so there --find-nan takes a second plan too, at the run's own sizes. */
 #include "cmd/tcc/execute.h"
 #include "ir/build.h"
+#include "lib/file.h"
 #include "lib/map.h"
 #include "lib/suggest.h"
 #include "runtime/include/tcc_checkpoint.h"
@@ -25,7 +27,6 @@ static void add_dumped(Builder *b, int index) {
 bool choose_dumps(Command *command, const Graph **dumping) {
     const Graph *graph = command->graph;
     Arena *arena = command->arena;
-    if (graph->sizing) return complain(command, "--dump needs fixed sizes; give them with -D");
     Builder b = build_begin(arena, graph);
     Map values = {.arena = arena}; /* of the nodes that share a name, the last is the user's */
     for (int i = 0; i < graph->nodes.count; i++)
@@ -71,15 +72,31 @@ static bool merge_files(Command *command, const char *first, const char *second,
     return read || complain(command, "%s", tcc_checkpoint_error());
 }
 
-bool run_with_dumps(const Execution *execution, const Graph *dumping, Words inputs, const char *outputs) {
-    Command second = *execution->command, *command = execution->command;
-    second.graph = dumping, second.find_nan = false, second.report = NULL;
-    second.compile.tuning = NULL, second.compile.memory_limit = 0, second.compile.pass_times = NULL;
-    if (!(second.plan = compile(command->arena, dumping, &second.compile, command->diag))) return false;
-    Execution again = *execution;
+static bool run_again(Execution execution, Command command, const Words *inputs, const char *output) {
+    Words words = {0};
+    FOR_EACH (word, *inputs) vec_push(command.arena, &words, *word);
+    ADD_WORDS(command.arena, &words, "-o", output);
+    command.report = NULL, execution.command = &command;
+    command.compile.tuning = NULL, command.compile.memory_limit = 0, command.compile.pass_times = NULL;
+    command.plan = compile(command.arena, command.graph, &command.compile, command.diag);
+    return command.plan && build_library(&execution) && execute(&execution, command.seed, &words, NULL);
+}
+
+static bool fix_at_last_sizes(const Execution *execution, Command *fixed) {
+    Command *command = execution->command;
+    Text sizes = {.arena = command->arena};
+    if (!read_file(work_file(execution, "sizes"), 1 << 10, &sizes)) return complain(command, "the run left no sizes");
+    return fix_sizes(command, NULL, arena_copy(command->arena, sizes.data, sizes.length), fixed);
+}
+
+bool look_inside(const Execution *execution, const Words *inputs, const char *outputs) {
+    Command *command = execution->command, second = *command;
     const char *values = work_file(execution, "values");
-    again.command = &second;
-    ADD_WORDS(command->arena, &inputs, "-o", values);
-    return build_library(&again) && execute(&again, command->seed, &inputs, NULL) &&
-           merge_files(command, outputs, values, add_output(command, command->output));
+    const Graph *dumping = NULL;
+    if (command->graph->sizing && !fix_at_last_sizes(execution, &second)) return false;
+    if (command->graph->sizing && command->find_nan && !run_again(*execution, second, inputs, values)) return false;
+    if (!choose_dumps(&second, &dumping)) return false;
+    second.graph = dumping, second.find_nan = false;
+    return (!dumping || run_again(*execution, second, inputs, values)) &&
+           merge_files(command, outputs, dumping ? values : outputs, add_output(command, command->output));
 }

@@ -141,7 +141,7 @@ bool execute(Execution *execution, int64_t seed, const Words *arguments, Text *o
     /* The twin cannot watch a user's kernel, which uses its pointers directly. */
     SETTING("watch",
             !command->links.count && (command->subcommand == CHECK || (command->subcommand == RUN && command->report)));
-    SETTING("find_nan", command->find_nan);
+    SETTING("find_nan", command->find_nan && !command->graph->sizing);
     SETTING("random_inputs", command->subcommand != RUN);
     SETTING("share", command->share_gpu);
     SETTING("replay", command->replay);

@@ -32,8 +32,8 @@ AxisList pipeline_axes(const Graph *graph);
 
 /* dump.c. The graph whose outputs are the values to dump, or NULL if there are none beyond the outputs. */
 bool choose_dumps(Command *command, const Graph **dumping);
-/* `outputs` is the file of the run that is over. */
-bool run_with_dumps(const Execution *execution, const Graph *dumping, Words inputs, const char *outputs);
+/* `outputs` is the file of the run that is over, which left its sizes in the work file `sizes`. */
+bool look_inside(const Execution *execution, const Words *inputs, const char *outputs);
 
 /* build.c */
 bool build_library(Execution *execution);

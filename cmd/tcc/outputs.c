@@ -108,6 +108,11 @@ static bool show_changes(Command *command) {
         if (is_stream(path)) continue;
         if (!read_file(path, INT32_MAX, &old) && errno != ENOENT)
             return complain(command, "cannot read %s: %s", path, strerror(errno));
+        if (old.length && memchr(old.data, '\r', old.length))
+            text_printf(&command->diag->messages,
+                        "tcc: note: the lines of %s end in CR LF, and tcc's in LF; for Git, give it 'eol=lf' in "
+                        ".gitattributes\n",
+                        escape_terminal(command->arena, path));
         print_diff(&diff, escape_terminal(command->arena, path), &old, &(*output)->text);
     }
     return (write_file(command->arena, "-", diff.data, diff.length) || cannot_write(command, "-")) && !diff.length;

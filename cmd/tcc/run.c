@@ -42,7 +42,7 @@ static bool take_result(Command *command, int file) {
     return true;
 }
 
-static bool run(Execution *execution, const Graph *dumping) {
+static bool run(Execution *execution, bool runs_again) {
     Command *command = execution->command;
     Arena *arena = command->arena;
     Words files = {0};
@@ -54,13 +54,13 @@ static bool run(Execution *execution, const Graph *dumping) {
     int result = memfd_create("result", 0);
     if (result < 0) return complain(command, "cannot make a temporary file: %s", strerror(errno));
     Words inputs = files;
-    const char *outputs = dumping ? work_file(execution, "out") : arena_printf(arena, "/dev/fd/%d", result);
+    const char *outputs = runs_again ? work_file(execution, "out") : arena_printf(arena, "/dev/fd/%d", result);
     files = (Words){0};
     FOR_EACH (word, inputs) vec_push(arena, &files, *word);
     ADD_WORDS(arena, &files, arena_printf(arena, "beside=%s", command->output), "-o", outputs);
-    bool done =
-        execute(execution, command->seed, &files, NULL) &&
-        (dumping ? run_with_dumps(execution, dumping, inputs, outputs) : command->rank || take_result(command, result));
+    if (runs_again) ADD_WORDS(arena, &files, arena_printf(arena, "sizes=%s", work_file(execution, "sizes")));
+    bool done = execute(execution, command->seed, &files, NULL) &&
+                (runs_again ? look_inside(execution, &inputs, outputs) : command->rank || take_result(command, result));
     close(result);
     if (done) add_report(command, execution->counted ? &execution->measured : NULL);
     return done;
@@ -99,10 +99,12 @@ static bool find_launcher(Command *command) {
 bool command_run(Command *command) {
     Execution execution;
     if (!load_plan(command) || !find_launcher(command) || !claim_checkpoints(command)) return false;
-    const Graph *dumping = NULL;
-    if (command->dumps.count && command->processes) return complain(command, "--dump needs all ranks in one process");
-    if (command->dumps.count && !choose_dumps(command, &dumping)) return false;
-    bool done = open_execution(command, 0, &execution) && run(&execution, dumping);
+    bool runs_again = command->dumps.count || (command->find_nan && command->graph->sizing);
+    if (runs_again && command->processes)
+        return complain(command, "%s needs all ranks in one process",
+                        command->dumps.count ? "--dump" : "with buckets, --find-nan");
+    if (runs_again && !choose_dumps(command, &(const Graph *){NULL})) return false; /* refuses a wrong name early */
+    bool done = open_execution(command, 0, &execution) && run(&execution, runs_again);
     close_execution(&execution);
     return done;
 }

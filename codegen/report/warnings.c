@@ -120,6 +120,8 @@ static void warn_of_memory(const Review *r) {
     const Plan *plan = r->plan;
     for (int stage = 0; stage < plan->stage_count; stage++) {
         RankMemory memory = rank_memory(plan, stage);
+        if (plan->buckets)
+            memory.workspace = whole_provision(plan).workspace + whole_provision(plan).mapped; /* with the copies */
         if (memory_total(memory) <= plan->target->memory_bytes) continue;
         const Port *largest = r->given->outputs.items;
         FOR_EACH (port, r->given->inputs)
