@@ -40,6 +40,8 @@ static void formulas_follow_python(void) {
         {"n & 15 | n >> 1 + 1", "bitwise_or(bitwise_and(n, 15), shift_right(n, 2))"},
         {"~(n < 1) & (x >= 0) ^ true", "ne(and(not(lt(n, 1)), ge(x, 0)), true)"},
         {"reshape('x', shape=[(N + 1) // 2, N % 3 * 2])", "reshape(x, shape=[2, 2])"},
+        {"pad(x, dim=0, before=13 - 13 % N, after=N - 7 // 2, value=1 - 7 // 2)",
+         "pad(x, dim=0, before=12, after=1, value=-2)"},
         {"where(x > +log(1), x * exp(0), -inf)", "where(x > 0, x * 1.0, -.inf)"},
         {"rms_norm(x, eps=eps / sqrt(N))", "rms_norm(x, eps=0.000005)"},
     };

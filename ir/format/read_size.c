@@ -111,9 +111,11 @@ static bool read_product(Expression *e, int64_t *value) {
 static bool read_sum(Expression *e, int64_t *value) {
     if (!read_product(e, value)) return false;
     while (peek(e) == '+' || *e->at == '-') {
+        bool adds = *e->at++ == '+';
         int64_t other = 0;
-        if (!read_product(e, &other)) return false; /* the sign is read as the term's own */
-        if (__builtin_add_overflow(*value, other, value)) return wrong(e, "64 bits overflow");
+        if (!read_product(e, &other)) return false;
+        if (adds ? __builtin_add_overflow(*value, other, value) : __builtin_sub_overflow(*value, other, value))
+            return wrong(e, "64 bits overflow");
     }
     return true;
 }
