@@ -11,7 +11,7 @@ AttendOperands attend_operands(const Node *node) {
     if (attrs->masked) at.mask = at.count++;
     if (attrs->biased) at.bias = at.count++;
     if (forward && at.count < node->arg_count) at.sinks = at.count++;
-    if (node->op == OP_ATTEND_DBIAS) at.weights = at.count++, at.bins = at.count++;
+    if (sums_in_bins(node->op)) at.weights = at.count++, at.bins = at.count++;
     return at;
 }
 

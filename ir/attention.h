@@ -6,7 +6,11 @@
 
 typedef enum { SCORE_BATCH, SCORE_HEAD, SCORE_QUERY, SCORE_KEY, SCORE_DIMS, NO_SCORE_DIM = -1 } ScoreDim;
 
-enum { MAX_ATTENTION_OPERANDS = 12, MAX_ATTENTION_BINS = 64 };
+enum { MAX_ATTENTION_OPERANDS = 12, MAX_ATTENTION_BINS = 1024 };
+
+static inline bool sums_in_bins(Op op) { return op == OP_ATTEND_DBIAS || op == OP_ATTEND_DBIAS_KEYS; }
+/* Its result has a row for each key, and is a sum over the queries. */
+static inline bool is_by_key(Op op) { return op == OP_ATTEND_DKV || op == OP_ATTEND_DBIAS_KEYS; }
 
 /* Where each operand is among the node's, or 0 if it has none. The tensors are the first. */
 typedef struct {

@@ -143,6 +143,8 @@ const OpInfo op_table[OP_COUNT] = {
         .extra_results = 1},
     [OP_ATTEND_DBIAS] = {OP("internal.attend_dbias", ATTENTION, "vvvvffXXXXXX", FLOATS, attention),
         .needs = ATTR(SHAPE), .takes = ATTENDING},
+    [OP_ATTEND_DBIAS_KEYS] = {OP("internal.attend_dbias_keys", ATTENTION, "vvvvffXXXXXX", FLOATS, attention),
+        .needs = ATTR(SHAPE), .takes = ATTENDING},
     [OP_GROUPED] = {OP("grouped_matmul", GROUPED, "xxiFF", 0, grouped), .takes = ATTR(DTYPE) | ATTR(SOFT)},
     [OP_GROUPED_OUTER] = {OP("internal.grouped_outer", GROUPED, "vviI", FLOATS, grouped_outer),
         .needs = ATTR(SHAPE) | ATTR(DTYPE), .takes = ATTR(SOFT)},

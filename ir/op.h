@@ -51,6 +51,7 @@ typedef enum {
     /* The same, and last f32 weights and integer bins, which broadcast to the scores. f32 [B,H,S,N]: for each query and bin,
      * the sum of the weighted gradients of its biased scores. */
     OP_ATTEND_DBIAS,
+    OP_ATTEND_DBIAS_KEYS, /* the same for each key, over the queries of its group: f32 [B,G,T,N] */
 
     /* (x [..., K], w [G, K, N], groups [...]), and for fp8 the scales of x and w. After decompose the groups have all of
      * the result's leading dims, x lacks only the last of them, and the scales are [..., KB] and [G, KB, NB]. Its `group`

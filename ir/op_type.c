@@ -457,13 +457,12 @@ RULE(attention) {
     if (q->dims[1] % k->dims[1]) return WRONG("the heads of %s are not a multiple of those of %s", SHOWN(0), SHOWN(1));
     if (!equal_but_for(3, k, v))
         return WRONG("attention needs k and v equal in their first three dims, unlike %s and %s", SHOWN(1), SHOWN(2));
-    int64_t width = node->op == OP_ATTEND_DBIAS                         ? node->shape.dims[3]
+    int64_t width = sums_in_bins(node->op)                              ? node->shape.dims[3]
                     : node->op == OP_ATTEND || node->op == OP_ATTENTION ? v->dims[3]
                                                                         : q->dims[3];
-    if (node->op == OP_ATTEND_DBIAS && (width < 1 || width > MAX_ATTENTION_BINS))
-        return "it has too many bins, or none";
-    if (node->op == OP_ATTEND_DBIAS) node->dtype = DT_F32;
-    node->shape = node->op == OP_ATTEND_DKV ? *k : *q;
+    if (sums_in_bins(node->op) && (width < 1 || width > MAX_ATTENTION_BINS)) return "it has too many bins, or none";
+    if (sums_in_bins(node->op)) node->dtype = DT_F32;
+    node->shape = is_by_key(node->op) ? *k : *q;
     node->shape.dims[3] = width;
     return check_attention_extras(graph, node);
 }

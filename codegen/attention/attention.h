@@ -49,6 +49,8 @@ struct Attention {
 
 /* The queries of all heads of a group. */
 static inline int64_t group_queries(const Attention *a) { return a->heads / a->groups * a->queries; }
+/* How many of a row's four threads share one set of bins. They must take turns, so they do only to save much memory. */
+static inline int bin_sharers(const Attention *a) { return a->node->shape.dims[3] > 64 ? 4 : 1; }
 static inline bool has_hopper_form(const Attention *a) { return a->hopper.blocks; }
 
 /* tiling.c */

@@ -60,7 +60,8 @@ static Launch emit_portable(Emitter *e, Step *step, const Body *scores) {
         line(w, "static constexpr int k_pitch = %lld, v_pitch = %lld;", LL(k_pitch), LL(v_pitch));
     else
         line(w, "static constexpr int warps = %d, tile_rows = %d, stages = %d;", t->warps, t->tile_rows, t->stages);
-    if (a->node->op == OP_ATTEND_DBIAS) line(w, "static constexpr int bins = %lld;", LL(a->node->shape.dims[3]));
+    if (sums_in_bins(a->node->op))
+        line(w, "static constexpr int bins = %lld, sharers = %d;", LL(a->node->shape.dims[3]), bin_sharers(a));
     for (int i = 0; i < AT_TENSORS; i++) emit_address(w, a, i);
     if (a->node->op == OP_ATTEND && t->parts > 1) emit_splits(e, w, a);
     emit_scores(w, scores);

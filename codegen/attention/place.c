@@ -53,9 +53,8 @@ static Rows place_attention_result(Plan *plan, Step *step, int result, int like)
 /* Its rows are a head's values, and not statistics or sums. */
 static bool has_heads(const Attention *a, AttendTensor tensor) {
     if (a->tensors[tensor].node == NO_NODE || tensor == AT_LSE || tensor == AT_DELTA) return false;
-    return a->node->op != (tensor == AT_FIRST_RESULT    ? OP_ATTEND_DBIAS
-                           : tensor == AT_SECOND_RESULT ? OP_ATTEND
-                                                        : OP_COUNT);
+    if (tensor == AT_FIRST_RESULT) return !sums_in_bins(a->node->op);
+    return tensor != AT_SECOND_RESULT || a->node->op != OP_ATTEND;
 }
 
 bool place_attention(Plan *plan, int index) {
@@ -65,7 +64,7 @@ bool place_attention(Plan *plan, int index) {
     *a = attention_of(plan->graph, node);
     for (int i = 0; i < AT_TENSORS; i++) a->tensors[i] = (Rows){NO_NODE, NO_NODE, .table = NO_NODE};
     for (int i = 0; i < attention_tensors(node); i++) place_operand(plan, step, i);
-    a->tensors[AT_FIRST_RESULT] = place_attention_result(plan, step, index, node->args[node->op == OP_ATTEND_DKV]);
+    a->tensors[AT_FIRST_RESULT] = place_attention_result(plan, step, index, node->args[is_by_key(node->op)]);
     if (second_result(plan, index) != NO_NODE)
         a->tensors[AT_SECOND_RESULT] = place_attention_result(plan, step, second_result(plan, index),
                                                               node->op == OP_ATTEND ? NO_NODE : node->args[AT_V]);

@@ -50,7 +50,8 @@ static void describe(const Plan *plan, const Step *step, StepFacts *facts) {
     facts->name = plan->kernels.items[step->launches.items[step->launches.count - 1].kernel].name;
     list_node(facts, plan, step->node);
     facts->flops = node_flops(plan->graph, node);
-    static const char *const passes[] = {"attention", "attention dq", "attention dk dv", "attention dbias"};
+    static const char *const passes[] = {"attention", "attention dq", "attention dk dv", "attention dbias",
+                                         "attention dbias by keys"};
     list_form(facts, passes[node->op - OP_ATTEND]);
     sentence(facts, "no score is stored, and masked tiles are skipped");
     if (has_hopper_form(a)) {

@@ -27,7 +27,7 @@ static int row_bytes(const Attention *a, int64_t size) { return (int)round_up(si
 static bool tile_walk(const Target *target, const Attention *a, AttentionTiling *t) {
     int64_t queries = group_queries(a);
     if (max64(a->qk_size, a->v_size) > LARGEST_HEAD || max64(queries, a->keys) > INT32_MAX / 2) return false;
-    bool owns_keys = a->node->op == OP_ATTEND_DKV, forward = a->node->op == OP_ATTEND;
+    bool owns_keys = is_by_key(a->node->op), forward = a->node->op == OP_ATTEND;
     int64_t own = owns_keys ? a->keys : queries, other = owns_keys ? queries : a->keys;
     int64_t held = forward ? a->v_size : a->qk_size + owns_keys * a->v_size; /* twice a thread's accumulators */
     bool is_cramped = a->dtype == DT_F32 || (a->node->attrs->masked && held > LARGEST_HEAD); /* for registers */
@@ -42,7 +42,8 @@ static bool tile_walk(const Target *target, const Attention *a, AttentionTiling 
         int both = row_bytes(a, a->qk_size) + row_bytes(a, a->v_size);
         t->shared_bytes = SURVEY_BYTES + t->warps * WARP_ROWS * (forward ? row_bytes(a, a->qk_size) : both) +
                           t->stages * t->tile_rows * (both + STATISTICS_BYTES * owns_keys);
-        if (a->node->op == OP_ATTEND_DBIAS) t->shared_bytes += (int)a->node->shape.dims[3] * t->warps * 64 * 4;
+        if (sums_in_bins(a->node->op))
+            t->shared_bytes += (int)a->node->shape.dims[3] * t->warps * 64 * 4 / bin_sharers(a);
         t->blocks = ceil_div(own, (int64_t)t->warps * WARP_ROWS) * t->parts * a->groups * a->batch;
         if (t->shared_bytes <= target->shared_bytes_per_block) return t->blocks <= INT32_MAX;
         if (t->tile_rows > WARP_ROWS)
@@ -118,7 +119,7 @@ const char *hopper_obstacle_in_sizes(const Target *target, const Attention *a) {
     int64_t largest = max64(a->qk_size, a->v_size);
     AttentionTiling walk;
     tile_walk(target, a, &walk);
-    if (a->node->op == OP_ATTEND_DBIAS) return "it makes no gradient of a bias";
+    if (sums_in_bins(a->node->op)) return "it makes no gradient of a bias";
     if (a->dtype == DT_F32) return "it is for bf16 and f16";
     if (largest <= 32) return "it is for heads of more than 32 values";
     if (largest > 128 && a->node->op != OP_ATTEND) return "its backward pass is for heads of up to 128 values";

@@ -175,13 +175,14 @@ static Tensor like_scores(const Evaluator *e, Tensor x, Shape whole, int64_t gro
     return by_group(broadcast_to(e, x, whole), groups);
 }
 
-static Tensor summed_in_bins(const Evaluator *e, Tensor each, Tensor bins, int64_t count) {
+static Tensor summed_in_bins(const Evaluator *e, Tensor each, Tensor bins, int64_t count, int dim) {
     Tensor *sums = arena_array(e->arena, Tensor, count), inside = new_tensor(e, DT_BOOL, bins.shape);
     for (int64_t bin = 0; bin < count; bin++) {
         for (int64_t i = 0, n = tensor_size(&bins); i < n; i++)
             inside.elements[i] =
                 (Element){.value.i = bins.elements[i].value.i == bin, .error = bins.elements[i].error != 0};
-        sums[bin] = reduced(e, OP_SUM, selected(e, inside, each, real_scalar(e, 0)), NULL, 1u << 3);
+        sums[bin] = reduced(e, OP_SUM, selected(e, inside, each, real_scalar(e, 0)), NULL, 1u << dim);
+        sums[bin].shape = (Shape){4, {each.shape.dims[0], each.shape.dims[1], each.shape.dims[dim == 2 ? 3 : 2], 1}};
     }
     return concatenated(e, sums, (int)count, 3);
 }
@@ -228,8 +229,8 @@ static Results attend(const Evaluator *e, const Node *node, const Tensor *args) 
     if (at.bins) {
         Tensor each =
             selected(e, seen, binary(e, OP_MUL, dscores, like_scores(e, args[at.weights], whole, groups)), zero);
-        return (Results){
-            .first = summed_in_bins(e, each, like_scores(e, args[at.bins], whole, groups), node->shape.dims[3])};
+        return (Results){.first = summed_in_bins(e, each, like_scores(e, args[at.bins], whole, groups),
+                                                 node->shape.dims[3], is_by_key(node->op) ? 2 : 3)};
     }
     if (cap) dscores = binary(e, OP_MUL, dscores, binary(e, OP_SUB, real_scalar(e, 1), binary(e, OP_MUL, bent, bent)));
     dscores = apply_rounded(e, OP_MUL, dscores, node->attrs->scale);

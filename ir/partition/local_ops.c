@@ -365,14 +365,15 @@ static int attention_with_halo(Local *l, const Halo *halo) {
 }
 
 static int attention(Local *l) {
-    bool of_keys = l->node->op == OP_ATTEND_DKV;
+    bool of_keys = is_by_key(l->node->op);
     Cut queries = keep_balanced_order(l, false), keys = keep_balanced_order(l, true);
     static const int by_query[] = {0, 3, 4, 5};
     uint32_t summed = 1u << 2 | (whole_shape(l, 1)->dims[1] == 1) << 1;
     for (int i = 0; of_keys && i < COUNT(by_query); i++)
         fill_padding(l, by_query[i], summed, by_query[i] == 4 ? INFINITY : 0);
-    int bias = attend_operands(l->node).bias;
-    if (of_keys && bias) fill_padding(l, bias, summed >> (SCORE_DIMS - whole_shape(l, bias)->rank), 0);
+    const int numbers[] = {attend_operands(l->node).bias, attend_operands(l->node).weights};
+    FOR_EACH_OF (operand, numbers, COUNT(numbers))
+        if (of_keys && *operand) fill_padding(l, *operand, summed >> (SCORE_DIMS - whole_shape(l, *operand)->rank), 0);
     Halo halo;
     if (find_halo(l->p, l->shardings, l->index, &halo)) return attention_with_halo(l, &halo);
     Sharding of_k = sharding_at(l, 1), key_cuts = sharding_on(&of_k, 1u << 2);
@@ -454,6 +455,7 @@ static int (*const by_op[OP_COUNT])(Local *) = {
     [OP_ATTEND_DQ] = attention,
     [OP_ATTEND_DKV] = attention,
     [OP_ATTEND_DBIAS] = attention,
+    [OP_ATTEND_DBIAS_KEYS] = attention,
     [OP_CALL] = call,
     [OP_GROUPED] = grouped,
     [OP_GROUPED_OUTER] = grouped,

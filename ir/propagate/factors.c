@@ -262,7 +262,7 @@ static bool keys_follow_queries(const Draft *draft) {
 static void attention(Draft *draft) {
     const Node *node = draft->node;
     const Shape *q = shape_at(draft, 0);
-    bool of_keys = node->op == OP_ATTEND_DKV, has_halo = keys_follow_queries(draft);
+    bool of_keys = is_by_key(node->op), has_halo = node->op != OP_ATTEND_DBIAS_KEYS && keys_follow_queries(draft);
     int64_t groups = shape_at(draft, 1)->dims[1], group = groups > 1 ? q->dims[1] / groups : 1;
     for (int d = 0; d < 3; d++) {
         bool keys_lack_it = (d == FACTOR_OF_QUERIES && !has_halo) || (d == FACTOR_OF_HEADS && groups == 1);

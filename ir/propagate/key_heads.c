@@ -38,11 +38,12 @@ static int with_repeated_heads(Builder *b, const Node *node, const int *map, int
     b->origin = *node;
     int heads = build_with_integer(b, OP_DIV, build_iota(b, DT_I32, SHAPE(groups * count), 0), count);
     for (int k = 1; k <= 2; k++) args[k] = build_take(b, args[k], heads, 1);
-    bool of_keys = node->op == OP_ATTEND_DKV;
-    int result = build_node(b, node->op, node->dtype, of_keys ? shape_of(b, args[1]) : node->shape, node->arg_count,
-                            args, node->attrs);
+    bool of_keys = is_by_key(node->op);
+    Shape shape = of_keys ? shape_with(node->shape, 1, groups * count) : node->shape;
+    int result = build_node(b, node->op, node->dtype, shape, node->arg_count, args, node->attrs);
     if (!of_keys) return result;
-    *second = summed_over_copies(b, build_second_result(b, result), heads, groups);
+    if (op_table[node->op].extra_results)
+        *second = summed_over_copies(b, build_second_result(b, result), heads, groups);
     return summed_over_copies(b, result, heads, groups);
 }
 

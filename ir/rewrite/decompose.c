@@ -416,8 +416,8 @@ static Graph *decompose_nodes(PassContext *context, const Graph *graph, bool *pl
     Graph *result = done == count ? build_end(&state.b, state.map) : NULL;
     *plain_attention = state.differentiator.needs_plain_attention;
     if (result && state.differentiator.stores_scores && context->notes)
-        text_add(context->notes,
-                 "a bias's gradient keeps attention's scores in memory, since it is needed for each key\n");
+        text_add(context->notes, "a bias's gradient keeps attention's scores in memory, since it is needed for each "
+                                 "pair of a query and a key\n");
     arena_free(&scratch);
     return result;
 }

@@ -144,7 +144,7 @@ static void other_ops(void) {
                     "{name: m, op: gt, args: [j, 0]}, {name: y, op: attention, args: [a, b, c, m]}");
 }
 
-/* b and c make the bias or the sinks. Only one that is needed for each key stores scores. */
+/* b and c make the bias or the sinks. Only one that is needed for each score stores scores. */
 static void changed_scores(void) {
     static const struct {
         const char *b, *c, *nodes, *rest;
@@ -161,7 +161,16 @@ static void changed_scores(void) {
          "{name: seen, op: gt, args: [j, 0]}, {name: no, op: constant, dtype: f32, value: '-inf'}, "
          "{name: m, op: where, args: [seen, u, no]}",
          "m, c]", 1},
-        {"[2, 3]", "[4]", "{name: t, op: take, args: [b, j], dim: 1}, {name: m, op: mul, args: [t, c]}", "m]", 0},
+        {"[2, 3]", "[4]", "{name: t, op: take, args: [b, j], dim: 1}, {name: m, op: mul, args: [t, c]}", "m]", 2},
+        {"[2, 1, 4]", "[3, 1]", "{name: m, op: mul, args: [b, c]}", "m], causal: true", 2},
+        {"[3, 70]", "[3, 4]",
+         "{name: t, op: gather, args: [b, j], dim: 1}, {name: u, op: gather, args: [c, j], dim: 0}, "
+         "{name: m, op: mul, args: [t, u]}",
+         "m]", 2},
+        {"[3, 2]", "[2]",
+         "{name: f, op: reshape, args: [j], shape: [12]}, {name: t, op: take, args: [b, f]}, "
+         "{name: u, op: reshape, args: [t], shape: [3, 4, 2]}, {name: m, op: transpose, args: [u], perm: [2, 0, 1]}",
+         "m, c]", 1},
     };
     for (int r = 0; r < COUNT(rows); r++) {
         const char *attend = arena_printf(
@@ -171,7 +180,7 @@ static void changed_scores(void) {
         const char *shapes[] = {"[2, 2, 4, 2]", rows[r].b, rows[r].c};
         const Graph *core =
             check_gradients(false, shapes, arena_printf(&arena, "%s, {name: y, op: sin, args: [n]}", attend));
-        CHECK_EQ(core ? count_ops(core, OP_ATTEND_DBIAS) : -1, rows[r].sums);
+        CHECK_EQ(core ? count_ops(core, OP_ATTEND_DBIAS) + count_ops(core, OP_ATTEND_DBIAS_KEYS) : -1, rows[r].sums);
         check_gradients(false, shapes, arena_printf(&arena, "%s, {name: y, op: grad, args: [n, b]}", attend));
     }
 }

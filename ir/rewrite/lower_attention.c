@@ -108,14 +108,15 @@ static int summed_in_bins(const Attention *a, int ds) {
     each = build_reshape(b, each, shape_insert(shape_of(b, each), DEPTH, 1));
     bins = build_reshape(b, bins, shape_insert(shape_of(b, bins), DEPTH, 1));
     int inside = build_binary(b, OP_EQ, bins, build_iota(b, dtype_of(b, bins), SHAPE(a->node->shape.dims[3]), 0));
-    return build_reshape(b, build_reduction(b, OP_SUM, build_where_else(b, inside, each, 0), NO_NODE, KEY_DIM, false),
+    uint32_t summed = is_by_key(a->node->op) ? 1u << HEAD | 1u << QUERY : KEY_DIM;
+    return build_reshape(b, build_reduction(b, OP_SUM, build_where_else(b, inside, each, 0), NO_NODE, summed, false),
                          a->node->shape);
 }
 
 static int backward(const Attention *a, int *dv) {
     Builder *b = a->b;
     int p, slope, ds = score_gradients(a, &p, &slope);
-    if (a->node->op == OP_ATTEND_DBIAS) return summed_in_bins(a, ds);
+    if (sums_in_bins(a->node->op)) return summed_in_bins(a, ds);
     ds = where_seen(a, slope == NO_NODE ? ds : build_binary(b, OP_MUL, ds, slope), 0);
     ds = build_with_number(b, OP_MUL, ds, a->node->attrs->scale);
     if (a->node->op == OP_ATTEND_DQ) return build_reshape(b, weighted(a, ds, a->args[1], &to_queries), a->node->shape);

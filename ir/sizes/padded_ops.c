@@ -311,7 +311,7 @@ static int call(Work *w) {
 static int attention(Work *w) {
     Builder *b = w->b;
     AttendOperands at = attend_operands(w->node);
-    bool sums_queries = w->node->op == OP_ATTEND_DKV;
+    bool sums_queries = is_by_key(w->node->op);
     for (int i = 0; i < at.tensors; i++) {
         if (varying_dims(w, i) & (1u << 1 | 1u << 3)) return refuse(w, "attention's heads and their size cannot");
         if (i == 1 || i == 2 || sums_queries) fill(w, i, 1u << 2, i == 4 ? INFINITY : 0, 0);

@@ -128,7 +128,7 @@ template <int COUNT> struct tcc_fragments {
     }
 };
 
-/* One block's walk. It owns keys for the gradients of k and v, and queries otherwise. */
+/* One block's walk. It owns keys where its result has a row for each, and queries otherwise. */
 template <class P, bool OWNS_KEYS, bool BACKWARD> struct tcc_attention_walk {
     typedef typename P::T T;
     typedef tcc_rows<T, P::qk_size> QkRows;
@@ -172,6 +172,9 @@ template <class P, bool OWNS_KEYS, bool BACKWARD> struct tcc_attention_walk {
     static TCC_METHOD QkRows other_qk(int stage) { return {(T *)(tcc_shared() + stages_at + stage * stage_bytes)}; }
     static TCC_METHOD VRows other_v(int stage) { return {other_qk(stage).at(tile_rows, 0)}; }
     static TCC_METHOD uint32_t *statistics(int stage) { return (uint32_t *)other_v(stage).at(tile_rows, 0); }
+    static TCC_METHOD tcc_statistics staged(int stage, int query) {
+        return tcc_get_words<TCC_SHARED, tcc_statistics>(statistics(stage) + query, tile_rows);
+    }
 
     template <int ROWS> TCC_METHOD void fill_keys(QkRows k, VRows v, int from) const {
         k.template fill<ROWS, threads, P>(P::keys - from, [&](int row) { return p.k(batch, group, from + row); });
@@ -379,45 +382,56 @@ template <class P> TCC_INLINE void tcc_attend_dq(const P &p) {
     }
 }
 
-/* Each query's sums of its scores' gradients, times the problem's weight(), by its bin(). A thread adds to `bins` words
- * of shared memory for each of its two rows. */
-template <class P> TCC_INLINE void tcc_attend_dbias(const P &p) {
-    typedef tcc_attention_walk<P, false, true> Walk;
+/* Each own row's sums of its scores' gradients, times the problem's weight(), by its bin(). They grow in shared memory,
+ * where `sharers` of the row's four threads have one set of `bins` words, and add to it in turn. */
+template <bool OWNS_KEYS, class P> TCC_INLINE void tcc_sum_in_bins(const P &p) {
+    typedef tcc_attention_walk<P, OWNS_KEYS, true> Walk;
     typedef typename Walk::Scores Scores;
-    static_assert(Walk::shared_bytes + 8 * P::bins * Walk::threads == P::shared_bytes,
-                  "the compiler lays it out alike");
+    constexpr int sets = Walk::threads / P::sharers;
+    static_assert(Walk::shared_bytes + 8 * P::bins * sets == P::shared_bytes, "the compiler lays it out alike");
     const Walk walk(p);
+    const int own_turn = threadIdx.x % P::sharers;
     auto sum_at = [](int bin, int half) {
-        return (float *)(tcc_shared() + Walk::shared_bytes) + (2 * bin + half) * Walk::threads + threadIdx.x;
+        return (float *)(tcc_shared() + Walk::shared_bytes) + (2 * bin + half) * sets + threadIdx.x / P::sharers;
     };
-    for (int i = 0; i < 2 * P::bins; i++) tcc_put_shared(sum_at(i / 2, i % 2), 0.0f);
-    const tcc_statistics own[] = {walk.statistics_of(walk.first + Scores::row(0)),
-                                  walk.statistics_of(walk.first + Scores::row(1))};
+    for (int i = own_turn; i < 2 * P::bins; i += P::sharers) tcc_put_shared(sum_at(i / 2, i % 2), 0.0f);
+    tcc_statistics own[2];
+    for (int half = 0; half < 2 && !OWNS_KEYS; half++) own[half] = walk.statistics_of(walk.first + Scores::row(half));
     walk.walk([&](typename Walk::Tile tile) {
         Scores dweights = {};
         dweights.add_dots(Walk::own_v(), Walk::other_v(tile.stage));
         tile.scores.each([&](float &x, int n, int i) {
-            const float gradient =
-                tcc_score_gradient(tcc_weight_of(x, own[i / 2]), dweights.at[n][i], own[i / 2].delta, 1);
+            const tcc_statistics known = OWNS_KEYS ? Walk::staged(tile.stage, Scores::column(n, i)) : own[i / 2];
+            const float gradient = tcc_score_gradient(tcc_weight_of(x, known), dweights.at[n][i], known.delta, 1);
             walk.with_pair(walk.first + Scores::row(i / 2), tile.first + Scores::column(n, i),
                            [&](const auto &query, const auto &key) {
                                const int64_t bin =
                                    p.bin(query.batch, query.head, query.at, key.at, query.facts, key.facts);
                                const float weight =
                                    p.weight(query.batch, query.head, query.at, key.at, query.facts, key.facts);
-                               if (gradient != 0 && bin >= 0 && bin < P::bins)
-                                   tcc_put_shared(sum_at((int)bin, i / 2),
-                                                  fmaf(gradient, weight, tcc_get_shared(sum_at((int)bin, i / 2))));
+#pragma unroll 1
+                               for (int turn = 0; turn < P::sharers; turn++) {
+                                   if (turn == own_turn && gradient != 0 && bin >= 0 && bin < P::bins)
+                                       tcc_put_shared(sum_at((int)bin, i / 2),
+                                                      fmaf(gradient, weight, tcc_get_shared(sum_at((int)bin, i / 2))));
+                                   if constexpr (P::sharers > 1) tcc_sync_warp();
+                               }
                            });
         });
     });
-    for (int i = 0; i < 2 * P::bins; i++) {
-        const float sum = tcc_reduce_lanes<1, 4>(tcc_sum<float>{tcc_get_shared(sum_at(i / 2, i % 2))}).total;
-        const int query = walk.first + Scores::row(i % 2);
-        if (query < Walk::queries && threadIdx.x % 4 == 0)
-            tcc_put(p.first_result(walk.batch, walk.head(query), query % P::queries) + i / 2, sum);
+    for (int i = own_turn; i < 2 * P::bins; i += P::sharers) {
+        float sum = tcc_get_shared(sum_at(i / 2, i % 2));
+        if constexpr (P::sharers == 1) sum = tcc_reduce_lanes<1, 4>(tcc_sum<float>{sum}).total;
+        const int row = walk.first + Scores::row(i % 2);
+        if (row >= Walk::own_count || threadIdx.x % 4 >= P::sharers) continue;
+        float *sums = OWNS_KEYS ? p.first_result(walk.batch, walk.group, row)
+                                : p.first_result(walk.batch, walk.head(row), row % P::queries);
+        tcc_put(sums + i / 2, sum);
     }
 }
+
+template <class P> TCC_INLINE void tcc_attend_dbias(const P &p) { tcc_sum_in_bins<false>(p); }
+template <class P> TCC_INLINE void tcc_attend_dbias_keys(const P &p) { tcc_sum_in_bins<true>(p); }
 
 template <bool DK, bool DV, class P> TCC_INLINE void tcc_attend_keys(const P &p) {
     typedef tcc_attention_walk<P, true, true> Walk;
@@ -425,10 +439,7 @@ template <bool DK, bool DV, class P> TCC_INLINE void tcc_attend_keys(const P &p)
     tcc_fragments<DK ? Walk::QkRows::padded / 8 : 1> dk = {};
     tcc_fragments<DV ? Walk::VRows::padded / 8 : 1> dv = {};
     walk.walk([&](typename Walk::Tile tile) {
-        auto query = [&](int n, int i) {
-            return tcc_get_words<TCC_SHARED, tcc_statistics>(Walk::statistics(tile.stage) + dk.column(n, i),
-                                                             Walk::tile_rows);
-        };
+        auto query = [&](int n, int i) { return Walk::staged(tile.stage, dk.column(n, i)); };
         tile.scores.each([&](float &x, int n, int i) { x = tcc_weight_of(x, query(n, i)); });
         if constexpr (DV) dv.add_product(tile.scores, Walk::other_v(tile.stage));
         if constexpr (DK) {
