@@ -65,6 +65,47 @@ def alibi():
     return Loss(nn.ModuleDict({"embed": nn.Embedding(50, 32), "slopes": nn.Linear(1, 4, bias=False)}), attended)
 
 
+def filled(q, k, v, hidden, number):
+    return (q @ k.mT / 3).masked_fill(hidden, number).softmax(-1) @ v
+
+
+def merged(q, k, v, bias, mask):
+    scores = torch.baddbmm(
+        bias.repeat(2, 1, 1) * q.flatten(0, 1)[..., :1], q.flatten(0, 1), k.flatten(0, 1).mT, alpha=0.3
+    )
+    weights = (scores.unflatten(0, (2, 4)) + mask).softmax(-1)
+    return torch.bmm(weights.flatten(0, 1), v.flatten(0, 1))
+
+
+class Forms(nn.Module):
+    """Attention as people write it, and biases of each kind whose gradient needs no stored scores."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.gate = nn.Embedding(50, 96), nn.Linear(8, 1)
+        self.table, self.by_query = nn.Parameter(torch.randn(70, 4)), nn.Linear(8, 5)
+
+    def forward(self, ids, real):
+        q, k, v = self.embed(ids).unflatten(-1, (3, 4, 8)).permute(2, 0, 3, 1, 4)
+        places, lowest = torch.arange(ids.shape[1]), torch.finfo(q.dtype).min
+        ahead = places - places[:, None]
+        hidden = (ahead > 0) | (real[:, None, None] == 0)
+        forgotten, near = self.gate(k).sigmoid().cumsum(2), (ahead.clamp(-2, 2) + 2).expand(2, 4, -1, -1)
+        learnt = self.table[(ahead * 3).clamp(-35, 34).flatten() + 35].view(*ahead.shape, 4).permute(2, 0, 1)
+        scores = torch.einsum("bihd,bhjd->bhij", q.transpose(1, 2), k) - learnt
+        results = [
+            filled(q, k, v, hidden, lowest),
+            filled(q[0], k[0], v[0], ahead > 0, -torch.inf),
+            merged(q, k, v, learnt, torch.where(hidden, lowest, 0)),
+            torch.einsum("bhij,bhjd->bihd", scores.masked_fill(ahead > 0, -torch.inf).softmax(-1), v),
+            *(
+                nn.functional.scaled_dot_product_attention(q, k[:, :2], v[:, :2], bias, enable_gqa=True)
+                for bias in (forgotten - forgotten.mT, self.by_query(k).gather(3, near.mT).mT)
+            ),
+        ]
+        return {"loss": sum(x.sin().sum() for x in results)}
+
+
 def arguments(length):
     """The second sequence is padded on the left, so under a causal mask its first queries see nothing."""
     return {"ids": torch.randint(50, (2, length)), "real": (torch.arange(length) >= torch.tensor([[0], [3]])).long()}
@@ -75,7 +116,7 @@ def workspace(model, length, path):
     return json.loads(subprocess.check_output([os.environ["TCC"], path, "--report", "-"]))["totals"]["workspace_bytes"]
 
 
-@pytest.mark.parametrize("make", [gemma2, t5, gpt_oss, alibi])
+@pytest.mark.parametrize("make", [gemma2, t5, gpt_oss, alibi, Forms])
 def test_changed_scores(make, tmp_path):
     torch.manual_seed(0)
     model, given = make().eval(), arguments(19)
@@ -89,3 +130,12 @@ def test_changed_scores(make, tmp_path):
     torch.testing.assert_close(got, expected, atol=2e-4, rtol=2e-4)
     short, long = (workspace(model, length, tmp_path / "graph.json") for length in (1024, 2048))
     assert long < 2.1 * short
+
+
+def test_a_softmax_whose_values_vary_in_size_is_no_attention():
+    class Channels(nn.Module):
+        def forward(self, x):
+            return (x @ x.mT).softmax(-1) @ x
+
+    graph = tcc_torch.export(Channels(), (torch.randn(2, 4, 6),), dynamic_shapes=({2: torch.export.Dim("T", max=64)},))
+    assert "softmax" in [node["op"] for node in graph.to_dict()["nodes"]]

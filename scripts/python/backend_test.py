@@ -71,7 +71,8 @@ def test_a_custom_backward_state_views_and_a_checkpoint():
         count += 1
         y = Reversed.apply(module[1:](checkpoint(module[0], x.mT, use_reentrant=False)) * 3)
         q = y.sin()
-        return y.permute(0, 2, 3, 1) * 2, y, y[1:, 1], F.scaled_dot_product_attention(q, q, q * 2, is_causal=True)
+        causal = F.scaled_dot_product_attention(q, q, q * 2, is_causal=True)
+        return y.permute(0, 2, 3, 1) * 2, y, y[1:, 1], causal, F.scaled_dot_product_attention(q, q, q, q[0, :, :1])
 
     x, found = torch.randn(2, 2, 8, 8, requires_grad=True), []
     for own, run in ((copy.deepcopy(module), function), (module, compiled(function))):

@@ -78,6 +78,7 @@ class Walk:
                 self.builder.scope = self.module_names.get(stack[-1], "") if stack else ""
                 self.builder.stack = node.meta.get("stack_trace") or ""
                 count, self.builder.varies = len(self.graph.nodes), node.meta.get("varies", False)
+                self.builder.varying_dims = node.meta.get("varying_dims", ())
                 try:
                     values[node] = self.builder.call(node, args, kwargs)
                 except Exception as error:  # also from a rule that does not take this form of its op

@@ -100,6 +100,7 @@ class Lowering(FoldingBuilder):
         self.seed: Value | None = None
         self.draws = 0
         self.varies = False  # the op in hand depends on a size at run time, so what it makes cannot be folded
+        self.varying_dims: Sequence[int] = ()  # of its result, counted from the end
 
     def random(self, distribution: str, shape: Sequence[int]) -> Value:
         """The stream is a list, and so lies in memory: as a number it would give each layer a kernel of its own."""

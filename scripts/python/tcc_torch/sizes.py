@@ -132,6 +132,8 @@ class Sizes:
             for node, meta in saved.items():
                 node.meta = {**meta, "val": pytree.tree_map(plain, meta.get("val"))}
                 node.meta["varies"] = node in varying or not varying.isdisjoint(node.all_input_nodes)
+                shape = getattr(meta.get("val"), "shape", ())
+                node.meta["varying_dims"] = [d - len(shape) for d, n in enumerate(shape) if isinstance(n, Symbolic)]
             yield
         finally:
             for node, meta in saved.items():

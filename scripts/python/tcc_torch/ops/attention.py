@@ -1,6 +1,5 @@
-"""The attention op, from PyTorch's own and from the matmuls and softmax that models spell out."""
+"""The attention op, and PyTorch's own."""
 
-import functools
 import math
 from typing import Any
 
@@ -12,7 +11,9 @@ from ..graph import Value
 from ..patterns import match, unrepeated
 from .rules import B, rule
 
+Lead = tuple[int, ...]  # the dims of the scores before their queries and keys, which models merge and split
 LARGEST_HEAD = 256  # that tcc's kernels take
+ARITHMETIC = ("add", "sub", "mul")
 FLOATS = {torch.float32, torch.bfloat16, torch.float16}
 NEGLIGIBLE = -1e30  # added to a score, it leaves no weight beside one that nothing is added to
 
@@ -37,6 +38,23 @@ def repeated(b: B, x: Value, heads: int) -> Value:
     return b.reshape(copies, (batch, heads, *rest))
 
 
+def regrouped(b: B, x: Value, own: Lead, lead: Lead, depth: int = 3) -> Value:
+    """What broadcasts to scores with the dims `own`, for those with `lead`. The reshape goes before a bias's last ops,
+    since tcc cannot follow its gradient through one."""
+    if own == lead or len(x.shape) <= 2:
+        return x
+    if math.prod(x.shape[:-2]) == 1:
+        result = b.reshape(x, x.shape[-2:])
+        if x in b.folded:
+            b.folded[result] = b.folded[x].reshape(result.shape)
+        return result
+    if depth and x.op in ARITHMETIC:
+        return b.elementwise(
+            x.op, *(regrouped(b, y, own, lead, depth - 1) if isinstance(y, Value) else y for y in x.args)
+        )
+    return b.reshape(b.expand(x, (*own, *x.shape[-2:])), (*lead, *x.shape[-2:]))
+
+
 def seen_in(mask: Tensor) -> Tensor | None:
     """A known mask as bools, unless it adds more than that."""
     mask = without_repeats(mask)
@@ -55,6 +73,8 @@ def mask_operand(b: B, mask: Value, queries: int, keys: int) -> tuple[Value | No
         if causal or bool(known.all()):
             return None, causal
     mask = without(mask, "expand")
+    if mask.op == "reshape" and mask.shape[-2:] == mask.operand.shape[-2:] and math.prod(mask.shape[:-2]) > 1:
+        mask = regrouped(b, mask.operand, mask.operand.shape[:-2], mask.shape[:-2])
     if mask.dtype == torch.bool:
         return mask, False
     found = match(mask, ("where", "seen", "added", "otherwise"), {})
@@ -81,84 +101,6 @@ def attention(
         mask, causal = mask_operand(b, mask, q.shape[2], k.shape[2])
     extras: list[Any] = [True if mask is None else mask, sinks] if sinks else [mask] if mask else []
     return b.node("attention", [q, k, v, *extras], q.dtype, (*q.shape[:3], v.shape[3]), causal=causal, **attrs)
-
-
-def is_along_keys(x: Value, op: str) -> bool:
-    dims = x.attrs.get("dims", [x.attrs.get("dim", -1)])
-    return x.op == op and len(x.shape) == 4 and [dim % 4 for dim in dims] == [3]
-
-
-def before_softmax(b: B, weights: Value) -> tuple[Value, Value | None] | None:
-    """The scores, and the sinks if each head has one: a last column that is dropped after the softmax."""
-    kept = without(weights, "cast")
-    drops_last = is_along_keys(kept, "slice") and kept.attrs["stop"] == kept.shape[3] == kept.operand.shape[3] - 1
-    softmax = without(kept.operand, "cast") if drops_last else kept
-    if not is_along_keys(softmax, "softmax"):
-        return None
-    scores = without(softmax.operand, "cast")
-    shifted = match(scores, ("sub", "scores", "shift"), {})
-    if shifted and isinstance(shifted["shift"], Value) and shifted["shift"].shape[-1:] in ((), (1,)):
-        scores = shifted["scores"]  # a softmax does not see what is taken from a whole row
-    if not drops_last:
-        return scores, None
-    parts = match(scores, ("concat", "scores", "column"), {})
-    if not parts or not is_along_keys(scores, "concat") or len(scores.args) != 2 or parts["column"].shape[3] != 1:
-        return None
-    column, heads = without(parts["column"], "expand", "cast"), scores.shape[1]
-    if math.prod(column.shape) != heads or (1, 1, 1, *column.shape)[-3] != heads:
-        return None
-    return parts["scores"], b.reshape(column, [heads])
-
-
-def unscaled(x: Value) -> tuple[Value, float]:
-    factor = 1.0
-    while (x := without(x, "cast")).op in ("mul", "div"):
-        rest, number = x.args[::-1] if x.op == "mul" and number_in(x.args[0]) else x.args
-        if not (by := number_in(number)) or not isinstance(rest, Value) or rest.shape != x.shape:
-            break
-        x, factor = rest, factor / by if x.op == "div" else factor * by
-    return x, factor
-
-
-def products_in(scores: Any) -> tuple[Value, dict[str, float], list[Value]] | None:
-    """The matmul that the scores are made of, its scale and soft cap, and what is then added."""
-    if not isinstance(scores, Value):
-        return None
-    core, factor = unscaled(scores)
-    if core.op == "add" and factor == 1:
-        for part, added in (core.args, core.args[::-1]):
-            if isinstance(added, Value) and (found := products_in(part)):
-                return found[0], found[1], [*found[2], added]
-    attrs = {"scale": factor}
-    if core.op == "tanh" and 2**-60 <= factor <= 2**60:
-        core, inner = unscaled(core.operand)
-        attrs = {"scale": inner * factor, "softcap": factor}
-    return (core, attrs, []) if core.op == "matmul" and math.isfinite(attrs["scale"]) else None
-
-
-def as_attention(b: B, weights: Value, v: Value) -> Value | None:
-    """weights @ v, where the weights are softmax(q @ k.mT), perhaps with a scale, a soft cap, addends and sinks."""
-    scores, sinks = before_softmax(b, weights) or (None, None)
-    if not (found := products_in(scores)):
-        return None
-    products, attrs, addends = found
-    q, turned = products.args
-    assert isinstance(q, Value) and isinstance(turned, Value)
-    same_heads = all(len(x.shape) == 4 and x.shape[:2] == weights.shape[:2] for x in (q, turned, v))
-    if (
-        not same_heads
-        or products.shape != weights.shape
-        or q.dtype != v.dtype
-        or max(q.shape[3], v.shape[3]) > LARGEST_HEAD
-    ):
-        return None
-    swap = [0, 1, 3, 2]
-    k = turned.operand if turned.op == "transpose" and turned.attrs["perm"] == swap else b.transpose(turned, swap)
-    if len(addends) > 1:
-        addends = [
-            functools.reduce(functools.partial(b.elementwise, "add"), (b.cast(x, torch.float32) for x in addends))
-        ]
-    return attention(b, q, k, v, addends[0] if addends else None, False, sinks, **attrs)
 
 
 def spelled_out(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *args: Any, **keys: Any) -> Any:

@@ -64,10 +64,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, s
 
 
 def attend_backward(
-    dy: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    dq, dk, dv = torch.func.vjp(lambda q, k, v: attend(q, k, v, mask, causal, scale), q, k, v)[1](dy)
-    return dq.contiguous(), dk.contiguous(), dv.contiguous()
+    dy: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, learnt: bool
+) -> list[Tensor]:
+    """With `learnt`, the mask has a gradient too."""
+    xs = (q, k, v, mask)
+    backward = torch.func.vjp(lambda q, k, v, mask=mask: attend(q, k, v, mask, causal, scale), *xs[: 3 + learnt])[1]
+    return [torch.empty_like(x).copy_(dx) for x, dx in zip(xs, backward(dy)) if x is not None]
 
 
 def by_tokens(q: Tensor, _: Tensor, v: Tensor, *__: Any) -> Tensor:
@@ -80,13 +82,16 @@ def save(ctx: Any, inputs: Any, output: Tensor) -> None:
     ctx.keys = inputs[4:]
 
 
+def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    found = attention_backward(dy, *ctx.saved_tensors, *ctx.keys, ctx.needs_input_grad[3])
+    return (*found, None, None, None)[:6]
+
+
 attention = torch.library.custom_op("tcc::attention", attend, mutates_args=())
 attention_backward = torch.library.custom_op("tcc::attention_backward", attend_backward, mutates_args=())
 attention.register_fake(by_tokens)
-attention_backward.register_fake(lambda dy, *xs: tuple(torch.empty_like(x) for x in xs[:3]))
-attention.register_autograd(
-    lambda ctx, dy: (*attention_backward(dy, *ctx.saved_tensors, *ctx.keys), None, None, None), setup_context=save
-)
+attention_backward.register_fake(lambda dy, *args: [torch.empty_like(x) for x in args[: 3 + args[-1]]])
+attention.register_autograd(backward, setup_context=save)
 
 
 @rule("tcc::attention")
@@ -97,7 +102,7 @@ def attended(b: B, out: Tensor, q: Any, k: Any, v: Any, mask: Any, causal: bool,
 @rule("tcc::attention_backward")
 def attention_gradients(b: B, out: list[Tensor], dy: Any, *args: Any) -> list[Value]:
     like = torch.empty(dy.shape, dtype=dy.dtype, device="meta")
-    return gradients(b, dy, partial(attended, b, like), args[:3], *args[3:])
+    return gradients(b, dy, partial(attended, b, like), args[: len(out)], *args[len(out) : -1])
 
 
 def whole_attention(
@@ -115,7 +120,7 @@ def whole_attention(
     tensors = [query, key, value, attn_mask]
     is_usual = query.dim() == key.dim() == value.dim() == 4 and query.shape[0] == key.shape[0] == value.shape[0]
     is_usual = is_usual and (enable_gqa or query.shape[1] == key.shape[1] == value.shape[1])
-    if dropout_p or not is_usual or (attn_mask is not None and attn_mask.requires_grad):
+    if dropout_p or not is_usual:
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )

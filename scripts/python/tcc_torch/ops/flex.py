@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..graph import Value
-from .attention import LARGEST_HEAD, attention, products_in, repeated
+from .attention import LARGEST_HEAD, attention, repeated
 from .rules import B, rule
+from .spelt_attention import Term, mask_of, products_in
 
 NO_BLOCKS = 1 << 30  # the block size of the mask that stands for none
 
@@ -59,10 +59,8 @@ def flex(b: B, out: Any, q: Any, k: Any, v: Any, change: Any, blocks: Any, scale
     )
     seen = b.value(seen_by(b, shape, blocks, of_mask))
     result, *statistics = b.traced(spelled_out, b.cast(scores, torch.float32), seen, values)
-    found = products_in(scores)
-    if found and found[0] is products and max(q.shape[3], v.shape[3]) <= LARGEST_HEAD:
-        mask: Value = seen
-        for i, addend in enumerate(b.cast(x, torch.float32) for x in found[2]):
-            mask = b.elementwise("add", mask, addend) if i else b.elementwise("where", seen, addend, -math.inf)
-        result = attention(b, q, k, v, mask, False, None, **found[1])
+    found = products_in(b, scores)
+    if found and found.products is products and max(q.shape[3], v.shape[3]) <= LARGEST_HEAD:
+        mask = mask_of(b, found._replace(seen=(*found.seen, Term(seen, q.shape[:2]))), q.shape[:2])
+        result = attention(b, q, k, v, mask, False, None, **found.attrs)
     return [result, *(x if like.numel() else None for x, like in zip(statistics, out[1:]))]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..graph import Value
-from .attention import as_attention
 from .rules import B, checked, composed, family, rule, with_dim
+from .spelt_attention import as_attention, einsum_as_attention, terms_of
 
 
 @rule("linear")
@@ -47,7 +47,8 @@ def matmul(b: B, out: Tensor, x: Any, y: Any) -> Value:
     if not out.is_floating_point():
         return b.reshape(b.traced(summed_products, x, y), out.shape)
     shape = (*torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
-    return b.reshape(as_attention(b, x, y) or b.node("matmul", [x, y], out.dtype, shape), out.shape)
+    whole = None if -1 in b.varying_dims else as_attention(b, x, y)  # a head's size is fixed
+    return b.reshape(whole or b.node("matmul", [x, y], out.dtype, shape), out.shape)
 
 
 def summed_products(x: Tensor, y: Tensor) -> Tensor:
@@ -56,13 +57,14 @@ def summed_products(x: Tensor, y: Tensor) -> Tensor:
 
 @rule("einsum")
 def einsum(b: B, out: Tensor, spec: str, xs: list[Any], **_: Any) -> Any:
-    terms = spec.replace(" ", "").replace("->", ",").split(",")
+    terms = terms_of(spec)
     if len(xs) != 2 or len(terms) != 3 or "." in spec or any(len(set(term)) < len(term) for term in terms):
         return NotImplemented
     sizes = {(letter, size) for term, x in zip(terms, xs) for letter, size in zip(term, x.shape)}
     if len(sizes) > len(dict(sizes)) or any(x.dtype != out.dtype for x in xs) or not out.is_floating_point():
         return NotImplemented
-    return b.node("einsum", [b.value(x) for x in xs], out.dtype, out.shape, spec=spec)
+    values = [b.value(x) for x in xs]
+    return einsum_as_attention(b, terms, values) or b.node("einsum", values, out.dtype, out.shape, spec=spec)
 
 
 @family("softmax log_softmax", _softmax="softmax", _log_softmax="log_softmax")
