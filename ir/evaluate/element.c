@@ -71,7 +71,7 @@ static double real_op(Op op, double a, double b) {
     case OP_SUB: return a - b;
     case OP_MUL: return a * b;
     case OP_DIV: return a / b;
-    case OP_MOD: return fmod(a, b) + (fmod(a, b) && (a < 0) != (b < 0) ? b : 0);
+    case OP_MOD: return fmod(a, b) && (a < 0) != (b < 0) ? fmod(a, b) + b : fmod(a, b);
     case OP_POW: return pow(a, b);
     case OP_MAXIMUM: return isnan(a) || isnan(b) ? NAN : fmax(a, b);
     default: return isnan(a) || isnan(b) ? NAN : fmin(a, b);
