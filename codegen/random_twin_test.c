@@ -56,7 +56,7 @@ static const char *judge_twin(Arena *arena, const Sketch *sketch, uint64_t numbe
 static const char *judge_nvcc(Arena *arena, const Sketch *sketch, uint64_t number, Verdict *verdict) {
     const char *fault =
         fault_in(arena, sketch, arena_printf(arena, "compile %s", flags_of(arena, number, "h100")), verdict);
-    return fault || *verdict == REFUSED ? fault : nvcc_faults(arena, 90);
+    return fault || *verdict == REFUSED ? fault : nvcc_forced_faults(arena, 90);
 }
 
 /* Compiling is far quicker than running, and on one device fusion must never lose on both counts. */

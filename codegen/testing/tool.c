@@ -243,6 +243,19 @@ const char *nvcc_faults(Arena *arena, int arch) {
                     has_array ? "-cubin -Xptxas -warn-spills" : "-cubin -Xptxas -warn-spills,-warn-lmem-usage");
 }
 
+const char *nvcc_forced_faults(Arena *arena, int arch) {
+    static const char bounds[] = "__launch_bounds__(";
+    const char *rest = file_text(arena, scratch_file(arena, "kernels.cu"));
+    Text source = {.arena = arena};
+    for (const char *at; (at = strstr(rest, bounds)); rest = at) {
+        at += strlen(bounds), at += strspn(at, "0123456789");
+        text_printf(&source, "%.*s%s", (int)(at - rest), rest, *at == ')' ? ", 1" : "");
+    }
+    text_add(&source, rest);
+    save_text(arena, "kernels.cu", text_string(&source));
+    return nvcc_faults(arena, arch);
+}
+
 const char *nvcc_ptx(Arena *arena, int arch) {
     const char *faults = run_nvcc(arena, arch, "-ptx");
     if (faults) give_up("nvcc failed", faults);

@@ -63,6 +63,9 @@ bool step_has(const Doc *step, const char *key, const char *value);
 
 /* Builds what the last compile wrote. Returns nvcc's complaints, a spill among them, or NULL. */
 const char *nvcc_faults(Arena *arena, int arch);
+/* Without the few words that ptxas chooses to spill so that one more block fits: a kernel may take all the registers
+ * that its own bounds leave it. */
+const char *nvcc_forced_faults(Arena *arena, int arch);
 /* What the last compile wrote, as PTX. */
 const char *nvcc_ptx(Arena *arena, int arch);
 bool has_nvcc(void);
