@@ -155,12 +155,14 @@ static void looped_and_v_shaped_stages_keep_up_with_adjacent_ones(void) {
     for (int microbatches = 6; microbatches <= 32; microbatches += 13) {
         double adjacent = estimate(with_stages("00112233", microbatches), "");
         CHECK(estimate(with_stages("01230123", microbatches), "") < 0.95 * adjacent);
-        CHECK(estimate(with_stages("01233210", microbatches), "") < 1.05 * adjacent);
+        CHECK(estimate(with_stages("01233210", microbatches), "") < 0.95 * adjacent);
     }
     report_of(&arena, with_stages("01233210", 7), "check --small --seeds 3 --runs 2");
     const Doc *few = report_of(&arena, with_stages("01230123", 32), "compile"),
               *many = report_of(&arena, with_stages("01230123", 256), "compile");
-    CHECK_EQ(figure(many, "totals.workspace_bytes"), figure(few, "totals.workspace_bytes"));
+    CHECK(figure(many, "totals.workspace_bytes") <= figure(few, "totals.workspace_bytes"));
+    CHECK(estimate(with_stages("01233210", 256), "") < 1.02 * microseconds(field(many, "totals")));
+    report_of(&arena, with_stages("01233210", 96), "check --dry --seeds 2");
 }
 
 /* Llama 3 8B on 8 ranks, from the 70B block, with a replicated input and output. `hint` goes on each residual. */

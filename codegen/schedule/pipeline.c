@@ -5,7 +5,7 @@
  * that one order, so sends and receives cannot deadlock, whichever stages they skip. */
 #include "codegen/overlap/collective.h"
 
-enum { TRIAL_GROUPS = 8, MOST_TICKS = 4, MOST_WINDOW_HALVES = 6, MOST_JOBS_TRIED = 128 };
+enum { TRIAL_GROUPS = 8, LONG_TRIAL_GROUPS = 64, MOST_WINDOW_HALVES = 6, MOST_JOBS_TRIED = 128 };
 
 typedef struct {
     int first, count;
@@ -32,6 +32,7 @@ typedef struct {
     Vec(Party) parties; /* the stages that send to this job, and its own if any does */
     Work work;
     int ticks;
+    int64_t ticks_before; /* of the jobs before it; if periodic, when it starts for the first microbatch */
     /* For the first job on a stage: it keeps within so many microbatches of a later job. */
     int window, paced_by;
 } Job;
@@ -41,16 +42,33 @@ typedef enum {
     LATEST_JOB,
     EARLIEST_JOB,
     IN_GROUPS, /* forward before backward, each by groups of as many microbatches as there are stages */
-    PREFERENCES
+    MOST_DUE,  /* as if microbatches came evenly, and each job took `stretch` times its time */
+    PERIODIC,  /* each job at its own place in a period, which comes once for each microbatch */
 } Preference;
 
 typedef struct {
     Preference preference;
     int window_halves; /* 2 for the windows that a chain needs if no job ever waits; 0 for none */
-    /* Longer jobs take more ticks. A value is sent once it is made, and takes a tick to arrive, so that other jobs hide
-     * it. */
-    bool is_timed;
+    /* Of the longest job; with 0, each takes one. Otherwise a value is sent once it is made, and takes a tick to
+     * arrive, so that other jobs hide it. */
+    int most_ticks;
+    int stretch; /* if periodic, a send is given so many times its time */
 } Policy;
+
+static const Policy policies[] = {
+    {LATEST_JOB, .most_ticks = 0},
+    {LATEST_JOB, .most_ticks = 4},
+    {LATEST_JOB, .most_ticks = 16},
+    {EARLIEST_JOB, .most_ticks = 0},
+    {EARLIEST_JOB, .most_ticks = 4},
+    {EARLIEST_JOB, .most_ticks = 12},
+    {IN_GROUPS, .most_ticks = 0},
+    {IN_GROUPS, .most_ticks = 4},
+    {MOST_DUE, .most_ticks = 8, .stretch = 3},
+    {MOST_DUE, .most_ticks = 8, .stretch = 5},
+    {MOST_DUE, .most_ticks = 16, .stretch = 3},
+    {MOST_DUE, .most_ticks = 16, .stretch = 5},
+};
 
 typedef struct {
     int64_t compute_ns, link_ns; /* when each stream is free */
@@ -62,7 +80,8 @@ typedef struct {
     Plan *plan;
     int stages, microbatches;
     Policy policy;
-    bool is_trial; /* only the clocks move */
+    int64_t all_ticks; /* of one microbatch; if periodic, on the busiest stage */
+    bool is_trial;     /* only the clocks move */
     Vec(Job) jobs;
     Clock *clocks;
 } Chain;
@@ -204,8 +223,9 @@ static bool has_run(const Job *job, int microbatch, int tick) {
 static bool is_ready(const Chain *c, const Job *job, int tick) {
     int microbatch = job->next_microbatch;
     if (microbatch == c->microbatches || c->clocks[job->stage].free_tick > tick) return false;
-    if (job > c->jobs.items && !has_run(job - 1, microbatch, tick - (job->receives.count && c->policy.is_timed)))
+    if (job > c->jobs.items && !has_run(job - 1, microbatch, tick - (job->receives.count && c->policy.most_ticks)))
         return false;
+    if (c->policy.preference == PERIODIC) return tick >= microbatch * c->all_ticks + job->ticks_before;
     int held = microbatch - c->jobs.items[job->paced_by].next_microbatch;
     return !job->window || !c->policy.window_halves || 2 * held < job->window * c->policy.window_halves;
 }
@@ -214,7 +234,12 @@ static int64_t group_of(const Chain *c, const Job *job) {
     return (int64_t)job->next_microbatch * max64(1, c->microbatches / c->stages) / c->microbatches;
 }
 
+static int64_t due_at(const Chain *c, const Job *job) {
+    return job->next_microbatch * c->all_ticks + job->ticks_before * c->policy.stretch * c->stages;
+}
+
 static bool goes_before_earlier(const Chain *c, const Job *job, const Job *earlier) {
+    if (c->policy.preference == MOST_DUE) return due_at(c, job) <= due_at(c, earlier);
     if (c->policy.preference != IN_GROUPS) return c->policy.preference == LATEST_JOB;
     return job->section == earlier->section && group_of(c, job) < group_of(c, earlier);
 }
@@ -230,7 +255,7 @@ static bool run_tick(Chain *c, int tick, Job **chosen) {
         FOR_EACH (job, c->jobs) {
             if (job->stage % 2 != first) continue;
             bool is_due = chosen[job->stage] == job && job->next_received == job->next_microbatch;
-            if (is_due || (c->policy.is_timed && job > c->jobs.items && has_run(job - 1, job->next_received, tick)))
+            if (is_due || (c->policy.most_ticks && job > c->jobs.items && has_run(job - 1, job->next_received, tick)))
                 receive(c, job);
         }
     for (int s = 0; s < c->stages; s++) {
@@ -240,16 +265,44 @@ static bool run_tick(Chain *c, int tick, Job **chosen) {
             clock->compute_ns = max64(clock->compute_ns, job->end_ns[job->next_microbatch]);
             do_work(c, s, &job->work, job->next_microbatch);
             job->end_ns[job->next_microbatch] = clock->compute_ns;
-            job->done_at[job->next_microbatch++] = clock->free_tick = tick + (c->policy.is_timed ? job->ticks : 1);
+            job->done_at[job->next_microbatch++] = clock->free_tick = tick + job->ticks;
         }
         any |= clock->free_tick >= tick;
     }
+    FOR_EACH (job, c->jobs) any |= job->next_microbatch < c->microbatches;
     return any;
+}
+
+/* A stage's jobs form one block, which comes once in a period. Each joins the end of it that it can reach sooner. */
+static void place_in_period(Chain *c, int64_t longest) {
+    Range *blocks = arena_array(c->plan->arena, Range, c->stages);
+    int period = 0, tick = 0;
+    FOR_EACH (job, c->jobs) period = (int)max64(period, blocks[job->stage].count += job->ticks);
+    for (int s = 0; s < c->stages; s++) blocks[s].count = 0;
+    FOR_EACH (job, c->jobs) {
+        Range *block = &blocks[job->stage];
+        int64_t sending_ns = 0;
+        FOR_EACH (step, job->receives) sending_ns += (*step)->duration_ns;
+        tick += (int)min64(period, ceil_div(sending_ns * c->policy.stretch * c->policy.most_ticks, longest));
+        int before = ((block->first - job->ticks - tick) % period + period) % period,
+            after = ((block->first + block->count - tick) % period + period) % period;
+        if (block->count) tick += (int)min64(before, after);
+        if (!block->count || before < after) block->first = tick;
+        job->ticks_before = tick, block->count += job->ticks, tick += job->ticks;
+    }
+    c->all_ticks = period;
 }
 
 static void run_jobs(Chain *c) {
     Job **chosen = arena_array(c->plan->arena, Job *, c->stages);
-    FOR_EACH (job, c->jobs) job->next_microbatch = job->next_received = 0;
+    int64_t longest = 1;
+    FOR_EACH (job, c->jobs) longest = max64(longest, job->work.ns);
+    c->all_ticks = 0;
+    FOR_EACH (job, c->jobs) {
+        job->next_microbatch = job->next_received = 0, job->ticks_before = c->all_ticks;
+        c->all_ticks += job->ticks = (int)max64(1, (c->policy.most_ticks * job->work.ns + longest / 2) / longest);
+    }
+    if (c->policy.preference == PERIODIC) place_in_period(c, longest);
     for (int tick = 0; run_tick(c, tick, chosen);) tick++;
 }
 
@@ -259,38 +312,51 @@ static int64_t last_end_ns(const Chain *c) {
     return ns;
 }
 
-static int64_t trial_ns(const Chain *c, Policy policy) {
+static int64_t trial_ns(const Chain *c, Policy policy, int microbatches) {
     Chain trial = *c;
     trial.is_trial = true;
     trial.policy = policy;
-    trial.microbatches = (int)min64(c->microbatches, TRIAL_GROUPS * c->stages + c->microbatches % c->stages);
+    trial.microbatches = microbatches;
     trial.clocks = arena_copy(c->plan->arena, c->clocks, sizeof *c->clocks * (size_t)c->stages);
     run_jobs(&trial);
     return last_end_ns(&trial);
 }
 
+/* It fills the pipeline more slowly, but then keeps every stage busy, and its listing stays short. */
+static Policy periodic_if_as_quick(const Chain *c, Policy best) {
+    int tried = (int)min64(c->microbatches, (int64_t)LONG_TRIAL_GROUPS * c->stages);
+    int64_t least = trial_ns(c, best, tried);
+    least += least / 100;
+    for (int stretch = 2; stretch <= 5; stretch += 3) {
+        Policy periodic = {PERIODIC, .most_ticks = 16, .stretch = stretch};
+        int64_t ns = trial_ns(c, periodic, tried);
+        if (ns < least) best = periodic, least = ns;
+    }
+    return best;
+}
+
 /* No one rule suits every shape and count of microbatches, least of all where a stage has several parts of the model.
  * So each is tried on the first microbatches, and one that holds more of them has to be clearly quicker. */
 static Policy choose_policy(Chain *c) {
-    int64_t longest = 1, least = MAX_COST_NS << 20;
-    FOR_EACH (job, c->jobs) longest = max64(longest, job->work.ns);
-    FOR_EACH (job, c->jobs) job->ticks = (int)max64(1, (MOST_TICKS * job->work.ns + longest / 2) / longest);
+    int64_t least = MAX_COST_NS << 20;
     int sections = c->jobs.count && c->jobs.items[0].section != c->jobs.items[c->jobs.count - 1].section ? 2 : 1;
     bool interleaves = set_windows(c) > sections, is_gpipe = c->plan->graph->pipeline.gpipe;
-    Policy usual = {is_gpipe ? EARLIEST_JOB : LATEST_JOB, is_gpipe ? 0 : 2, false}, best = usual;
+    Policy usual = {is_gpipe ? EARLIEST_JOB : LATEST_JOB, .window_halves = is_gpipe ? 0 : 2}, best = usual;
     if (!has_spare_buffers(c->plan)) return usual;
     int most_halves = interleaves && !is_gpipe ? MOST_WINDOW_HALVES : usual.window_halves;
-    if (c->jobs.count > MOST_JOBS_TRIED) return interleaves ? (Policy){IN_GROUPS, most_halves, true} : usual;
+    if (c->jobs.count > MOST_JOBS_TRIED) return interleaves ? (Policy){IN_GROUPS, most_halves, .most_ticks = 4} : usual;
+    int tried = (int)min64(c->microbatches, TRIAL_GROUPS * c->stages + c->microbatches % c->stages);
     for (int halves = usual.window_halves; halves <= most_halves; halves++)
-        for (int way = 0; way < 2 * PREFERENCES; way++) {
-            Policy policy = {(Preference)(way / 2), halves, way % 2};
+        for (int i = 0; i < COUNT(policies); i++) {
+            Policy policy = policies[i];
+            policy.window_halves = halves;
             if ((!interleaves || is_gpipe) && policy.preference != usual.preference) continue;
-            int64_t ns = trial_ns(c, policy);
+            int64_t ns = trial_ns(c, policy, tried);
             if (ns >= least - least / 100) continue;
             best = policy;
             least = ns;
         }
-    return best;
+    return interleaves && !is_gpipe ? periodic_if_as_quick(c, best) : best;
 }
 
 static void run_once(Chain *c, Section section) {

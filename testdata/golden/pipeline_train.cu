@@ -427,11 +427,10 @@ const tcc_row rows[] = {
 /* buffers, rows, and the bytes of workspace, of symmetric memory and of counters */
 const tcc_listed_stage stages[] = {
     {stage0::buffers, stage0::rows, 1308622848, 0, 0,
-     "before:0 2*[ forward:0 forward_out:0 ]+1 backward_in:0 backward:0 forward:2 backward_in:1 forward_out:2 backward:1 forward:3 forward_out:3 2*[ "
-         "backward_in:2 backward:2 ]+1 after:0"},
+     "before:0 2*[ forward:0 forward_out:0 ]+1 2*[ backward_in:0 backward:0 forward:2 forward_out:2 ]+1 2*[ backward_in:2 backward:2 ]+1 after:0"},
     {stage1::buffers, stage1::rows, 1291845888, 0, 256,
-     "before:0 forward_in:0 forward:0 forward_in:1 backward:0 backward_out:0 forward:1 backward:1 backward_out:1 forward_in:2 forward:2 backward:2 "
-         "forward_in:3 backward_out:2 forward:3 backward:3 backward_out:3 after:0"},
+     "before:0 forward_in:0 forward:0 forward_in:1 backward:0 2*[ backward_out:0 forward:1 backward:1 forward_in:2 ]+1 backward_out:2 forward:3 backward:3 "
+         "backward_out:3 after:0"},
 };
 
 typedef pipeline_train_args arguments;
@@ -459,7 +458,7 @@ const tcc_tensor tensors[] = {
 constexpr tcc_signature signature = {
     1342177280, 2560, 0, 352322048, "pipeline_train", pipeline_train_FINGERPRINT, 8, 2, axes, 0, 6, 5, tensors, 0};
 
-constexpr tcc_program program = {TCC_TABLES_VERSION, 0x468536e402bf71c1ull, &signature, 80, 2, nullptr, 0, nullptr, stages};
+constexpr tcc_program program = {TCC_TABLES_VERSION, 0x7ce5827d185976ebull, &signature, 80, 2, nullptr, 0, nullptr, stages};
 
 } // namespace
 
