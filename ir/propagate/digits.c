@@ -38,6 +38,9 @@ int build_window(Builder *b, int x, const Window *window) {
     if (outer > 1) apart = shape_insert(apart, digits->dim, outer);
     int dim = digits->dim + (outer > 1);
     x = build_reshape(b, x, apart);
+    if (window->is_listed)
+        return build_reshape(b, build_take(b, x, build_reshape(b, window->dynamic_start, SHAPE(window->count)), dim),
+                             shape_within(whole, window));
     x = window->dynamic_start != NO_NODE
             ? build_dynamic_slice(b, x, window->dynamic_start, dim, window->count)
             : build_node(b, OP_SLICE, dtype_of(b, x), shape_with(apart, dim, window->count), 1, &x,

@@ -26,6 +26,7 @@ typedef struct {
     int64_t start, step, count;
     int dynamic_start; /* or NO_NODE */
     bool is_chunk;     /* of an operand that is all used, and so is best stored once: the slice is `soft` */
+    bool is_listed;    /* `dynamic_start` holds all the indices, as of a take */
 } Window;
 
 Shape shape_within(Shape shape, const Window *window);

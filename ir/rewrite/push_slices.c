@@ -1,12 +1,15 @@
 /* Computes only the rows that are wanted. Where all the users of a value take one slice of it, and that is at most
- * half, its node works on slices of its operands instead, and so on upwards: slice(linear(norm(x), w), rows)  =>
- * linear(norm(slice(x, rows)), w) Several slices go up together only towards a concat, which they take apart again, as
- * with packed weights. */
+ * half, its node works on slices of its operands instead, and so on upwards:
+ *     slice(linear(norm(x), w), rows)  =>  linear(norm(slice(x, rows)), w)
+ * Several slices go up together towards a concat, which they take apart again, as with packed weights. They also do
+ * if they keep only a few of a product's rows, and so does a take. */
 #include "ir/build.h"
 #include "ir/passes.h"
 #include "ir/propagate/digits.h"
 
 enum { MAX_WINDOWS = 4, WHOLE = -1 };
+/* "A few" is one in so many. And a product of so many rows takes longer than reading its weights once more. */
+enum { FEW = 16, ROWS_A_WINDOW = 512 };
 
 typedef struct {
     int count; /* or WHOLE */
@@ -17,9 +20,11 @@ typedef struct {
 typedef struct {
     const Graph *graph;
     Arena scratch;
-    Rule *rules;     /* made when first needed */
-    uint32_t *seams; /* by node: the dims that come from a concat's */
-    bool *is_early;  /* a scalar that is computed from scalar inputs, and so can go before all else */
+    Rule *rules;            /* made when first needed */
+    uint32_t *seams;        /* by node: the dims that come from a concat's */
+    uint32_t *product_dims; /* likewise, from a matmul's */
+    bool *is_early;         /* a scalar or an index that is computed from such inputs, and so can go before all else */
+    bool picks_few;         /* some node does, so `product_dims` is worth its time */
     Wanted *wanted;
     Builder b;
     int *map;
@@ -30,26 +35,42 @@ static const Rule *rule_at(Pusher *p, int index) {
     return &p->rules[index];
 }
 
-static uint32_t seams_from(Pusher *p, int index, int operand) {
+/* The result's dims that these of an operand become. */
+static uint32_t dims_from(Pusher *p, int index, int operand, uint32_t dims, bool outermost) {
     const Node *node = graph_node(p->graph, index);
-    uint32_t seams = 0;
-    for (uint32_t dims = p->seams[node->args[operand]]; dims; dims &= dims - 1) {
+    uint32_t found = 0;
+    for (; dims; dims &= dims - 1) {
         const Rule *rule = rule_at(p, index);
         int factor = rule->dims[operand][__builtin_ctz(dims)].factor;
         for (int d = 0; d < node->shape.rank && factor != NO_FACTOR; d++)
-            seams |= (uint32_t)(rule->dims[RESULT][d].factor == factor && rule->dims[RESULT][d].outermost) << d;
+            found |=
+                (uint32_t)(rule->dims[RESULT][d].factor == factor && (rule->dims[RESULT][d].outermost || !outermost))
+                << d;
     }
-    return seams;
+    return found;
+}
+
+static bool is_scalar_or_index(const Pusher *p, const Node *node) {
+    return !node->shape.rank || (p->picks_few && !dtype_is_float(node->dtype));
+}
+
+static bool picks_few(const Graph *graph, const Node *node) {
+    return (node->op == OP_TAKE || node->op == OP_SLICE) && !graph->pipeline.enabled &&
+           shape_elements(&node->shape) <= shape_elements(&graph_arg(graph, node, 0)->shape) / FEW;
 }
 
 static void survey(Pusher *p) {
+    FOR_EACH (node, p->graph->nodes) p->picks_few |= picks_few(p->graph, node);
     for (int i = 0; i < p->graph->nodes.count; i++) {
         const Node *node = graph_node(p->graph, i);
-        p->is_early[i] = node->op == OP_INPUT || !node->shape.rank;
+        p->is_early[i] = node->op == OP_INPUT || is_scalar_or_index(p, node);
         for (int k = 0; k < node->arg_count; k++) {
-            p->is_early[i] &= p->is_early[node->args[k]] && !graph_arg(p->graph, node, k)->shape.rank;
-            p->seams[i] |= seams_from(p, i, k);
+            p->is_early[i] &= p->is_early[node->args[k]] && is_scalar_or_index(p, graph_arg(p->graph, node, k));
+            p->seams[i] |= dims_from(p, i, k, p->seams[node->args[k]], true);
+            if (p->picks_few && !is_update(node))
+                p->product_dims[i] |= dims_from(p, i, k, p->product_dims[node->args[k]], false);
         }
+        if (op_table[node->op].class == CLASS_CONTRACTION) p->product_dims[i] = (1u << node->shape.rank) - 1;
         if (node->op == OP_CONCAT) p->seams[i] |= 1u << node->attrs->dim;
     }
 }
@@ -59,7 +80,7 @@ static int find_window(const Wanted *wanted, const Window *w) {
         const Window *known = &wanted->windows[i];
         if (known->digits.dim == w->digits.dim && known->digits.inner == w->digits.inner &&
             known->digits.size == w->digits.size && known->start == w->start && known->step == w->step &&
-            known->count == w->count && known->dynamic_start == w->dynamic_start)
+            known->count == w->count && known->dynamic_start == w->dynamic_start && known->is_listed == w->is_listed)
             return i;
     }
     return -1;
@@ -81,13 +102,15 @@ static Window own_window(const Pusher *p, int index, int operand) {
     const Node *node = graph_node(p->graph, index);
     const Attrs *attrs = node->attrs;
     bool is_dynamic = node->op == OP_DYNAMIC_SLICE && !operand && p->is_early[node->args[1]];
-    if (node->op != OP_SLICE && !is_dynamic) return (Window){.digits.dim = NO_DIM};
+    bool is_listed = node->op == OP_TAKE && !operand && p->is_early[node->args[1]] && picks_few(p->graph, node) &&
+                     p->product_dims[node->args[0]] >> attrs->dim & 1;
+    if (node->op != OP_SLICE && !is_dynamic && !is_listed) return (Window){.digits.dim = NO_DIM};
     return (Window){{attrs->dim, 1, graph_arg(p->graph, node, 0)->shape.dims[attrs->dim]},
                     attrs->start,
-                    is_dynamic ? 1 : attrs->step,
-                    node->shape.dims[attrs->dim],
-                    is_dynamic ? node->args[1] : NO_NODE,
-                    false};
+                    node->op == OP_SLICE ? attrs->step : 1,
+                    is_listed ? shape_elements(&graph_arg(p->graph, node, 1)->shape) : node->shape.dims[attrs->dim],
+                    node->op == OP_SLICE ? NO_NODE : node->args[1],
+                    .is_listed = is_listed};
 }
 
 /* The same window of an operand. False if the node cannot work on it alone. */
@@ -109,11 +132,15 @@ static bool is_narrowed(Pusher *p, int index) {
     int64_t rows = 0;
     FOR_EACH_OF (window, wanted->windows, wanted->count) {
         if (window->digits.dim != digits->dim || window->digits.size != digits->size) return false;
+        if (p->is_early[index] && window->dynamic_start != NO_NODE) return false; /* it may come before that */
         rows += window->count;
         for (int k = 0; k < node->arg_count; k++)
             if (!window_above(p, index, window, k, &(Window){0})) return false;
     }
     if (wanted->count == 1) return 2 * rows <= digits->size;
+    if (p->product_dims[index] >> digits->dim & 1 && FEW * rows <= digits->size &&
+        digits->size >= (int64_t)ROWS_A_WINDOW * wanted->count)
+        return true;
     return rows <= digits->size && p->seams[index] >> digits->dim & 1;
 }
 
@@ -159,6 +186,16 @@ static int narrowed(Pusher *p, int index, const Window *window) {
     return graph_add(p->b.graph, node);
 }
 
+/* An index that is outside gives zeros, and not what the nodes above make of zeros. */
+static int taken(Pusher *p, const Node *take, const Window *window) {
+    Builder *b = &p->b;
+    int rows = value_within(p, take->args[0], window), indices = build_cast(b, p->map[take->args[1]], DT_I64);
+    int places = build_reshape(b, build_iota(b, DT_I32, SHAPE(window->count), 0), shape_of(b, indices));
+    int not_before = build_with_integer(b, OP_GE, indices, 0);
+    int inside = build_binary(b, OP_AND, not_before, build_with_integer(b, OP_LT, indices, window->digits.size));
+    return build_take(b, rows, build_where(b, inside, places, build_integer(b, DT_I32, -1)), take->attrs->dim);
+}
+
 static void write_node(Pusher *p, int index) {
     const Node *node = graph_node(p->graph, index);
     Wanted *wanted = &p->wanted[index];
@@ -168,7 +205,10 @@ static void write_node(Pusher *p, int index) {
     for (int w = 0; wanted->made && w < wanted->count; w++) wanted->made[w] = narrowed(p, index, &wanted->windows[w]);
     if (wanted->made) return;
     Window own = own_window(p, index, 0);
-    p->map[index] = own.digits.dim == NO_DIM ? build_copy(&p->b, node, p->map) : value_within(p, node->args[0], &own);
+    if (own.digits.dim == NO_DIM || (own.is_listed && !p->wanted[node->args[0]].made))
+        p->map[index] = build_copy(&p->b, node, p->map);
+    else
+        p->map[index] = own.is_listed ? taken(p, node, &own) : value_within(p, node->args[0], &own);
 }
 
 Graph *push_slices(PassContext *context, const Graph *graph) {
@@ -176,6 +216,7 @@ Graph *push_slices(PassContext *context, const Graph *graph) {
     Pusher p = {.graph = graph};
     p.rules = arena_array(&p.scratch, Rule, count);
     p.seams = arena_array(&p.scratch, uint32_t, count);
+    p.product_dims = arena_array(&p.scratch, uint32_t, count);
     p.is_early = arena_array(&p.scratch, bool, count);
     p.wanted = arena_array(&p.scratch, Wanted, count);
     p.map = arena_array(&p.scratch, int, count);

@@ -29,6 +29,9 @@ static void only_the_wanted_rows_are_computed(void) {
         {LOGITS
          "{name: last, op: sub, args: [length, 1]}, {name: y, op: dynamic_slice, args: [h, last], dim: 1, size: 1}",
          1},
+        {LOGITS "{name: y, expr: 'take(exp(h), length * 8 - 64, dim=1)'}", 1},
+        {LOGITS "{name: y, expr: 'take(transpose(exp(h)), constant(value=[[16]], dtype=i64), dim=2)'}", 1},
+        {LOGITS "{name: y, expr: 'take(h, argmax(sum(x, dims=[0, 2]), dim=0), dim=1)'}", 16},
         {LOGITS "{name: a, op: slice, args: [h], dim: 1, start: -1}, {name: y, op: add, args: [a, h]}", 16},
         {"{name: flat, op: reshape, args: [x], shape: [32, 8]}, {name: h, op: linear, args: [flat, w]}, {name: back, "
          "op: "
@@ -58,8 +61,20 @@ static void only_the_wanted_rows_are_computed(void) {
         }
 }
 
+static void a_few_slices_of_a_long_product_go_up_together(void) {
+    const char *text =
+        "mesh: [{name: d, size: 2}]\n"
+        "inputs: [{name: x, dtype: f32, shape: [1024, 4], sharding: [d, null]}, {name: w, dtype: f32, shape: [2, 4]}]\n"
+        "nodes: [{name: h, expr: 'exp(linear(x, w))'}, {name: y, expr: 'slice(h, dim=0, start=-2) - slice(h, dim=0, "
+        "stop=2)'}]\n"
+        "outputs: [y]";
+    CHECK(passes_keep_values(text, NULL));
+    CHECK(flops_of(run_passes(&arena, text, NULL).spmd) <= 2 * 4 * 4 * 2);
+}
+
 int main(void) {
     RUN(only_the_wanted_rows_are_computed);
+    RUN(a_few_slices_of_a_long_product_go_up_together);
     arena_free(&arena);
     return test_summary();
 }
