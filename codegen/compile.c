@@ -24,6 +24,7 @@ static const GraphPass rank_passes[] = {
     {"partition", partition},
     {"lower collectives", lower_collectives},
     {"lower attention", lower_attention},
+    {"split values", split_values},
     {"simplify", simplify},
     {"lift updates", lift_updates},
 };

@@ -12,6 +12,13 @@ static inline bool sums_in_bins(Op op) { return op == OP_ATTEND_DBIAS || op == O
 /* Its result has a row for each key, and is a sum over the queries. */
 static inline bool is_by_key(Op op) { return op == OP_ATTEND_DKV || op == OP_ATTEND_DBIAS_KEYS; }
 
+enum { LARGEST_HEAD = 256 }; /* of the rows that a kernel adds up in registers */
+
+/* How many of v's columns each kernel takes, going forward. */
+static inline int64_t values_at_once(int64_t size) {
+    return size <= LARGEST_HEAD ? size : round_up(ceil_div(size, ceil_div(size, LARGEST_HEAD)), 64);
+}
+
 /* Where each operand is among the node's, or 0 if it has none. The tensors are the first. */
 typedef struct {
     int tensors;

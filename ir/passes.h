@@ -53,6 +53,7 @@ Graph *chunk_collectives(PassContext *context, const Graph *graph);
 Graph *lift_updates(PassContext *context, const Graph *graph);
 /* Rewrites the attend ops as contractions and a softmax. */
 Graph *lower_attention(PassContext *context, const Graph *graph);
+Graph *split_values(PassContext *context, const Graph *graph);
 /* In a pipeline, appends an output for each further stage that reads an aliased input, to write it there too. These are
  * no part of the interface. */
 Graph *repeat_aliased_outputs(PassContext *context, const Graph *graph);

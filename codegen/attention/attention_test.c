@@ -55,6 +55,18 @@ static void forward(void) {
     check_cases(cases, COUNT(cases), 2, "");
 }
 
+/* As in latent attention. The keys are split among blocks too. */
+static void wide_heads_take_a_launch_for_each_256_values(void) {
+    static const Case cases[] = {{"bf16", 20, 1, 1, 600, 576, 512, false, "[B, 1, 1, 600]", false},
+                                 {"f32", 1, 1, 18, 20, 260, 257, true, NULL, false}};
+    const Doc *report = report_of(&arena, graph_of(cases, COUNT(cases), 1), "check");
+    CHECK_EQ(count_steps(report, "forms", "attention"), 4);
+    CHECK_EQ(figure(report, "totals.matmuls"), 0);
+    if (!has_nvcc() || !is_soak()) return;
+    report_of(&arena, graph_of(&(Case){"bf16", 128, 1, 512, 4096, 576, 512, true, NULL, false}, 1, 2), "compile");
+    CHECK(!nvcc_faults(&arena, 90));
+}
+
 static void backward(void) {
     static const Case cases[] = {
         {"bf16", 4, 2, 40, 70, 32, 32, true, "[40, 70]", true},
@@ -196,6 +208,7 @@ static void nvcc_spills_nothing(void) {
 
 int main(void) {
     RUN(forward);
+    RUN(wide_heads_take_a_launch_for_each_256_values);
     RUN(backward);
     if (is_soak()) RUN(every_dtype_and_head_size);
     RUN(one_query_shares_a_long_cache_among_blocks);

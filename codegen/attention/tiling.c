@@ -5,7 +5,7 @@
 enum {
     WARP_ROWS = 16,
     MOST_WARPS = 4,
-    LARGEST_HEAD = 256,
+    LARGEST_KEY = 1024, /* going forward, when queries and keys are only read from shared memory */
     SURVEY_BYTES = 128,
     STATISTICS_BYTES = 12, /* of a query */
     LEAST_SHARED_KEYS = 256,
@@ -26,8 +26,10 @@ static int row_bytes(const Attention *a, int64_t size) { return (int)round_up(si
 /* Before the keys are split. False if no tile fits. */
 static bool tile_walk(const Target *target, const Attention *a, AttentionTiling *t) {
     int64_t queries = group_queries(a);
-    if (max64(a->qk_size, a->v_size) > LARGEST_HEAD || max64(queries, a->keys) > INT32_MAX / 2) return false;
     bool owns_keys = is_by_key(a->node->op), forward = a->node->op == OP_ATTEND;
+    if (a->qk_size > (forward ? LARGEST_KEY : LARGEST_HEAD) || a->v_size > LARGEST_HEAD ||
+        max64(queries, a->keys) > INT32_MAX / 2)
+        return false;
     int64_t own = owns_keys ? a->keys : queries, other = owns_keys ? queries : a->keys;
     int64_t held = forward ? a->v_size : a->qk_size + owns_keys * a->v_size; /* twice a thread's accumulators */
     bool is_cramped = a->dtype == DT_F32 || (a->node->attrs->masked && held > LARGEST_HEAD); /* for registers */
@@ -59,6 +61,7 @@ bool attention_fits(const Target *target, const Graph *graph) {
     FOR_EACH (node, graph->nodes) {
         if (node_class(node) != CLASS_ATTENTION) continue;
         Attention a = attention_of(graph, node);
+        if (node->op == OP_ATTEND) a.v_size = values_at_once(a.v_size);
         if (!tile_walk(target, &a, &a.portable)) return false;
     }
     return true;
@@ -96,7 +99,7 @@ static bool tile_decoder(const Plan *plan, const Attention *a, AttentionTiling *
     int64_t rows = group_queries(a), halves = ceil_div(rows, 8), units = a->batch * a->groups, pitch;
     int64_t registers = (a->qk_size + a->v_size + halves * a->v_size) / 4; /* for 16 keys and the sums */
     if (a->node->op != OP_ATTEND || a->dtype == DT_F32 || !a->aligned || halves > 2 || registers > 192 ||
-        a->qk_size % 32 || a->v_size % 64 || a->keys <= 2 * DECODE_KEYS)
+        a->qk_size > LARGEST_HEAD || a->qk_size % 32 || a->v_size % 64 || a->keys <= 2 * DECODE_KEYS)
         return false;
     for (int i = AT_K; i <= AT_V; i++)
         if (run_of_rows(plan, &a->tensors[i], &pitch) % DECODE_KEYS || pitch > INT32_MAX / DECODE_KEYS) return false;
@@ -122,6 +125,7 @@ const char *hopper_obstacle_in_sizes(const Target *target, const Attention *a) {
     if (sums_in_bins(a->node->op)) return "it makes no gradient of a bias";
     if (a->dtype == DT_F32) return "it is for bf16 and f16";
     if (largest <= 32) return "it is for heads of more than 32 values";
+    if (largest > LARGEST_HEAD) return "it is for heads of up to 256 values";
     if (largest > 128 && a->node->op != OP_ATTEND) return "its backward pass is for heads of up to 128 values";
     if (a->queries < 32) return "a head has too few queries for its tiles";
     if (walk_splits(target, a, &walk) >= 8) return "the queries alone would leave most SMs idle";

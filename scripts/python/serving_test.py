@@ -11,9 +11,11 @@ from decoder_test import CLOSE, MIXED, small
 from plan_test import reported
 
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 12, "qk_rope_head_dim": 8, "qk_nope_head_dim": 6, "v_head_dim": 10}
+LATENT |= {"num_key_value_heads": 4, "first_k_dense_replace": 2}
 FAMILIES = {
     "gemma2": ("gemma2", "eager", {**MIXED, "attn_logit_softcapping": 1.0}),
-    "deepseek_v3": ("deepseek_v3", "sdpa", {**LATENT, "num_key_value_heads": 4, "first_k_dense_replace": 2}),
+    "deepseek_v3": ("deepseek_v3", "sdpa", LATENT),
+    "wide_latents": ("deepseek_v3", "sdpa", {**LATENT, "kv_lora_rank": 512, "initializer_range": 0.1}),
     "qwen3": ("qwen3", "sdpa", {**MIXED, "use_sliding_window": True}),
     "mistral": ("mistral", "sdpa", {"num_hidden_layers": 1}),
     "gemma3": ("gemma3_text", "sdpa", MIXED),

@@ -63,7 +63,7 @@ class PagedCache:
         if any(pool.shape[2:] != rows.shape[1:] for pool, rows in zip(pools, (k, v))):
             raise refusal("whose keys or values are not as its config says")
         pools = [self.step.write(pool, rows) for pool, rows in zip(pools, (k, v))]
-        return self.step.attend(q, pools[0], pools[-1], self.masks[function], *options)
+        return self.step.attend(q, pools[0], pools[-1][..., : v.shape[-1]], self.masks[function], *options)
 
     def attend_to_latents(self, module: Any, q: Tensor, function: MaskFunction, *options: Any) -> Tensor:
         """The projection of a latent to keys moves to the queries, and that to values moves to the results."""
@@ -74,7 +74,7 @@ class PagedCache:
         weights = projection.weight.view(q.shape[1], -1, latent)
         q = torch.cat([q[..., :plain] @ weights[:, :plain], q[..., plain:]], 3)
         keys = torch.cat(self.latest, 3)
-        attended = self.attend(q, keys, keys, function, *options)[..., :latent]
+        attended = self.attend(q, keys, keys[..., :latent], function, *options)
         return (attended.transpose(0, 1) @ weights[:, plain:].mT).transpose(0, 1)
 
 
