@@ -29,37 +29,75 @@ static void warn_of_unused(const Review *r) {
                        node->name);
 }
 
-/* For each node, the input that it is a later state of, or -1: parts were overwritten, or a step of training added. */
-static int *find_states(const Review *r) {
+/* A later state of an input: parts of it were overwritten, or a step of training was added to it. */
+typedef struct {
+    int input; /* from 1; 0 if the node has none */
+    bool is_updated, decays, has_gradient;
+} State;
+
+static bool keeps_state(const Graph *graph, const Node *node, int operand) {
+    if (shape_elements(&graph_arg(graph, node, operand)->shape) != shape_elements(&node->shape)) return false;
+    if (node->op == OP_ADD || node->op == OP_MUL) return true;
+    if (node->op == OP_WHERE) return operand;
+    return !operand && (node->op == OP_SUB || node->op == OP_CAST || node->op == OP_RESHAPE || is_update(node));
+}
+
+/* A `where` that puts a row into a tensor overwrites it as an update does. One that fills in a number is a mask. */
+static bool overwrites(const Graph *graph, const Node *node, int operand) {
+    if (node->op != OP_WHERE) return is_update(node);
+    const Node *other = graph_arg(graph, node, 3 - operand);
+    return other->shape.rank && other->op != OP_CONSTANT &&
+           shape_elements(&other->shape) < shape_elements(&node->shape);
+}
+
+/* A weight goes before the moment that is added to it. */
+static int claim_of(const Review *r, State state) {
+    return !state.input ? 0 : state.is_updated ? 4 : r->trained[state.input - 1] ? 3 : state.decays ? 2 : 1;
+}
+
+static State *find_states(const Review *r) {
     const Graph *graph = r->given;
-    int *states = arena_array(r->arena, int, graph->nodes.count), inputs = 0;
-    bool *has_gradient = arena_array(r->arena, bool, graph->nodes.count);
+    State *states = arena_array(r->arena, State, graph->nodes.count);
     for (int i = 0; i < graph->nodes.count; i++) {
         const Node *node = graph_node(graph, i);
-        states[i] = node->op == OP_INPUT ? inputs++ : is_update(node) ? states[node->args[0]] : -1;
-        has_gradient[i] = node->op == OP_GRAD;
-        for (int a = 0; a < node->arg_count; a++) has_gradient[i] |= has_gradient[node->args[a]];
-        bool keeps_state = node->op == OP_ADD || node->op == OP_SUB || node->op == OP_MUL || node->op == OP_CAST;
-        int first = keeps_state ? states[node->args[0]] : -1;
-        if (first >= 0 && r->trained[first]) states[i] = first;
+        bool has_gradient = node->op == OP_GRAD;
+        if (node->op == OP_INPUT) states[i].input = i + 1;
+        for (int a = 0; a < node->arg_count; a++) {
+            State own = states[node->args[a]];
+            has_gradient |= own.has_gradient;
+            if (!keeps_state(graph, node, a)) continue;
+            if (overwrites(graph, node, a))
+                own.is_updated = true;
+            else if (node->op != OP_RESHAPE)
+                own.is_updated = false;
+            own.decays |= node->op == OP_MUL && !own.has_gradient && graph_arg(graph, node, !a)->op == OP_CONSTANT;
+            if (claim_of(r, own) > claim_of(r, states[i])) states[i] = own;
+        }
+        states[i].has_gradient = has_gradient;
     }
-    for (int i = 0; i < graph->nodes.count; i++)
-        if (!is_update(graph_node(graph, i)) && !has_gradient[i]) states[i] = -1;
     return states;
+}
+
+/* An alias has its input's sharding. */
+static bool could_alias(const Port *output, const Port *input) {
+    bool is_own = !output->sharding.is_auto && !input->sharding.is_auto &&
+                  !shardings_equal(&output->sharding, &(DeclaredSharding){0});
+    return output->alias < 0 && input->dtype == output->dtype && shape_equal(&input->shape, &output->shape) &&
+           (!is_own || shardings_equal(&output->sharding, &input->sharding));
 }
 
 static void warn_of_copies(const Review *r) {
     const Graph *graph = r->plan->graph;
-    const int *states = find_states(r);
+    const State *states = find_states(r);
     bool *aliased = arena_array(r->arena, bool, graph->inputs.count);
     FOR_EACH (output, graph->outputs)
         if (output->alias >= 0) aliased[output->alias] = true;
     for (int i = 0; i < r->given->outputs.count; i++) {
         const Port *output = &graph->outputs.items[i];
-        int state = states[r->given->outputs.items[i].node];
-        const Port *input = state < 0 || aliased[state] ? NULL : &graph->inputs.items[state];
-        if (input && output->alias < 0 && input->dtype == output->dtype && shape_equal(&input->shape, &output->shape) &&
-            port_block_bytes(graph, output) >= LARGE_BYTES)
+        State state = states[r->given->outputs.items[i].node];
+        if (claim_of(r, state) < 2 || !(state.is_updated || state.has_gradient) || aliased[state.input - 1]) continue;
+        const Port *input = &r->given->inputs.items[state.input - 1];
+        if (could_alias(&r->given->outputs.items[i], input) && port_block_bytes(graph, output) >= LARGE_BYTES)
             warning_at(r->plan->diag, output->pos,
                        "'%s' is an updated copy of '%s', and takes %s more on each rank; to update that in place, add "
                        "'alias: %s' [-Walias]",
@@ -67,10 +105,16 @@ static void warn_of_copies(const Review *r) {
     }
 }
 
-/* The input of which a node is a view, a cast or an update; or -1. Input i is node i. */
+static bool is_scaled(const Graph *graph, const Node *node) {
+    return node->op == OP_MUL &&
+           shape_elements(&graph_arg(graph, node, 1)->shape) < shape_elements(&graph_arg(graph, node, 0)->shape);
+}
+
+/* The input of which a node is a view, a cast, a scaling or an update; or -1. Input i is node i. */
 static int input_behind(const Graph *graph, int index) {
     for (const Node *node; (node = graph_node(graph, index))->op != OP_INPUT; index = node->args[0])
-        if (!node->arg_count || (node->root == index && node->op != OP_CAST && node->op != OP_PAD && !is_update(node)))
+        if (!node->arg_count || (node->root == index && node->op != OP_CAST && node->op != OP_PAD && !is_update(node) &&
+                                 !is_scaled(graph, node)))
             return -1;
     return index;
 }
