@@ -157,6 +157,11 @@ typedef struct {
     int axis, microbatches;
 } Pipeline;
 
+/* The name of a call, a repeat or a formula whose value is a node of another name. */
+typedef struct {
+    const char *name, *node;
+} OtherName;
+
 typedef struct Graph {
     Arena *arena;
     const char *name;
@@ -169,6 +174,7 @@ typedef struct Graph {
     Vec(Port) checks;            /* only a node and a message. Passes carry them as outputs: checks.h */
     const struct Sizing *sizing; /* or NULL. With one, the shapes are those of the largest sizes */
     Vec(const char *) included;  /* the paths of the other files that it was read from */
+    Vec(OtherName) other_names;
 } Graph;
 
 /* Appends a node whose type is already set, copying its `args`. NULL attrs become all zeros. Pointers to nodes do not

@@ -16,6 +16,7 @@ inputs: [{name: x, dtype: f32, shape: [5, 4], sharding: [tp, null]}, {name: w, d
 nodes:
   - {name: layer.h, op: matmul, args: [x, w]}
   - {name: layer.gap, expr: top - layer.h}
+  - {name: layer.same, expr: layer.gap}
   - {name: logs, op: log, args: [layer.gap]}
   - {name: y, op: matmul, args: [logs, w]}
 outputs: [{name: y, sharding: [tp, null]}]
@@ -26,6 +27,7 @@ ok run -o plain.st --report plain.json
 ok run -o dumped.st --report dumped.json --dump 'layer.*' --dump y
 ok cmp plain.json dumped.json
 ok "$TCC" inspect dumped.st --stats '*' && said "layer.h: min 4, max 20, mean 12" && said "layer.gap: min 80, max 96"
+said "layer.same: min 80, max 96"
 ok cmp <("$TCC" inspect plain.st --stats y) <("$TCC" inspect dumped.st --stats y)
 exits 1 run -o none.st --dump log && said "no value is called 'log'" && said "'logs'"
 

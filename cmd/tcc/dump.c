@@ -10,10 +10,10 @@
 #include <fnmatch.h>
 
 /* In manual mode, the ranks' values are stacked along a new first dim. */
-static void add_dumped(Builder *b, int index) {
+static void add_dumped(Builder *b, const char *name, int index) {
     const Node node = b->origin = *graph_node(b->graph, index);
     const Mesh *mesh = &b->graph->mesh;
-    Port port = {node.name, index, node.dtype, node.shape, .alias = -1, .microbatch_dim = -1, .pos = node.pos};
+    Port port = {name, index, node.dtype, node.shape, .alias = -1, .microbatch_dim = -1, .pos = node.pos};
     if (b->graph->manual) {
         port.node = build_reshape(b, index, shape_insert(node.shape, 0, 1));
         port.shape = shape_insert(node.shape, 0, mesh_ranks(mesh));
@@ -28,25 +28,31 @@ bool choose_dumps(Command *command, const Graph **dumping) {
     const Graph *graph = command->graph;
     Arena *arena = command->arena;
     Builder b = build_begin(arena, graph);
-    Map values = {.arena = arena}; /* of the nodes that share a name, the last is the user's */
-    for (int i = 0; i < graph->nodes.count; i++)
-        *map_slot_string(&values, graph_node(graph, i)->name) = graph_add(b.graph, *graph_node(graph, i));
-    bool *written = arena_array(arena, bool, graph->nodes.count);
-    FOR_EACH (port, graph->outputs)
-        if (map_get_string(&values, port->name) != MAP_ABSENT) written[map_get_string(&values, port->name)] = true;
+    Map values = {.arena = arena}, written = values; /* of the nodes that share a name, the last is the user's */
+    Words names = {0};
+    FOR_EACH (node, graph->nodes) {
+        if (map_get_string(&values, node->name) == MAP_ABSENT) vec_push(arena, &names, node->name);
+        *map_slot_string(&values, node->name) = graph_add(b.graph, *node);
+    }
+    FOR_EACH (other, graph->other_names) {
+        int node = map_get_string(&values, other->node);
+        if (node == MAP_ABSENT) continue;
+        *map_slot_string(&values, other->name) = node;
+        vec_push(arena, &names, other->name);
+    }
+    FOR_EACH (port, graph->outputs) *map_slot_string(&written, port->name) = true;
     b.graph->outputs.count = b.graph->checks.count = 0;
     FOR_EACH (pattern, command->dumps) {
         Suggestion near = {.arena = arena, .word = *pattern};
-        int exact = map_get_string(&values, *pattern), found = 0;
-        for (int i = 0; i < graph->nodes.count; i++) {
-            const Node *node = graph_node(graph, i);
-            if (map_get_string(&values, node->name) != i) continue;
-            suggest(&near, node->name);
-            if (exact == MAP_ABSENT ? fnmatch(*pattern, node->name, 0) != 0 : i != exact) continue;
-            if (node->shape.rank + graph->manual > MAX_FILE_DIMS)
-                return complain(command, "--dump: '%s' has too many dims for an output", node->name);
-            if (!written[i]) add_dumped(&b, i);
-            written[i] = true, found++;
+        bool is_exact = map_get_string(&values, *pattern) != MAP_ABSENT, found = false;
+        FOR_EACH (name, names) {
+            int node = map_get_string(&values, *name);
+            suggest(&near, *name);
+            if (is_exact ? strcmp(*pattern, *name) : fnmatch(*pattern, *name, 0)) continue;
+            if (graph_node(graph, node)->shape.rank + graph->manual > MAX_FILE_DIMS)
+                return complain(command, "--dump: '%s' has too many dims for an output", *name);
+            if (map_get_string(&written, *name) == MAP_ABSENT) add_dumped(&b, *name, node);
+            *map_slot_string(&written, *name) = found = true;
         }
         if (!found) return complain(command, "--dump: no value is called '%s'%s", *pattern, suggestion_text(&near));
     }

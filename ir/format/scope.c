@@ -96,6 +96,10 @@ void define_name(Expansion *x, const Doc *name, const char *meaning) {
     /* Each call within a call gives that one's name again, and the reader reports two nodes of one name. */
     if (*slot != MAP_ABSENT && meaning != x->meanings.items[*slot])
         FAIL(name, "'%.255s' is defined twice; each value needs a name of its own", name->text);
+    Graph *graph = reader->graph;
+    if (meaning && *slot == MAP_ABSENT)
+        vec_push(graph->arena, &graph->other_names,
+                 ((OtherName){arena_strdup(graph->arena, name->text), arena_strdup(graph->arena, meaning)}));
     *slot = x->meanings.count;
     vec_push(reader->scratch, &x->meanings, meaning);
 }
