@@ -23,6 +23,10 @@ Routing routing_of(const Graph *graph, const Node *route);
 const Node *route_behind(const Graph *graph, const Node *node, int operand);
 
 static inline bool has_block_scales(const Node *node) { return node->op == OP_GROUPED && node->arg_count == 5; }
+/* After partition: a product with scales by blocks, whose rows have not been routed. */
+static inline bool is_block_product(const Graph *graph, const Node *node) {
+    return has_block_scales(node) && !route_behind(graph, node, GROUPED_GROUPS);
+}
 /* The operand, or the result as -1, that has a matrix for each group. */
 static inline int grouped_matrices(const Node *node) { return node->op == OP_GROUPED ? GROUPED_W : -1; }
 /* For even routing, or at worst. */

@@ -46,6 +46,19 @@ static void scales_go_by_blocks(void) {
     check(graph, "--target a100 -D B=8 -D K=24 -D N=16");
 }
 
+static void a_scatter_after_scales_by_blocks_leaves_in_chunks(void) {
+    const char *graph =
+        "{dims: {M: 8192, K: 18432, N: 7168}, mesh: [{name: tp, size: 8}], inputs: ["
+        "{name: x, dtype: f8e4m3, shape: [M, K], sharding: [null, tp]},"
+        "{name: w, dtype: f8e4m3, shape: [K, N], layout: [1, 0], sharding: [tp, null]},"
+        "{name: xs, dtype: f32, shape: [M, K / 128], x-range: [0.05, 0.1], sharding: [null, tp]},"
+        "{name: ws, dtype: f32, shape: [K / 128, N / 128], x-range: [0.05, 0.1], sharding: [tp, null]}],"
+        "nodes: [{name: y, op: scaled_matmul, args: [x, w, xs, ws]}], outputs: [{name: y, sharding: [tp, null]}]}";
+    CHECK(count_steps(report_of(&arena, graph, "compile"), "collective", "reduce_scatter") > 1);
+    const Doc *report = check(graph, "--target tiny --overlap ring --mesh tp=2 -D M=200 -D K=256 -D N=128");
+    CHECK(count_steps(report, "collective", "reduce_scatter") > 1);
+}
+
 static void even_routing_sends_what_it_must(void) {
     const char *even = replaced(&arena, workload_text(&arena, "mixtral_layer"),
                                 "op: argsort, args: [scores], descending: true, size: K",
@@ -113,6 +126,7 @@ int main(void) {
     RUN(ties_in_a_router_go_to_the_first);
     RUN(other_forms_agree);
     RUN(scales_go_by_blocks);
+    RUN(a_scatter_after_scales_by_blocks_leaves_in_chunks);
     RUN(even_routing_sends_what_it_must);
     RUN(work_follows_the_routed_rows);
     RUN(kernels_stop_after_the_tiles_in_use);

@@ -198,10 +198,14 @@ static int grouped_outer(Router *r, const Node *node) {
 
 /* Each matrix of a batch is a group of one tile. */
 static int block_product(Router *r, const Node *node) {
-    int args[] = {r->home[node->args[0]], r->home[node->args[1]],
-                  build_iota(&r->p.b, DT_I32, SHAPE(node->shape.dims[0], 1), 0), r->home[node->args[2]],
+    Builder *b = &r->p.b;
+    int64_t batch = node->shape.dims[0];
+    Scalar *numbers = arena_array(b->graph->arena, Scalar, batch); /* a table, which takes no launch to fill */
+    for (int64_t i = 0; i < batch; i++) numbers[i].i = i;
+    int groups = build_node(b, OP_CONSTANT, DT_I32, SHAPE(batch, 1), 0, NULL, &(Attrs){.values = numbers});
+    int args[] = {r->home[node->args[0]], r->home[node->args[1]], groups, r->home[node->args[2]],
                   r->home[node->args[3]]};
-    return build_node(&r->p.b, OP_GROUPED, node->dtype, node->shape, 5, args, &(Attrs){.soft = true});
+    return build_node(b, OP_GROUPED, node->dtype, node->shape, 5, args, &(Attrs){.soft = true});
 }
 
 /* How many leading dims count the rows, or -1. */

@@ -43,6 +43,7 @@ static bool follow_rows(const Surroundings *s, Arena *scratch, const Node *colle
         c->nodes[c->length] = index;
         c->digits[c->length++] = digits;
         if (node->op == OP_CONTRACT) return true;
+        if (node->op == OP_GROUPED) return digits.dim == 1; /* the rows; its columns share their scales */
         int operand = operand_from_matmul(s, node);
         Rule rule = rule_of(scratch, s->graph, node, false);
         if (operand < 0 || !follow_digits(s->graph, node, &rule, RESULT, &c->digits[c->length - 1], operand, &digits))

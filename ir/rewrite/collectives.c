@@ -1,6 +1,7 @@
 #include "ir/rewrite/collectives.h"
 
 #include "ir/cost.h"
+#include "ir/grouped.h"
 
 int64_t exposed_ns(const Surroundings *s, int collective) {
     const Node *node = graph_node(s->graph, collective);
@@ -15,7 +16,7 @@ bool can_run_inside_matmul(const Surroundings *s, int collective) {
     for (int index = node->args[0]; s->users[index] == 1 && s->follows_matmul[index]; index = node->args[0]) {
         node = graph_node(s->graph, index);
         if (node->op == OP_CONTRACT || node->op == OP_ADD) return true;
-        if (op_table[node->op].class == CLASS_ELEMENTWISE) break;
+        if (op_table[node->op].class == CLASS_ELEMENTWISE || node->op == OP_GROUPED) break;
     }
     return false;
 }
@@ -35,7 +36,7 @@ static Surroundings survey(Arena *scratch, const PassContext *context, const Gra
         const Node *node = graph_node(graph, i);
         OpClass class = op_table[node->op].class;
         bool passes = class == CLASS_VIEW || class == CLASS_ELEMENTWISE || node->op == OP_PAD;
-        s.follows_matmul[i] = node->op == OP_CONTRACT;
+        s.follows_matmul[i] = node->op == OP_CONTRACT || is_block_product(graph, node);
         for (int k = 0; k < node->arg_count; k++) {
             int root = graph_arg(graph, node, k)->root;
             const Node *read = graph_node(graph, root);

@@ -17,7 +17,7 @@ typedef struct {
     const PassContext *context;
     const Graph *graph;
     const int *users;
-    bool *follows_matmul; /* it is a contraction, or views and elementwise ops of one */
+    bool *follows_matmul; /* it is a matmul, or views and elementwise ops of one */
     bool *read_by_matmul; /* through views, in the same stage and section */
     bool *read_as_scales;
     bool *read_by_kernel; /* which computes from it or puts it in another order, and could join its parts for nothing */
