@@ -251,17 +251,23 @@ template <class P> struct tcc_thin {
         return (float *)memory_of(warp) + token * sum_pitch + side * units + unit % tiles * 8 + unit / tiles;
     }
 
+    /* In f32 four lanes have parts of each sum. Even ones add up the first side's, and odd ones the second's. */
     TCC_METHOD void leave_sums() const {
+        const unsigned warp = threadIdx.x / 32, side = lane() % 2;
 #pragma unroll
         for (unsigned i = 0; i < tiles * groups; i++) {
+            const unsigned group = i % groups, unit = lane() / 4 * tiles + i / groups;
+            const auto &own = sums[i / groups][group];
+            if constexpr (is_f32) {
+                float sum = (side ? own[1] : own[0]) + tcc_shuffle_xor(side ? own[0] : own[1], 1);
+                sum += tcc_shuffle_xor(sum, 2);
+                if (lane() % 4 < 2) tcc_put_shared(sum_at(warp, group, side, unit), sum);
+            } else {
 #pragma unroll
-            for (unsigned e = 0; e < (is_f32 ? 2 : 4); e++) {
-                const unsigned group = i % groups, token = is_f32 ? group : 8 * group + lane() % 4 * 2 + e % 2;
-                tcc_sum<float> sum = {sums[i / groups][group][e]};
-                if constexpr (is_f32) sum = tcc_reduce_lanes<1, 4>(sum);
-                if (is_f32 ? lane() % 4 == 0 : token < tokens)
-                    tcc_put_shared(sum_at(threadIdx.x / 32, token, is_f32 ? e : e / 2, lane() / 4 * tiles + i / groups),
-                                   sum.first());
+                for (unsigned e = 0; e < 4; e++) {
+                    const unsigned token = 8 * group + lane() % 4 * 2 + e % 2;
+                    if (token < tokens) tcc_put_shared(sum_at(warp, token, e / 2, unit), own[e]);
+                }
             }
         }
     }

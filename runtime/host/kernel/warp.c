@@ -84,7 +84,7 @@ typedef struct {
     bool is_bf16;
 } fragments;
 
-static float element(const fragments *lane, int word, int half) {
+static inline float element(const fragments *lane, int word, int half) {
     uint32_t bits = lane->words[word] >> 16 * half & 0xffffu;
     return lane->is_bf16 ? __uint_as_float(bits << 16) : tcc_soft_from_f16(bits);
 }
@@ -101,8 +101,8 @@ static void run_mma(twin_warp *warp) {
                 b[pair + half + word * 8][group] = element(warp->lanes[i].brought, 4 + word, half);
         }
     }
-    for (int m = 0; m < 16; m++)
-        for (int k = 0; k < 16; k++)
+    for (int k = 0; k < 16; k++) /* outermost, so that no sum waits for the one before */
+        for (int m = 0; m < 16; m++)
             for (int n = 0; n < 8; n++) d[m][n] += a[m][k] * b[k][n];
     for (int i = 0; i < TWIN_WARP; i++)
         for (int j = 0; j < 4; j++)
