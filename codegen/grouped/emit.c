@@ -101,7 +101,8 @@ static Launch emit_portable(Emitter *e, const Matmul *mm) {
          "b_column = %lld;",
          LL(a->batch), LL(a->row), LL(a->column), LL(b->batch), LL(b->row), LL(b->column));
     emit_grouping(w, &(Product){.matmul = mm}, 1);
-    int shared = !on_tensor_cores ? 2 * tile * (tile + 4) : tile > 32 ? 2 * 3 * tile * 64 * 2 : 4096;
+    int stages = mm->grouping->scale_depth ? 1 : 3;
+    int shared = !on_tensor_cores ? 2 * tile * (tile + 4) : tile > 32 ? 2 * stages * tile * 64 * 2 : 4096;
     KernelForm form = {
         "grouped_matmul", {&node, 1, 1}, .solver = "tcc_grouped_matmul", .header = "tcc_grouped_matmul.cuh"};
     int64_t blocks = round_up(mm->batch * ceil_div(mm->m, tile), BAND) * ceil_div(mm->n, tile);

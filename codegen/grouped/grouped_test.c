@@ -44,6 +44,7 @@ static void scales_go_by_blocks(void) {
     const char *graph = file_text(&arena, "testdata/hopper/block_scales.yaml");
     CHECK_EQ(count_steps(check(graph, HOPPER), "forms", "wgmma"), 4);
     check(graph, "--target a100 -D B=8 -D K=24 -D N=16");
+    CHECK(figure(check(graph, "--target a100 -D B=48 -D K=96 -D N=96 -D T=140"), "measured.mma_instructions") > 0);
 }
 
 static void a_scatter_after_scales_by_blocks_leaves_in_chunks(void) {

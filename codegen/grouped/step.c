@@ -3,8 +3,8 @@
 #include "codegen/layout/place.h"
 #include "codegen/report/describe.h"
 
-/* Percentages of cuBLASLt's speed in the dtype that they compute in. Both are assumed. */
-enum { TENSOR_CORE_SPEED = 80, PLAIN_SPEED = 50 };
+/* Percentages of cuBLASLt's speed in the dtype that they compute in. All are assumed. */
+enum { TENSOR_CORE_SPEED = 80, WIDENED_SPEED = 25, PLAIN_SPEED = 50 };
 
 typedef enum { ANY_STRIDES, ROWS_OR_COLUMNS, ALONG_LAST, ALONG_MIDDLE, DENSE } Need;
 
@@ -113,9 +113,11 @@ void expect_work(const Matmul *mm, HopperWork *work) {
 }
 
 int portable_tile(const Plan *plan, const Matmul *mm, bool *on_tensor_cores) {
-    *on_tensor_cores = dtype_is_half(plan_node(plan, mm->holders[MM_A])->dtype) && has_aligned_rows(plan, mm);
+    bool is_half = dtype_is_half(plan_node(plan, mm->holders[MM_A])->dtype);
+    int64_t depth = mm->grouping->scale_depth;
+    *on_tensor_cores = (is_half || (depth && depth % 16 == 0)) && has_aligned_rows(plan, mm);
     Gemm gemm = matmul_gemm(plan->graph, mm);
-    return (int)min64(own_matmul_tile(plan->target, &gemm, 1), *on_tensor_cores ? 128 : 64);
+    return (int)min64(own_matmul_tile(plan->target, &gemm, 1), *on_tensor_cores && is_half ? 128 : 64);
 }
 
 static int64_t portable_ns(const Plan *plan, const Matmul *mm) {
@@ -125,8 +127,9 @@ static int64_t portable_ns(const Plan *plan, const Matmul *mm) {
     portable_tile(plan, mm, &on_tensor_cores);
     count_grouped_bytes(plan, mm, &moved);
     int64_t ns = matmul_ns(plan->target, on_tensor_cores ? DT_BF16 : DT_F32, node_flops(plan->graph, node), 0);
-    return plan->target->launch_ns + max64(ns * 100 / (on_tensor_cores ? TENSOR_CORE_SPEED : PLAIN_SPEED),
-                                           memory_ns(plan->target, moved.bytes_read + moved.bytes_written));
+    int speed = !on_tensor_cores ? PLAIN_SPEED : mm->grouping->scale_depth ? WIDENED_SPEED : TENSOR_CORE_SPEED;
+    return plan->target->launch_ns +
+           max64(ns * 100 / speed, memory_ns(plan->target, moved.bytes_read + moved.bytes_written));
 }
 
 static int64_t compute_ns(const Plan *plan, const Step *step) {
