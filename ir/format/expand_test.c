@@ -160,6 +160,12 @@ static const char *doubling(const char *first, const char *each) {
 static void expansion_counts_towards_the_limits(void) {
     CHECK_CONTAINS(outcome("nodes: [{repeat: 1000001}]\noutputs: [x]", NULL), "at most 1000000");
     CHECK_CONTAINS(outcome("nodes: [{repeat: 1000000, nodes: [{repeat: 1000000}]}]\noutputs: [x]", NULL), "24,000,000");
+    const char *terms = "{dims: {T: {buckets: [4]}}, floats: {a: T + T + T + T, b: a + a + a + a, c: b + b + b + b},"
+                        "inputs: [{name: x, dtype: f32, shape: [T]}], outputs: [x],"
+                        "nodes: [{repeat: 9000, index: i, nodes: [{name: 'n{i}', expr: x * c}]}]}";
+    Diag diag = {.file = "g", .messages = {.arena = &arena}};
+    CHECK(!read_graph(&arena, terms, strlen(terms), NULL, &diag));
+    CHECK_CONTAINS(text_string(&diag.messages), "1,000,000 nodes");
     CHECK_CONTAINS(doubling("expr: x * v", "#(v) + #(v)"), "once expanded");
     CHECK_CONTAINS(doubling("expr: x", "#(v=v + v)"), "1,024 bytes");
     CHECK_CONTAINS(doubling("expr: x", "#([v, v])"), "24,000,000");

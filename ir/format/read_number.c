@@ -199,5 +199,7 @@ int add_varying_float(Reader *reader, const Doc *doc, const Node *user) {
     Builder b = {reader->graph, *user};
     int budget = MOST_VARYING_TERMS, node = build_formula(reader, &b, parsed(reader, doc), &budget);
     if (budget < 0) FAIL(doc, "past the limit of 256 terms in a number that depends on a size at run time");
+    if ((reader->varying_terms += MOST_VARYING_TERMS - budget) > MAX_NODES)
+        return FAIL(doc, "past the limit of 1,000,000 nodes, once expanded"), BROKEN;
     return node == BROKEN ? BROKEN : build_cast(&b, node, DT_F32);
 }

@@ -39,6 +39,7 @@ typedef struct {
     const int64_t *run_time_sizes; /* for the dims with buckets, in place of the largest; or NULL */
     struct Sizing *sizing;
     int64_t varying_reads; /* of names whose size varies at run time */
+    int64_t varying_terms; /* that have become nodes */
     bool reads_files, needs_hints, saw_internal, saw_grad;
 } Reader;
 
