@@ -58,6 +58,18 @@ rows 2 && ok "$TCC" run numbers.yaml -i in -o out --device host && ok "$TCC" ins
     said "spread: min 1," && said "unknown: 0 zero, 0 NaN and 2 infinite"
 ok "$TCC" - -o - <<< '{dims: {T: {buckets: [16]}, S: {buckets: [16]}}, inputs: [{name: x, dtype: f32, shape: [T + S]}],
     nodes: [{name: y, op: slice, args: [x], dim: 0, stop: 20}], outputs: [y]}' && said "from 4 to 16" && said "from 16 to 16"
+# A cache as long as a small last bucket, a strided slice, and a size that the inputs give only in a product.
+cat > pairs.yaml << 'GRAPH'
+dims: {B: {buckets: [4]}, H: {buckets: [3]}}
+mesh: [{name: d, size: 2}]
+inputs: [{name: x, dtype: f32, shape: [2 * B * H, 2], sharding: [d, null]}, {name: w, dtype: f32, shape: [B, 1]}]
+nodes:
+  - {name: cache, op: constant, dtype: f32, value: [[1], [10], [100], [1000]]}
+  - {name: odd, expr: "reshape(slice(x, dim=0, start=1, step=2), shape=[B, 2 * H])"}
+  - {name: y, expr: "sum(odd * w * slice(cache, dim=0, stop=B))"}
+outputs: [y]
+GRAPH
+rows 8 2 && ok "$TCC" run pairs.yaml -i in -o out --device host && ok "$TCC" inspect out --stats y && said "min 496,"
 
 cat > caller.c << 'PROGRAM'
 #include "centre.h"

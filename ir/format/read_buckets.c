@@ -2,7 +2,8 @@
 #include "ir/format/reader.h"
 #include "ir/sizes/sizing.h"
 
-enum { LEAST_CORNER = 6 }; /* so that no probe has a dim of 1, where ops take short cuts */
+/* So that no probe has a dim of 1, where ops take short cuts; the first allows for dims such as T - 2. */
+enum { ROOMY_CORNER = 6, LEAST_CORNER = 4 };
 
 static bool read_bucket_list(Reader *reader, const Doc *doc, RunTimeSize *size) {
     static const char *const keys[] = {"buckets", NULL};
@@ -113,10 +114,10 @@ static bool find_least_size(Sizing *sizing, int which, Diag *diag) {
                                                          size->name, (long long)holding);
 }
 
-bool probe_graph(Arena *arena, Sizing *sizing, Diag *diag) {
+static bool probe_from(Arena *arena, Sizing *sizing, int64_t least_corner, Diag *diag) {
     /* Ops also take short cuts where two sizes happen to be equal, as the largest and a table's length often are. */
     for (int s = 0; s < sizing->count; s++)
-        sizing->corner[s] = max64(largest_size(&sizing->sizes[s]) - 1 - 3 * (int64_t)s, LEAST_CORNER);
+        sizing->corner[s] = max64(largest_size(&sizing->sizes[s]) - 1 - 3 * (int64_t)s, least_corner);
     for (int p = 0; p < probe_count(sizing); p++) {
         int64_t sizes[MAX_RUN_TIME_SIZES];
         probe_sizes(sizing, p, sizes);
@@ -131,4 +132,14 @@ bool probe_graph(Arena *arena, Sizing *sizing, Diag *diag) {
     for (int s = 0; s < sizing->count; s++)
         if (!find_least_size(sizing, s, diag)) return false;
     return true;
+}
+
+/* Roomy probes lie beyond a small last bucket, where they may not fit a cache of that size. */
+bool probe_graph(Arena *arena, Sizing *sizing, Diag *diag) {
+    Diag unheard = *diag;
+    unheard.messages = (Text){.arena = arena};
+    bool is_small = false;
+    for (int s = 0; s < sizing->count; s++) is_small |= largest_size(&sizing->sizes[s]) < ROOMY_CORNER;
+    if (!is_small) return probe_from(arena, sizing, ROOMY_CORNER, diag);
+    return probe_from(arena, sizing, ROOMY_CORNER, &unheard) || probe_from(arena, sizing, LEAST_CORNER, diag);
 }

@@ -213,8 +213,13 @@ static int slice(Work *w) {
     const PaddedDim *from = w->args[0].dims[dim_of(w)], *to = w->result->dims[dim_of(w)];
     bool moves = length_varies(w->p->sizing, &start);
     if (!moves && !own_dim_varies(w)) return as_it_is(w);
-    if ((!pads && w->node->attrs->step > 1) || !fit_formula(w->p->sizing, &start, &(Formula){{0}}))
-        return refuse(w, "it has a step, or a start that is no sum of products of sizes");
+    if (!fit_formula(w->p->sizing, &start, &(Formula){{0}}))
+        return refuse(w, "its start is no sum of products of sizes");
+    if (!pads && w->node->attrs->step > 1) {
+        int rows = build_with_integer(w->b, OP_MUL, all_indices(w->p, to), w->node->attrs->step);
+        rows = build_binary(w->b, OP_ADD, rows, build_length(w->p, &start, DT_I32));
+        return build_take(w->b, w->args[0].node, position_of(w->p, from, rows), dim_of(w));
+    }
     if (!pads && !moves && is_compact(from) && is_compact(to) && w->node->attrs->start + to->padded <= from->padded)
         return as_it_is(w);
     int value = pads ? build_fill(w->b, w->node->dtype, (Shape){0}, w->node->attrs->value) : NO_NODE;
