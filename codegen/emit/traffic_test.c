@@ -88,8 +88,8 @@ static void accesses_are_128_bits_wide(void) {
     for (int i = 0; i < COUNT(sized); i += stride()) {
         report_of(&arena, sized[i][0], "compile");
         const char *ptx = nvcc_ptx(&arena, 90);
-        if (!CHECK(strstr(ptx, "ld.global.nc.v4.") && strstr(ptx, "st.global.v4.")))
-            fprintf(stderr, "  %s\n", sized[i][0]);
+        bool loads = strstr(ptx, "ld.global.nc.v4.") || strstr(ptx, "cp.async.cg."); /* which has no other width */
+        if (!CHECK(loads && strstr(ptx, "st.global.v4."))) fprintf(stderr, "  %s\n", sized[i][0]);
     }
 }
 
