@@ -139,11 +139,11 @@ static void round_at_random(Tensor *x, int draw) {
         uint64_t state;
         memcpy(&state, &element->value, sizeof state);
         state = random_bits(&state) + (uint64_t)draw;
-        double move = reach * element->error * (2 * random_fraction(&state) - 1);
+        double moved = element->value.f + reach * element->error * (2 * random_fraction(&state) - 1);
         /* Rounded parts that nearly cancel leave a multiple of their last place, so an exact 0 is no rarity. */
-        bool cancels = draw && fabs(element->value.f) < element->error;
-        double part = cancels ? dtype_round(x->dtype, element->addends * random_fraction(&state)) : 0;
-        element->value.f = dtype_round(x->dtype, dtype_round(x->dtype, element->value.f + move - part) + part);
+        double part = draw ? dtype_round(x->dtype, element->addends * random_fraction(&state)) : 0;
+        bool cancels = part && dtype_round(x->dtype, moved - part) == -part;
+        element->value.f = cancels ? 0 : dtype_round(x->dtype, moved);
         element->error = 0;
     }
 }

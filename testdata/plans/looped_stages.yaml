@@ -7,7 +7,7 @@ dims: {M: 65536, K: 8192}
 mesh: [{name: pp, size: 4}]
 pipeline: {axis: pp, microbatches: 8}
 inputs:
-  - {name: a0, dtype: bf16, shape: [M, K], microbatch_dim: 0, x-range: [0, 1]}
+  - {name: a0, dtype: bf16, shape: [M, K], microbatch_dim: 0}
   - {name: w1, dtype: bf16, shape: [K, K], x-range: [-0.4, 0.4]}
   - {name: w2, dtype: bf16, shape: [K, K], x-range: [-0.4, 0.4]}
   - {name: w3, dtype: bf16, shape: [K, K], x-range: [-0.4, 0.4]}
