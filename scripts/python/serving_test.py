@@ -20,6 +20,7 @@ FAMILIES = {
     "mistral": ("mistral", "sdpa", {"num_hidden_layers": 1}),
     "gemma3": ("gemma3_text", "sdpa", MIXED),
     "gpt_oss": ("gpt_oss", "eager", {**MIXED, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    "gemma4": ("gemma4_text", "sdpa", {**MIXED, "global_head_dim": 16, "hidden_size_per_layer_input": 0}),
     "gpt2": ("gpt2", "sdpa", {"num_key_value_heads": 4}),
 }
 COMPILED = FAMILIES if os.environ.get("TCC_SOAK") else ["deepseek_v3"]
@@ -27,6 +28,11 @@ SIZES = {"sequences": 3, "length": 12, "pages": 8, "page_size": 4, "prompts": 2}
 TABLE = torch.tensor([[5, 0, 3], [7, 1, 6], [2, 4, -1]], dtype=torch.int32)
 # How many tokens each sequence has in each step.
 STEPS = [(5, 0, 0), (1, 3, 2), (1, 1, 0), (0, 6, 1), (2, 1, 4), (1, 1, 1), (1, 0, 0)]
+
+
+def long_rope(short):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "factor": 2.0, "rope_theta": 100.0}
+    return {"rope_type": "longrope", "original_max_position_embeddings": short, **factors}
 
 
 def step_of(sequences, positions, ids, table=TABLE):
@@ -62,6 +68,17 @@ def test_prompts_and_running_sequences_share_steps(family):
         check_steps(model, tcc_torch.PagedDecoder(model, **SIZES))
     if family in COMPILED:
         check_compiled(model)
+
+
+def test_the_position_of_padding_changes_no_rotation():
+    model = small("llama", keys={"rope_parameters": long_rope(12)})
+    decoder = tcc_torch.PagedDecoder(model, **SIZES)
+
+    def run(position_ids, **step):
+        return decoder(position_ids=position_ids.masked_fill(step["sequence_ids"] < 0, 99), **step)
+
+    with torch.no_grad():
+        check_steps(model, run)
 
 
 def test_a_bad_step_fails_and_writes_no_other_page():
@@ -114,6 +131,8 @@ def test_a_real_step_copies_no_page_and_computes_only_the_logits_asked_for(tmp_p
         (lambda: small("bloom", "eager"), "attention interface"),
         (lambda: small("gemma3_text", keys={"use_bidirectional_attention": True}), "see later ones"),
         (lambda: small("llama", keys={"attention_dropout": 0.1}).train(), "with dropout"),
+        (lambda: small("llama", keys={"rope_parameters": long_rope(8)}), "at most 8, and is 12"),
+        (lambda: small("lfm2", keys={"layer_types": ["conv", "full_attention"]}), "keys and values alone"),
     ],
 )
 def test_a_model_that_the_cache_would_change_is_refused(model, why):

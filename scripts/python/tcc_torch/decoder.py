@@ -11,7 +11,16 @@ from torch import Tensor, nn
 from .graph import ExportError
 
 
-class PositionedCache:
+class OtherCache(ExportError, AttributeError):
+    """A model may only be asking whether its cache has something."""
+
+
+class KeysAndValues:
+    def __getattr__(self, name: str) -> Any:
+        raise OtherCache(f"the decoder's cache holds keys and values alone, but the model wants its '{name}'")
+
+
+class PositionedCache(KeysAndValues):
     """What the model's attention layers see. Each sequence writes at its own positions."""
 
     def __init__(self, layers: nn.ModuleList, positions: Tensor, length: int) -> None:
@@ -70,6 +79,26 @@ def is_own_window(x: Tensor) -> bool:
     return is_mask and not x.is_meta and not torch.equal(x, torch.ones_like(x).tril())
 
 
+def layer_configs(model: Any, length: int) -> list[Any]:
+    config = model.config.get_text_config(decoder=True)
+    configs = (
+        list(config.per_layer_config)
+        if getattr(config, "is_heterogeneous", False)
+        else [config] * config.num_hidden_layers
+    )
+    for own in configs:
+        if not hasattr(own, "num_attention_heads"):
+            raise ExportError("the decoder's cache holds keys and values, but the model has no attention")
+        ropes = getattr(own, "rope_parameters", None) or {}
+        for rope in (rope for rope in (ropes, *ropes.values()) if isinstance(rope, dict)):
+            if rope.get("rope_type") == "longrope" and length > (most := rope["original_max_position_embeddings"]):
+                raise ExportError(
+                    f"past {most} tokens the model rotates all keys in another way, also those that are cached and"
+                    f" those of other sequences; the length must be at most {most}, and is {length}"
+                )
+    return configs
+
+
 def cached_sizes(config: Any) -> tuple[int, tuple[int, int]]:
     """The heads, and the sizes of a key and a value. Latent attention keeps a latent and a rotated key instead."""
     if getattr(config, "kv_lora_rank", None):
@@ -85,12 +114,11 @@ class Decoder(nn.Module):
     def __init__(self, model: Any, batch: int, length: int) -> None:
         super().__init__()
         self.model, self.length = model, length
-        config = model.config.get_text_config(decoder=True)
         if any(map(is_own_window, model.buffers())):
             raise ExportError("Decoder cannot serve a model that keeps a window's mask in a buffer")
-        heads, sizes = cached_sizes(config)
-        self.cache = nn.ModuleList(nn.Module() for _ in range(config.num_hidden_layers))
-        for layer in self.cache:
+        self.cache = nn.ModuleList()
+        for heads, sizes in map(cached_sizes, layer_configs(model, length)):
+            self.cache.append(layer := nn.Module())
             for name, size in zip(("k", "v"), sizes):
                 layer.register_buffer(
                     name, torch.zeros(batch, heads, length, size, dtype=model.dtype, device=model.device)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .decoder import cached_sizes
+from .decoder import KeysAndValues, cached_sizes, layer_configs
 from .exporter import export
 from .graph import ExportError, Graph
 from .pages import MaskFunction, Masks, Step
@@ -31,7 +31,7 @@ class PagedMask(NamedTuple):
     function: MaskFunction
 
 
-class PagedCache:
+class PagedCache(KeysAndValues):
     """What the model takes for its cache. Keys and values pass through it, and each attention stores those it gets."""
 
     def __init__(self, layers: nn.ModuleList, step: Step) -> None:
@@ -94,8 +94,8 @@ def attention(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any,
     cache, function = attention_mask
     options = keys.get("s_aux"), keys.get("scaling") or q.shape[3] ** -0.5, keys.get("softcap") or 0.0
     if hasattr(module, "kv_b_proj"):
-        return cache.attend_to_latents(module, q, function, *options)[None], None
-    return cache.attend(q, k, v, function, *options)[None], None
+        return cache.attend_to_latents(module, q, function, *options).contiguous()[None], None
+    return cache.attend(q, k, v, function, *options).contiguous()[None], None
 
 
 @contextlib.contextmanager
@@ -134,13 +134,13 @@ class PagedDecoder(nn.Module):
         self.model, self.sampler = model, sampler
         self.pages, self.page_size, self.prompts = pages, page_size, prompts
         self.table_shape = sequences, -(-length // page_size)
-        config = model.config.get_text_config(decoder=True)
-        self.heads, sizes = cached_sizes(config)
-        pools = {"latent": sum(sizes)} if getattr(config, "kv_lora_rank", None) else dict(zip("kv", sizes))
-        self.cache = nn.ModuleList(nn.Module() for _ in range(config.num_hidden_layers))
-        for layer in self.cache:
+        self.cache = nn.ModuleList()
+        for config in layer_configs(model, self.table_shape[1] * page_size):
+            heads, sizes = cached_sizes(config)
+            pools = {"latent": sum(sizes)} if getattr(config, "kv_lora_rank", None) else dict(zip("kv", sizes))
+            self.cache.append(layer := nn.Module())
             for name, size in pools.items():
-                pool = torch.zeros(pages, page_size, self.heads, size, dtype=model.dtype, device=model.device)
+                pool = torch.zeros(pages, page_size, heads, size, dtype=model.dtype, device=model.device)
                 layer.register_buffer(name, pool)
 
     def forward(
@@ -158,6 +158,7 @@ class PagedDecoder(nn.Module):
         """The first three are [tokens]. `logits_to_keep` has the index of a token for each row of the result."""
         step = Step(position_ids, sequence_ids, page_table, self.pages, self.page_size, self.prompts)
         cache = PagedCache(self.cache, step)
+        position_ids = position_ids.masked_fill(sequence_ids < 0, 0)  # a model may look at the greatest
         keys = {"cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values": cache}
         with paged_attention(self.model.config.get_text_config(decoder=True)):
             logits = self.model(
@@ -195,7 +196,8 @@ class PagedDecoder(nn.Module):
             options["buckets"] = {"T": list(tokens)}
         shardings: dict[str, Any] = {}
         if mesh and "tp" in mesh:
-            shardings["cache.*"] = [None, None, "tp" if self.heads > 1 else None, None]
+            for name, pool in self.cache.named_buffers("cache"):
+                shardings[name] = [None, None, "tp" if pool.shape[2] > 1 else None, None]
             shardings |= {} if self.sampler else {"logits": [None, "tp"]}
         shardings |= options.pop("shardings", None) or {}
         return export(self, (), inputs, mesh=mesh, shardings=shardings, **options)
