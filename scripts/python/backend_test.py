@@ -83,6 +83,33 @@ def test_a_custom_backward_state_views_and_a_checkpoint():
     torch.testing.assert_close(found[1], found[0], atol=1e-3, rtol=1e-4)
 
 
+def test_backward_ops_that_pytorch_does_not_decompose():
+    def function(x, table, grid):
+        y = F.interpolate(F.pad(x, (1, 2, 0, 1), "replicate"), scale_factor=1.5, mode="nearest-exact")
+        pooled = F.adaptive_max_pool2d(F.grid_sample(y, grid, align_corners=False), 2)
+        return F.hardshrink(pooled), F.embedding_bag(torch.tensor([[0, 2], [2, 1]]), table, mode="max")
+
+    xs = [torch.randn(shape, requires_grad=True) for shape in ((1, 2, 3, 3), (4, 2), (1, 3, 3, 2))]
+    got, expected = (with_gradients(run, xs, *xs) for run in (compiled(function, mode="reduce-overhead"), function))
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_ops_on_lists_and_the_fast_path_of_an_encoder(builds):
+    layers = [nn.TransformerEncoderLayer(8, 2, 8, batch_first=True, norm_first=first).eval() for first in (False, True)]
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[False] * 3, [False, False, True]])
+
+    def function(x):
+        ys = [layer(x, src_key_padding_mask=padding) for layer in layers]
+        ys += layers[0].self_attn(x, x, x, attn_mask=padding[1].expand(3, 3))
+        torch._foreach_addcdiv_(ys, ys, torch._foreach_maximum(ys, 0.5), [1, 2, 3, 4])
+        ys = torch._foreach_addcmul(ys, ys, ys, x[0, 0, :4])
+        return ys, torch._foreach_norm(torch._foreach_lerp(ys, torch._foreach_neg(ys), 0.25))
+
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(function)(x), function(x), atol=1e-4, rtol=1e-4)
+    assert sum(node.op == "attention" for node in builds[0].nodes) == 3
+
+
 def test_dropout_follows_the_seed_and_its_gradient_has_its_mask():
     run = compiled(lambda x: checkpoint(lambda y: F.dropout(y, 0.5) * y, x, use_reentrant=False))
     x = torch.ones(256, requires_grad=True)

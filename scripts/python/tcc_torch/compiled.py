@@ -6,6 +6,7 @@ import copy
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +23,7 @@ from .cache import cached_build
 from .exporter import refusal
 from .graph import DTYPES, NOTHING, Graph, Value
 from .lowering import Lowering
-from .ops.backward import whole_attention
+from .ops.backward import plain_bags, whole_attention
 from .program import Program
 from .scalars import FROM_DATA, ITEM, Scalar
 
@@ -200,9 +201,10 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
 
 
 def backend(
-    module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
+    module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
-    """For `torch.compile(model, backend=tcc_torch.backend)`. `options={"flags": [...]}` gives tcc's options."""
+    """For `torch.compile(model, backend=tcc_torch.backend)`. `options={"flags": [...]}` gives tcc's options.
+    A `mode` only tunes PyTorch's own backend, and is ignored."""
     if unknown := set(options or ()) - {"flags"}:
         raise ValueError(f"tcc's backend has the option 'flags', and not {sorted(unknown)}")
     flags = list((options or {}).get("flags", ()))
@@ -211,5 +213,6 @@ def backend(
             node.target = whole_attention
         part.recompile()
     compiler = aot_autograd(fw_compiler=lambda graph, _: Compiled(graph, flags), partition_fn=partition)
-    with sdpa_kernel(SDPBackend.MATH):  # for any other attention, whose kernels' ops differ from device to device
+    # For any other attention, whose kernels' ops differ from device to device.
+    with sdpa_kernel(SDPBackend.MATH), mock.patch.object(torch, "embedding_bag", plain_bags):
         return compiler(module, examples)

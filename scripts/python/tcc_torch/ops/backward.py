@@ -11,7 +11,8 @@ from torch import Tensor
 from ..graph import Value
 from ..lowering import RULES
 from .attention import scaled_dot_product
-from .rules import B, rule
+from .indexing import bags
+from .rules import B, composed, rule
 
 aten = torch.ops.aten
 
@@ -34,10 +35,6 @@ def convolution(b: B, out: list[Any], dy: Any, x: Any, w: Any, _: Any, *keys: An
     return [result if wanted else None for result, wanted in zip((dx, dw, db), keys[6])]
 
 
-def of_pool(forward: Any) -> Callable[..., Value]:
-    return lambda b, out, dy, x, *keys: gradients(b, dy, partial(b.traced, forward), [x], *keys)[0]
-
-
 def of_adaptive_pool(forward: Any, dims: int) -> Callable[..., Value]:
     return lambda b, out, dy, x: gradients(b, dy, partial(b.traced, forward), [x], list(dy.shape[-dims:]))[0]
 
@@ -49,12 +46,63 @@ def of_upsampling(forward: Any) -> Callable[..., Value]:
     )[0]
 
 
+def of_same_keys(forward: Any) -> Callable[..., Value]:
+    """Where the backward op has the forward op's arguments."""
+    return lambda b, out, dy, x, *keys: gradients(b, dy, partial(b.traced, forward), [x], *keys)[0]
+
+
+def of_sampling(forward: Any) -> Callable[..., list[Value | None]]:
+    def both(b: B, out: list[Any], dy: Any, x: Any, grid: Any, *keys: Any) -> list[Value | None]:
+        found = gradients(b, dy, partial(b.traced, forward), [x, grid], *keys[:3])
+        return [None if like is None else dx for dx, like in zip(found, out)]
+
+    return both
+
+
+def to_winners(dims: int, dy: Tensor, x: Tensor, *keys: Any) -> Tensor:
+    """Of a max pool, whose last argument says where each maximum was."""
+    return torch.zeros_like(x).flatten(-dims).scatter_add(-1, keys[-1].flatten(-dims), dy.flatten(-dims)).view(x.shape)
+
+
+for dims in (1, 2, 3):
+    RULES[f"replication_pad{dims}d_backward"] = of_same_keys(getattr(aten, f"replication_pad{dims}d").default)
 for dims in (2, 3):
-    RULES[f"avg_pool{dims}d_backward"] = of_pool(getattr(aten, f"avg_pool{dims}d").default)
+    RULES[f"avg_pool{dims}d_backward"] = of_same_keys(getattr(aten, f"avg_pool{dims}d").default)
     name = f"_adaptive_avg_pool{dims}d"
     RULES[f"{name}_backward"] = of_adaptive_pool(getattr(aten, name).default, dims)
-for name in ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "bicubic2d", "trilinear3d"):
-    RULES[f"upsample_{name}_backward"] = of_upsampling(getattr(aten, f"upsample_{name}").default)
+    RULES[f"grid_sampler_{dims}d_backward"] = of_sampling(getattr(aten, f"grid_sampler_{dims}d").default)
+    composed(f"adaptive_max_pool{dims}d_backward fractional_max_pool{dims}d_backward")(partial(to_winners, dims))
+composed("max_pool3d_with_indices_backward")(partial(to_winners, 3))
+RULES["hardshrink_backward"] = of_same_keys(aten.hardshrink.default)
+UPSAMPLINGS = [f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")]
+UPSAMPLINGS += [f"{kind}{dims}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for dims in (1, 2, 3)]
+UPSAMPLINGS += [f"_upsample_{kind}2d_aa" for kind in ("bilinear", "bicubic", "lanczos")]
+for name in UPSAMPLINGS:
+    RULES[f"{name}_backward"] = of_upsampling(getattr(aten, name).default)
+
+
+@rule("_cdist_backward")
+def distances(b: B, out: Tensor, dy: Any, x: Any, y: Any, order: float, _: Any) -> Value:
+    x = b.expand(b.value(x), out.shape)
+    return gradients(b, dy, partial(b.traced, aten._cdist_forward.default), [x], y, order, 2)[0]
+
+
+@rule("masked_scatter_backward")
+def masked_source(b: B, out: Tensor, dy: Any, mask: Any, shape: list[int]) -> Value:
+    scattered = partial(b.traced, aten.masked_scatter.default, b.filled(0, out.dtype, dy.shape), mask)
+    return gradients(b, dy, scattered, [b.filled(0, out.dtype, shape)])[0]
+
+
+@rule("_weight_norm_interface_backward")
+def weight_norm(b: B, out: list[Tensor], dy: Any, v: Any, g: Any, _: Any, dim: int) -> list[Value]:
+    return gradients(b, dy, lambda *xs: b.traced(aten._weight_norm_interface.default, *xs, dim)[0], [v, g])
+
+
+def plain_bags(table: Tensor, indices: Tensor, offsets: Tensor, *keys: Any) -> tuple[Tensor | None, ...]:
+    """torch.embedding_bag, for AOTAutograd to trace. Its own backward needs results that depend on the device."""
+    shape = [offsets.shape[0] - keys[4], table.shape[1]]
+    with torch.device(table.device):
+        return bags(shape, table, indices, offsets, *keys), None, None, None
 
 
 # AOTAutograd would turn attention into the ops of one of PyTorch's kernels. These two keep it whole.
