@@ -88,6 +88,7 @@ MORE_FAMILIES = {
     "Llama 4": lambda: decoder("llama4_text", num_local_experts=4, intermediate_size_mlp=48),
     "GPT-NeoX": lambda: decoder("gpt_neox"),
     "BLOOM": lambda: decoder("bloom"),
+    "MPT": lambda: decoder("mpt"),
     "Mamba": lambda: decoder("mamba"),
     "Mamba 2": lambda: decoder("mamba2", num_heads=8, n_groups=1, chunk_size=4),
     "ModernBERT": lambda: plain(configured("modernbert"), text()),
@@ -104,6 +105,10 @@ MORE_FAMILIES = {
     "ConvNeXt": lambda: plain(transformers.ConvNextConfig(num_stages=2, hidden_sizes=[16, 32], depths=[1, 1]), image()),
     "wav2vec 2.0": lambda: plain(
         configured("wav2vec2", conv_dim=(8, 8), conv_stride=(5, 2), conv_kernel=(10, 3)),
+        {"input_values": torch.randn(2, 400)},
+    ),
+    "WavLM": lambda: plain(
+        configured("wavlm", conv_dim=(8, 8), conv_stride=(5, 2), conv_kernel=(10, 3)),
         {"input_values": torch.randn(2, 400)},
     ),
     "LLaVA": llava,

@@ -383,3 +383,24 @@ def test_an_index_out_of_range_fails_the_run_with_its_line():
             for i[row, 2] in taken:
                 torch.testing.assert_close(tuple(program(x=x, i=i).values()), Indexing()(x, i))
         assert program.has_checks
+
+
+def test_only_a_branch_on_a_constant_is_settled():
+    def branch(write):
+        def function(_, x, i):
+            places = torch.arange(12).view(3, 4)
+            write(places, x)
+            return x.sin() if places.max() < 12 else x.cos()
+
+        return tcc_torch.export(Model(function), (), arguments())
+
+    assert [node["op"] for node in branch(lambda places, x: None).to_dict()["nodes"]] == ["sin"]
+    assert [node["op"] for node in branch(lambda places, x: places.add_(1)).to_dict()["nodes"]] == ["cos"]
+    for write in (
+        lambda places, x: places[2:].add_(9),
+        lambda places, x: places.view_as(x).add_(9),
+        lambda places, x: places.copy_(x),
+        lambda places, x: places.random_(20),
+    ):
+        with pytest.raises(tcc_torch.ExportError, match="data-dependent"):
+            branch(write)

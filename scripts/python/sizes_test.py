@@ -99,3 +99,29 @@ def test_a_least_size_is_kept():
         assert program(x=torch.ones(5, 8), y=torch.ones(8))["output"].sum() == 40
         with pytest.raises(RuntimeError, match="at least 5"):
             program(x=torch.ones(4, 8), y=torch.ones(8))
+
+
+def test_batch_norm_and_a_table_that_the_greatest_size_fills():
+    class Module(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = torch.nn.BatchNorm1d(8)
+            self.register_buffer("table", torch.randn(1, 1, 20, 20))
+
+        def forward(self, x):
+            count = x.shape[0]
+            return (self.table[..., :count, :count] > 0).float() @ self.norm(x) + max(0, 20 - count)
+
+    module, eager = Module(), Module()
+    eager.load_state_dict(module.state_dict())
+    graph = tcc_torch.export(module, (torch.zeros(6, 8),), dynamic_shapes=({0: Dim("T", max=20)},), buckets={"T": [20]})
+    with tcc_torch.build(graph).load() as program:
+        state = program.cut(graph.tensors)
+        for x in (torch.randn(3, 8), torch.randn(20, 8)):
+            torch.testing.assert_close(program(state, x=x)["output"], eager(x), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(module.state_dict(), eager.state_dict())
+
+
+def test_a_guard_that_rules_out_a_size_is_named():
+    with pytest.raises(tcc_torch.ExportError, match="for all sizes: .* != 20"):
+        exported(lambda x: x if x.shape[0] != 20 else -x, Dim("T", max=50))

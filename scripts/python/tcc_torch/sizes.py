@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.functions import Max, Min
 
 from .graph import ExportError, Graph, Value
 from .lines import model_line
@@ -90,6 +91,8 @@ class Sizes:
             for part in symbolic_parts(node):
                 if not self.is_own(part) or (isinstance(part, sympy.Expr) and self.is_formula(part)):
                     continue
+                if shapes and isinstance(part, sympy.Expr) and self.is_formula(self.settled(part, shapes)):
+                    continue
                 if shapes is None or shapes._maybe_evaluate_static(part, axioms=()) is None:
                     raise ExportError(
                         model_line(node.meta.get("stack_trace") or "").says(f"{self.shown(part)}: {NO_FORMULA}")
@@ -108,6 +111,21 @@ class Sizes:
 
     def is_formula(self, part: Any) -> bool:
         return bool(part.is_polynomial()) and all(sympy.degree(part, symbol) <= 1 for symbol in part.free_symbols)
+
+    def settled(self, part: Any, shapes: Any) -> Any:
+        """Without each min or max that has one winner at all sizes, and so at 1, which PyTorch leaves out."""
+        choices = ([(symbol, symbol), (symbol, self.ranges[self.names[symbol]][0])] for symbol in part.free_symbols)
+        cases = list(itertools.product(*choices))
+
+        def winner(x: Any) -> Any:
+            beats = sympy.Ge if isinstance(x, Max) else sympy.Le
+            for a in x.args:
+                claims = (beats(a, b).subs(case) for b in x.args for case in cases)
+                if all(shapes._maybe_evaluate_static(claim, axioms=()) == sympy.true for claim in claims):
+                    return a
+            return x
+
+        return part.replace(lambda x: isinstance(x, Max | Min), winner)
 
     def shown(self, part: Any) -> str:
         return re.sub(r"\w+", lambda word: {str(s): n for s, n in self.names.items()}.get(word[0], word[0]), str(part))

@@ -29,6 +29,7 @@ from .unwatched import unwatched_dynamo
 ADVICE = "keep state in a tensor of fixed shape and dtype"
 # The ops of a nested graph would lose their lines, their modules and their checkpoints in the next trace.
 NESTS_AUTOCAST = "torch._export.passes.replace_autocast_with_hop_pass.replace_autocast_with_hop_pass"
+TESTS_OF_DENSITY = ("check_contiguous_sizes_strides", "is_channels_last_contiguous_2d")
 UNLIKELY_SEED = 0x7CC5EED5EED
 TO_PYTHON = {"item", "tolist", "numpy", "equal", "__bool__", "__int__", "__index__", "__float__", "__array__"}
 
@@ -41,6 +42,8 @@ def pytorchs_errors() -> Iterator[None]:
         raise
     except Exception as error:
         reason = f"PyTorch cannot export this: {type(error).__name__}: {error}".partition("\n")[0]
+        if violated := re.findall(r"(?m)^ +- (.*)", str(error)) if "Constraints violated" in reason else None:
+            reason = f"PyTorch cannot export this for all sizes: {' '.join(violated)}"
         raise ExportError(model_line(traceback.format_tb(error.__traceback__)).says(reason)) from error
 
 
@@ -54,6 +57,26 @@ def unlikely_seed() -> Iterator[None]:
     finally:
         with _disable_current_modes():
             torch.default_generator.set_state(state.get_state())
+
+
+@contextlib.contextmanager
+def gaps_at_all_sizes() -> Iterator[None]:
+    """table[:, :T] is contiguous where T is its greatest, and PyTorch would rule that size out. What serves a tensor
+    with gaps serves one without."""
+
+    def unguarded(is_dense: Callable[..., bool], *args: Any, **keys: Any) -> bool:
+        sizes = args[0].shape if isinstance(args[0], Tensor) else args[0]
+        if shapes := next((n.node.shape_env for n in sizes if isinstance(n, torch.SymInt)), None):
+            with shapes.suppress_guards():
+                if not is_dense(*args, **keys):
+                    return False
+        return is_dense(*args, **keys)
+
+    tests: dict[str, Any] = {
+        name: functools.partial(unguarded, getattr(torch._prims_common, name)) for name in TESTS_OF_DENSITY
+    }
+    with mock.patch.multiple(torch._prims_common, **tests):
+        yield
 
 
 class RealTensors(TorchFunctionMode):
@@ -116,7 +139,7 @@ class Trace:
             # Around the module's own hooks too, and within all that torch.export sets up.
             vars(module)["_call_impl"] = self.forward
             try:
-                with mock.patch(NESTS_AUTOCAST, lambda *same: same):
+                with mock.patch(NESTS_AUTOCAST, lambda *same: same), gaps_at_all_sizes():
                     self.program = torch.export.export(
                         module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
                     )
@@ -245,6 +268,6 @@ def functional(program: ExportedProgram, decomposed: Callable[[Any], bool]) -> E
     has_regions = program.graph.find_nodes(op="get_attr") or torch._C._is_any_autocast_enabled()
     if not has_regions and not any(may_write(node) or sets_mode(node) for node in program.graph.nodes):
         return program
-    with pytorchs_errors():
+    with pytorchs_errors(), gaps_at_all_sizes():
         program = program.run_decompositions({op: how for op, how in core_decompositions().items() if decomposed(op)})
     return program

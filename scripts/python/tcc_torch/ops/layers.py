@@ -108,6 +108,19 @@ def mean_and_scale(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tens
     return mean, (variance + eps).rsqrt()
 
 
+@composed("_native_batch_norm_legit_functional")
+def batch_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, training: bool, momentum: float, eps: float
+) -> tuple[Tensor, ...]:
+    """PyTorch's multiplies by n / (n - 1), which no size at run time can give."""
+    whole = torch._decomp.decompositions._native_batch_norm_legit_functional
+    *results, new = whole(x, weight, bias, mean, variance, training, momentum, eps)
+    if training:
+        count, own = x.numel() // x.shape[1], torch.var_mean(x.float(), [0, *range(2, x.dim())], correction=0)[0]
+        new = (momentum * (own + own / (count - 1)) + (1 - momentum) * variance).to(new.dtype)
+    return *results, new
+
+
 @rule("rms_norm")
 def rms_norm(b: B, out: Tensor, x: Any, over: list[int], weight: Any = None, eps: float | None = None) -> Value:
     return normalise("rms_norm", b, out, x, over, weight, None, torch.finfo(torch.float32).eps if eps is None else eps)
