@@ -200,7 +200,7 @@ static void nvcc_spills_nothing(void) {
         for (int size = is_soak() ? 64 : 256; size <= 256; size *= 2) {
             Case c = {dtypes[i / 3], 8, 2, 4096, 4096, size, size, true, i % 2 ? "[4096, 4096]" : NULL, true};
             report_of(&arena, graph_of(&c, 1, 2), "compile --no-hopper --target %s", targets[i % 3].target);
-            const char *faults = nvcc_faults(&arena, targets[i % 3].arch);
+            const char *faults = nvcc_forced_faults(&arena, targets[i % 3].arch);
             if (!CHECK(!faults))
                 fprintf(stderr, "%s heads of %d on %s: %s\n", c.dtype, size, targets[i % 3].target, faults);
         }

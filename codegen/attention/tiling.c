@@ -149,7 +149,7 @@ void tile_hopper(const Plan *plan, Attention *a) {
     int qk_row = 2 * (int)round_up(a->qk_size, 64), v_row = a->v_size > 128 ? 512 : 2 * (int)round_up(a->v_size, 64);
     AttentionTiling *t = &a->hopper;
     *t = (AttentionTiling){.warps = HOPPER_WARPS, .parts = 1};
-    bool changes_scores = a->node->attrs->biased || a->node->attrs->softcap;
+    bool changes_scores = a->node->attrs->biased || a->node->attrs->softcap || !(a->node->attrs->scale > 0);
     bool is_cramped = forward ? max64(qk_row, v_row) > 384 : changes_scores || (owns_keys && qk_row + v_row > 256);
     t->tile_rows = is_cramped ? 64 : 128; /* for registers */
     int stage_bytes = t->tile_rows * (qk_row + v_row);

@@ -667,11 +667,12 @@ template <class P> TCC_INLINE void tcc_run_jobs(const P &p, const tcc_tensor_map
     }
     tcc_sync_block(); /* sync: barriers */
     const int warp = (int)tcc_shuffle_word(threadIdx.x / 32, 0), group = warp / 4 - 1;
+    constexpr bool is_cramped = P::pass == TCC_DKV && P::biased;
     if (group < 0) {
-        tcc_shrink_registers<40>();
+        tcc_shrink_registers<is_cramped ? 24 : 40>();
         if (tcc_attention_loader<P>::lanes > 1 ? !warp : !threadIdx.x) tcc_attention_loader<P>{p, ring, maps, 0}.run();
     } else {
-        tcc_grow_registers<232>();
+        tcc_grow_registers<is_cramped ? 240 : 232>();
         if (!ring.backward && group) tcc_arrive_named(1, 256); /* the first turn is the other's */
 #pragma unroll 1
         for (unsigned number = 0, n = 0, index; (index = ring.await_job(number)) < tcc_job<P>::count; number++) {
