@@ -4,7 +4,7 @@
 #include "codegen/steps.h"
 #include "codegen/thin/thin.h"
 
-enum { MOST_PRODUCTS = 4, MOST_STREAMS = 12, MOST_EPILOGUES = 12, SEARCHED_STEPS = 8 };
+enum { MOST_PRODUCTS = 4, MOST_WEIGHT_BUFFERS = 13, MOST_EPILOGUES = 12, SEARCHED_STEPS = 8 };
 
 static bool run_together(const Plan *plan, int first, int second) {
     const Node *a = plan_node(plan, first), *b = plan_node(plan, second);
@@ -14,7 +14,8 @@ static bool run_together(const Plan *plan, int first, int second) {
 static bool try_share(Plan *plan, Step *step, Step *into) {
     ThinMatmul *thin = into->thin;
     const ThinProduct *product = step->thin->products.items;
-    if (thin->products.count == MOST_PRODUCTS || (thin->products.count + 1) * thin->stream_count > MOST_STREAMS ||
+    if (thin->products.count == MOST_PRODUCTS ||
+        (thin->products.count + 1) * thin->stream_count + thin->table_count > MOST_WEIGHT_BUFFERS ||
         !run_together(plan, step->node, into->node) || !have_one_x(plan, product, thin->products.items) ||
         strcmp(thin->weight_code, step->thin->weight_code) != 0)
         return false;

@@ -16,7 +16,7 @@ static bool comes_from_inputs(const Graph *graph, int index, int *budget) {
     const Node *node = graph_node(graph, index);
     OpClass class = node_class(node);
     bool computes = class == CLASS_ELEMENTWISE || class == CLASS_VIEW || node->op == OP_CONCAT || node->op == OP_PAD ||
-                    node->op == OP_TAKE;
+                    node->op == OP_TAKE || node->op == OP_GATHER;
     if (--*budget < 0 || (!computes && class != CLASS_SOURCE)) return false;
     for (int a = 0; a < node->arg_count; a++)
         if (!comes_from_inputs(graph, node->args[a], budget)) return false;
@@ -111,6 +111,7 @@ static ThinMatmul *new_launch(Plan *plan, const ThinProduct *p, const Weights *w
     ThinMatmul *thin = arena_new(plan->arena, ThinMatmul);
     Chunk chunk = weights->chunk;
     *thin = (ThinMatmul){.chunk = chunk, weights->streams.count, weights->chunk_words, weights->row_words};
+    thin->table_count = weights->tables.count;
     vec_push(plan->arena, &thin->products, *p);
     thin->is_widened = plan->values[view_root(plan->graph, weight_of(plan, p))].made != MADE_BEFORE;
     Writer w = new_writer(plan);
@@ -126,7 +127,9 @@ bool place_thin_matmul(Plan *plan, int contraction) {
     Weights weights;
     const Node *node = plan_node(plan, contraction);
     const Value *value = &plan->values[contraction];
-    bool streams = !value->site && node->arg_count == 2 && measure(plan, plan->graph, node, &p) &&
+    /* Operands that are still fp8 were laid out for the library, even if their scales come later. */
+    bool is_plain = node->arg_count == 2 && !dtype_is_fp8(graph_arg(plan->graph, node, 0)->dtype);
+    bool streams = !value->site && is_plain && measure(plan, plan->graph, node, &p) &&
                    choose_chunk(&plan->scratch, plan, &p, &weights);
     if (streams) {
         Step *step = plan_add_step(plan, STEP_THIN_MATMUL, contraction);

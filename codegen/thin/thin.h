@@ -46,6 +46,7 @@ typedef struct {
     int elements[MAX_CHUNK];
     Vec(Stream) streams;
     Vec(Vector) vectors;
+    IntVec tables;            /* the tensors in which values are looked up */
     int *vector_of, *lane_of; /* for each expression; -1 unless it is such a load */
     int chunk_words, row_words;
 } Weights;
@@ -82,7 +83,7 @@ struct ThinMatmul {
     Vec(ThinProduct) products; /* they have one x, and weights that differ only in where they lie */
     const char *weight_code;   /* which shows that */
     Chunk chunk;
-    int stream_count, chunk_words, row_words;
+    int stream_count, chunk_words, row_words, table_count;
     bool is_widened, in_pairs;
     IntVec prologue; /* the statements that each block computes again for x */
     Vec(Epilogue) epilogues;

@@ -48,10 +48,33 @@ static void weights_are_widened_in_registers(void) {
     if (is_soak()) check_nvcc(graph("dtypes"), "-D N=8192", 90);
 }
 
+/* The scales are quantised too, and have a table of their own. */
+static void levels_and_scales_are_looked_up(void) {
+    const char *text =
+        "inputs: [{name: x, dtype: bf16, shape: [2, 128]}, {name: q, dtype: u8, shape: [40, 32, 1]},\n"
+        "  {name: a, dtype: u8, shape: [40, 1, 1]}, {name: scales, dtype: f32, shape: [256]},\n"
+        "  {name: levels, dtype: f32, shape: [1, 1, 16]}]\n"
+        "nodes: [{name: l, expr: 'gather(levels, cast(concat(q >> 4, q & 15, dim=2), dtype=i32), dim=2)'},\n"
+        "  {name: w, expr: 'cast(l * take(scales, cast(a, dtype=i32)), dtype=bf16)'},\n"
+        "  {name: y, expr: 'linear(x, reshape(w, shape=[20, 128]))'}]\n"
+        "outputs: [y]\n";
+    check_outputs(report_of(&arena, text, "check"), "thin matmul");
+}
+
 static void more_tokens_go_to_the_library(void) {
     CHECK_EQ(count_steps(report_of(&arena, graph("weights"), "compile -D T=17"), "forms", "thin matmul"), 0);
     CHECK_EQ(count_steps(report_of(&arena, graph("layers"), "compile -D B=17"), "forms", "thin matmul"), 0);
     CHECK_EQ(count_steps(report_of(&arena, graph("layers"), "compile -O0"), "forms", "thin matmul"), 0);
+}
+
+/* Weights that are cast in the graph stay fp8. Without sm_90's row-wise scales, their product has two operands. */
+static void fp8_operands_go_to_the_library(void) {
+    const char *text = "inputs: [{name: x, dtype: f8e4m3, shape: [3, 64]}, {name: w, dtype: bf16, shape: [32, 64]},\n"
+                       "  {name: s, dtype: f32, shape: [3, 1], x-values: [0.5, 2]}]\n"
+                       "nodes: [{name: w8, expr: 'transpose(cast(w, dtype=f8e4m3))'},\n"
+                       "  {name: y, expr: 'scaled_matmul(x, w8, s, constant(value=1, dtype=f32))'}]\n"
+                       "outputs: [y]\n";
+    CHECK_EQ(figure(report_of(&arena, text, "check --target b200"), "measured.matmul_calls"), 1);
 }
 
 static void a_decoding_mlp_is_three_steps(void) {
@@ -179,7 +202,9 @@ static void random_weights_prologues_and_epilogues(void) {
 int main(void) {
     RUN(a_layer_takes_its_neighbours_along);
     RUN(weights_are_widened_in_registers);
+    RUN(levels_and_scales_are_looked_up);
     RUN(more_tokens_go_to_the_library);
+    RUN(fp8_operands_go_to_the_library);
     RUN(a_decoding_mlp_is_three_steps);
     RUN(weights_that_the_run_updates);
     RUN(random_weights_prologues_and_epilogues);

@@ -5,7 +5,8 @@
  * the operands of a concat, and leaves loads at constant distances from each other, which are joined into vectors. */
 #include "codegen/thin/thin.h"
 
-enum { MOST_CHUNK_WORDS = 20, MOST_ROW_WORDS = 4, MOST_STREAMS = 6, LARGEST_TABLE = 4096, MOST_PACKED = 16 };
+enum { MOST_CHUNK_WORDS = 20, MOST_ROW_WORDS = 4, MOST_STREAMS = 6, MOST_PACKED = 16 };
+enum { MOST_TABLES = 3, LARGEST_TABLE = 4096 };
 
 /* Even where some other step has stored a part of them. */
 static int compute_from_inputs(BodyBuilder *b, int node, const Point *at, int guard) {
@@ -140,10 +141,16 @@ static void add_to_vector(Arena *arena, Weights *weights, const bool *needed, in
         (int)ceil_div(width * dtype_bytes(load->dtype), 4);
 }
 
+static void add_table(Arena *arena, Weights *weights, int node) {
+    FOR_EACH (table, weights->tables)
+        if (*table == node) return;
+    vec_push(arena, &weights->tables, node);
+}
+
 bool build_weights(Arena *arena, const Plan *plan, const ThinProduct *p, Chunk chunk, Weights *weights) {
     BodyBuilder b = weight_builder(arena, plan);
     Body *body = b.body;
-    int size = chunk_size(chunk), table = NO_NODE; /* the one tensor in which values may be looked up */
+    int size = chunk_size(chunk);
     *weights = (Weights){chunk, .body = body};
     const Index *row = index_variable(b.pool, VAR_ROW, p->columns);
     const Index *number = index_variable(b.pool, VAR_COLUMN, ceil_div(p->depth, size));
@@ -163,8 +170,8 @@ bool build_weights(Arena *arena, const Plan *plan, const ThinProduct *p, Chunk c
         if (!needed[i] || expr->kind != EXPR_LOAD) continue;
         const Node *node = plan_node(plan, expr->node);
         if (reads_values(expr->index) || (expr->args[0] != NO_EXPR && loaded[expr->args[0]])) {
-            if (node_bytes(node) > LARGEST_TABLE || (table != NO_NODE && table != expr->node)) return false;
-            table = expr->node;
+            if (node_bytes(node) > LARGEST_TABLE) return false;
+            add_table(arena, weights, expr->node);
         } else if (node->op == OP_CONSTANT && !expr->index->count && expr->args[0] == NO_EXPR) {
             expr->kind = EXPR_CONSTANT; /* such as one of a list of shifts */
             expr->constant = node->attrs->values[expr->index->constant];
@@ -173,5 +180,5 @@ bool build_weights(Arena *arena, const Plan *plan, const ThinProduct *p, Chunk c
         }
     }
     return weights->chunk_words && weights->chunk_words <= MOST_CHUNK_WORDS && weights->row_words <= MOST_ROW_WORDS &&
-           weights->streams.count <= MOST_STREAMS;
+           weights->streams.count <= MOST_STREAMS && weights->tables.count <= MOST_TABLES;
 }

@@ -22,7 +22,10 @@
 #include <tcc_hopper_ptx.cuh>
 
 /* Eight weights. 16-bit ones stand in pairs whose k differ by the problem's `pair_distance`. */
-template <class T> struct tcc_piece { uint32_t words[2 * sizeof(T)]; };
+template <class T> struct tcc_piece {
+    static_assert(sizeof(T) > 1, "fp8 is widened first");
+    uint32_t words[2 * sizeof(T)];
+};
 
 template <class T> TCC_INLINE tcc_piece<T> tcc_piece_of(const float (&weights)[8]) {
     tcc_piece<T> piece;
