@@ -100,11 +100,24 @@ static void every_bf16_value_casts_to_the_nearest_fp8(void) {
     }
 }
 
+static void a_cast_saturates_the_infinities_that_a_copy_keeps(void) {
+    const uint8_t x[] = {0x7c, 0xfc, 0x7b, 0x01}, saturated[] = {0x7b, 0xfb, 0x7b, 0x01};
+    const char *graph = "inputs: [{name: x, dtype: f8e5m2, shape: [4]}]\n"
+                        "nodes: [{name: same, op: cast, args: [x], dtype: f8e5m2},\n"
+                        "  {name: back, expr: 'cast(cast(x, dtype=f32), dtype=f8e5m2)'}]\noutputs: [same, back, {name: "
+                        "copy, value: x}]";
+    const char *path = save_tensor(&arena, "x", "F8_E5M2", sizeof x, 1, x);
+    CHECK(!memcmp(run_for(&arena, graph, FORMAT("-i %s", path), "same"), saturated, sizeof x));
+    CHECK(!memcmp(last_output(&arena, "back"), saturated, sizeof x));
+    CHECK(!memcmp(last_output(&arena, "copy"), x, sizeof x));
+}
+
 int main(void) {
     RUN(indices_past_32_bits_are_right);
     if (is_soak()) RUN(a_tensor_past_2_to_the_31_is_written_and_read); /* TCC_SOAK */
     RUN(bits_repeat_whatever_the_schedule);
     RUN(every_bf16_value_casts_to_the_nearest_fp8);
+    RUN(a_cast_saturates_the_infinities_that_a_copy_keeps);
     arena_free(&arena);
     return test_summary();
 }

@@ -77,7 +77,8 @@ int make_rounded(BodyBuilder *b, Dtype dtype, int x) {
     bool is_stored = expr->kind == EXPR_LOAD || expr->kind == EXPR_ROUND;
     bool is_narrower =
         dtype_is_half(dtype) && (expr->kind == EXPR_CONVERT ? dtype_is_int8(from) : is_stored && dtype_is_fp8(from));
-    bool exact = (expr->dtype == dtype && is_stored) || is_narrower;
+    bool may_saturate = dtype == DT_F8E5M2 && expr->kind == EXPR_LOAD; /* an infinity */
+    bool exact = (expr->dtype == dtype && is_stored && !may_saturate) || is_narrower;
     if (exact || !(dtype_is_half(dtype) || dtype_is_fp8(dtype))) return x;
     return make_expr(b, blank_expr(EXPR_ROUND, dtype, x, NO_EXPR, NO_EXPR));
 }

@@ -120,8 +120,9 @@ static int expanded(Simplifier *s, int x, Shape shape) {
 static int fold_cast(Simplifier *s, const Node *node) {
     const Node *x = at(s, node->args[0]);
     bool rounds = dtype_is_half(node->dtype) && !node->attrs->soft;
-    if (x->dtype == node->dtype && (!rounds || x->op == OP_INPUT)) return node->args[0];
-    if (x->op == OP_CAST && x->dtype == DT_F32 && dtype_is_float(node->dtype)) {
+    bool saturates = node->dtype == DT_F8E5M2; /* even its own infinities */
+    if (x->dtype == node->dtype && !saturates && (!rounds || x->op == OP_INPUT)) return node->args[0];
+    if (x->op == OP_CAST && x->dtype == DT_F32 && dtype_is_float(node->dtype) && !saturates) {
         const Node *source = at(s, x->args[0]);
         if (source->dtype == node->dtype && (!rounds || source->op == OP_INPUT)) return x->args[0];
     }
