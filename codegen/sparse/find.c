@@ -40,10 +40,14 @@ typedef struct {
 
 static bool is_fill(const Node *node) { return node->op == OP_CONSTANT && !node->attrs->values; }
 
-/* Whether `value` is a sum into zeros times at most one finite constant, which leaves all other rows zero. */
+static bool is_power_of_two(const Node *node) {
+    return is_fill(node) && fabs(frexp(node->attrs->value.f, &(int){0})) == 0.5;
+}
+
+/* Whether `value` is a sum into zeros times constants. If those are finite, all other rows stay zero. */
 static bool is_scaled_sum(const Graph *graph, const int *users, int value, const Node *user, Fold *fold) {
     Rows rows;
-    for (bool scaled = false;;) {
+    for (;;) {
         const Node *node = graph_node(graph, fold->sum = value);
         if (users[value] != 1 || !shape_equal(&node->shape, &user->shape) || node->dtype != user->dtype ||
             node->stage != user->stage || node->section != user->section)
@@ -53,9 +57,10 @@ static bool is_scaled_sum(const Graph *graph, const int *users, int value, const
         int factor = node->op == OP_MUL && is_fill(graph_arg(graph, node, 1));
         if (node->op == OP_NEG) {
             fold->scale = -fold->scale;
-        } else if (node->op == OP_MUL && !scaled && is_fill(graph_arg(graph, node, factor))) {
+        } else if (node->op == OP_MUL && is_fill(graph_arg(graph, node, factor))) {
             fold->scale *= graph_arg(graph, node, factor)->attrs->value.f;
-            scaled = true;
+        } else if (node->op == OP_DIV && is_power_of_two(graph_arg(graph, node, 1))) {
+            fold->scale /= graph_arg(graph, node, 1)->attrs->value.f;
         } else {
             return false;
         }
@@ -68,7 +73,8 @@ static bool find_fold(const Graph *graph, const int *users, const Node *node, Fo
         *fold = (Fold){.table = node->args[!side], .scale = node->op == OP_SUB ? -1 : 1};
         if (graph_node(graph, fold->table)->op == OP_INPUT &&
             shape_equal(&graph_node(graph, fold->table)->shape, &node->shape) &&
-            is_scaled_sum(graph, users, node->args[side], node, fold) && isfinite(fold->scale))
+            is_scaled_sum(graph, users, node->args[side], node, fold) &&
+            (fold->scale == 0 || isnormal((float)fold->scale)))
             return true;
     }
     return false;

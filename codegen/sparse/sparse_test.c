@@ -20,6 +20,22 @@ static void the_bytes_do_not_grow_with_a_table_or_a_stack(void) {
     if (!CHECK(!faults)) fputs(faults, stderr);
 }
 
+static void a_layer_may_be_chosen_at_run_time_and_a_rate_come_in_parts(void) {
+    const char *text =
+        "dims: {C: 6}\n"
+        "inputs: [{name: k, dtype: bf16, shape: [3, C, 16]}, {name: v, dtype: bf16, shape: [3, C, 16]},\n"
+        "  {name: w, dtype: f32, shape: [C, 16]}, {name: x, dtype: bf16, shape: [1, 2, 16]},\n"
+        "  {name: l, dtype: i32, shape: [], x-range: [-1, 5]}, {name: at, dtype: i32, shape: [1, 2, 1]}]\n"
+        "nodes: [{name: a, expr: 'dynamic_update(dynamic_slice(k, l, dim=0, size=1), x, 2 * l, dim=1)'},\n"
+        "  {name: k2, expr: 'dynamic_update(k, a, l, dim=0)'},\n"
+        "  {name: b, expr: 'scatter(dynamic_slice(v, l, dim=0, size=1), at, x, dim=1)'},\n"
+        "  {name: v2, expr: 'dynamic_update(v, b, l, dim=0)'}, {name: y, expr: 'slice(a + b, dim=1, stop=4)'},\n"
+        "  {name: w2, expr: 'w - 0.1 * (grad(take(w, at), w) / 4) * 3'}]\n"
+        "outputs: [{name: k2, alias: k}, {name: v2, alias: v}, {name: w2, alias: w}, y]\n";
+    report_of(&arena, text, "check --verify --runs 6");
+    CHECK_EQ(kernel_bytes(text, "-D C=100000"), kernel_bytes(text, "-D C=1000"));
+}
+
 /* 0 times infinity is not 0, so every row changes. */
 static void a_rate_that_may_not_be_finite_reaches_every_row(void) {
     const char *text = graph("plans/embedding_sgd");
@@ -65,6 +81,7 @@ static void many_indices_are_scattered_at_once_and_the_last_wins(void) {
 
 int main(void) {
     RUN(the_bytes_do_not_grow_with_a_table_or_a_stack);
+    RUN(a_layer_may_be_chosen_at_run_time_and_a_rate_come_in_parts);
     RUN(a_rate_that_may_not_be_finite_reaches_every_row);
     RUN(repeated_rows_are_summed_before_they_are_rounded);
     RUN(an_earlier_version_that_is_read_late_is_kept);

@@ -6,7 +6,7 @@
 #include "ir/build.h"
 #include "ir/passes.h"
 
-enum { MOST_VIEWS = 8, MOST_ROUNDS = 4, MOST_SKIPPED = 1024 };
+enum { MOST_VIEWS = 8, MOST_ROUNDS = 4, MOST_SKIPPED = 1024, AT_RUN_TIME = -1 };
 
 typedef struct {
     int count, nodes[MOST_VIEWS]; /* the last first */
@@ -15,8 +15,8 @@ typedef struct {
 
 /* For an update that is to be lifted. */
 typedef struct {
-    int join; /* the node that writes it back, or 0 */
-    int64_t start;
+    int join;      /* the node that writes it back, or 0 */
+    int64_t start; /* or AT_RUN_TIME */
 } Lift;
 
 static Views views_above(const Graph *graph, int node) {
@@ -51,10 +51,10 @@ static bool undoes(const Graph *graph, const Views *back, const Views *forth) {
     return true;
 }
 
-/* The start of a dynamic_update, or -1 if it is not a constant. */
+/* The start of a dynamic_update, or AT_RUN_TIME if it is not a constant. */
 static int64_t fixed_start(const Graph *graph, const Node *node) {
     const Node *start = node->op == OP_DYNAMIC_UPDATE ? graph_arg(graph, node, 2) : NULL;
-    if (!start || start->op != OP_CONSTANT || start->attrs->values) return -1;
+    if (!start || start->op != OP_CONSTANT || start->attrs->values) return AT_RUN_TIME;
     int dim = node->attrs->dim;
     return max64(0, min64(start->attrs->value.i, node->shape.dims[dim] - graph_arg(graph, node, 1)->shape.dims[dim]));
 }
@@ -63,9 +63,12 @@ static int64_t fixed_start(const Graph *graph, const Node *node) {
 static int stack_of(const Graph *graph, int layer, const Node *join, int64_t start, int64_t size) {
     const Node *slice = graph_node(graph, layer);
     int dim = join->attrs->dim;
-    bool fits = slice->op == OP_SLICE && slice->attrs->dim == dim && slice->attrs->start == start &&
-                slice->shape.dims[dim] == size && (size == 1 || slice->attrs->step == 1) && start % size == 0 &&
-                join->shape.dims[dim] % size == 0 && shape_equal(&graph_arg(graph, slice, 0)->shape, &join->shape);
+    bool begins_there = start == AT_RUN_TIME
+                            ? slice->op == OP_DYNAMIC_SLICE && slice->args[1] == join->args[2] && size == 1
+                            : slice->op == OP_SLICE && slice->attrs->start == start && start % size == 0;
+    bool fits = begins_there && slice->attrs->dim == dim && slice->shape.dims[dim] == size &&
+                (size == 1 || slice->attrs->step == 1) && join->shape.dims[dim] % size == 0 &&
+                shape_equal(&graph_arg(graph, slice, 0)->shape, &join->shape);
     return fits ? slice->args[0] : NO_NODE;
 }
 
@@ -84,16 +87,17 @@ static int updated_stack(const Graph *graph, int part, const Node *join, int64_t
 }
 
 /* The update that a dynamic_update writes back to where its layer came from; else NO_NODE. Other layers may have been
- * written in between. */
+ * written in between, if all are constants. */
 static int written_back(const Graph *graph, const Node *join) {
+    if (join->op != OP_DYNAMIC_UPDATE) return NO_NODE;
     int64_t start = fixed_start(graph, join);
-    int update, stack = start < 0 ? NO_NODE : updated_stack(graph, join->args[1], join, start, &update);
+    int update, stack = updated_stack(graph, join->args[1], join, start, &update);
     if (stack == NO_NODE || join->args[0] > update) return NO_NODE;
     int dim = join->attrs->dim, base = join->args[0];
     for (int skipped = 0; base != stack; base = graph_node(graph, base)->args[0]) {
         const Node *other = graph_node(graph, base);
         int64_t at = fixed_start(graph, other);
-        if (at < 0 || other->attrs->dim != dim || ++skipped > MOST_SKIPPED ||
+        if (start == AT_RUN_TIME || at == AT_RUN_TIME || other->attrs->dim != dim || ++skipped > MOST_SKIPPED ||
             (at < start + graph_arg(graph, join, 1)->shape.dims[dim] &&
              start < at + graph_arg(graph, other, 1)->shape.dims[dim]))
             return NO_NODE;
@@ -151,17 +155,19 @@ static int unviewed(Builder *b, int x, int viewed, int source) {
     return x;
 }
 
+static int clamped(Builder *b, int index, int64_t most) {
+    return build_with_integer(b, OP_MINIMUM, build_with_integer(b, OP_MAXIMUM, index, 0), most);
+}
+
 /* An index outside the layer is dropped, and a start is clamped to it. */
-static int moved_index(Builder *b, const Node *update, int index, int64_t layer, int64_t length) {
+static int moved_index(Builder *b, const Node *update, int index, int layer, int64_t length) {
     int64_t rows = update->shape.dims[update->attrs->dim];
     index = build_cast(b, index, DT_I64);
-    if (update->op == OP_DYNAMIC_UPDATE) {
-        index = build_with_integer(b, OP_MINIMUM, build_with_integer(b, OP_MAXIMUM, index, 0), rows - length);
-        return build_with_integer(b, OP_ADD, index, layer * rows);
-    }
+    int first = build_with_integer(b, OP_MUL, layer, rows);
+    if (update->op == OP_DYNAMIC_UPDATE) return build_binary(b, OP_ADD, clamped(b, index, rows - length), first);
     int not_negative = build_with_integer(b, OP_GE, index, 0);
     int inside = build_binary(b, OP_AND, not_negative, build_with_integer(b, OP_LT, index, rows));
-    return build_where_else(b, inside, build_with_integer(b, OP_ADD, index, layer * rows), -1);
+    return build_where_else(b, inside, build_binary(b, OP_ADD, index, first), -1);
 }
 
 /* Returns the updated layer, and replaces the stack. */
@@ -169,7 +175,10 @@ static int lift(Builder *b, const Graph *graph, const Node *update, const Lift *
     Views forth = views_above(graph, update->args[0]);
     const Node *slice = graph_node(graph, forth.source);
     int along = slice->attrs->dim, dim = update->attrs->dim, is_window = update->op == OP_DYNAMIC_UPDATE;
-    int64_t size = slice->shape.dims[along], layers = shape_of(b, *stack).dims[along] / size, layer = how->start / size;
+    int64_t size = slice->shape.dims[along], layers = shape_of(b, *stack).dims[along] / size;
+    bool is_fixed = how->start != AT_RUN_TIME;
+    int layer = is_fixed ? build_integer(b, DT_I64, how->start / size)
+                         : clamped(b, build_cast(b, map[slice->args[1]], DT_I64), layers - 1);
     int layered = build_move_dim(b, build_reshape(b, *stack, shape_insert(slice->shape, along, layers)), along, 0);
     for (int i = forth.count - 1; i >= 0; i--) layered = with_layers(b, graph_node(graph, forth.nodes[i]), layered);
     Shape merged = shape_with(update->shape, dim, layers * update->shape.dims[dim]);
@@ -180,7 +189,8 @@ static int lift(Builder *b, const Graph *graph, const Node *update, const Lift *
     int updated = build_node(b, update->op, update->dtype, merged, 3, args, update->attrs);
     int back = unviewed(b, updated, args[0], layered);
     *stack = unviewed(b, back, layered, *stack);
-    return build_reshape(b, build_slice(b, back, 0, layer, 1), update->shape);
+    int own = is_fixed ? build_slice(b, back, 0, how->start / size, 1) : build_dynamic_slice(b, back, layer, 0, 1);
+    return build_reshape(b, own, update->shape);
 }
 
 static Graph *lift_once(PassContext *context, const Graph *graph) {
