@@ -249,6 +249,10 @@ int build_dynamic_slice(Builder *b, int x, int start, int dim, int64_t size) {
                       &(Attrs){.dim = dim});
 }
 
+int build_gather(Builder *b, int x, int indices, int dim) {
+    return build_node(b, OP_GATHER, dtype_of(b, x), shape_of(b, indices), 2, (int[]){x, indices}, &(Attrs){.dim = dim});
+}
+
 int build_take(Builder *b, int x, int indices, int dim) {
     Shape shape = shape_remove(shape_of(b, x), dim), index_shape = shape_of(b, indices);
     for (int d = 0; d < index_shape.rank; d++) shape = shape_insert(shape, dim + d, index_shape.dims[d]);

@@ -68,6 +68,7 @@ int build_resize(Builder *b, int x, int dim, int64_t size);   /* cuts or pads th
 int build_fill_out(Builder *b, int x, int dim, int64_t size); /* the same, with padding that may hold anything */
 int build_dynamic_slice(Builder *b, int x, int start, int dim, int64_t size);
 int build_take(Builder *b, int x, int indices, int dim);
+int build_gather(Builder *b, int x, int indices, int dim); /* of one shape, but for `dim` */
 
 int build_contract(Builder *b, int x, int y, const Contraction *labels, Dtype dtype);
 

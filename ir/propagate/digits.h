@@ -20,6 +20,13 @@ int factor_of_digits(const Node *node, const Rule *rule, int operand, const Digi
 bool follow_digits(const Graph *graph, const Node *node, const Rule *rule, int from, const Digits *digits, int to,
                    Digits *found);
 
+/* How a window's indices depend on its batch. */
+typedef enum {
+    LISTS_BY_ROWS,    /* they are [batch, count], as of a gather */
+    LISTS_BY_COLUMNS, /* they are [count, batch] */
+    JOINT_LIST,       /* each is batch * size + digits, as of a take from both flattened; the batch shrinks to 1 */
+} Batching;
+
 /* The values that a slice keeps of some digits. */
 typedef struct {
     Digits digits;
@@ -27,6 +34,8 @@ typedef struct {
     int dynamic_start; /* or NO_NODE */
     bool is_chunk;     /* of an operand that is all used, and so is best stored once: the slice is `soft` */
     bool is_listed;    /* `dynamic_start` holds all the indices, as of a take */
+    Digits batch;      /* more digits that the indices depend on, if it has a size */
+    Batching batching;
 } Window;
 
 Shape shape_within(Shape shape, const Window *window);

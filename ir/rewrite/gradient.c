@@ -216,12 +216,8 @@ static int gather(Derivation *step, int i) {
     return build_reduction(b, OP_SUM, addends, NO_NODE, 1u << dim, false);
 }
 
-static int gathered(Builder *b, int x, int indices, int dim) {
-    return build_node(b, OP_GATHER, dtype_of(b, x), shape_of(b, indices), 2, (int[]){x, indices}, &(Attrs){.dim = dim});
-}
-
 static int scatter_add(Derivation *step, int i) {
-    return i ? gathered(step->b, step->d, operand(step, 1), step->node.attrs->dim) : step->d;
+    return i ? build_gather(step->b, step->d, operand(step, 1), step->node.attrs->dim) : step->d;
 }
 
 /* Of the sources with one index, only the one that stays has a gradient. */
@@ -231,8 +227,8 @@ static int scatter(Derivation *step, int i) {
     if (i == 0) return written(b, OP_SCATTER, step->d, indices, zeros_like(step, 2), dim);
     int source = build_iota(b, DT_I32, operand_shape(step, 2), dim);
     int winners = written(b, OP_SCATTER, build_zeros(b, DT_I32, step->node.shape), indices, source, dim);
-    int stays = build_binary(b, OP_EQ, gathered(b, winners, indices, dim), source);
-    return build_where_else(b, stays, gathered(b, step->d, indices, dim), 0);
+    int stays = build_binary(b, OP_EQ, build_gather(b, winners, indices, dim), source);
+    return build_where_else(b, stays, build_gather(b, step->d, indices, dim), 0);
 }
 
 static int reversed(Builder *b, int x, int dim) {

@@ -2,7 +2,7 @@
  * half, its node works on slices of its operands instead, and so on upwards:
  *     slice(linear(norm(x), w), rows)  =>  linear(norm(slice(x, rows)), w)
  * Several slices go up together towards a concat, which they take apart again, as with packed weights. They also do
- * if they keep only a few of a product's rows, and so does a take. */
+ * if they keep only a few of a product's rows, and so does a take, or a gather with rows for each sequence. */
 #include "ir/build.h"
 #include "ir/passes.h"
 #include "ir/propagate/digits.h"
@@ -55,7 +55,7 @@ static bool is_scalar_or_index(const Pusher *p, const Node *node) {
 }
 
 static bool picks_few(const Graph *graph, const Node *node) {
-    return (node->op == OP_TAKE || node->op == OP_SLICE) && !graph->pipeline.enabled &&
+    return (node->op == OP_TAKE || node->op == OP_GATHER || node->op == OP_SLICE) && !graph->pipeline.enabled &&
            shape_elements(&node->shape) <= shape_elements(&graph_arg(graph, node, 0)->shape) / FEW;
 }
 
@@ -75,11 +75,15 @@ static void survey(Pusher *p) {
     }
 }
 
+static bool same_digits(const Digits *a, const Digits *b) {
+    return a->dim == b->dim && a->inner == b->inner && a->size == b->size;
+}
+
 static int find_window(const Wanted *wanted, const Window *w) {
     for (int i = 0; i < wanted->count; i++) {
         const Window *known = &wanted->windows[i];
-        if (known->digits.dim == w->digits.dim && known->digits.inner == w->digits.inner &&
-            known->digits.size == w->digits.size && known->start == w->start && known->step == w->step &&
+        if (same_digits(&known->digits, &w->digits) && same_digits(&known->batch, &w->batch) &&
+            known->batching == w->batching && known->start == w->start && known->step == w->step &&
             known->count == w->count && known->dynamic_start == w->dynamic_start && known->is_listed == w->is_listed)
             return i;
     }
@@ -97,14 +101,32 @@ static void want(Pusher *p, int value, const Window *window) {
     wanted->windows[wanted->count++] = *window;
 }
 
+/* A gather picks rows if its indices differ along at most one other dim. */
+static Window gathered_window(const Graph *graph, const Node *gather) {
+    int dim = gather->attrs->dim, indices = gather->args[1];
+    if (graph_node(graph, indices)->op == OP_EXPAND) indices = graph_node(graph, indices)->args[0];
+    Shape shape = graph_node(graph, indices)->shape;
+    while (shape.rank < gather->shape.rank) shape = shape_insert(shape, 0, 1);
+    Window window = {
+        {dim, 1, graph_arg(graph, gather, 0)->shape.dims[dim]}, .step = 1, shape.dims[dim], indices, .is_listed = true};
+    for (int d = 0; d < shape.rank; d++) {
+        if (d == dim || shape.dims[d] == 1) continue;
+        if (window.batch.size || shape.rank + 4 > MAX_DIMS) return (Window){.digits.dim = NO_DIM};
+        window.batch = (Digits){d, 1, shape.dims[d]};
+        window.batching = d < dim ? LISTS_BY_ROWS : LISTS_BY_COLUMNS;
+    }
+    return window.count == gather->shape.dims[dim] ? window : (Window){.digits.dim = NO_DIM};
+}
+
 /* What a node that is computed whole reads of an operand. */
 static Window own_window(const Pusher *p, int index, int operand) {
     const Node *node = graph_node(p->graph, index);
     const Attrs *attrs = node->attrs;
     bool is_dynamic = node->op == OP_DYNAMIC_SLICE && !operand && p->is_early[node->args[1]];
-    bool is_listed = node->op == OP_TAKE && !operand && p->is_early[node->args[1]] && picks_few(p->graph, node) &&
-                     p->product_dims[node->args[0]] >> attrs->dim & 1;
+    bool is_listed = (node->op == OP_TAKE || node->op == OP_GATHER) && !operand && p->is_early[node->args[1]] &&
+                     picks_few(p->graph, node) && p->product_dims[node->args[0]] >> attrs->dim & 1;
     if (node->op != OP_SLICE && !is_dynamic && !is_listed) return (Window){.digits.dim = NO_DIM};
+    if (node->op == OP_GATHER) return gathered_window(p->graph, node);
     return (Window){{attrs->dim, 1, graph_arg(p->graph, node, 0)->shape.dims[attrs->dim]},
                     attrs->start,
                     node->op == OP_SLICE ? attrs->step : 1,
@@ -113,14 +135,48 @@ static Window own_window(const Pusher *p, int index, int operand) {
                     .is_listed = is_listed};
 }
 
+static bool digits_above(Pusher *p, int index, const Digits *digits, int operand, Digits *above) {
+    const Node *node = graph_node(p->graph, index);
+    const Rule *rule = rule_at(p, index);
+    return factor_of_digits(node, rule, RESULT, digits) != NO_FACTOR &&
+           follow_digits(p->graph, node, rule, RESULT, digits, operand, above);
+}
+
+/* A take's digits may be two dims above a reshape, such as sequences and their tokens. */
+static bool split_above(Pusher *p, int index, const Window *window, Window *above) {
+    const Node *node = graph_node(p->graph, index);
+    const Digits *whole = &window->digits;
+    if (node->op != OP_RESHAPE || !window->is_listed || window->batch.size) return false;
+    const Rule *rule = rule_at(p, index);
+    int rank = graph_arg(p->graph, node, 0)->shape.rank;
+    above->batching = JOINT_LIST;
+    for (int d = 0; d < rank && rank + 4 <= MAX_DIMS; d++) {
+        const DimUse *own = &rule->dims[RESULT][whole->dim], *use = &rule->dims[0][d];
+        int64_t size =
+            use->factor == own->factor && own->factor != NO_FACTOR ? use->inner / (own->inner * whole->inner) : 0;
+        if (size < 2 || size >= whole->size || whole->size % size) continue;
+        Digits minor = {whole->dim, whole->inner, size}, major = {whole->dim, whole->inner * size, whole->size / size};
+        if (digits_above(p, index, &minor, 0, &above->digits) && digits_above(p, index, &major, 0, &above->batch))
+            return true;
+    }
+    return false;
+}
+
 /* The same window of an operand. False if the node cannot work on it alone. */
 static bool window_above(Pusher *p, int index, const Window *window, int operand, Window *above) {
     const Node *node = graph_node(p->graph, index);
     *above = *window;
     if (node->op == OP_RESULT) return true;
-    const Rule *rule = rule_at(p, index);
-    return factor_of_digits(node, rule, RESULT, &window->digits) != NO_FACTOR &&
-           follow_digits(p->graph, node, rule, RESULT, &window->digits, operand, &above->digits);
+    if (!digits_above(p, index, &window->digits, operand, &above->digits)) return split_above(p, index, window, above);
+    if (!window->batch.size) return true;
+    if (!digits_above(p, index, &window->batch, operand, &above->batch)) return false;
+    if (above->digits.dim == NO_DIM) return window->batching != JOINT_LIST || above->batch.dim == NO_DIM;
+    return above->batch.dim != NO_DIM && graph_arg(p->graph, node, operand)->shape.rank + 4 <= MAX_DIMS;
+}
+
+/* How many values its indices choose among. */
+static int64_t choices(const Window *window) {
+    return window->digits.size * (window->batching == JOINT_LIST ? window->batch.size : 1);
 }
 
 static bool is_narrowed(Pusher *p, int index) {
@@ -137,7 +193,7 @@ static bool is_narrowed(Pusher *p, int index) {
         for (int k = 0; k < node->arg_count; k++)
             if (!window_above(p, index, window, k, &(Window){0})) return false;
     }
-    if (wanted->count == 1) return 2 * rows <= digits->size;
+    if (wanted->count == 1) return 2 * rows <= choices(wanted->windows);
     if (p->product_dims[index] >> digits->dim & 1 && FEW * rows <= digits->size &&
         digits->size >= (int64_t)ROWS_A_WINDOW * wanted->count)
         return true;
@@ -190,10 +246,13 @@ static int narrowed(Pusher *p, int index, const Window *window) {
 static int taken(Pusher *p, const Node *take, const Window *window) {
     Builder *b = &p->b;
     int rows = value_within(p, take->args[0], window), indices = build_cast(b, p->map[take->args[1]], DT_I64);
-    int places = build_reshape(b, build_iota(b, DT_I32, SHAPE(window->count), 0), shape_of(b, indices));
+    int dim = take->attrs->dim, places = build_iota(b, DT_I32, SHAPE(window->count), 0);
+    places = take->op == OP_GATHER ? build_along(b, places, dim, take->shape.rank)
+                                   : build_reshape(b, places, shape_of(b, indices));
     int not_before = build_with_integer(b, OP_GE, indices, 0);
     int inside = build_binary(b, OP_AND, not_before, build_with_integer(b, OP_LT, indices, window->digits.size));
-    return build_take(b, rows, build_where(b, inside, places, build_integer(b, DT_I32, -1)), take->attrs->dim);
+    places = build_where(b, inside, places, build_integer(b, DT_I32, -1));
+    return take->op == OP_GATHER ? build_gather(b, rows, places, dim) : build_take(b, rows, places, dim);
 }
 
 static void write_node(Pusher *p, int index) {

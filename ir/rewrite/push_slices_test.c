@@ -10,6 +10,7 @@ static int64_t flops_of(const Graph *graph) {
     return flops;
 }
 
+#define LAST "{name: last, expr: 'length - 5 * iota(shape=[2, 1, 1], dim=0)'}, "
 #define LOGITS "{name: n, op: layer_norm, args: [x]}, {name: h, op: linear, args: [n, w]}, "
 
 /* Each row has the share of the flops that should be left, in sixteenths. */
@@ -31,6 +32,22 @@ static void only_the_wanted_rows_are_computed(void) {
          1},
         {LOGITS "{name: y, expr: 'take(exp(h), length * 8 - 64, dim=1)'}", 1},
         {LOGITS "{name: y, expr: 'take(transpose(exp(h)), constant(value=[[16]], dtype=i64), dim=2)'}", 1},
+        {LOGITS LAST "{name: y, expr: 'gather(exp(h), last, dim=1)'}", 1},
+        {LOGITS LAST "{name: y, expr: 'gather(h, last * 3 - 20, dim=1)'}", 1},
+        {LOGITS "{name: y, expr: 'gather(h, reshape(length, shape=[1, 1, 1]), dim=1)'}", 1},
+        {LOGITS LAST "{name: y, expr: 'gather(transpose(h, perm=[1, 2, 0]), reshape(last, shape=[1, 1, 2]), dim=0)'}",
+         1},
+        {LAST "{name: h, expr: 'linear(reshape(transpose(x, perm=[1, 0, 2]), shape=[32, 8]), w)'}, "
+              "{name: y, expr: 'gather(reshape(h, shape=[16, 2, 8]), reshape(last, shape=[1, 2, 1]), dim=0)'}",
+         1},
+        {LAST "{name: h, expr: 'linear(reshape(x + iota(shape=[16, 1], dim=0, dtype=f32), shape=[32, 8]), w)'}, "
+              "{name: y, expr: 'gather(reshape(h, shape=[2, 16, 8]), last, dim=1)'}",
+         1},
+        {LOGITS LAST "{name: y, expr: 'gather(h + iota(shape=[16, 1], dim=0, dtype=f32), last, dim=1)'}", 16},
+        {LOGITS LAST "{name: y, expr: 'gather(h, last - iota(shape=[8], dim=0), dim=1)'}", 16},
+        {LOGITS LAST "{name: y, expr: 'take(reshape(exp(h), shape=[32, 8]), last * 5 - 20)'}", 1},
+        {LOGITS LAST "{name: y, expr: 'take(reshape(transpose(h, perm=[1, 0, 2]), shape=[32, 8]), last * 2)'}", 1},
+        {LOGITS LAST "{name: y, expr: 'take(reshape(h + sum(x, dims=[1], keepdim=true), shape=[32, 8]), last)'}", 16},
         {LOGITS "{name: y, expr: 'take(h, argmax(sum(x, dims=[0, 2]), dim=0), dim=1)'}", 16},
         {LOGITS "{name: a, op: slice, args: [h], dim: 1, start: -1}, {name: y, op: add, args: [a, h]}", 16},
         {"{name: flat, op: reshape, args: [x], shape: [32, 8]}, {name: h, op: linear, args: [flat, w]}, {name: back, "
