@@ -14,6 +14,8 @@ exits 1 "$TCC" run "${mlp[@]}" -D F=256 -i "$work" -o "$work/out" && said "has s
 exits 1 "$TCC" run "${mlp[@]}" -D S=40960000 -o "$work/out" && said "make the sizes smaller with -D"
 exits 1 "$TCC" inspect Makefile && said "not a safetensors file"
 ok "$TCC" check "${mlp[@]}" --share-gpu
+# Its ranks exchange messages on two streams.
+[ -z "${CI:-}" ] || ok "$TCC" check testdata/workloads/llama_block_train.yaml --small --device host --share-gpu --runs 3
 ok "$TCC" bench "${mlp[@]}" && said "estimated"
 
 # Strides may put several elements in one place: here, a broadcast row and a sliding window.

@@ -194,6 +194,8 @@ static tcc_status exchange_letters(tcc_plan *plan, const tcc_message *messages, 
     if (events->ready) TRY_CUDA(cudaEventRecord(events->ready, stream));
     TRY(visit_readers(plan, messages, count, true, stream));
     for (int i = 0; i < count; i++) TRY(receive(plan, &messages[i], stream));
+    /* A slow writer may yet wait for the last exchange, which may have been on another stream, and get this record. */
+    if (events->done) TRY_CUDA(cudaStreamWaitEvent(stream, events->done, 0));
     if (events->done) TRY_CUDA(cudaEventRecord(events->done, stream));
     return_letters(plan);
 
