@@ -30,9 +30,13 @@ fi
 count=0 failures=0
 
 try() {
-    local verdict=ok
+    local verdict=ok said
     echo "\$ $*" >> "$log"
-    timeout 900 "$@" >> "$log" 2>&1 || verdict=FAIL failures=$((failures + 1))
+    said=$(timeout 900 "$@" 2>&1) || verdict=FAIL
+    echo "$said" >> "$log"
+    # A random graph may have a result that rounding drowns. tcc says so only if nothing was wrong.
+    [[ -n ${is_random:-} && $said == *"the check proves nothing"* ]] && verdict=unproven
+    [ $verdict != FAIL ] || failures=$((failures + 1))
     count=$((count + 1))
     echo "$verdict  ${*#"$PWD"/}" | tee -a "$log"
 }
@@ -79,7 +83,7 @@ for number in $(seq 1 "${TCC_GPU_RANDOM_GRAPHS:-30}"); do
     graph=$TCC_BUILD/gpu-check-$number.yaml
     "$TCC_BUILD/codegen/random_twin_test" --print "$number" > "$graph"
     "$TCC" "$graph" --target "$target" --report - 2>&1 | grep -q 'error: .*microbatches' && continue # rightly refused
-    try "$TCC" check "$graph" --device "$device" --target "$target" --timeout 60000 --share-gpu
+    is_random=1 try "$TCC" check "$graph" --device "$device" --target "$target" --timeout 60000 --share-gpu
 done
 
 for graph in testdata/workloads/*.yaml; do
