@@ -110,7 +110,7 @@ static bool lower(Plan *plan, const Graph *given) {
 }
 
 /* Runs those in [first, end). Two may have them all run again, with more known: order_aliases, with an output that must
- * be copied, and allocate, with more thrift. */
+ * be read ahead or copied, and allocate, with more thrift. */
 static bool run_plan_passes(Plan *plan, int first, int end) {
     bool holds = true;
     for (int i = first; holds && i < end; i = plan->again ? 0 : i + 1) {
@@ -143,6 +143,7 @@ static bool decide(Plan *plan, Approach approach) {
     if (plan->lowered)
         plan->lowered = run_graph_passes(plan, &context, closing_passes, COUNT(closing_passes), plan->lowered);
     if (!plan->lowered) return false;
+    plan->read_ahead = arena_array(plan->arena, bool, plan->lowered->inputs.count);
     plan->copied_aliases = arena_array(plan->arena, bool, plan->lowered->outputs.count);
     return run_plan_passes(plan, 0, deciding_passes(plan));
 }

@@ -236,6 +236,7 @@ struct Plan {
     const Graph *lowered; /* the same, with collectives as NCCL has them */
     Graph *graph;         /* what the values describe */
     Value *values;
+    bool *read_ahead;     /* for each input: what is picked from it is stored, so that its updates can work in place */
     bool *copied_aliases; /* for each output: it cannot be written in place, so it goes through the workspace */
     Approach approach;
     Thrift thrift;

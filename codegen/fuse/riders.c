@@ -57,9 +57,12 @@ static bool try_ride(Plan *plan, Step *rider, Step *host) {
     return true;
 }
 
-/* It waits for its peers, or it overwrites an input and must be free to go after all who read that. */
+/* It waits for its peers, or it must be free to go after all who read an input that it overwrites, or before the
+ * update of one that it reads ahead. */
 static bool keeps_its_launch(const Plan *plan, const Step *step) {
-    return step->peer_sum || (plan->values[step->node].alone && node_class(plan_node(plan, step->node)) == CLASS_VIEW);
+    const Node *node = plan_node(plan, step->node);
+    bool copies = node_class(node) == CLASS_VIEW || (node_class(node) == CLASS_INDEX && !is_update(node));
+    return step->peer_sum || (plan->values[step->node].alone && copies);
 }
 
 /* Large hosts come first, since their launches are needed anyway. */

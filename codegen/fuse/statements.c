@@ -155,6 +155,27 @@ static bool must_be_statement(Plan *plan, int index) {
     return is_whole_reduction(plan, index) || (plan->options.unoptimised && computes);
 }
 
+static bool is_read_ahead(const Plan *plan, int node) {
+    int buffer = plan->values[node].buffer;
+    return replaces_input(plan, buffer) && plan->read_ahead[plan_buffer(plan, buffer)->argument];
+}
+
+/* What is picked from a table before its update, or goes into that update, is stored while the table is still whole. */
+static void read_ahead(Plan *plan, const Work *works, int index) {
+    const Node *node = plan_node(plan, index);
+    Value *value = &plan->values[index];
+    bool picks = node->op == OP_TAKE || node->op == OP_GATHER || node->op == OP_DYNAMIC_SLICE;
+    int table = picks ? view_root(plan->graph, node->args[0]) : NO_NODE;
+    bool will_change = picks && is_read_ahead(plan, table) && plan->values[table].lent_by == NO_NODE;
+    if (will_change && value->made == MADE_INLINE) {
+        make_statement(plan, index);
+        value->alone = true;
+    }
+    for (int a = 1; value->updates && is_read_ahead(plan, index) && a < node->arg_count; a++)
+        FOR_EACH_OF (source, works[node->args[a]].sources, works[node->args[a]].source_count)
+            if (plan->values[*source].buffer == value->buffer) make_statement(plan, node->args[a]);
+}
+
 bool choose_statements(Plan *plan) {
     const Graph *graph = plan->graph;
     const bool *shared = find_shared(plan);
@@ -167,6 +188,7 @@ bool choose_statements(Plan *plan) {
         if ((value->made != MADE_INLINE && value->made != MADE_IN_KERNEL) || value->over_peers) continue;
         value->unrolled = node_class(node) == CLASS_REDUCTION && should_unroll(plan, node);
         if (must_be_statement(plan, i)) make_statement(plan, i);
+        read_ahead(plan, works, i);
 
         for (int a = 0; a < node->arg_count; a++)
             if (is_dear_to_broadcast(plan, node, graph_arg(graph, node, a), &works[node->args[a]]))

@@ -1,5 +1,6 @@
 /* An output that replaces an input may be written only when every read of the old value is done. Where no order of
- * the steps allows that, the output is marked to go through the workspace, and the plan is made again. */
+ * the steps allows that, the plan is made again: first with the rows that are read stored ahead of a sparse update, and
+ * then with the output going through the workspace. */
 #include "codegen/kinds.h"
 #include "codegen/steps.h"
 
@@ -86,7 +87,12 @@ bool order_aliases(Plan *plan) {
         FOR_EACH (write, inputs[i].writes) faulty[i] |= cyclic[write->step->id];
     for (int i = 0; i < graph->outputs.count; i++) {
         int input = graph->outputs.items[i].alias;
-        if (input >= 0 && faulty[input] && !plan->copied_aliases[i]) plan->copied_aliases[i] = plan->again = true;
+        if (input < 0 || !faulty[input] || plan->copied_aliases[i]) continue;
+        bool is_sparse = false;
+        FOR_EACH (write, inputs[input].writes) is_sparse |= plan->values[write->node].updates;
+        plan->read_ahead[input] = is_sparse && !plan->read_ahead[input];
+        plan->copied_aliases[i] = !plan->read_ahead[input];
+        plan->again = true;
     }
     return settled || plan->again ||
            error_at(plan->diag, (Pos){0}, "internal error: the steps depend on each other in a cycle");

@@ -36,6 +36,22 @@ static void a_layer_may_be_chosen_at_run_time_and_a_rate_come_in_parts(void) {
     CHECK_EQ(kernel_bytes(text, "-D C=100000"), kernel_bytes(text, "-D C=1000"));
 }
 
+/* Rows that are moved, changed by their own values, or read both before and after. */
+static void a_table_that_its_own_update_reads_stays_in_place(void) {
+    static const char *const updates[] = {
+        "scatter(w#, reshape(at#, shape=[5, 1]), take(w#, at# + 1), dim=0)", "index_add(w#, at#, -0.5 * take(w#, at#))",
+        "dynamic_update(w#, 2 * dynamic_slice(w#, max(at#), dim=0, size=3), min(at#), dim=0)",
+        "dynamic_update(w#, slice(w#, dim=0, stop=5), min(at#) + 1, dim=0)"};
+    Batch batch = {&arena, .header = "dims: {V: 9}"};
+    for (int i = 0; i < COUNT(updates); i++)
+        add_case(&batch,
+                 "in: w#, dtype: f32, shape: [V, 16]\nin: at#, dtype: i32, shape: [5]\nnode: y#, expr: '%s'\n"
+                 "node: z#, expr: 'take(w#, at#) - take(y#, at#)'\nout: y#, alias: w#\nout: z#",
+                 updates[i]);
+    report_of(&arena, batch_text(&batch), "check --verify");
+    CHECK_EQ(kernel_bytes(batch_text(&batch), "-D V=100000"), kernel_bytes(batch_text(&batch), "-D V=1000"));
+}
+
 /* 0 times infinity is not 0, so every row changes. */
 static void a_rate_that_may_not_be_finite_reaches_every_row(void) {
     const char *text = graph("plans/embedding_sgd");
@@ -82,6 +98,7 @@ static void many_indices_are_scattered_at_once_and_the_last_wins(void) {
 int main(void) {
     RUN(the_bytes_do_not_grow_with_a_table_or_a_stack);
     RUN(a_layer_may_be_chosen_at_run_time_and_a_rate_come_in_parts);
+    RUN(a_table_that_its_own_update_reads_stays_in_place);
     RUN(a_rate_that_may_not_be_finite_reaches_every_row);
     RUN(repeated_rows_are_summed_before_they_are_rounded);
     RUN(an_earlier_version_that_is_read_late_is_kept);
