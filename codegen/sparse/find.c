@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-enum { LEAST_ROW_BYTES = 32 };
+enum { LEAST_ROW_BYTES = 32, FEW_ELEMENTS = 64 /* one in so many */, MOST_SUMS = 8, MOST_TERM_NODES = 32 };
 
 typedef struct {
     int indices;      /* without a scatter's broadcast */
@@ -11,7 +11,9 @@ typedef struct {
     int64_t segment, batch;
 } Rows;
 
-static bool as_rows(const Graph *graph, const Node *node, Rows *rows) {
+/* Short rows waste most of a warp, which pays only if they are few and the whole table would otherwise be passed over.
+ */
+static bool as_rows(const Graph *graph, const Node *node, bool spares_a_pass, Rows *rows) {
     if ((node->op != OP_INDEX_ADD && node->op != OP_SCATTER_ADD) || !dtype_is_float(node->dtype)) return false;
     const Shape *shape = &node->shape, *given = &graph_arg(graph, node, 1)->shape;
     int dim = node->attrs->dim;
@@ -28,14 +30,17 @@ static bool as_rows(const Graph *graph, const Node *node, Rows *rows) {
     for (int d = shape->rank - 1; d > dim && !(rows->batches >> d & 1); d--) row_bytes *= shape->dims[d];
     int64_t most =
         max64(node_bytes(node), node_bytes(graph_arg(graph, node, 2))) / min64(shape->dims[dim], rows->segment);
-    return row_bytes >= LEAST_ROW_BYTES && rows->segment <= MOST_COMPARED && most <= INT32_MAX / 2 &&
-           rows->batch * max64(shape->dims[dim], rows->segment) <= INT32_MAX / 2;
+    bool are_few = node_bytes(graph_arg(graph, node, 2)) <= node_bytes(node) / FEW_ELEMENTS &&
+                   rows->batch * rows->segment <= node_bytes(node) / rows->segment;
+    return (row_bytes >= LEAST_ROW_BYTES || (spares_a_pass && are_few)) && rows->segment <= MOST_COMPARED &&
+           most <= INT32_MAX / 2 && rows->batch * max64(shape->dims[dim], rows->segment) <= INT32_MAX / 2;
 }
 
-/* A sum that goes into a table. */
+/* Sums that go into a table. */
 typedef struct {
-    int sum, table;
-    double scale;
+    int table, count, budget;
+    int sums[MOST_SUMS];
+    double scales[MOST_SUMS];
 } Fold;
 
 static bool is_fill(const Node *node) { return node->op == OP_CONSTANT && !node->attrs->values; }
@@ -44,40 +49,49 @@ static bool is_power_of_two(const Node *node) {
     return is_fill(node) && fabs(frexp(node->attrs->value.f, &(int){0})) == 0.5;
 }
 
-/* Whether `value` is a sum into zeros times constants. If those are finite, all other rows stay zero. */
-static bool is_scaled_sum(const Graph *graph, const int *users, int value, const Node *user, Fold *fold) {
-    Rows rows;
-    for (;;) {
-        const Node *node = graph_node(graph, fold->sum = value);
-        if (users[value] != 1 || !shape_equal(&node->shape, &user->shape) || node->dtype != user->dtype ||
-            node->stage != user->stage || node->section != user->section)
-            return false;
-        if (as_rows(graph, node, &rows))
-            return is_fill(graph_arg(graph, node, 0)) && graph_arg(graph, node, 0)->attrs->value.f == 0;
-        int factor = node->op == OP_MUL && is_fill(graph_arg(graph, node, 1));
-        if (node->op == OP_NEG) {
-            fold->scale = -fold->scale;
-        } else if (node->op == OP_MUL && is_fill(graph_arg(graph, node, factor))) {
-            fold->scale *= graph_arg(graph, node, factor)->attrs->value.f;
-        } else if (node->op == OP_DIV && is_power_of_two(graph_arg(graph, node, 1))) {
-            fold->scale /= graph_arg(graph, node, 1)->attrs->value.f;
-        } else {
-            return false;
-        }
-        value = node->args[node->op == OP_MUL && !factor];
+/* Whether `value` is made of sums into zeros and finite factors, which leave all other rows zero. A factor above 1 is
+ * not spread over several sums, where it could overflow in one and not in their total. */
+static bool add_terms(const Graph *graph, const int *users, int value, double scale, const Node *user,
+                      Fold *fold) { /* NOLINT(misc-no-recursion): bounded by `budget` */
+    const Node *node = graph_node(graph, value);
+    if (users[value] != 1 || !shape_equal(&node->shape, &user->shape) || node->dtype != user->dtype ||
+        node->stage != user->stage || node->section != user->section || --fold->budget < 0)
+        return false;
+    if (as_rows(graph, node, true, &(Rows){0})) {
+        const Node *base = graph_arg(graph, node, 0);
+        if (fold->count == MOST_SUMS || !is_fill(base) || base->attrs->value.f != 0) return false;
+        fold->sums[fold->count] = value, fold->scales[fold->count++] = scale;
+        return scale == 0 || isnormal((float)scale);
     }
+    if (node->op == OP_ADD || node->op == OP_SUB)
+        return fabs(scale) <= 1 && add_terms(graph, users, node->args[0], scale, user, fold) &&
+               add_terms(graph, users, node->args[1], node->op == OP_SUB ? -scale : scale, user, fold);
+    int factor = node->op == OP_MUL && is_fill(graph_arg(graph, node, 1));
+    if (node->op == OP_NEG)
+        scale = -scale;
+    else if (node->op == OP_MUL && is_fill(graph_arg(graph, node, factor)))
+        scale *= graph_arg(graph, node, factor)->attrs->value.f;
+    else if (node->op == OP_DIV && is_power_of_two(graph_arg(graph, node, 1)))
+        scale /= graph_arg(graph, node, 1)->attrs->value.f;
+    else
+        return false;
+    return add_terms(graph, users, node->args[node->op == OP_MUL && !factor], scale, user, fold);
 }
 
 static bool find_fold(const Graph *graph, const int *users, const Node *node, Fold *fold) {
     for (int side = 1; side >= (node->op == OP_SUB) && (node->op == OP_ADD || node->op == OP_SUB); side--) {
-        *fold = (Fold){.table = node->args[!side], .scale = node->op == OP_SUB ? -1 : 1};
+        *fold = (Fold){.table = node->args[!side], .budget = MOST_TERM_NODES};
         if (graph_node(graph, fold->table)->op == OP_INPUT &&
             shape_equal(&graph_node(graph, fold->table)->shape, &node->shape) &&
-            is_scaled_sum(graph, users, node->args[side], node, fold) &&
-            (fold->scale == 0 || isnormal((float)fold->scale)))
+            add_terms(graph, users, node->args[side], node->op == OP_SUB ? -1 : 1, node, fold))
             return true;
     }
     return false;
+}
+
+/* Otherwise a 16-bit table is summed in an f32 copy. */
+static bool spares_a_copy(const Graph *graph, const Node *node) {
+    return is_update(node) && dtype_is_half(node->dtype) && !is_fill(graph_arg(graph, node, 0));
 }
 
 static int as_matrix(Builder *b, int x, const int8_t *order, int64_t rows) {
@@ -120,7 +134,7 @@ static int build_row_sum(Builder *b, const Node *node, const Rows *rows, const i
 const Graph *find_row_sums(Plan *plan, const Graph *graph) {
     Rows rows;
     bool any = false;
-    FOR_EACH (node, graph->nodes) any |= as_rows(graph, node, &rows);
+    FOR_EACH (node, graph->nodes) any |= as_rows(graph, node, true, &rows);
     if (!any || plan->options.unoptimised) return graph;
     int count = graph->nodes.count, *users = arena_array(plan->arena, int, count),
         *map = arena_array(plan->arena, int, count);
@@ -130,7 +144,8 @@ const Graph *find_row_sums(Plan *plan, const Graph *graph) {
         for (int a = 0; a < node->arg_count; a++) users[node->args[a]]++;
     FOR_EACH (output, graph->outputs) users[output->node]++;
     FOR_EACH (node, graph->nodes)
-        if (find_fold(graph, users, node, &fold)) folded[fold.sum] = true;
+        if (find_fold(graph, users, node, &fold))
+            FOR_EACH_OF (sum, fold.sums, fold.count) folded[*sum] = true;
     Builder b = build_begin(plan->arena, graph);
     for (int i = 0; i < count; i++) {
         const Node *node = graph_node(graph, i);
@@ -138,9 +153,12 @@ const Graph *find_row_sums(Plan *plan, const Graph *graph) {
         if (folded[i]) {
             map[i] = map[node->args[0]]; /* for the scaling, which nothing reads */
         } else if (find_fold(graph, users, node, &fold)) {
-            as_rows(graph, graph_node(graph, fold.sum), &rows);
-            map[i] = build_row_sum(&b, graph_node(graph, fold.sum), &rows, map, map[fold.table], fold.scale);
-        } else if (as_rows(graph, node, &rows)) {
+            map[i] = map[fold.table];
+            for (int s = 0; s < fold.count; s++) {
+                as_rows(graph, graph_node(graph, fold.sums[s]), true, &rows);
+                map[i] = build_row_sum(&b, graph_node(graph, fold.sums[s]), &rows, map, map[i], fold.scales[s]);
+            }
+        } else if (as_rows(graph, node, spares_a_copy(graph, node), &rows)) {
             map[i] = build_row_sum(&b, node, &rows, map, map[node->args[0]], 1);
         } else {
             map[i] = build_copy(&b, node, map);

@@ -52,6 +52,23 @@ static void a_table_that_its_own_update_reads_stays_in_place(void) {
     CHECK_EQ(kernel_bytes(batch_text(&batch), "-D V=100000"), kernel_bytes(batch_text(&batch), "-D V=1000"));
 }
 
+static void several_lookups_and_single_elements_stay_sparse(void) {
+    static const char *const cases[][3] = {
+        {"f32", "V, 8", "w# - 0.1 * grad(take(w#, at#) - 3 * take(w#, at# + 1), w#)"},
+        {"f32", "V", "w# - 0.1 * grad(take(w#, at#), w#)"},
+        {"bf16", "3, V", "w# - 0.5 * grad(take(w#, at#, dim=1), w#)"},
+        {"f32", "2, V", "w# + grad(gather(w#, reshape(at#, shape=[2, 9]), dim=1), w#)"},
+        {"bf16", "V, 2", "index_add(w#, at#, 0.5)"}};
+    Batch batch = {&arena, .header = "dims: {V: 1200}"};
+    for (int i = 0; i < COUNT(cases); i++)
+        add_case(&batch,
+                 "in: w#, dtype: %s, shape: [%s]\nin: at#, dtype: i32, shape: [18], x-range: [-1, 4]\n"
+                 "node: y#, expr: '%s'\nout: y#, alias: w#",
+                 cases[i][0], cases[i][1], cases[i][2]);
+    CHECK_EQ(count_steps(report_of(&arena, batch_text(&batch), "check --verify"), "forms", "sums of rows"), 6);
+    CHECK_EQ(kernel_bytes(batch_text(&batch), "-D V=100000"), kernel_bytes(batch_text(&batch), "-D V=10000"));
+}
+
 /* 0 times infinity is not 0, so every row changes. */
 static void a_rate_that_may_not_be_finite_reaches_every_row(void) {
     const char *text = graph("plans/embedding_sgd");
@@ -99,6 +116,7 @@ int main(void) {
     RUN(the_bytes_do_not_grow_with_a_table_or_a_stack);
     RUN(a_layer_may_be_chosen_at_run_time_and_a_rate_come_in_parts);
     RUN(a_table_that_its_own_update_reads_stays_in_place);
+    RUN(several_lookups_and_single_elements_stay_sparse);
     RUN(a_rate_that_may_not_be_finite_reaches_every_row);
     RUN(repeated_rows_are_summed_before_they_are_rounded);
     RUN(an_earlier_version_that_is_read_late_is_kept);
