@@ -100,7 +100,7 @@ def compile_once(graph: pathlib.Path) -> tuple[float, float, int]:
     if status:
         raise SystemExit(log.read_text())
     passes = [line.split() for line in log.read_text().splitlines()]
-    fusing = sum(float(words[1]) for words in passes if words[0] in ("fuse", "split")) / 1000
+    fusing = sum(float(words[1]) for words in passes if words[:-2] in (["fuse"], ["split"])) / 1000
     return usage.ru_utime + usage.ru_stime, fusing, usage.ru_maxrss * 1024
 
 
