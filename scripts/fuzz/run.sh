@@ -18,7 +18,7 @@ for fuzzer in "$@"; do
         ;;
     esac
     printf %s "$(find "$seeds" -type f | LC_ALL=C sort | paste -sd,)" > "$seeds.list"
-    if ! "$fuzzer" -seed=1 -runs="$runs" -timeout=60 -max_len=8192 -artifact_prefix="$fuzzer." \
+    if ! "$fuzzer" -seed=1 -runs="$runs" -timeout=20 -max_len=8192 -artifact_prefix="$fuzzer." \
         -seed_inputs="@$seeds.list" > "$fuzzer.log" 2>&1; then
         tail -n 60 "$fuzzer.log"
         exit 1
