@@ -145,6 +145,15 @@ int build_where_else(Builder *b, int condition, int x, double otherwise) {
     return build_where(b, condition, x, build_number(b, dtype_of(b, x), otherwise));
 }
 
+int build_is_index(Builder *b, int x, int64_t size) {
+    int not_negative = build_with_integer(b, OP_GE, x, 0);
+    return build_binary(b, OP_AND, not_negative, build_with_integer(b, OP_LT, x, size));
+}
+
+int build_clamp(Builder *b, int x, int64_t least, int64_t most) {
+    return build_with_integer(b, OP_MINIMUM, build_with_integer(b, OP_MAXIMUM, build_cast(b, x, DT_I64), least), most);
+}
+
 int build_cast(Builder *b, int x, Dtype dtype) {
     return dtype_of(b, x) == dtype ? x : build_node(b, OP_CAST, dtype, shape_of(b, x), 1, &x, NULL);
 }

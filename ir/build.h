@@ -47,6 +47,8 @@ int build_with_number(Builder *b, Op op, int x, double y);
 int build_with_integer(Builder *b, Op op, int x, int64_t y);
 int build_where(Builder *b, int condition, int x, int y);
 int build_where_else(Builder *b, int condition, int x, double otherwise);
+int build_is_index(Builder *b, int x, int64_t size);             /* 0 <= x < size */
+int build_clamp(Builder *b, int x, int64_t least, int64_t most); /* as an i64 */
 int build_cast(Builder *b, int x, Dtype dtype);
 int build_soft_cast(Builder *b, int x, Dtype dtype); /* soft if to a 16-bit float */
 

@@ -49,11 +49,13 @@ Scalar scalar_load(Dtype dtype, const void *element) {
     return (Scalar){.i = dtype_wrap(dtype, (int64_t)bits)};
 }
 
-int64_t shape_elements(const Shape *shape) {
+int64_t shape_elements_in(const Shape *shape, int first, int end) {
     int64_t elements = 1;
-    for (int d = 0; d < shape->rank; d++) elements *= shape->dims[d];
+    for (int d = first; d < end; d++) elements *= shape->dims[d];
     return elements;
 }
+
+int64_t shape_elements(const Shape *shape) { return shape_elements_in(shape, 0, shape->rank); }
 
 bool shape_equal(const Shape *a, const Shape *b) {
     return a->rank == b->rank && !memcmp(a->dims, b->dims, (size_t)a->rank * sizeof a->dims[0]);

@@ -41,6 +41,7 @@ void scalar_store(Dtype dtype, Scalar value, void *element);
 Scalar scalar_load(Dtype dtype, const void *element);
 
 int64_t shape_elements(const Shape *shape);
+int64_t shape_elements_in(const Shape *shape, int first, int end); /* of the dims in [first, end) */
 bool shape_equal(const Shape *a, const Shape *b);
 const char *shape_text(Arena *arena, const Shape *shape); /* "[2, 64]" */
 

@@ -5,12 +5,6 @@
 
 enum { UNREAD, READ_WHOLE = -1 }; /* or else the route, which is never node 0 */
 
-static int64_t elements_before(const Shape *shape, int dim) {
-    int64_t count = 1;
-    for (int d = 0; d < dim; d++) count *= shape->dims[d];
-    return count;
-}
-
 static int64_t slots_of(const Plan *plan, int route) { return routing_of(plan->graph, plan_node(plan, route)).slots; }
 
 static int route_of(const Plan *plan, const Node *node, int operand) {
@@ -43,7 +37,7 @@ static int64_t separate_runs(const Node *node, const Shape *operand) {
         while (operand->rank == node->shape.rank && dims < operand->rank &&
                operand->dims[dims] == node->shape.dims[dims])
             dims++;
-    return elements_before(operand, dims);
+    return shape_elements_in(operand, 0, dims);
 }
 
 /* The route in whose used slots alone a node reads an operand, given that in which its own result is read. */

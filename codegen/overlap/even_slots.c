@@ -27,17 +27,11 @@ typedef struct {
     int64_t outer, size, inner;
 } Within;
 
-static int64_t elements_in(const Shape *shape, int first, int end) {
-    int64_t elements = 1;
-    for (int d = first; d < end; d++) elements *= shape->dims[d];
-    return elements;
-}
-
 static Within find_within(const Shape *from, int dim, const Shape *to) {
-    int64_t outer = elements_in(from, 0, dim), inner = elements_in(from, dim + 1, from->rank);
+    int64_t outer = shape_elements_in(from, 0, dim), inner = shape_elements_in(from, dim + 1, from->rank);
     if (shape_equal(from, to)) return (Within){dim, 1, from->dims[dim], 1};
     for (int d = 0; d < to->rank; d++) {
-        int64_t before = elements_in(to, 0, d), after = elements_in(to, d + 1, to->rank);
+        int64_t before = shape_elements_in(to, 0, d), after = shape_elements_in(to, d + 1, to->rank);
         if (outer % before == 0 && inner % after == 0)
             return (Within){d, outer / before, from->dims[dim], inner / after};
     }

@@ -162,10 +162,10 @@ static void warn_of_gathers(const Review *r) {
 
 static void warn_of_memory(const Review *r) {
     const Plan *plan = r->plan;
+    Provision with_copies = plan->buckets ? whole_provision(plan) : (Provision){0};
     for (int stage = 0; stage < plan->stage_count; stage++) {
         RankMemory memory = rank_memory(plan, stage);
-        if (plan->buckets)
-            memory.workspace = whole_provision(plan).workspace + whole_provision(plan).mapped; /* with the copies */
+        if (plan->buckets) memory.workspace = with_copies.workspace + with_copies.mapped;
         if (memory_total(memory) <= plan->target->memory_bytes) continue;
         const Port *largest = r->given->outputs.items;
         FOR_EACH (port, r->given->inputs)

@@ -107,8 +107,7 @@ static int build_keys(Builder *b, const Node *node, const Rows *rows, int indice
             build_transpose(b, build_expand(b, indices, shape_with(shape, node->attrs->dim, rows->segment)), order);
     }
     indices = build_reshape(b, indices, SHAPE(rows->batch, rows->segment));
-    int not_negative = build_with_integer(b, OP_GE, indices, 0);
-    int inside = build_binary(b, OP_AND, not_negative, build_with_integer(b, OP_LT, indices, size));
+    int inside = build_is_index(b, indices, size);
     int first = build_with_integer(b, OP_MUL, build_iota(b, DT_I32, SHAPE(rows->batch, 1), 0), size);
     int keys = build_where_else(b, inside, build_binary(b, OP_ADD, build_cast(b, indices, DT_I32), first), -1);
     return build_reshape(b, keys, SHAPE(rows->batch * rows->segment));

@@ -82,8 +82,7 @@ int local_index(Partitioner *p, int global, const Sharding *sharding, int dim, i
     Sharding cuts = sharding_on(sharding, 1u << dim);
     if (!cuts.count) return global;
     int i = index_dtype(&cuts, dim, size) == DT_I64 ? build_cast(b, global, DT_I64) : global;
-    int held = build_with_integer(b, OP_GE, i, 0);
-    held = build_binary(b, OP_AND, held, build_with_integer(b, OP_LT, i, size));
+    int held = build_is_index(b, i, size);
     if (cuts.cuts[0].unit) i = balanced(p, i, &cuts.cuts[0], size, true);
     int64_t bound = padded_size(&cuts, dim, size);
     for (const Cut *cut = cuts.cuts; cut < cuts.cuts + cuts.count; bound /= cut++->size) {

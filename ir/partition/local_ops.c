@@ -196,8 +196,7 @@ static int window(Local *l, int64_t length) {
     int i = build_iota(b, DT_I64, SHAPE(length), 0);
     if (l->node->op == OP_SLICE)
         return own_index(l, build_with_integer(b, OP_ADD, build_with_integer(b, OP_MUL, i, attrs->step), attrs->start));
-    int start = build_with_integer(b, OP_MAXIMUM, build_cast(b, l->args[l->node->arg_count - 1], DT_I64), 0);
-    start = build_with_integer(b, OP_MINIMUM, start, whole_shape(l, 0)->dims[attrs->dim] - length);
+    int start = build_clamp(b, l->args[l->node->arg_count - 1], 0, whole_shape(l, 0)->dims[attrs->dim] - length);
     return own_index(l, build_binary(b, OP_ADD, i, start));
 }
 

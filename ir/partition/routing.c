@@ -60,8 +60,7 @@ static void make_table(Router *r, Route *route) {
     int groups = build_reshape(b, r->home[route->groups], SHAPE(route->rows));
     int64_t all = route->attrs->group.size ? route->attrs->sizes[0] : route->matrices;
     if (route->attrs->group.size) {
-        int exists =
-            build_binary(b, OP_AND, build_with_integer(b, OP_GE, groups, 0), build_with_integer(b, OP_LT, groups, all));
+        int exists = build_is_index(b, groups, all);
         route->chosen =
             build_cast(b, build_where(b, exists, groups, build_integer(b, dtype_of(b, groups), -1)), DT_I32);
         groups = collective(r, OP_ALL_GATHER, route->chosen, route->traded, "tells each rank which rows are for it");

@@ -169,8 +169,7 @@ static int binned_sums(const Derivation *step, const Source *source, int *args, 
     if (apart > 1) {
         int head = build_iota(b, DT_I64, SHAPE(step->node.shape.dims[1], 1, 1), 0);
         head = build_with_integer(b, OP_MOD, head, apart);
-        int bin = build_with_integer(b, OP_MAXIMUM, build_cast(b, source->bin, DT_I64), -1);
-        bin = build_with_integer(b, OP_MINIMUM, bin, source->bins); /* so that no product wraps into the bins */
+        int bin = build_clamp(b, source->bin, -1, source->bins); /* so that no product wraps into the bins */
         args[count + 1] = build_binary(b, OP_ADD, build_with_integer(b, OP_MUL, bin, apart), head);
     }
     Shape k = shape_of(b, args[1]);

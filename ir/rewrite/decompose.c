@@ -100,8 +100,7 @@ static int cross_entropy(const Composite *c) {
     int peak = build_reduction(b, OP_MAX_SUM_EXP, x, NO_NODE, last_dim(b, x), true);
     int log_total = build_unary(b, OP_LOG, build_second_result(b, peak));
     int loss = build_binary(b, OP_ADD, build_binary(b, OP_SUB, peak, picked), log_total);
-    int not_negative = build_with_integer(b, OP_GE, labels, 0);
-    int counts = build_binary(b, OP_AND, not_negative, build_with_integer(b, OP_LT, labels, classes));
+    int counts = build_is_index(b, labels, classes);
     return build_reshape(b, build_where_else(b, counts, loss, 0), c->node->shape);
 }
 

@@ -155,18 +155,13 @@ static int unviewed(Builder *b, int x, int viewed, int source) {
     return x;
 }
 
-static int clamped(Builder *b, int index, int64_t most) {
-    return build_with_integer(b, OP_MINIMUM, build_with_integer(b, OP_MAXIMUM, index, 0), most);
-}
-
 /* An index outside the layer is dropped, and a start is clamped to it. */
 static int moved_index(Builder *b, const Node *update, int index, int layer, int64_t length) {
     int64_t rows = update->shape.dims[update->attrs->dim];
     index = build_cast(b, index, DT_I64);
     int first = build_with_integer(b, OP_MUL, layer, rows);
-    if (update->op == OP_DYNAMIC_UPDATE) return build_binary(b, OP_ADD, clamped(b, index, rows - length), first);
-    int not_negative = build_with_integer(b, OP_GE, index, 0);
-    int inside = build_binary(b, OP_AND, not_negative, build_with_integer(b, OP_LT, index, rows));
+    if (update->op == OP_DYNAMIC_UPDATE) return build_binary(b, OP_ADD, build_clamp(b, index, 0, rows - length), first);
+    int inside = build_is_index(b, index, rows);
     return build_where_else(b, inside, build_binary(b, OP_ADD, index, first), -1);
 }
 
@@ -177,8 +172,8 @@ static int lift(Builder *b, const Graph *graph, const Node *update, const Lift *
     int along = slice->attrs->dim, dim = update->attrs->dim, is_window = update->op == OP_DYNAMIC_UPDATE;
     int64_t size = slice->shape.dims[along], layers = shape_of(b, *stack).dims[along] / size;
     bool is_fixed = how->start != AT_RUN_TIME;
-    int layer = is_fixed ? build_integer(b, DT_I64, how->start / size)
-                         : clamped(b, build_cast(b, map[slice->args[1]], DT_I64), layers - 1);
+    int layer =
+        is_fixed ? build_integer(b, DT_I64, how->start / size) : build_clamp(b, map[slice->args[1]], 0, layers - 1);
     int layered = build_move_dim(b, build_reshape(b, *stack, shape_insert(slice->shape, along, layers)), along, 0);
     for (int i = forth.count - 1; i >= 0; i--) layered = with_layers(b, graph_node(graph, forth.nodes[i]), layered);
     Shape merged = shape_with(update->shape, dim, layers * update->shape.dims[dim]);

@@ -249,8 +249,7 @@ static int taken(Pusher *p, const Node *take, const Window *window) {
     int dim = take->attrs->dim, places = build_iota(b, DT_I32, SHAPE(window->count), 0);
     places = take->op == OP_GATHER ? build_along(b, places, dim, take->shape.rank)
                                    : build_reshape(b, places, shape_of(b, indices));
-    int not_before = build_with_integer(b, OP_GE, indices, 0);
-    int inside = build_binary(b, OP_AND, not_before, build_with_integer(b, OP_LT, indices, window->digits.size));
+    int inside = build_is_index(b, indices, window->digits.size);
     places = build_where(b, inside, places, build_integer(b, DT_I32, -1));
     return take->op == OP_GATHER ? build_gather(b, rows, places, dim) : build_take(b, rows, places, dim);
 }

@@ -31,8 +31,10 @@ Graph *split_values(PassContext *context, const Graph *graph) {
     int *map = arena_array(&scratch, int, graph->nodes.count), *firsts = arena_array(&scratch, int, graph->nodes.count);
     for (int i = 0; i < graph->nodes.count; i++) {
         const Node *node = graph_node(graph, i);
-        map[i] = firsts[i] = is_too_wide(node) ? NO_NODE : build_copy(&b, node, node->op == OP_RESULT ? firsts : map);
-        if (is_too_wide(node)) map[i] = in_parts(&b, &scratch, node, map, &firsts[i]);
+        if (is_too_wide(node))
+            map[i] = in_parts(&b, &scratch, node, map, &firsts[i]);
+        else
+            map[i] = firsts[i] = build_copy(&b, node, node->op == OP_RESULT ? firsts : map);
     }
     Graph *result = build_end(&b, map);
     arena_free(&scratch);
